@@ -1,0 +1,56 @@
+// Package fifo is a queue that allocates nothing once it has grown, and nothing
+// until it is used: the message path and idle connections depend on both.
+package fifo
+
+// Queue is a first-in, first-out queue. Its zero value is empty.
+type Queue[T any] struct {
+	ring        []T
+	head, count uint32
+}
+
+// Len returns the number of elements.
+func (q *Queue[T]) Len() int { return int(q.count) }
+
+// Push adds v at the back.
+func (q *Queue[T]) Push(v T) {
+	if int(q.count) == len(q.ring) {
+		q.grow()
+	}
+	q.count++
+	*q.Back() = v
+}
+
+// Pop removes the front element, which must exist.
+func (q *Queue[T]) Pop() T {
+	var zero T
+	front := q.Front()
+	v := *front
+	*front = zero
+	q.head++
+	q.count--
+	return v
+}
+
+// At points to the i-th element from the front, until the next Push or Pop.
+func (q *Queue[T]) At(i int) *T { return &q.ring[(q.head+uint32(i))&uint32(len(q.ring)-1)] }
+
+// Front points to the oldest element.
+func (q *Queue[T]) Front() *T { return q.At(0) }
+
+// Back points to the newest element.
+func (q *Queue[T]) Back() *T { return q.At(int(q.count) - 1) }
+
+// Trim gives up the memory of an empty queue.
+func (q *Queue[T]) Trim() {
+	if q.count == 0 {
+		q.ring = nil
+	}
+}
+
+func (q *Queue[T]) grow() {
+	ring := make([]T, max(2, 2*len(q.ring)))
+	for i := range q.Len() {
+		ring[i] = *q.At(i)
+	}
+	q.ring, q.head = ring, 0
+}

@@ -1,0 +1,198 @@
+// Package loop is the event loop: descriptors, timers, tasks, workers and the
+// clock. It knows nothing of RDMA, and is the [verbs.Host] of a provider.
+//
+// Every ready descriptor starts a turn, which goes through the phases in order
+// for a few rounds. Work left over keeps the poller from sleeping, so other
+// descriptors are served before it continues.
+package loop
+
+import (
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Phase is a step of a round.
+type Phase uint8
+
+// The phases, in the order in which they run.
+const (
+	// Poll takes completions and runs callbacks. Posted tasks follow it.
+	Poll Phase = iota
+	// Flush posts what the callbacks sent.
+	Flush
+	// Settle refills receives and lets the provider write.
+	Settle
+	phases
+)
+
+// Fairness budgets.
+const (
+	roundsPerTurn = 3
+	jobsPerRound  = 256
+)
+
+// Config describes a loop. Its zero value is usable.
+type Config struct {
+	// Spin is how long to poll without sleeping after the last activity.
+	Spin time.Duration
+	// CPUs, if not empty, are those that the loop's thread may run on.
+	CPUs []int
+	// Logger hears of stalls. Nil is silent.
+	Logger *slog.Logger
+	// Lag, if not nil, is told how late the loop served its timers.
+	Lag func(time.Duration)
+	// Simulator, if not nil, replaces the goroutine, clock, workers and chance.
+	Simulator Simulator
+}
+
+// Spinner is work that is polled for, not waited for, while the loop spins.
+type Spinner interface {
+	// Spin polls once, and reports whether it found anything.
+	Spin() bool
+	// Rest is called when the loop stops spinning.
+	Rest()
+}
+
+// Loop is an event loop. Its methods are for the loop's own goroutine, unless
+// they say otherwise.
+type Loop struct {
+	cfg    Config
+	logger *slog.Logger
+	random *rand.Rand
+	poller *poller
+
+	jobs    [phases]jobQueue
+	tasks   jobQueue
+	timers  timerHeap
+	alarm   time.Time
+	lanes   [laneCount]lane
+	working int
+
+	spinner  Spinner
+	spinning bool
+	stopping bool
+	yield    atomic.Bool
+
+	// asleep is set while a poster must wake the poller.
+	asleep    atomic.Bool
+	hasPosted atomic.Bool
+	mu        sync.Mutex
+	posted    []func()
+	ended     bool
+	done      chan struct{}
+}
+
+// New starts a loop.
+func New(cfg Config) (*Loop, error) {
+	l := &Loop{cfg: cfg, logger: cfg.Logger, done: make(chan struct{})}
+	if l.logger == nil {
+		l.logger = slog.New(slog.DiscardHandler)
+	}
+	if cfg.Simulator != nil {
+		l.random = cfg.Simulator.Attach(l)
+		return l, nil
+	}
+	l.random = rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64()))
+	if err := l.start(); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+// Logger returns the loop's logger. It may be called anywhere.
+func (l *Loop) Logger() *slog.Logger { return l.logger }
+
+// Random is the loop's source of jitter.
+func (l *Loop) Random() *rand.Rand { return l.random }
+
+// Schedule runs fn in the given phase of this round or a later one.
+func (l *Loop) Schedule(p Phase, fn func()) { l.jobs[p].push(fn) }
+
+// Defer implements [verbs.Host].
+func (l *Loop) Defer(fn func()) { l.jobs[Settle].push(fn) }
+
+// Post runs fn on the loop, in order with other posts, and reports false if the
+// loop has ended. It may be called anywhere. Callers bound what they post.
+func (l *Loop) Post(fn func()) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ended {
+		return false
+	}
+	l.posted = append(l.posted, fn)
+	if len(l.posted) == 1 {
+		l.hasPosted.Store(true)
+		if l.asleep.Load() && l.asleep.CompareAndSwap(true, false) {
+			l.poller.wake()
+		}
+	}
+	return true
+}
+
+// Yield tells a spinning loop that a goroutine was woken, which would otherwise
+// wait for another processor to steal it. It may be called anywhere.
+func (l *Loop) Yield() {
+	if l.cfg.Spin > 0 && !l.yield.Load() {
+		l.yield.Store(true)
+	}
+}
+
+// SetSpinner names the work to poll for while the loop spins.
+func (l *Loop) SetSpinner(s Spinner) { l.spinner = s }
+
+// Spinning reports whether the Spinner will be polled, or told to rest, before
+// the loop sleeps.
+func (l *Loop) Spinning() bool { return l.spinning }
+
+// Stop ends the loop once its jobs, tasks and workers have finished. Timers do
+// not hold it up.
+func (l *Loop) Stop() { l.stopping = true }
+
+// Done is closed when the loop has ended. It may be called anywhere.
+func (l *Loop) Done() <-chan struct{} { return l.done }
+
+// turn runs the phases and reports whether work is left.
+func (l *Loop) turn() bool {
+	for range roundsPerTurn {
+		l.jobs[Poll].run()
+		if l.hasPosted.Load() {
+			l.takePosted()
+		}
+		l.tasks.run()
+		l.jobs[Flush].run()
+		l.jobs[Settle].run()
+		if !l.busy() {
+			return false
+		}
+	}
+	return true
+}
+
+func (l *Loop) busy() bool {
+	return l.jobs[Poll].len()+l.jobs[Flush].len()+l.jobs[Settle].len()+l.tasks.len() > 0 || l.hasPosted.Load()
+}
+
+func (l *Loop) takePosted() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, fn := range l.posted {
+		l.tasks.push(fn)
+	}
+	clear(l.posted)
+	l.posted = l.posted[:0]
+	l.hasPosted.Store(false)
+}
+
+// tryEnd refuses further posts if the loop is stopping and has nothing to do.
+func (l *Loop) tryEnd() bool {
+	if !l.stopping || l.working > 0 {
+		return false
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ended = !l.busy()
+	return l.ended
+}

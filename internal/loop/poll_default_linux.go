@@ -1,0 +1,5 @@
+//go:build !poll_opt
+
+package loop
+
+func (p *poller) poll() error { return p.net.Polling(p.dispatch) }

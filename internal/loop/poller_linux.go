@@ -1,0 +1,141 @@
+package loop
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	gneterrors "github.com/panjf2000/gnet/v2/pkg/errors"
+	"github.com/panjf2000/gnet/v2/pkg/netpoll"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// poller runs a loop on gnet's epoll wrapper.
+type poller struct {
+	loop *Loop
+	net  *netpoll.Poller
+	// slots is indexed by descriptor and never shrinks: with the poll_opt tag the
+	// kernel holds pointers to its entries.
+	slots []*slot
+
+	// wakeFD and timerFD are edge-triggered, which saves reading them. spinFD is
+	// kept readable during a spin, so that the poller never sleeps.
+	wakeFD, timerFD, spinFD int
+
+	active    bool
+	idleSpins uint
+	spinUntil time.Time
+	watchdog  watchdog
+}
+
+type slot struct {
+	netpoll.PollAttachment
+	watch *watch
+}
+
+func openPoller(l *Loop) (*poller, error) {
+	net, err := netpoll.OpenPoller()
+	if err != nil {
+		return nil, fmt.Errorf("open the poller: %w", err)
+	}
+	p := &poller{loop: l, net: net}
+	var errs [3]error
+	p.wakeFD, errs[0] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
+	p.spinFD, errs[1] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
+	p.timerFD, errs[2] = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
+	if err = errors.Join(errs[:]...); err == nil {
+		err = errors.Join(
+			net.AddRead(&p.slot(p.wakeFD).PollAttachment, true),
+			net.AddRead(&p.slot(p.timerFD).PollAttachment, true),
+			net.AddRead(&p.slot(p.spinFD).PollAttachment, false),
+		)
+	}
+	if err != nil {
+		p.close()
+		return nil, fmt.Errorf("open the poller: %w", err)
+	}
+	return p, nil
+}
+
+func (p *poller) run() {
+	if err := p.poll(); !errors.Is(err, gneterrors.ErrEngineShutdown) {
+		// epoll_wait fails only if someone closed the loop's own descriptor.
+		panic(fmt.Errorf("rdmareactor: the poller failed: %w", err))
+	}
+}
+
+func (p *poller) close() {
+	for _, fd := range []int{p.wakeFD, p.spinFD, p.timerFD} {
+		if fd >= 0 {
+			_ = unix.Close(fd)
+		}
+	}
+	_ = p.net.Close()
+}
+
+func (p *poller) slot(fd int) *slot {
+	if fd >= len(p.slots) {
+		p.slots = append(p.slots, make([]*slot, fd+1-len(p.slots))...)
+	}
+	if p.slots[fd] == nil {
+		p.slots[fd] = &slot{PollAttachment: netpoll.PollAttachment{FD: fd, Callback: p.dispatch}}
+	}
+	return p.slots[fd]
+}
+
+func (p *poller) dispatch(fd int, events netpoll.IOEvent, _ netpoll.IOFlags) error {
+	if fd == p.spinFD {
+		return shutdownUnless(p.spin())
+	}
+	p.begin()
+	if fd == p.timerFD {
+		p.loop.fireTimers()
+	} else if w := p.slots[fd].watch; w != nil {
+		w.deliver(events)
+	}
+	return shutdownUnless(p.end())
+}
+
+func shutdownUnless(running bool) error {
+	if running {
+		return nil
+	}
+	return gneterrors.ErrEngineShutdown
+}
+
+var eventfdOne = binary.NativeEndian.AppendUint64(nil, 1)
+
+// The calls below cannot fail on descriptors that the poller owns.
+
+func (p *poller) wake() { _, _ = unix.Write(p.wakeFD, eventfdOne) }
+
+func (p *poller) holdAwake(hold bool) {
+	if hold {
+		_, _ = unix.Write(p.spinFD, eventfdOne)
+		return
+	}
+	var count [8]byte
+	_, _ = unix.Read(p.spinFD, count[:])
+}
+
+func (p *poller) ringAfter(d time.Duration) {
+	// Zero would disarm the timer.
+	spec := unix.ItimerSpec{Value: unix.NsecToTimespec(int64(max(d, 1)))}
+	_ = unix.TimerfdSettime(p.timerFD, 0, &spec, nil)
+}
+
+// Watch implements [verbs.Host].
+func (l *Loop) Watch(fd int, want verbs.Readiness, ready func(verbs.Readiness)) (verbs.Watch, error) {
+	if l.poller == nil {
+		return nil, fmt.Errorf("a simulated loop has no descriptors: %w", errors.ErrUnsupported)
+	}
+	w := &watch{net: l.poller.net, slot: l.poller.slot(fd), ready: ready}
+	if err := w.Want(want); err != nil {
+		return nil, err
+	}
+	w.slot.watch = w
+	return w, nil
+}

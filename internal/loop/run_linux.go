@@ -1,0 +1,136 @@
+package loop
+
+import (
+	"fmt"
+	"runtime"
+	"runtime/debug"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func (l *Loop) start() error {
+	p, err := openPoller(l)
+	if err != nil {
+		return err
+	}
+	l.poller = p
+	l.asleep.Store(true)
+	// A spinning loop would keep the only processor from every other goroutine.
+	if runtime.GOMAXPROCS(0) == 1 {
+		l.cfg.Spin = 0
+	}
+	started := make(chan error)
+	go func() {
+		defer close(l.done)
+		defer p.close()
+		err := pin(l.cfg.CPUs)
+		started <- err
+		if err != nil {
+			return
+		}
+		defer p.watchdog.start(l.cfg.Logger)()
+		// A truncated file mapping must fail one operation, not the process.
+		debug.SetPanicOnFault(true)
+		p.run()
+	}()
+	if err := <-started; err != nil {
+		<-l.done
+		return err
+	}
+	return nil
+}
+
+// pin never unlocks the thread, so that it ends with the loop and its affinity
+// reaches no other goroutine.
+func pin(cpus []int) error {
+	if len(cpus) == 0 {
+		return nil
+	}
+	var set unix.CPUSet
+	for _, cpu := range cpus {
+		if cpu >= 0 {
+			set.Set(cpu)
+		}
+		if cpu < 0 || !set.IsSet(cpu) {
+			return fmt.Errorf("cannot pin the loop to CPU %d: no such CPU", cpu)
+		}
+	}
+	runtime.LockOSThread()
+	if err := unix.SchedSetaffinity(0, &set); err != nil {
+		return fmt.Errorf("cannot pin the loop to CPUs %v (are they online and allowed?): %w", cpus, err)
+	}
+	return nil
+}
+
+// begin opens a turn that real activity started.
+func (p *poller) begin() {
+	l := p.loop
+	p.watchdog.enter()
+	if l.spinning {
+		p.active = true
+		return
+	}
+	l.asleep.Store(false)
+	if l.cfg.Spin > 0 {
+		l.spinning, p.active = true, true
+		p.holdAwake(true)
+	}
+}
+
+// end finishes a turn, and reports whether the loop goes on.
+func (p *poller) end() bool {
+	l := p.loop
+	more := l.turn()
+	p.watchdog.leave()
+	if !more && l.tryEnd() {
+		return false
+	}
+	if l.spinning {
+		if l.yield.Load() {
+			l.yield.Store(false)
+			runtime.Gosched()
+		}
+		return true
+	}
+	if !more {
+		l.asleep.Store(true)
+		more = l.hasPosted.Load() && l.asleep.CompareAndSwap(true, false)
+	}
+	if more {
+		p.wake()
+	}
+	return true
+}
+
+// idleSpinsPerCheck spaces out reading the clock while nothing happens.
+const idleSpinsPerCheck = 16
+
+// spin runs each time the poller looks at its descriptors during a spin.
+func (p *poller) spin() bool {
+	l := p.loop
+	if !l.spinning {
+		return true
+	}
+	if l.busy() || (l.spinner != nil && l.spinner.Spin()) {
+		p.begin()
+		return p.end()
+	}
+	if p.idleSpins++; p.idleSpins%idleSpinsPerCheck != 0 {
+		return true
+	}
+	now := time.Now()
+	if p.active {
+		p.active, p.spinUntil = false, now.Add(l.cfg.Spin)
+	}
+	if now.Before(p.spinUntil) {
+		return true
+	}
+	l.spinning = false
+	p.holdAwake(false)
+	if l.spinner != nil {
+		l.spinner.Rest()
+	}
+	p.watchdog.enter()
+	return p.end()
+}

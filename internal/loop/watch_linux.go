@@ -1,0 +1,67 @@
+package loop
+
+import (
+	"github.com/panjf2000/gnet/v2/pkg/netpoll"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+const both = verbs.Readable | verbs.Writable
+
+type watch struct {
+	net   *netpoll.Poller
+	slot  *slot
+	ready func(verbs.Readiness)
+	want  verbs.Readiness
+}
+
+func (w *watch) deliver(events netpoll.IOEvent) {
+	var ready verbs.Readiness
+	if events&(netpoll.ReadEvents|netpoll.ErrEvents) != 0 {
+		ready |= verbs.Readable
+	}
+	if events&(netpoll.WriteEvents|netpoll.ErrEvents) != 0 {
+		ready |= verbs.Writable
+	}
+	if ready &= w.want; ready != 0 {
+		w.ready(ready)
+	}
+}
+
+func (w *watch) Want(want verbs.Readiness) error {
+	if want == w.want {
+		return nil
+	}
+	// gnet can change a registration only to one that includes reading.
+	if w.want != 0 && want&verbs.Readable == 0 {
+		if err := w.net.Delete(w.slot.FD); err != nil {
+			return err
+		}
+		w.want = 0
+	}
+	var err error
+	switch attachment := &w.slot.PollAttachment; {
+	case want == verbs.Writable:
+		err = w.net.AddWrite(attachment, false)
+	case want == verbs.Readable && w.want == 0:
+		err = w.net.AddRead(attachment, false)
+	case want == verbs.Readable:
+		err = w.net.ModRead(attachment, false)
+	case want == both && w.want == 0:
+		err = w.net.AddReadWrite(attachment, false)
+	case want == both:
+		err = w.net.ModReadWrite(attachment, false)
+	}
+	if err == nil {
+		w.want = want
+	}
+	return err
+}
+
+func (w *watch) Stop() {
+	if w.slot.watch == w {
+		// If this fails, closing the descriptor removes it all the same.
+		_ = w.Want(0)
+		w.slot.watch = nil
+	}
+}

@@ -1,0 +1,85 @@
+package verbs
+
+import "net/netip"
+
+// Device is an RDMA device as one stack sees it. Values are comparable, and a
+// device that was removed and added again is a new value.
+type Device interface {
+	// Info describes the device. Its ports may be as old as the value.
+	Info() DeviceInfo
+	// AllocPD creates a protection domain. While one is open, the device's
+	// removal raises DeviceRemoved, whether or not an ID is bound to it.
+	AllocPD() (PD, error)
+	// CreateCQ creates an unarmed completion queue.
+	CreateCQ(CQConfig) (CQ, error)
+}
+
+// DeviceInfo describes a device.
+type DeviceInfo struct {
+	Name         string
+	Transport    Transport
+	Ports        []PortInfo
+	Limits       Limits
+	Capabilities Capabilities
+}
+
+// Transport is the protocol that a device speaks.
+type Transport string
+
+// The transports. Devices talk only to others of their own transport.
+const (
+	InfiniBand Transport = "InfiniBand"
+	RoCE       Transport = "RoCE"
+	IWARP      Transport = "iWARP"
+)
+
+// PortInfo describes one port of a device.
+type PortInfo struct {
+	// Number counts from 1.
+	Number int
+	Active bool
+	// MTU is the largest payload of one packet, in bytes.
+	MTU int
+	// Interface names the port's network interface, if it has just one.
+	Interface string
+	Addrs     []netip.Addr
+}
+
+// Limits are the largest sizes that a device accepts.
+type Limits struct {
+	QPs, QueueDepth, CQDepth, SRQDepth int
+	// Segments per request: for sends and receives, and for Reads.
+	Segments, ReadSegments int
+	// Reads and atomics in flight on one QP, in each direction.
+	InitiatorDepth, ResponderResources int
+	// MessageSize is the most bytes that one request moves.
+	MessageSize       int
+	CompletionVectors int
+	// Bytes of private data on a reliable ID.
+	ConnectData, AcceptData, RejectData int
+}
+
+// Capabilities says what a device can do beyond Send, receive, Read and Write.
+type Capabilities struct {
+	SRQ bool
+	// Windows means type 2 memory windows, which serve one QP alone.
+	Windows bool
+	// SendInvalidate means that OpSendInvalidate works, in both directions.
+	SendInvalidate bool
+	Immediate      bool
+	Atomics        bool
+	// SolicitedArming means that a CQ can be armed with ArmSolicited.
+	SolicitedArming bool
+	CQResize        bool
+	CQModeration    bool
+	Datagrams       bool
+	Multicast       bool
+	// RNRRetry means that a Send which finds no receive is retried. Elsewhere
+	// it ends the connection.
+	RNRRetry bool
+	// LastWQE means that a failed QP on an SRQ is expected to raise QPLastWQE.
+	LastWQE bool
+	// PolledProgress means that completions appear without the loop serving any
+	// descriptor, so that polling a CQ over and over is worthwhile.
+	PolledProgress bool
+}
