@@ -1,0 +1,53 @@
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+)
+
+// examples maps a name to the function that builds it once.
+var examples sync.Map
+
+// Example returns the path of the program built from examples/name.
+func Example(t testing.TB, name string) string {
+	t.Helper()
+	if dir := os.Getenv("RDMAREACTOR_TEST_BIN"); dir != "" {
+		path := filepath.Join(dir, name)
+		if _, err := os.Stat(path); err != nil {
+			t.Fatalf("example %s was not built: %v", name, err)
+		}
+		return path
+	}
+	build, _ := examples.LoadOrStore(name, sync.OnceValues(func() (string, error) { return buildExample(name) }))
+	output, err := build.(func() (string, error))()
+	if err != nil {
+		t.Fatalf("build example %s: %v\n%s", name, err, output)
+	}
+	return output
+}
+
+// buildExample returns the program's path, or on failure the compiler's words.
+// The program stays in Go's build cache, so there is nothing to clean up.
+func buildExample(name string) (string, error) {
+	// "go run -exec echo" prints the path of the executable. The first run links
+	// it in a temporary folder and caches it; the second names the cached copy.
+	args := []string{"run", "-exec", "echo"}
+	if Provider().Name() == "ibv" {
+		args = append(args, "-tags", "ibverbs")
+	}
+	args = append(args, "github.com/rdmareactor/rdmareactor/examples/"+name)
+	if output, err := exec.Command("go", args...).CombinedOutput(); err != nil {
+		return string(output), err
+	}
+	output, err := exec.Command("go", args...).Output()
+	if err != nil {
+		return "", err
+	}
+	path := strings.TrimSpace(string(output))
+	_, err = os.Stat(path)
+	return path, err
+}
