@@ -1,0 +1,201 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #cgo noescape rr_poll
+// #cgo nocallback rr_poll
+// #cgo noescape rr_arm
+// #cgo nocallback rr_arm
+// #include "work.h"
+import "C"
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+type cq struct {
+	device *device
+	c      *C.struct_ibv_cq
+	notify func()
+	depth  int
+	// qps counts the queues that complete here, with those being destroyed.
+	qps int
+	// refused holds requests that a failing QP refused, but may have flushed too.
+	refused []request
+}
+
+type request struct {
+	qp uint32
+	id uint64
+}
+
+func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
+	if err := d.usable(); err != nil {
+		return nil, err
+	}
+	limits := d.info.Limits
+	if cfg.Vector < 0 || cfg.Vector >= limits.CompletionVectors {
+		return nil, fmt.Errorf("completion vector %d: %s has %d: %w", cfg.Vector, d.info.Name, limits.CompletionVectors, syscall.EINVAL)
+	}
+	c, errno := C.ibv_create_cq(d.context, C.int(clamp(cfg.Depth, 1, limits.CQDepth)), nil, d.completions, C.int(cfg.Vector))
+	if c == nil {
+		return nil, pinFailed("create a completion queue on "+d.info.Name, errno)
+	}
+	q := &cq{device: d, c: c, notify: cfg.Notify, depth: int(c.cqe)}
+	d.cqs[key(c)] = q
+	d.users++
+	return q, nil
+}
+
+func (q *cq) Depth() int { return q.depth }
+
+func (q *cq) Poll(batch []verbs.Completion) (int, error) {
+	if q.c == nil {
+		return 0, errClosed
+	}
+	if len(batch) == 0 {
+		return 0, nil
+	}
+	polled := q.device.stack.scratch.completions.atLeast(len(batch))
+	n := int(C.rr_poll(q.c, C.int(len(batch)), &polled[0]))
+	if n < 0 {
+		return 0, fmt.Errorf("poll a completion queue on %s: code %d: %w", q.device.info.Name, n, syscall.EIO)
+	}
+	for i := range n {
+		decodeCompletion(&batch[i], &polled[i])
+	}
+	if q.refused != nil {
+		return q.dropRefused(batch, n)
+	}
+	return n, nil
+}
+
+// dropRefused keeps a request from being reported as both refused and flushed.
+func (q *cq) dropRefused(batch []verbs.Completion, n int) (int, error) {
+	kept := len(slices.DeleteFunc(batch[:n], func(c verbs.Completion) bool {
+		i := slices.Index(q.refused, request{c.QP, c.ID})
+		if i < 0 || c.Status != verbs.StatusFlushed || c.Op == verbs.OpReceive {
+			return false
+		}
+		q.refused = slices.Delete(q.refused, i, i+1)
+		return true
+	}))
+	if n < len(batch) {
+		q.refused = nil
+		return kept, nil
+	}
+	more, err := q.Poll(batch[kept:])
+	return kept + more, err
+}
+
+func decodeCompletion(c *verbs.Completion, wc *C.struct_rr_wc) {
+	*c = verbs.Completion{ID: uint64(wc.id), Status: verbs.Status(wc.status), QP: uint32(wc.qp)}
+	switch wc.opcode {
+	case C.IBV_WC_RECV:
+		c.Op = verbs.OpReceive
+	case C.IBV_WC_RECV_RDMA_WITH_IMM:
+		c.Op = verbs.OpReceiveWrite
+	case C.IBV_WC_RDMA_WRITE:
+		c.Op = verbs.OpWrite
+	case C.IBV_WC_RDMA_READ:
+		c.Op = verbs.OpRead
+	case C.IBV_WC_FETCH_ADD:
+		c.Op = verbs.OpFetchAdd
+	case C.IBV_WC_COMP_SWAP:
+		c.Op = verbs.OpCompareSwap
+	case C.IBV_WC_BIND_MW:
+		c.Op = verbs.OpBind
+	case C.IBV_WC_LOCAL_INV:
+		c.Op = verbs.OpInvalidate
+	}
+	if c.Status != verbs.StatusOK {
+		c.Vendor = uint32(wc.vendor)
+		return
+	}
+	if wc.opcode&C.IBV_WC_RECV == 0 {
+		return
+	}
+	c.Bytes = uint32(wc.bytes)
+	c.Source = source{uint32(wc.source_qp), uint16(wc.slid), uint8(wc.sl), uint8(wc.path_bits)}.pack()
+	if wc.flags&C.IBV_WC_GRH != 0 {
+		c.Flags = verbs.HasRouting
+	}
+	if wc.flags&C.IBV_WC_WITH_IMM != 0 {
+		var wire [4]byte
+		binary.NativeEndian.PutUint32(wire[:], uint32(wc.value))
+		c.Flags, c.Value = c.Flags|verbs.HasImmediate, binary.BigEndian.Uint32(wire[:])
+	} else if wc.flags&C.IBV_WC_WITH_INV != 0 {
+		c.Flags, c.Value = c.Flags|verbs.HasInvalidated, uint32(wc.value)
+	}
+}
+
+func (q *cq) Arm(mode verbs.ArmMode) error {
+	var solicited C.int
+	if mode == verbs.ArmSolicited {
+		if err := q.offers(q.device.info.Capabilities.SolicitedArming, "solicited arming"); err != nil {
+			return err
+		}
+		solicited = 1
+	}
+	if q.c == nil {
+		return errClosed
+	}
+	return failed("arm a completion queue", check(C.rr_arm(q.c, solicited), nil))
+}
+
+func (q *cq) offers(capable bool, what string) error {
+	switch {
+	case !capable:
+		return q.device.lacks(what)
+	case q.c == nil:
+		return errClosed
+	}
+	return nil
+}
+
+func (q *cq) Resize(depth int) error {
+	if err := q.offers(q.device.info.Capabilities.CQResize, "CQ resizing"); err != nil {
+		return err
+	}
+	result, errno := C.ibv_resize_cq(q.c, C.int(clamp(depth, 1, q.device.info.Limits.CQDepth)))
+	if err := check(result, errno); err != nil {
+		return pinFailed(fmt.Sprintf("resize a completion queue to %d", depth), err)
+	}
+	q.depth = int(q.c.cqe)
+	return nil
+}
+
+func (q *cq) Moderate(count int, period time.Duration) error {
+	if err := q.offers(q.device.info.Capabilities.CQModeration, "CQ moderation"); err != nil {
+		return err
+	}
+	if count < 0 || count > math.MaxUint16 || period < 0 || period.Microseconds() > math.MaxUint16 {
+		return fmt.Errorf("moderation takes at most 65535 completions and 65 ms, not %d and %v: %w", count, period, syscall.EINVAL)
+	}
+	attr := C.struct_ibv_modify_cq_attr{attr_mask: C.IBV_CQ_ATTR_MODERATE}
+	attr.moderate.cq_count, attr.moderate.cq_period = C.uint16_t(count), C.uint16_t(period.Microseconds())
+	return failed("moderate a completion queue", check(C.ibv_modify_cq(q.c, &attr), nil))
+}
+
+func (q *cq) Close() error {
+	if q.c == nil {
+		return errClosed
+	}
+	if q.qps > 0 {
+		return fmt.Errorf("a queue pair still uses the completion queue: %w", syscall.EBUSY)
+	}
+	if err := destroyed("completion queue", C.ibv_destroy_cq(q.c)); err != nil {
+		return err
+	}
+	delete(q.device.cqs, key(q.c))
+	q.c = nil
+	q.device.release()
+	return nil
+}

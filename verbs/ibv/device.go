@@ -1,0 +1,215 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #cgo noescape rr_notified
+// #cgo nocallback rr_notified
+// #include "control.h"
+// #include "work.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// device is a stack's own context on a device. The context that librdmacm puts
+// in an id would not do: all loops would share its event descriptor, and a
+// rescan on any thread can close it.
+type device struct {
+	stack    *stack
+	context  *C.struct_ibv_context
+	info     verbs.DeviceInfo
+	siw      bool
+	nodePath string
+	node     os.FileInfo
+	gids     []gid // nil until a datagram needs them
+
+	completions *C.struct_ibv_comp_channel
+	watches     []verbs.Watch
+	cqs         map[uintptr]*cq
+	srqs        map[uintptr]*srq
+	qps         map[uintptr]*qp
+
+	// users counts the ids, PDs and CQs, which keep the context open.
+	users, pds int
+	// lost is set by removal and by a fatal error.
+	lost, removed bool
+}
+
+// deviceOf returns the stack's view of the device that c is bound to.
+func (s *stack) deviceOf(c *C.struct_rdma_cm_id) (*device, error) {
+	dev := c.verbs.device
+	if d := s.devices[dev]; d != nil {
+		return d, nil
+	}
+	context, info, err := openContext(dev)
+	if err != nil {
+		return nil, err
+	}
+	d := &device{
+		stack: s, context: context, info: info, siw: isSIW(context), nodePath: C.GoString(&dev.dev_path[0]),
+		cqs: map[uintptr]*cq{}, srqs: map[uintptr]*srq{}, qps: map[uintptr]*qp{},
+	}
+	d.node, _ = os.Stat(d.nodePath)
+	if err := d.startWatching(); err != nil {
+		d.close()
+		return nil, failed("watch "+info.Name, err)
+	}
+	s.devices[dev] = d
+	if deviceVanished() {
+		s.offload(verbs.LaneTeardown, rescan, func() {})
+	}
+	return d, nil
+}
+
+func (d *device) startWatching() error {
+	channel, errno := C.ibv_create_comp_channel(d.context)
+	if channel == nil {
+		return cause(errno)
+	}
+	d.completions = channel
+	for fd, ready := range map[C.int]func(){channel.fd: d.fetchNotification, d.context.async_fd: d.fetchAsyncEvent} {
+		watch, err := d.stack.watchFD(fd, ready)
+		if err != nil {
+			return err
+		}
+		d.watches = append(d.watches, watch)
+	}
+	return nil
+}
+
+func (d *device) stopWatching() {
+	for _, watch := range d.watches {
+		watch.Stop()
+	}
+	d.watches = nil
+}
+
+func (d *device) release() {
+	d.users--
+	d.closeIfUnused()
+}
+
+func (d *device) closeIfUnused() {
+	if d.users == 0 && d.context != nil && (d.lost || d.stack.closed) {
+		d.close()
+	}
+}
+
+func (d *device) close() {
+	d.stopWatching()
+	context, completions := d.context, d.completions
+	d.context, d.lost = nil, true
+	delete(d.stack.devices, context.device)
+	// Closing is quick, and Stack.Close must not finish before it.
+	if completions != nil {
+		C.ibv_destroy_comp_channel(completions)
+	}
+	C.ibv_close_device(context)
+}
+
+func (d *device) Info() verbs.DeviceInfo { return d.info }
+
+func (d *device) iwarp() bool { return d.info.Transport == verbs.IWARP }
+
+func (d *device) usable() error {
+	if d.lost || d.stack.closed {
+		return fmt.Errorf("%s is gone: %w", d.info.Name, syscall.ENODEV)
+	}
+	return nil
+}
+
+func (d *device) lacks(what string) error {
+	return fmt.Errorf("%s has no %s: %w", d.info.Name, what, errors.ErrUnsupported)
+}
+
+// destroyed judges the result of destroying an object. An adapter that was torn
+// from the process says EIO, and has destroyed everything already.
+func destroyed(what string, result C.int) error {
+	if err := check(result, nil); !errors.Is(err, syscall.EIO) {
+		return failed("destroy the "+what, err)
+	}
+	return nil
+}
+
+// fetchNotification takes one event. The watch fires again if there are more,
+// which saves the read that would find none.
+func (d *device) fetchNotification() {
+	result := C.rr_notified(d.completions)
+	if result < 0 {
+		d.readFailed(syscall.Errno(-result))
+	} else if q := d.cqs[uintptr(result)]; q != nil && q.notify != nil {
+		q.notify()
+	}
+}
+
+// readFailed keeps a descriptor that fails for good from spinning the loop.
+func (d *device) readFailed(err error) {
+	if !transient(err) {
+		d.stopWatching()
+		d.fail()
+	}
+}
+
+func transient(err error) bool {
+	return errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.EINTR)
+}
+
+func (d *device) fail() {
+	if !d.lost {
+		d.lost = true
+		d.raise(verbs.DeviceEvent{Kind: verbs.DeviceFatal})
+		d.closeIfUnused()
+	}
+}
+
+func (d *device) raise(e verbs.DeviceEvent) {
+	if (d.pds > 0 || e.CQ != nil) && !d.stack.closed {
+		e.Device = d
+		d.stack.sink.DeviceEvent(e)
+	}
+}
+
+var (
+	portEvents = map[C.int]verbs.DeviceEventKind{
+		C.IBV_EVENT_PORT_ERR: verbs.PortDown, C.IBV_EVENT_PORT_ACTIVE: verbs.PortUp,
+		C.IBV_EVENT_GID_CHANGE: verbs.AddressChanged, C.IBV_EVENT_LID_CHANGE: verbs.AddressChanged,
+	}
+	srqEvents = map[C.int]verbs.DeviceEventKind{
+		C.IBV_EVENT_SRQ_ERR: verbs.SRQError, C.IBV_EVENT_SRQ_LIMIT_REACHED: verbs.SRQLimit,
+	}
+	qpEvents = map[C.int]verbs.DeviceEventKind{
+		C.IBV_EVENT_QP_FATAL: verbs.QPFatal, C.IBV_EVENT_QP_ACCESS_ERR: verbs.QPAccessError,
+		C.IBV_EVENT_QP_REQ_ERR: verbs.QPRequestError, C.IBV_EVENT_QP_LAST_WQE_REACHED: verbs.QPLastWQE,
+	}
+)
+
+func (d *device) fetchAsyncEvent() {
+	var e C.struct_rr_async
+	result, errno := C.rr_next_async(d.context, &e)
+	if err := check(result, errno); err != nil {
+		d.readFailed(err)
+		return
+	}
+	queue := uintptr(e.queue)
+	if kind, ok := portEvents[e.kind]; ok {
+		d.gids = nil
+		d.raise(verbs.DeviceEvent{Kind: kind, Port: int(e.port)})
+	} else if kind, ok := srqEvents[e.kind]; ok && d.srqs[queue] != nil {
+		d.raise(verbs.DeviceEvent{Kind: kind, SRQ: d.srqs[queue]})
+	} else if kind, ok := qpEvents[e.kind]; ok && d.qps[queue] != nil {
+		d.qps[queue].failed = true
+		d.raise(verbs.DeviceEvent{Kind: kind, QP: d.qps[queue]})
+	} else if e.kind == C.IBV_EVENT_COMM_EST && d.qps[queue] != nil {
+		d.qps[queue].id.NoteEarlyReceive()
+	} else if e.kind == C.IBV_EVENT_CQ_ERR && d.cqs[queue] != nil {
+		d.raise(verbs.DeviceEvent{Kind: verbs.CQError, CQ: d.cqs[queue]})
+	} else if e.kind == C.IBV_EVENT_DEVICE_FATAL {
+		d.fail()
+	}
+}

@@ -1,0 +1,213 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #include "control.h"
+import "C"
+
+import (
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// cmID is a connection-manager id.
+type cmID struct {
+	stack   *stack
+	c       *C.struct_rdma_cm_id
+	service verbs.Service
+	device  *device
+	path    verbs.Path
+	qp      *qp
+	stage   stage
+	groups  map[netip.Addr]*group
+
+	// twin listens on IPv4 for an id on the IPv6 wildcard. siw would hand
+	// the kernel mapped addresses, for which it finds no device.
+	twin *C.struct_rdma_cm_id
+	// loopback is the address asked for, if the id listens for this machine alone.
+	loopback netip.Addr
+	// The Read depths of a request, or those that we dialled with.
+	initiatorDepth, responderResources int
+
+	// calls are those for workers, run one at a time; the first is running.
+	calls []call
+	// closed is also read by a connect that was waiting for a worker.
+	closed atomic.Bool
+}
+
+// stage is how far the handshake has come.
+type stage uint8
+
+const (
+	idle stage = iota
+	routed
+	requested
+	connecting
+	accepting
+	established
+	ended
+)
+
+type call struct{ work, done func() }
+
+// offload runs a call that can wait, after the id's earlier ones.
+func (id *cmID) offload(work, done func()) {
+	id.calls = append(id.calls, call{work, done})
+	if len(id.calls) == 1 {
+		id.startCall()
+	}
+}
+
+func (id *cmID) startCall() {
+	// Any call on an iWARP id waits for its connect, and so for the peer.
+	lane := verbs.LaneTeardown
+	if id.stage == connecting && id.device.iwarp() {
+		lane = verbs.LaneDial
+	}
+	next := id.calls[0]
+	id.stack.offload(lane, next.work, func() {
+		id.calls[0] = call{}
+		if id.calls = id.calls[1:]; len(id.calls) > 0 {
+			id.startCall()
+		}
+		next.done()
+	})
+}
+
+// available reports why the loop cannot call the library for this id.
+func (id *cmID) available() error {
+	switch {
+	case id.closed.Load():
+		return errClosed
+	case len(id.calls) > 0:
+		return fmt.Errorf("the id is still connecting or disconnecting: %w", syscall.EALREADY)
+	}
+	return nil
+}
+
+func (id *cmID) onDevice() error {
+	if err := id.available(); err != nil {
+		return err
+	}
+	switch {
+	case id.device == nil:
+		return fmt.Errorf("the id has no device yet (resolve it, or bind it to a device's own address): %w", syscall.EINVAL)
+	case id.service == verbs.Datagram && !id.device.info.Capabilities.Datagrams:
+		return id.device.lacks("datagrams")
+	}
+	return id.device.usable()
+}
+
+// locate reads the id's addresses and device from the library.
+func (id *cmID) locate() error {
+	c := id.c
+	id.path.Local, id.path.Remote = decodeSockaddr(C.rdma_get_local_addr(c)), decodeSockaddr(C.rdma_get_peer_addr(c))
+	if id.loopback.IsValid() {
+		id.path.Local = netip.AddrPortFrom(id.loopback, id.path.Local.Port())
+	}
+	if c.verbs == nil {
+		return nil
+	}
+	if id.device == nil {
+		d, err := id.stack.deviceOf(c)
+		if err != nil {
+			return err
+		}
+		d.users++
+		id.device, id.path.Device = d, d
+	}
+	id.path.Port = int(c.port_num)
+	if ports := id.device.info.Ports; id.path.Port >= 1 && id.path.Port <= len(ports) {
+		id.path.MTU = ports[id.path.Port-1].MTU
+	}
+	if id.service == verbs.Datagram {
+		// A change of MTU raises no event, and an oversized datagram no error.
+		if port, err := queryPort(id.device.context, id.path.Port); err == nil {
+			id.path.MTU = mtuBytes(int(port.active_mtu))
+		}
+	} else if c.route.num_paths > 0 && !id.device.iwarp() {
+		id.path.MTU = mtuBytes(int(c.route.path_rec.mtu))
+	}
+	return nil
+}
+
+func (id *cmID) Path() verbs.Path { return id.path }
+
+func (id *cmID) SetOptions(options verbs.IDOptions) error {
+	if err := id.available(); err != nil {
+		return err
+	}
+	const maxACKTimeout = 31
+	if options.ACKTimeout > maxACKTimeout {
+		return fmt.Errorf("ACK timeout %d is over %d: %w", options.ACKTimeout, maxACKTimeout, syscall.EINVAL)
+	}
+	if options.TypeOfService != 0 {
+		if err := setOption(id.c, C.RDMA_OPTION_ID_TOS, options.TypeOfService); err != nil {
+			return failed("set the type of service", err)
+		}
+	}
+	if options.ACKTimeout == 0 || id.service == verbs.Datagram {
+		return nil
+	}
+	return failed("set the ACK timeout", setOption(id.c, C.RDMA_OPTION_ID_ACK_TIMEOUT, options.ACKTimeout))
+}
+
+func setOption[T uint8 | int32](c *C.struct_rdma_cm_id, option C.int, value T) error {
+	result, errno := C.rdma_set_option(c, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value)))
+	return check(result, errno)
+}
+
+// forget stops the id's events, and returns what is left to destroy.
+func (id *cmID) forget() (*C.struct_ibv_qp, map[netip.Addr]*group) {
+	id.closed.Store(true)
+	delete(id.stack.ids, id.c)
+	delete(id.stack.ids, id.twin)
+	var queuePair *C.struct_ibv_qp
+	if id.qp != nil {
+		queuePair, id.qp.c = id.qp.c, nil
+		delete(id.device.qps, key(queuePair))
+	}
+	return queuePair, id.groups
+}
+
+func (id *cmID) release() {
+	if id.qp != nil {
+		id.qp.countUses(-1)
+	}
+	if id.device != nil {
+		id.device.release()
+	}
+}
+
+func (id *cmID) Close(done func()) {
+	if id.closed.Load() {
+		id.offload(func() {}, done)
+		return
+	}
+	queuePair, groups := id.forget()
+	var err error
+	id.offload(func() {
+		for _, g := range groups {
+			_ = g.leave(id.c, queuePair)
+		}
+		// The id goes first: on iWARP it holds the QP until its connect has ended.
+		C.rdma_destroy_id(id.c)
+		if id.twin != nil {
+			C.rdma_destroy_id(id.twin)
+		}
+		if queuePair != nil {
+			err = destroyed("queue pair", C.ibv_destroy_qp(queuePair))
+		}
+	}, func() {
+		if err != nil {
+			id.stack.host.Logger().Error("a queue pair was leaked", "device", id.device.info.Name, "error", err)
+		}
+		id.release()
+		done()
+	})
+}

@@ -1,0 +1,222 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #include "control.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"sync"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+func (id *cmID) Bind(local netip.AddrPort) error {
+	if err := id.available(); err != nil {
+		return err
+	}
+	addr, loopback := local.Addr().Unmap(), netip.Addr{}
+	if addr.IsLoopback() {
+		if id.service == verbs.Datagram {
+			return fmt.Errorf("bind %v: RDMA devices have no loopback for datagrams; use a device's own address: %w",
+				local, syscall.EADDRNOTAVAIL)
+		}
+		loopback, addr = addr, netip.IPv6Unspecified()
+		if loopback.Is4() {
+			addr = netip.IPv4Unspecified()
+		}
+	}
+	var err error
+	if addr == netip.IPv6Unspecified() {
+		err = id.bindBothFamilies(local.Port())
+	} else {
+		err = id.bind(id.c, netip.AddrPortFrom(addr, local.Port()))
+	}
+	if err != nil {
+		return failed("bind "+local.String(), err)
+	}
+	id.loopback = loopback
+	return id.locate()
+}
+
+func (id *cmID) bindBothFamilies(port uint16) error {
+	if err := setOption(id.c, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
+		return err
+	}
+	twin, err := id.stack.createID(id.service)
+	if err != nil {
+		return err
+	}
+	if err = id.bind(twin, netip.AddrPortFrom(netip.IPv4Unspecified(), port)); err == nil {
+		port = decodeSockaddr(C.rdma_get_local_addr(twin)).Port()
+		err = id.bind(id.c, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
+	}
+	if err != nil {
+		C.rdma_destroy_id(twin)
+		return err
+	}
+	id.twin, id.stack.ids[twin] = twin, id
+	return nil
+}
+
+func (id *cmID) bind(c *C.struct_rdma_cm_id, local netip.AddrPort) error {
+	err := bindAddr(c, local)
+	if !errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.ENODEV) {
+		return err
+	}
+	// The kernel also says EADDRNOTAVAIL when the port clashes with a wildcard.
+	if local.Port() != 0 && id.canBind(local.Addr()) {
+		return syscall.EADDRINUSE
+	}
+	return failed("no RDMA device has that address", err)
+}
+
+func bindAddr(c *C.struct_rdma_cm_id, local netip.AddrPort) error {
+	sa, err := encodeSockaddr(local)
+	if err != nil {
+		return err
+	}
+	result, errno := C.rdma_bind_addr(c, sa)
+	return check(result, errno)
+}
+
+func (id *cmID) canBind(addr netip.Addr) bool {
+	probe, err := id.stack.createID(id.service)
+	if err != nil {
+		return false
+	}
+	defer C.rdma_destroy_id(probe)
+	return bindAddr(probe, netip.AddrPortFrom(addr, 0)) == nil
+}
+
+func (id *cmID) Listen(backlog int) error {
+	if err := id.available(); err != nil {
+		return err
+	}
+	if !id.path.Local.IsValid() {
+		return fmt.Errorf("listen: the id is not bound: %w", syscall.EINVAL)
+	}
+	if id.device != nil {
+		if err := id.onDevice(); err != nil {
+			return err
+		}
+	}
+	for _, c := range []*C.struct_rdma_cm_id{id.c, id.twin} {
+		if c == nil {
+			continue
+		}
+		result, errno := C.rdma_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
+		if err := check(result, errno); err != nil {
+			return failed("listen on "+id.path.Local.String(), err)
+		}
+	}
+	return nil
+}
+
+// admit takes up a request, or refuses it and returns nil.
+func (s *stack) admit(c *C.struct_rdma_cm_id, listener *cmID) *cmID {
+	if listener == nil {
+		s.offload(verbs.LaneTeardown, func() { refuse(c) }, func() {})
+		return nil
+	}
+	id := s.track(c, listener.service)
+	id.stage = requested
+	err := id.locate()
+	if err == nil && listener.loopback.IsValid() && !id.fromThisMachine() {
+		err = errors.New("the listener is on a loopback address")
+	}
+	if err != nil {
+		s.host.Logger().Debug("refused a connection request", "from", id.path.Remote, "error", err)
+		C.rdma_reject(c, nil, 0)
+		id.Close(func() {})
+		return nil
+	}
+	return id
+}
+
+func refuse(c *C.struct_rdma_cm_id) {
+	C.rdma_reject(c, nil, 0)
+	C.rdma_destroy_id(c)
+}
+
+// ticket is a request parked on a channel of its own, which nobody reads. So it
+// depends on neither stack, and its events wait for the one that adopts it.
+type ticket struct {
+	used                               sync.Once
+	c                                  *C.struct_rdma_cm_id
+	channel                            *C.struct_rdma_event_channel
+	service                            verbs.Service
+	initiatorDepth, responderResources int
+}
+
+func (id *cmID) Detach() (verbs.Ticket, error) {
+	if err := id.unanswered(); err != nil {
+		return nil, err
+	}
+	if id.qp != nil {
+		return nil, fmt.Errorf("a request with a queue pair cannot move: %w", syscall.EINVAL)
+	}
+	channel, err := newChannel()
+	if err != nil {
+		return nil, err
+	}
+	if err := migrate(id.c, channel); err != nil {
+		C.rdma_destroy_event_channel(channel)
+		return nil, err
+	}
+	id.forget()
+	id.release()
+	return &ticket{
+		c: id.c, channel: channel, service: id.service,
+		initiatorDepth: id.initiatorDepth, responderResources: id.responderResources,
+	}, nil
+}
+
+// migrate does not wait, because every event is acknowledged as it is fetched.
+func migrate(c *C.struct_rdma_cm_id, to *C.struct_rdma_event_channel) error {
+	result, errno := C.rdma_migrate_id(c, to)
+	return failed("move the request", check(result, errno))
+}
+
+func (t *ticket) Discard() { t.used.Do(t.refuse) }
+
+func (t *ticket) refuse() {
+	refuse(t.c)
+	C.rdma_destroy_event_channel(t.channel)
+}
+
+func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
+	t, ours := from.(*ticket)
+	if !ours {
+		if from != nil {
+			from.Discard()
+		}
+		return nil, fmt.Errorf("the ticket is not from the ibv provider: %w", syscall.EINVAL)
+	}
+	err := fmt.Errorf("the ticket has been used: %w", syscall.EINVAL)
+	t.used.Do(func() {
+		if err = errClosed; !s.closed {
+			err = migrate(t.c, s.channel)
+		}
+		if err != nil {
+			t.refuse()
+		} else {
+			C.rdma_destroy_event_channel(t.channel)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	id := s.track(t.c, t.service)
+	id.stage, id.initiatorDepth, id.responderResources = requested, t.initiatorDepth, t.responderResources
+	if err := id.locate(); err != nil {
+		id.Close(func() {})
+		return nil, err
+	}
+	return id, nil
+}

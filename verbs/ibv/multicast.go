@@ -1,0 +1,111 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #include "control.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// group is an id's membership of a multicast group.
+type group struct {
+	addr *C.struct_sockaddr
+	// token names the membership in its events.
+	token    uintptr
+	attached bool
+	gid      C.union_ibv_gid
+	lid      C.uint16_t
+}
+
+var lastToken atomic.Uintptr
+
+func (id *cmID) Join(addr netip.Addr) error {
+	if err := id.onDevice(); err != nil {
+		return err
+	}
+	switch addr = addr.Unmap(); {
+	case !id.device.info.Capabilities.Multicast:
+		return id.device.lacks("multicast")
+	case id.service != verbs.Datagram || id.qp == nil:
+		return fmt.Errorf("join %v: it needs a datagram id with a queue pair: %w", addr, syscall.EINVAL)
+	case !addr.IsMulticast():
+		return fmt.Errorf("join %v: not a multicast address: %w", addr, syscall.EINVAL)
+	case id.groups[addr] != nil:
+		return fmt.Errorf("join %v: joined already: %w", addr, syscall.EADDRINUSE)
+	}
+	sa, err := encodeSockaddr(netip.AddrPortFrom(addr, 0))
+	if err != nil {
+		return err
+	}
+	g := &group{addr: sa, token: lastToken.Add(1)}
+	result, errno := C.rr_join(id.c, sa, C.uintptr_t(g.token))
+	if err := check(result, errno); err != nil {
+		return failed("join "+addr.String(), err)
+	}
+	if id.groups == nil {
+		id.groups = map[netip.Addr]*group{}
+	}
+	id.groups[addr] = g
+	return nil
+}
+
+func (id *cmID) groupEvent(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, bool) {
+	for addr, g := range id.groups {
+		if g.token != uintptr(raw.token) {
+			continue
+		}
+		if e.Kind == verbs.EventMulticastJoin {
+			e.Peer = id.device.peerOf(raw, addr)
+			if err := g.attach(id.qp.c, &raw.route); err != nil {
+				e = failure(verbs.EventMulticastError, err)
+			}
+		}
+		e.Group = addr
+		return e, true
+	}
+	return e, false
+}
+
+func (g *group) attach(queuePair *C.struct_ibv_qp, route *C.struct_ibv_ah_attr) error {
+	if g.attached {
+		return nil
+	}
+	g.gid, g.lid = route.grh.dgid, route.dlid
+	gid := g.gid
+	err := check(C.ibv_attach_mcast(queuePair, &gid, g.lid), nil)
+	g.attached = err == nil
+	return failed("attach to the group", err)
+}
+
+func (id *cmID) Leave(addr netip.Addr) error {
+	if err := id.available(); err != nil {
+		return err
+	}
+	g := id.groups[addr.Unmap()]
+	if g == nil {
+		return fmt.Errorf("leave %v: not joined: %w", addr, syscall.EADDRNOTAVAIL)
+	}
+	delete(id.groups, addr.Unmap())
+	if err := g.leave(id.c, id.qp.c); !id.device.lost {
+		return failed("leave "+addr.String(), err)
+	}
+	return nil
+}
+
+// leave does not wait, because every event is acknowledged as it is fetched.
+func (g *group) leave(c *C.struct_rdma_cm_id, queuePair *C.struct_ibv_qp) error {
+	var detachErr error
+	if gid := g.gid; g.attached {
+		detachErr = check(C.ibv_detach_mcast(queuePair, &gid, g.lid), nil)
+	}
+	result, errno := C.rdma_leave_multicast(c, g.addr)
+	return errors.Join(detachErr, check(result, errno))
+}

@@ -1,0 +1,162 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #include "control.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// stack is one loop's event channel, ids and device contexts.
+type stack struct {
+	host    verbs.Host
+	sink    verbs.Sink
+	channel *C.struct_rdma_event_channel
+	watch   verbs.Watch
+	ids     map[*C.struct_rdma_cm_id]*cmID
+	devices map[*C.struct_ibv_device]*device
+	patrol  verbs.Timer
+	scratch scratch
+
+	// offloaded counts the calls on workers, which Close waits for.
+	offloaded int
+	closed    bool
+	onIdle    func()
+}
+
+func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
+	infos, err := listDevices()
+	if !slices.ContainsFunc(infos, hasActivePort) {
+		if err == nil {
+			err = noneUsable(errors.New("every port is down (see `rdma link` and `ip link`)"))
+		}
+		return nil, err
+	}
+	s := &stack{host: host, sink: sink, ids: map[*C.struct_rdma_cm_id]*cmID{}, devices: map[*C.struct_ibv_device]*device{}}
+	if s.channel, err = newChannel(); err != nil {
+		return nil, noneUsable(err)
+	}
+	if s.watch, err = s.watchFD(s.channel.fd, s.fetchEvents); err != nil {
+		C.rdma_destroy_event_channel(s.channel)
+		return nil, err
+	}
+	s.patrol = host.NewTimer(s.lookForRemovals)
+	s.lookForRemovals()
+	return s, nil
+}
+
+func hasActivePort(info verbs.DeviceInfo) bool {
+	return slices.ContainsFunc(info.Ports, func(p verbs.PortInfo) bool { return p.Active })
+}
+
+func newChannel() (*C.struct_rdma_event_channel, error) {
+	channel, errno := C.rdma_create_event_channel()
+	switch {
+	case channel != nil:
+		return channel, nil
+	case errors.Is(errno, unix.EMFILE), errors.Is(errno, unix.ENFILE):
+		return nil, failed("open the connection manager", errno)
+	}
+	return nil, failed("open the connection manager (it needs the module rdma_ucm, "+
+		"and read and write access to /dev/infiniband/rdma_cm)", cause(errno))
+}
+
+func (s *stack) watchFD(fd C.int, ready func()) (verbs.Watch, error) {
+	if err := unix.SetNonblock(int(fd), true); err != nil {
+		return nil, err
+	}
+	return s.host.Watch(int(fd), verbs.Readable, func(verbs.Readiness) { ready() })
+}
+
+func (s *stack) offload(lane verbs.Lane, work, done func()) {
+	s.offloaded++
+	s.host.Offload(lane, work, func() {
+		done()
+		s.offloaded--
+		s.closeIfIdle()
+	})
+}
+
+func (s *stack) Devices() ([]verbs.DeviceInfo, error) {
+	infos, err := listDevices()
+	if len(infos) > 0 || errors.Is(err, verbs.ErrNoDevice) {
+		return infos, nil
+	}
+	return nil, err
+}
+
+func (s *stack) NewID(service verbs.Service) (verbs.ID, error) {
+	c, err := s.createID(service)
+	if err != nil {
+		return nil, err
+	}
+	return s.track(c, service), nil
+}
+
+func (s *stack) createID(service verbs.Service) (*C.struct_rdma_cm_id, error) {
+	var space C.enum_rdma_port_space
+	switch {
+	case s.closed:
+		return nil, errClosed
+	case service == verbs.Reliable:
+		space = C.RDMA_PS_TCP
+	case service == verbs.Datagram:
+		space = C.RDMA_PS_UDP
+	default:
+		return nil, fmt.Errorf("service %d: %w", service, errors.ErrUnsupported)
+	}
+	var c *C.struct_rdma_cm_id
+	result, errno := C.rdma_create_id(s.channel, &c, nil, space)
+	return c, failed("create a connection-manager id", check(result, errno))
+}
+
+func (s *stack) track(c *C.struct_rdma_cm_id, service verbs.Service) *cmID {
+	id := &cmID{stack: s, c: c, service: service}
+	s.ids[c] = id
+	return id
+}
+
+func (s *stack) Close(done func()) {
+	if s.closed {
+		s.host.Defer(done)
+		return
+	}
+	s.closed = true
+	s.patrol.Stop()
+	for _, id := range s.ids {
+		id.Close(func() {})
+	}
+	s.onIdle = done
+	s.host.Defer(s.closeIfIdle)
+}
+
+func (s *stack) closeIfIdle() {
+	if s.onIdle == nil || s.offloaded > 0 {
+		return
+	}
+	done := s.onIdle
+	s.onIdle = nil
+	s.watch.Stop()
+	s.scratch.free()
+	for _, d := range s.devices {
+		if d.users > 0 {
+			s.host.Logger().Warn("the provider was closed before its objects", "device", d.info.Name, "open", d.users)
+		}
+		d.stopWatching()
+		d.closeIfUnused()
+	}
+	s.host.Offload(verbs.LaneTeardown, func() {
+		C.rdma_destroy_event_channel(s.channel)
+		if deviceVanished() {
+			rescan()
+		}
+	}, done)
+}
