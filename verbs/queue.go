@@ -126,8 +126,9 @@ type QP interface {
 // ReceiveLimiter is implemented by QPs that can keep a peer from taking more
 // than its share of an SRQ.
 type ReceiveLimiter interface {
-	// AllowReceives lets the QP take n more receives. From the first call on, a
-	// message beyond the allowance ends the connection as if none were posted.
+	// AllowReceives lets the QP take n more receives, or fewer if n is negative.
+	// From the first call on, a message beyond the allowance ends the connection
+	// as if no receive were posted.
 	AllowReceives(n int)
 }
 

@@ -50,8 +50,8 @@ type Config struct {
 
 // Spinner is work that is polled for, not waited for, while the loop spins.
 type Spinner interface {
-	// Spin polls once, and reports whether it found anything.
-	Spin() bool
+	// Spin polls briefly. It calls found, once, before acting on anything.
+	Spin(found func())
 	// Rest is called when the loop stops spinning.
 	Rest()
 }
@@ -139,6 +139,9 @@ func (l *Loop) Yield() {
 		l.yield.Store(true)
 	}
 }
+
+// HasPosts reports whether posted tasks are waiting.
+func (l *Loop) HasPosts() bool { return l.hasPosted.Load() }
 
 // SetSpinner names the work to poll for while the loop spins.
 func (l *Loop) SetSpinner(s Spinner) { l.spinner = s }

@@ -25,6 +25,9 @@ type poller struct {
 	// kept readable during a spin, so that the poller never sleeps.
 	wakeFD, timerFD, spinFD int
 
+	// beginFunc is begin, bound once so that spinning allocates nothing.
+	beginFunc func()
+	inTurn    bool
 	active    bool
 	idleSpins uint
 	spinUntil time.Time
@@ -42,6 +45,7 @@ func openPoller(l *Loop) (*poller, error) {
 		return nil, fmt.Errorf("open the poller: %w", err)
 	}
 	p := &poller{loop: l, net: net}
+	p.beginFunc = p.begin
 	var errs [3]error
 	p.wakeFD, errs[0] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 	p.spinFD, errs[1] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)

@@ -66,6 +66,7 @@ func pin(cpus []int) error {
 // begin opens a turn that real activity started.
 func (p *poller) begin() {
 	l := p.loop
+	p.inTurn = true
 	p.watchdog.enter()
 	if l.spinning {
 		p.active = true
@@ -82,6 +83,7 @@ func (p *poller) begin() {
 func (p *poller) end() bool {
 	l := p.loop
 	more := l.turn()
+	p.inTurn = false
 	p.watchdog.leave()
 	if !more && l.tryEnd() {
 		return false
@@ -112,8 +114,12 @@ func (p *poller) spin() bool {
 	if !l.spinning {
 		return true
 	}
-	if l.busy() || (l.spinner != nil && l.spinner.Spin()) {
+	if l.busy() {
 		p.begin()
+	} else if l.spinner != nil {
+		l.spinner.Spin(p.beginFunc)
+	}
+	if p.inTurn {
 		return p.end()
 	}
 	if p.idleSpins++; p.idleSpins%idleSpinsPerCheck != 0 {

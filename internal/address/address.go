@@ -1,0 +1,125 @@
+// Package address reads the addresses that people type.
+package address
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+)
+
+// ErrMalformed is wrapped by every error of parsing.
+var ErrMalformed = errors.New("malformed address")
+
+// Target is a host and port. IP is valid if the host is numeric, and the host
+// is empty for a wildcard.
+type Target struct {
+	Host string
+	IP   netip.Addr
+	Port uint16
+}
+
+func (t Target) String() string { return net.JoinHostPort(t.Host, strconv.Itoa(int(t.Port))) }
+
+// Parse reads HOST:PORT, ignoring surrounding space and the case of a name.
+func Parse(text string) (Target, error) {
+	malformed := func(why string) (Target, error) {
+		return Target{}, fmt.Errorf("%w %q: %s; write HOST:PORT, as in 10.0.0.5:7471 or [::1]:7471", ErrMalformed, text, why)
+	}
+	if strings.Contains(text, "://") {
+		return malformed("it is a URL")
+	}
+	host, portText, err := net.SplitHostPort(strings.TrimSpace(text))
+	if addrErr, ok := errors.AsType[*net.AddrError](err); ok {
+		return malformed(addrErr.Err)
+	}
+	port, err := strconv.ParseUint(portText, 10, 16)
+	if err != nil {
+		return malformed("the port is not a number from 0 to 65535")
+	}
+	if ip, err := netip.ParseAddr(host); err == nil {
+		ip = ip.Unmap()
+		return Target{ip.String(), ip, uint16(port)}, nil
+	}
+	host = strings.ToLower(host)
+	if host != "" && strings.Trim(host, "0123456789.") == "" || strings.Contains(host, ":") {
+		return malformed("the host is not a valid IP address")
+	}
+	if strings.Trim(host, "abcdefghijklmnopqrstuvwxyz0123456789.-_") != "" {
+		return malformed("the host has a character that no name can have")
+	}
+	return Target{Host: host, Port: uint16(port)}, nil
+}
+
+// ParseRemote is Parse for something to reach. As in package net, no host or an
+// unspecified one means this machine.
+func ParseRemote(text string) (Target, error) {
+	t, err := Parse(text)
+	if err != nil {
+		return t, err
+	}
+	if t.Port == 0 {
+		return t, fmt.Errorf("%w %q: port 0 cannot be reached; use the port that the listener reports", ErrMalformed, text)
+	}
+	if t.Host == "" || t.IP.IsUnspecified() {
+		t.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		t.Host = t.IP.String()
+	}
+	return t, nil
+}
+
+// Lookup returns the addresses of a host name, IPv4 unmapped. It blocks.
+func Lookup(ctx context.Context, resolver *net.Resolver, host string) ([]netip.Addr, error) {
+	addrs, err := resolver.LookupNetIP(ctx, "ip", host)
+	for i := range addrs {
+		addrs[i] = addrs[i].Unmap()
+	}
+	return addrs, err
+}
+
+// Source is where to send from: an address, an interface, or nothing.
+type Source struct {
+	IP        netip.Addr
+	Interface string
+}
+
+// ParseSource reads an IP address, with or without brackets, or an interface name.
+func ParseSource(text string) Source {
+	text = strings.TrimSpace(text)
+	if ip, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
+		return Source{IP: ip.Unmap()}
+	}
+	return Source{Interface: text}
+}
+
+// For returns the address to use towards dst, which is the zero Addr for an
+// empty source. With an interface it asks the kernel, and so may block.
+func (s Source) For(dst netip.Addr) (netip.Addr, error) {
+	if s.Interface == "" {
+		if s.IP.IsValid() && s.IP.Is4() != dst.Is4() {
+			return s.IP, fmt.Errorf("source %v and destination %v are of different IP versions", s.IP, dst)
+		}
+		return s.IP, nil
+	}
+	iface, err := net.InterfaceByName(s.Interface)
+	if err != nil {
+		return s.IP, fmt.Errorf("source %q is neither an IP address nor an interface: %w", s.Interface, err)
+	}
+	addrs, err := iface.Addrs()
+	if err != nil {
+		return s.IP, err
+	}
+	for _, addr := range addrs {
+		prefix, err := netip.ParsePrefix(addr.String())
+		if ip := prefix.Addr(); err == nil && ip.Is4() == dst.Is4() && ip.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
+			if ip.Is6() && ip.IsLinkLocalUnicast() {
+				ip = ip.WithZone(iface.Name)
+			}
+			return ip, nil
+		}
+	}
+	return s.IP, fmt.Errorf("interface %s has no address that can reach %v", s.Interface, dst)
+}

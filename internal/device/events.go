@@ -1,0 +1,115 @@
+package device
+
+import (
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// sink routes a provider's events.
+type sink struct{ *Hub }
+
+func (s sink) CMEvent(ev verbs.Event) {
+	subject := ev.ID
+	if ev.Kind == verbs.EventConnectRequest {
+		subject = ev.Listener
+		if _, repeated := s.owners[ev.ID]; repeated {
+			return
+		}
+	}
+	if owner := s.owners[subject]; owner != nil {
+		owner.CMEvent(ev)
+	} else if ev.Kind == verbs.EventConnectRequest {
+		s.CloseID(ev.ID, nil)
+	}
+}
+
+func (s sink) DeviceEvent(ev verbs.DeviceEvent) {
+	// A retired device's QPs still wait for QPLastWQE.
+	for _, d := range slices.Clone(s.devices) {
+		if d.verbs == ev.Device {
+			d.handle(ev)
+		}
+	}
+}
+
+func (d *Device) handle(ev verbs.DeviceEvent) {
+	cause := &verbs.DeviceError{Device: d.info.Name, Event: ev.Kind}
+	switch ev.Kind {
+	case verbs.DeviceRemoved, verbs.DeviceFatal:
+		d.gone = true
+		d.retire(cause)
+	case verbs.PortDown:
+		d.failWhere(cause, func(q *QP) bool { return q.path.Port == ev.Port })
+	case verbs.AddressChanged:
+		d.failReaddressed(cause)
+	case verbs.CQError, verbs.SRQError:
+		for _, g := range d.groups {
+			if g.cq == ev.CQ || (ev.SRQ != nil && g.srq == ev.SRQ) {
+				g.fail(cause)
+			}
+		}
+	case verbs.QPFatal, verbs.QPAccessError, verbs.QPRequestError:
+		if q := d.findQP(ev.QP); q != nil {
+			q.endpoint.Failed(cause)
+		}
+	case verbs.QPLastWQE:
+		if q := d.findQP(ev.QP); q != nil {
+			q.lastWQE()
+		}
+	case verbs.PortUp, verbs.SRQLimit:
+		// Dials and listeners retry by themselves, and credits keep the SRQ filled.
+	}
+}
+
+func (d *Device) findQP(of verbs.QP) *QP {
+	if of == nil {
+		return nil
+	}
+	for _, g := range d.groups {
+		if q := g.byNumber[of.Number()]; q != nil && q.QP == of {
+			return q
+		}
+	}
+	return nil
+}
+
+// failWhere fails the QPs concerned, and retires the device if that is all.
+func (d *Device) failWhere(cause error, concerned func(*QP) bool) {
+	failed, spared := 0, 0
+	for _, q := range d.qps() {
+		if concerned(q) {
+			q.endpoint.Failed(cause)
+			failed++
+		} else {
+			spared++
+		}
+	}
+	if failed > 0 && spared == 0 {
+		d.retire(cause)
+	}
+}
+
+// failReaddressed fails the QPs whose local address the device has lost.
+func (d *Device) failReaddressed(cause error) {
+	devices, err := d.hub.stack.Devices()
+	d.hub.warn("list devices after an address change", err)
+	i := slices.IndexFunc(devices, func(info verbs.DeviceInfo) bool { return info.Name == d.info.Name })
+	if i < 0 {
+		return
+	}
+	d.failWhere(cause, func(q *QP) bool {
+		local := q.path.Local.Addr().WithZone("")
+		if local.IsLoopback() || local.IsUnspecified() {
+			return false
+		}
+		for _, port := range devices[i].Ports {
+			for _, addr := range port.Addrs {
+				if addr.WithZone("") == local {
+					return false
+				}
+			}
+		}
+		return true
+	})
+}

@@ -1,0 +1,138 @@
+// Package device is one loop's share of the RDMA devices: for each, a PD, a
+// pool, and groups of QPs around a CQ and an SRQ. It routes CM events,
+// completions and device events to their owners, and tears it all down.
+// Everything here runs on the loop, unless it says otherwise.
+package device
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/pool"
+	"github.com/rdmareactor/rdmareactor/tracing"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Owner receives the CM events of an ID. A listener's owner also gets its
+// requests, and must Own or close each new ID.
+type Owner interface {
+	CMEvent(verbs.Event)
+}
+
+// Config describes a hub.
+type Config struct {
+	// Pool must be resolved.
+	Pool pool.Config
+	// CompletionVector is taken modulo the number that a device has.
+	CompletionVector int
+}
+
+// Hub is a loop's open provider.
+type Hub struct {
+	loop    *loop.Loop
+	cfg     Config
+	metrics *tracing.Metrics
+	stack   verbs.Stack
+
+	owners map[verbs.ID]Owner
+	// devices holds retired ones too, until they are torn down.
+	devices []*Device
+	// unarmed holds the groups that a spinning loop polls.
+	unarmed []*group
+	// batch and requests are scratch space for polling and refilling.
+	batch    [pollBatch]verbs.Completion
+	requests []verbs.ReceiveRequest
+	// pastShortages belongs to pools that are gone.
+	pastShortages uint64
+
+	closingIDs int
+	onClosed   func()
+}
+
+// Open starts the provider on the loop.
+func Open(l *loop.Loop, provider verbs.Provider, cfg Config, metrics *tracing.Metrics) (*Hub, error) {
+	h := &Hub{loop: l, cfg: cfg, metrics: metrics, owners: map[verbs.ID]Owner{}}
+	var err error
+	if h.stack, err = provider.Open(l, sink{h}); err != nil {
+		return nil, err
+	}
+	l.SetSpinner(spinner{h})
+	return h, nil
+}
+
+// Stack is the provider's side of the hub.
+func (h *Hub) Stack() verbs.Stack { return h.stack }
+
+// NewID creates an ID whose events go to owner.
+func (h *Hub) NewID(service verbs.Service, owner Owner) (verbs.ID, error) {
+	id, err := h.stack.NewID(service)
+	if err != nil {
+		return nil, fmt.Errorf("create a connection id: %w", err)
+	}
+	h.Own(id, owner)
+	return id, nil
+}
+
+// Own sends the events of a requested or adopted ID to owner.
+func (h *Hub) Own(id verbs.ID, owner Owner) { h.owners[id] = owner }
+
+// CloseID closes an ID that has no QP. Done may be nil.
+func (h *Hub) CloseID(id verbs.ID, done func()) {
+	delete(h.owners, id)
+	h.closingIDs++
+	id.Close(func() {
+		if done != nil {
+			done()
+		}
+		h.closingIDs--
+		h.finishClose()
+	})
+}
+
+// Devices returns the devices in use.
+func (h *Hub) Devices() []*Device { return h.devices }
+
+// UpdateCounters brings the pool figures of the metrics up to date.
+func (h *Hub) UpdateCounters() {
+	c := &h.metrics.Counters
+	c.PoolUsed, c.PoolFree, c.PoolShortages = 0, 0, int64(h.pastShortages)
+	for _, d := range h.devices {
+		s := d.pool.Stats()
+		c.PoolUsed += int64(s.InUse * s.BufferSize)
+		c.PoolFree += int64((s.Buffers - s.InUse) * s.BufferSize)
+		c.PoolShortages += int64(s.Shortages)
+	}
+}
+
+// Close tears down every device and the stack, once all IDs have been closed.
+func (h *Hub) Close(done func()) {
+	h.onClosed = done
+	for _, d := range slices.Clone(h.devices) {
+		d.retire(loop.ErrClosed)
+	}
+	h.finishClose()
+}
+
+func (h *Hub) finishClose() {
+	if done := h.onClosed; done != nil && len(h.devices) == 0 && h.closingIDs == 0 {
+		h.onClosed = nil
+		h.stack.Close(done)
+	}
+}
+
+func (h *Hub) live(of verbs.Device) *Device {
+	for _, d := range h.devices {
+		if d.verbs == of && d.retired == nil {
+			return d
+		}
+	}
+	return nil
+}
+
+// warn logs a failure of teardown, which nobody could act on.
+func (h *Hub) warn(what string, err error) {
+	if err != nil {
+		h.loop.Logger().Warn(what, "error", err)
+	}
+}

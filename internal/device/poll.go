@@ -1,0 +1,153 @@
+package device
+
+import (
+	"fmt"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Fairness budgets: a CQ gives way after pollsPerRound batches.
+const (
+	pollBatch     = 64
+	pollsPerRound = 4
+	// pollsPerSpin is how often a spinning loop polls between looks at its
+	// descriptors, which cost a system call.
+	pollsPerSpin = 16
+)
+
+// A request's ID holds its kind, the serial of its QP and a tag, because a failed
+// completion tells nothing else. A serial is a member's slot and generation.
+const (
+	send uint64 = iota << 62
+	sharedReceive
+	privateReceive
+	ownReceive
+
+	kindMask       = 3 << 62
+	tagMask        = 1<<32 - 1
+	generationMask = 1<<14 - 1
+	maxMembers     = 1<<16 - 1
+)
+
+func serialOf(slot, generation uint16) uint64 {
+	return uint64(generation&generationMask)<<48 | uint64(slot)<<32
+}
+
+func slotOf(id uint64) uint16 { return uint16(id >> 32) }
+
+// serve takes completions within the budget, and leaves the CQ armed, spun on
+// or scheduled again.
+func (g *group) serve() {
+	for range pollsPerRound {
+		if g.take() == pollBatch {
+			continue
+		}
+		if g.armed || g.closed || g.failure != nil || g.spinOn() {
+			return
+		}
+		if err := g.cq.Arm(verbs.ArmAny); err != nil {
+			g.fail(fmt.Errorf("arm a completion queue: %w", err))
+			return
+		}
+		// Arming covers only later completions, so poll once more.
+		g.armed = true
+	}
+	g.poll.Schedule()
+}
+
+func (g *group) spinOn() bool {
+	h := g.device.hub
+	if !g.spun && h.loop.Spinning() && g.device.info.Capabilities.PolledProgress {
+		g.spun = true
+		h.unarmed = append(h.unarmed, g)
+	}
+	return g.spun
+}
+
+// drain takes every completion. It ends, since nothing is posted meanwhile.
+func (g *group) drain() {
+	for full := true; full; {
+		full = g.take() == pollBatch
+	}
+}
+
+func (g *group) take() int {
+	n := g.fetch()
+	g.dispatchAll(n)
+	return n
+}
+
+func (g *group) fetch() int {
+	if g.closed || g.device.gone {
+		return 0
+	}
+	n, err := g.cq.Poll(g.device.hub.batch[:])
+	if err != nil {
+		g.fail(fmt.Errorf("poll a completion queue: %w", err))
+		return 0
+	}
+	return n
+}
+
+func (g *group) dispatchAll(n int) {
+	for i := range n {
+		g.dispatch(&g.device.hub.batch[i])
+	}
+}
+
+func (g *group) dispatch(c *verbs.Completion) {
+	if c.Status != verbs.StatusOK && c.Status != verbs.StatusFlushed {
+		g.device.hub.metrics.Failed(c.Status)
+	}
+	kind, tag := c.ID&kindMask, uint32(c.ID)
+	if kind == sharedReceive {
+		if g.shared != nil {
+			g.shared.complete(tag, g.byNumber[c.QP], c)
+		}
+		return
+	}
+	slot := int(slotOf(c.ID))
+	if slot >= len(g.members) {
+		return
+	}
+	q := g.members[slot].qp
+	switch {
+	case q == nil || q.serial != c.ID&^(kindMask|tagMask):
+	case kind == send:
+		q.endpoint.Sent(tag, c)
+	case kind == ownReceive:
+		q.endpoint.ReceivedOwn(tag, c)
+	default:
+		q.receives.complete(tag, q, c)
+	}
+}
+
+// spinner polls the CQs that were active during a spin. The others stay armed.
+type spinner struct{ *Hub }
+
+func (s spinner) Spin(found func()) {
+	for range pollsPerSpin {
+		for _, g := range s.unarmed {
+			if n := g.fetch(); n > 0 {
+				found()
+				g.dispatchAll(n)
+				// Take turns, so that a busy CQ starves no other.
+				first := s.unarmed[0]
+				s.unarmed[copy(s.unarmed, s.unarmed[1:])] = first
+				return
+			}
+		}
+		if len(s.unarmed) == 0 || s.loop.HasPosts() {
+			return
+		}
+	}
+}
+
+func (s spinner) Rest() {
+	for _, g := range s.unarmed {
+		g.spun = false
+		g.poll.Schedule()
+	}
+	clear(s.unarmed)
+	s.unarmed = s.unarmed[:0]
+}

@@ -1,0 +1,169 @@
+package device
+
+import (
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// lastWQEWait bounds the wait for an event that not every driver raises.
+const lastWQEWait = 250 * time.Millisecond
+
+// fairSendBuffers is how many send buffers a QP gets even when the pool is low.
+const fairSendBuffers = 2
+
+// Endpoint is the owner of a QP. Its methods may be called until Close is done,
+// and must not call Drain. A completion is valid only during the call.
+type Endpoint interface {
+	// Sent reports the send-queue request that has the tag.
+	Sent(tag uint32, c *verbs.Completion)
+	// Received hands over a pooled buffer, also on failure, for Release.
+	Received(buffer verbs.Segment, c *verbs.Completion)
+	// ReceivedOwn reports a receive that has an OwnID.
+	ReceivedOwn(tag uint32, c *verbs.Completion)
+	// Wake says that SendBuffer is worth trying again.
+	Wake()
+	// Failed says that the QP or its device is lost. It may be said often.
+	Failed(cause error)
+}
+
+// QP is a queue pair in a group.
+type QP struct {
+	verbs.QP
+	id       verbs.ID
+	path     verbs.Path
+	group    *group
+	endpoint Endpoint
+	receives *Receives
+	sizes    verbs.QPSizes
+	serial   uint64
+
+	committed, promised, sendBuffers int
+	starved, quiet                   bool
+	onQuiet                          func()
+}
+
+// Device returns the QP's device.
+func (q *QP) Device() *Device { return q.group.device }
+
+// Sizes are the capacities that the endpoint may use.
+func (q *QP) Sizes() verbs.QPSizes { return q.sizes }
+
+// SendID makes the ID of a send-queue request.
+func (q *QP) SendID(tag uint32) uint64 { return send | q.serial | uint64(tag) }
+
+// OwnID makes the ID of a receive that the endpoint posts itself.
+func (q *QP) OwnID(tag uint32) uint64 { return ownReceive | q.serial | uint64(tag) }
+
+func (q *QP) sharing() bool { return q.receives != nil && q.receives.shared }
+
+// Committed is the number of pooled receive buffers that are the QP's.
+func (q *QP) Committed() int { return q.committed }
+
+// Grow commits up to n more buffers, leaving room for newcomers, and returns
+// how many.
+func (q *QP) Grow(n int) int {
+	n = q.receives.grow(n)
+	q.committed += n
+	return n
+}
+
+// Shrink gives up n buffers that are neither promised nor held.
+func (q *QP) Shrink(n int) {
+	q.committed -= n
+	q.receives.uncommit(n)
+}
+
+// Promise makes sure that total receives are posted for this QP's peer, and
+// where the provider can, that the peer takes no more. It must not pass the
+// commitment less the buffers held.
+func (q *QP) Promise(total int) {
+	change := total - q.promised
+	if change == 0 {
+		return
+	}
+	q.promised = total
+	q.receives.promise(change)
+	if limiter, ok := q.QP.(verbs.ReceiveLimiter); ok && q.sharing() {
+		limiter.AllowReceives(change)
+	}
+}
+
+// Release returns a received buffer. After Close, the buffers still held are
+// all that remains of the commitment: Release and then Shrink for each.
+func (q *QP) Release(buffer verbs.Segment) { q.receives.release(buffer) }
+
+// SendBuffer takes a buffer from the pool. If it fails, Wake follows or one of
+// the QP's own sends completes.
+func (q *QP) SendBuffer() (verbs.Segment, bool) {
+	d := q.Device()
+	keep := 0
+	if q.sendBuffers >= fairSendBuffers {
+		keep = d.sendReserve / 2
+	}
+	buffer, ok := d.pool.Get(keep)
+	if ok {
+		q.sendBuffers++
+	} else if keep == 0 && !q.starved {
+		q.starved = true
+		d.starved.Push(q)
+	}
+	return buffer, ok
+}
+
+// PutSendBuffer returns what SendBuffer gave.
+func (q *QP) PutSendBuffer(buffer verbs.Segment) {
+	q.sendBuffers--
+	q.Device().put(buffer)
+}
+
+// Drain delivers every completion that has arrived.
+func (q *QP) Drain() { q.group.drain() }
+
+// Quiesce fails the QP and calls done, perhaps at once, when it will take no
+// more shared receives and its completions have been delivered. Destroying it
+// sooner can lose an SRQ's buffers.
+func (q *QP) Quiesce(done func()) {
+	d := q.Device()
+	failed := !d.gone && q.Fail() == nil
+	if q.quiet || !failed || !q.sharing() || !d.info.Capabilities.LastWQE {
+		q.Drain()
+		done()
+		return
+	}
+	timer := d.hub.loop.NewTimer(q.lastWQE)
+	timer.Reset(lastWQEWait)
+	q.onQuiet = func() {
+		timer.Stop()
+		q.Drain()
+		done()
+	}
+}
+
+func (q *QP) lastWQE() {
+	q.quiet = true
+	if done := q.onQuiet; done != nil {
+		q.onQuiet = nil
+		q.Device().hub.loop.Defer(done)
+	}
+}
+
+// Close destroys the QP and its ID. When done runs, the device has let go of
+// every buffer. The endpoint then returns those that it holds, and Shrinks the
+// commitment to nothing.
+func (q *QP) Close(done func()) {
+	g, number := q.group, q.Number()
+	g.device.hub.CloseID(q.id, func() {
+		// Some drivers leave a destroyed QP's completions in the CQ.
+		g.drain()
+		if q.sharing() {
+			q.receives.promise(-q.promised)
+		} else if q.receives != nil {
+			q.receives.close()
+		}
+		q.promised = 0
+		done()
+		g.leave(q, number)
+		g.device.feedStarved()
+	})
+}

@@ -1,0 +1,107 @@
+package device
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Registration is a region on one device.
+type Registration struct {
+	verbs.MR
+	// Lendable means that windows can be bound to it.
+	Lendable bool
+
+	region   *Region
+	order    uint64
+	waiters  []func(error)
+	unwanted bool
+}
+
+// Registered returns the region's registration, or nil if Register is needed.
+func (d *Device) Registered(r *Region) *Registration {
+	if reg := d.registrations[r]; reg != nil && reg.MR != nil {
+		return reg
+	}
+	return nil
+}
+
+// Register registers a region that is not Registered, for a caller that has a
+// QP on the device and has acquired the region. Done runs later.
+func (d *Device) Register(r *Region, done func(error)) {
+	reg := d.registrations[r]
+	if reg == nil {
+		d.registered++
+		reg = &Registration{region: r, order: d.registered, Lendable: d.info.Capabilities.Windows}
+		d.registrations[r] = reg
+		r.addDevice(d)
+		d.register(reg)
+	}
+	reg.waiters = append(reg.waiters, done)
+}
+
+func (d *Device) register(reg *Registration) {
+	access := reg.region.access
+	if reg.Lendable {
+		access |= verbs.BindWindows
+	}
+	d.pd.Register(reg.region.mem, access, func(mr verbs.MR, err error) {
+		if reg.Lendable && errors.Is(err, syscall.EFAULT) {
+			// A read-only mapping: still good as a source.
+			reg.Lendable = false
+			d.register(reg)
+			return
+		}
+		if err != nil {
+			err = fmt.Errorf("register %d bytes with %s: %w", len(reg.region.mem), d.info.Name, err)
+			d.forget(reg)
+		} else if reg.MR = mr; reg.unwanted {
+			d.closeMR(reg)
+		}
+		waiters := reg.waiters
+		reg.waiters = nil
+		for _, done := range waiters {
+			done(err)
+		}
+	})
+}
+
+func (d *Device) deregister(r *Region) {
+	if reg := d.registrations[r]; reg != nil && !reg.unwanted {
+		reg.unwanted = true
+		if reg.MR != nil {
+			d.closeMR(reg)
+		}
+	}
+}
+
+// deregisterAll keeps to the order of registration, so that a simulation repeats.
+func (d *Device) deregisterAll() {
+	if d.deregistering {
+		return
+	}
+	d.deregistering = true
+	for _, reg := range slices.SortedFunc(maps.Values(d.registrations), func(a, b *Registration) int {
+		return cmp.Compare(a.order, b.order)
+	}) {
+		d.deregister(reg.region)
+	}
+}
+
+func (d *Device) closeMR(reg *Registration) {
+	reg.Close(func(err error) {
+		d.hub.warn("deregister memory", err)
+		d.forget(reg)
+	})
+}
+
+func (d *Device) forget(reg *Registration) {
+	delete(d.registrations, reg.region)
+	reg.region.removeDevice(d)
+	d.tearDownIfIdle()
+}

@@ -1,0 +1,188 @@
+// Package engine is the inside of a reactor, as the packages built on one see
+// it: the loop, the devices, the telemetry, and the members that must end
+// before it does.
+package engine
+
+import (
+	"container/list"
+	"context"
+	"iter"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/tracing"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// publishPeriod is how stale the metrics of the message path can be.
+const publishPeriod = time.Second
+
+// Config describes an engine; nothing in it is left to a default.
+type Config struct {
+	Provider      verbs.Provider
+	Loop          loop.Config
+	Devices       device.Config
+	MaxReassembly int
+	Tracers       trace.TracerProvider
+	Meters        metric.MeterProvider
+}
+
+// Engine has no exported fields, so that reactor.Reactor, which is defined as
+// one, shows nothing of it. Convert with (*engine.Engine)(r).
+type Engine struct {
+	cfg     Config
+	loop    *loop.Loop
+	hub     *device.Hub
+	tracer  trace.Tracer
+	metrics *tracing.Metrics
+	publish verbs.Timer
+
+	members  list.List
+	ending   bool
+	closed   atomic.Bool
+	tasks    atomic.Int32
+	locals   sync.Map
+	lifetime context.Context
+	end      context.CancelFunc
+}
+
+// Member is something that keeps an engine from ending.
+type Member interface {
+	// Evict makes the member end promptly, and then Leave.
+	Evict()
+}
+
+// New starts a loop and opens the provider on it.
+func New(cfg Config) (*Engine, error) {
+	e := &Engine{cfg: cfg, tracer: cfg.Tracers.Tracer(tracing.Scope)}
+	var err error
+	if e.metrics, err = tracing.NewMetrics(cfg.Meters); err != nil {
+		return nil, err
+	}
+	cfg.Loop.Lag = e.metrics.Lagged
+	if simulated, ok := cfg.Provider.(loop.Simulated); ok {
+		cfg.Loop.Simulator = simulated.Simulator()
+	}
+	if e.loop, err = loop.New(cfg.Loop); err != nil {
+		return nil, err
+	}
+	if e.hub, err = loop.Call(context.Background(), e.loop, e.open); err != nil {
+		_ = e.loop.Await(context.Background(), e.loop.Done())
+		return nil, err
+	}
+	e.lifetime, e.end = context.WithCancel(context.Background())
+	return e, nil
+}
+
+func (e *Engine) open() (*device.Hub, error) {
+	hub, err := device.Open(e.loop, e.cfg.Provider, e.cfg.Devices, e.metrics)
+	if err != nil {
+		e.loop.Stop()
+		return nil, err
+	}
+	e.publish = e.loop.NewTimer(func() {
+		hub.UpdateCounters()
+		e.metrics.Publish()
+		e.publish.Reset(publishPeriod)
+	})
+	e.publish.Reset(publishPeriod)
+	return hub, nil
+}
+
+// Config returns what the engine was made from. It may be called anywhere.
+func (e *Engine) Config() *Config { return &e.cfg }
+
+// Loop returns the loop. It may be called anywhere.
+func (e *Engine) Loop() *loop.Loop { return e.loop }
+
+// Hub returns the devices, for use on the loop.
+func (e *Engine) Hub() *device.Hub { return e.hub }
+
+// Tracer may be used anywhere.
+func (e *Engine) Tracer() trace.Tracer { return e.tracer }
+
+// Metrics are for use on the loop.
+func (e *Engine) Metrics() *tracing.Metrics { return e.metrics }
+
+// Lifetime ends when Close is called. It may be used anywhere.
+func (e *Engine) Lifetime() context.Context { return e.lifetime }
+
+// Tasks counts the application's tasks that wait for the loop.
+func (e *Engine) Tasks() *atomic.Int32 { return &e.tasks }
+
+// Closed reports whether Close has been called. It may be called anywhere.
+func (e *Engine) Closed() bool { return e.closed.Load() }
+
+// Join adds a member, on the loop. It returns nil once the engine is ending.
+func (e *Engine) Join(m Member) *list.Element {
+	if e.ending {
+		return nil
+	}
+	return e.members.PushBack(m)
+}
+
+// Leave removes a member that holds nothing any more, on the loop.
+func (e *Engine) Leave(place *list.Element) {
+	e.members.Remove(place)
+	e.finishIfEmpty()
+}
+
+// Members yields the members from the oldest on. None may leave meanwhile.
+func (e *Engine) Members() iter.Seq[Member] {
+	return func(yield func(Member) bool) {
+		for at := e.members.Front(); at != nil && yield(at.Value.(Member)); {
+			at = at.Next()
+		}
+	}
+}
+
+// Close evicts every member and ends the loop. It may be called anywhere.
+func (e *Engine) Close() {
+	if e.closed.Swap(true) {
+		return
+	}
+	e.end()
+	e.loop.Post(func() {
+		e.ending = true
+		e.finishIfEmpty()
+		var all []Member
+		for m := range e.Members() {
+			all = append(all, m)
+		}
+		for _, m := range all {
+			m.Evict()
+		}
+	})
+}
+
+func (e *Engine) finishIfEmpty() {
+	if !e.ending || e.members.Len() > 0 {
+		return
+	}
+	// The last member may be in the middle of a call from its device.
+	e.loop.Defer(func() {
+		e.hub.Close(func() {
+			e.publish.Stop()
+			e.hub.UpdateCounters()
+			e.metrics.Publish()
+			e.loop.Stop()
+		})
+	})
+}
+
+// Local returns the engine's one value of type T, for a package's own state. It
+// may be called anywhere; if calls race, create may run twice.
+func Local[T any](e *Engine, create func(*Engine) *T) *T {
+	var key *T
+	value, ok := e.locals.Load(key)
+	if !ok {
+		value, _ = e.locals.LoadOrStore(key, create(e))
+	}
+	return value.(*T)
+}

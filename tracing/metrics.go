@@ -1,0 +1,148 @@
+package tracing
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Counters are plain totals, which are all that the message path touches.
+type Counters struct {
+	MessagesSent, MessagesReceived int64
+	BytesSent, BytesReceived       int64
+	CreditStalls                   int64
+	DatagramDrops                  int64
+	PoolShortages                  int64
+	// PoolUsed and PoolFree are bytes now, not totals.
+	PoolUsed, PoolFree int64
+}
+
+// Metrics records one loop's measurements, on that loop. The sums of several
+// loops add up. Every attribute value comes from a small fixed set.
+type Metrics struct {
+	// Counters reach the instruments at each Publish.
+	Counters
+	published Counters
+
+	connections, poolUsage                               metric.Int64UpDownCounter
+	retries, closes, failures                            metric.Int64Counter
+	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
+	connectTime, lag                                     metric.Float64Histogram
+	states                                               map[fsm.State]metric.AddOption
+}
+
+// NewMetrics creates the instruments.
+func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
+	meter := provider.Meter(Scope)
+	var errs []error
+	counter := func(name, unit, about string) metric.Int64Counter {
+		c, err := meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(about))
+		errs = append(errs, err)
+		return c
+	}
+	level := func(name, unit, about string) metric.Int64UpDownCounter {
+		c, err := meter.Int64UpDownCounter(name, metric.WithUnit(unit), metric.WithDescription(about))
+		errs = append(errs, err)
+		return c
+	}
+	seconds := func(name, about string) metric.Float64Histogram {
+		h, err := meter.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(about),
+			metric.WithExplicitBucketBoundaries(50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30))
+		errs = append(errs, err)
+		return h
+	}
+	return &Metrics{
+		connections:      level("rdma.connection.count", "{connection}", "Connections by state."),
+		connectTime:      seconds("rdma.connection.connect.duration", "Time from a dial or request to Established, retries included."),
+		retries:          counter("rdma.connection.retries", "{retry}", "Dial attempts scheduled after a failure, by cause."),
+		closes:           counter("rdma.connection.closes", "{close}", "Established connections that ended, by cause."),
+		messages:         counter("rdma.messages", "{message}", "Messages and datagrams."),
+		bytes:            counter("rdma.io", "By", "Payload of messages and datagrams."),
+		stalls:           counter("rdma.credit.stalls", "{stall}", "Times that a sender ran out of credits."),
+		droppedDatagrams: counter("rdma.datagram.drops", "{datagram}", "Datagrams known to be dropped."),
+		poolUsage:        level("rdma.pool.usage", "By", "Registered pool memory."),
+		shortages:        counter("rdma.pool.shortages", "{shortage}", "Times that a buffer was wanted and refused."),
+		failures:         counter("rdma.completion.failures", "{completion}", "Failed work requests by status."),
+		lag:              seconds("rdma.loop.lag", "How late the loop served its timers."),
+		states:           map[fsm.State]metric.AddOption{},
+	}, errors.Join(errs...)
+}
+
+func labelled(key, value string) metric.MeasurementOption {
+	return metric.WithAttributeSet(attribute.NewSet(attribute.String(key, value)))
+}
+
+var (
+	transmit = labelled("network.io.direction", "transmit")
+	receive  = labelled("network.io.direction", "receive")
+	used     = labelled("rdma.pool.state", "used")
+	free     = labelled("rdma.pool.state", "free")
+)
+
+// Publish hands the counters' changes to the instruments.
+func (m *Metrics) Publish() {
+	ctx, now, was := context.Background(), m.Counters, m.published
+	if now == was {
+		return
+	}
+	m.published = now
+	m.messages.Add(ctx, now.MessagesSent-was.MessagesSent, transmit)
+	m.messages.Add(ctx, now.MessagesReceived-was.MessagesReceived, receive)
+	m.bytes.Add(ctx, now.BytesSent-was.BytesSent, transmit)
+	m.bytes.Add(ctx, now.BytesReceived-was.BytesReceived, receive)
+	m.stalls.Add(ctx, now.CreditStalls-was.CreditStalls)
+	m.droppedDatagrams.Add(ctx, now.DatagramDrops-was.DatagramDrops)
+	m.shortages.Add(ctx, now.PoolShortages-was.PoolShortages)
+	m.poolUsage.Add(ctx, now.PoolUsed-was.PoolUsed, used)
+	m.poolUsage.Add(ctx, now.PoolFree-was.PoolFree, free)
+}
+
+// Moved counts a connection out of one state and into the next.
+func (m *Metrics) Moved(t fsm.Transition) {
+	m.count(t.From, -1)
+	m.count(t.To, 1)
+}
+
+func (m *Metrics) count(state fsm.State, change int64) {
+	ctx := context.Background()
+	if state == fsm.Idle || state == fsm.Closed || !m.connections.Enabled(ctx) {
+		return
+	}
+	if m.states[state] == nil {
+		m.states[state] = labelled("rdma.connection.state", string(state))
+	}
+	m.connections.Add(ctx, change, m.states[state])
+}
+
+// Connected records how long a connection took to open.
+func (m *Metrics) Connected(took time.Duration) {
+	m.connectTime.Record(context.Background(), took.Seconds())
+}
+
+// Retried counts a redial after a failure of the given class.
+func (m *Metrics) Retried(class string) {
+	m.retries.Add(context.Background(), 1, labelled("error.type", class))
+}
+
+// Closed counts the end of a connection; the class of a clean close is empty.
+func (m *Metrics) Closed(class string) {
+	if class == "" {
+		m.closes.Add(context.Background(), 1)
+		return
+	}
+	m.closes.Add(context.Background(), 1, labelled("error.type", class))
+}
+
+// Failed counts a work request that failed.
+func (m *Metrics) Failed(status verbs.Status) {
+	m.failures.Add(context.Background(), 1, labelled("rdma.completion.status", status.String()))
+}
+
+// Lagged records how late the loop served a timer.
+func (m *Metrics) Lagged(by time.Duration) { m.lag.Record(context.Background(), by.Seconds()) }
