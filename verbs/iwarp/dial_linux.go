@@ -1,0 +1,171 @@
+package iwarp
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/mpa"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/rdmap"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/sock"
+)
+
+// siw replies before it listens to its socket, and overlooks what lands in
+// between until more comes. So a peer that has not answered our first FPDU gets
+// an empty Write after firstNudge, and one more after lastNudge.
+const (
+	firstNudge = 100 * time.Millisecond
+	lastNudge  = time.Second
+)
+
+var (
+	errMarkers  = fmt.Errorf("the peer needs MPA markers: %w", errors.ErrUnsupported)
+	errRevision = fmt.Errorf("%w: it answered MPA revision 1 with revision 2", mpa.ErrMalformed)
+)
+
+func (id *streamID) Connect(params verbs.ConnParams) error {
+	if err := id.prepare("connect", routeResolved, params); err != nil {
+		return err
+	}
+	if err := id.openSocket(); err != nil {
+		return err
+	}
+	options := id.stack.options
+	id.request = mpa.Handshake{Revision: 1, CRC: options.CRC}
+	if r := &id.request; !options.Revision1 {
+		r.Revision, r.Enhanced, r.IRD, r.ORD = 2, true, id.qp.ird, id.qp.ord
+		r.PeerToPeer, r.WriteRTR = !options.NoReadyToReceive, !options.NoReadyToReceive
+	}
+	request := id.request
+	request.PrivateData = params.PrivateData
+	id.handshake = request.Append(make([]byte, 0, 32+len(params.PrivateData)), mpa.Request)
+	id.state, id.initiator = dialling, true
+
+	dst := id.remote
+	if id.dualStack && dst.Addr().Is4() {
+		dst = netip.AddrPortFrom(netip.AddrFrom16(dst.Addr().As16()), dst.Port())
+	}
+	if err := id.fd.Connect(dst); err != nil {
+		id.end(err)
+	} else {
+		// Over loopback the connection is there already.
+		id.sendRequest()
+	}
+	return nil
+}
+
+func (id *streamID) openSocket() error {
+	if id.fd != sock.None {
+		return nil
+	}
+	fd, err := sock.Open(syscall.SOCK_STREAM, id.remote.Addr())
+	if err == nil {
+		err = fd.SetTOS(id.tos)
+	}
+	if err == nil && id.pinned {
+		// Leaving the port to connect lets dials to different peers share one.
+		err = errors.Join(fd.Set(unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1), fd.Bind(id.local))
+	}
+	id.fd, err = fd.Unless(err)
+	return err
+}
+
+func (id *streamID) sendRequest() {
+	n, errno := id.fd.Write(id.handshake)
+	var err error
+	switch id.handshake = id.handshake[n:]; {
+	case errno != 0 && errno != syscall.EAGAIN:
+		err = errno
+	case len(id.handshake) > 0:
+		err = id.watchFor(verbs.Writable)
+	default:
+		err = id.awaitReply()
+	}
+	if err != nil {
+		id.end(err)
+	}
+}
+
+func (id *streamID) awaitReply() error {
+	local, err := id.fd.Local()
+	if err != nil {
+		return err
+	}
+	if local == id.remote {
+		// TCP lets a dial to a free local port connect to itself. A reset leaves
+		// nothing behind that would keep a server from that port.
+		_ = unix.SetsockoptLinger(int(id.fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		return syscall.ECONNREFUSED
+	}
+	id.state, id.local, id.handshake = awaitingReply, local, nil
+	return id.watchFor(verbs.Readable)
+}
+
+func (id *streamID) readReply() {
+	reply, rest, whole, err := id.readHandshake(mpa.Reply)
+	switch {
+	case err != nil:
+		id.end(err)
+	case !whole:
+	case reply.Reject:
+		id.raise(verbs.Event{Kind: verbs.EventRejected, Status: -int(syscall.ECONNRESET), PrivateData: reply.PrivateData})
+		id.hangUp()
+	case reply.Markers:
+		id.end(errMarkers)
+	case reply.Revision > id.request.Revision:
+		id.end(errRevision)
+	default:
+		id.establish(reply, rest)
+	}
+}
+
+// establish takes the responder's terms (RFC 6581, section 9).
+func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
+	q := id.qp
+	q.start(reply.CRC || id.request.CRC)
+	peerToPeer, fault := reply.PeerToPeer && id.request.PeerToPeer, rdmap.None
+	switch {
+	case reply.Enhanced && reply.ORD != mpa.AnyDepth && reply.ORD > q.ird:
+		fault = rdmap.IRDTooLow
+	case peerToPeer && !reply.WriteRTR:
+		fault = rdmap.NoMatchRTR
+	case reply.Enhanced:
+		q.ord = min(q.ord, reply.IRD)
+	}
+	if fault != rdmap.None {
+		id.state = accepting
+		q.terminate(rdmap.Terminate{Fault: fault})
+		return
+	}
+	id.state = established
+	id.raise(verbs.Event{
+		Kind: verbs.EventEstablished, PrivateData: reply.PrivateData,
+		InitiatorDepth: int(q.ord), ResponderResources: int(q.ird),
+	})
+	if peerToPeer {
+		q.out.owesEmptyWrite = true
+		q.schedule()
+	}
+	q.feed(rest)
+}
+
+// spoke follows our first FPDU.
+func (id *streamID) spoke() {
+	if id.initiator && !id.qp.in.heard {
+		id.setTimer(firstNudge, func() {
+			id.nudge()
+			id.setTimer(lastNudge, id.nudge)
+		})
+	}
+}
+
+func (id *streamID) nudge() {
+	id.stopTimer()
+	id.qp.out.owesEmptyWrite = true
+	id.qp.schedule()
+}

@@ -1,0 +1,3 @@
+// Package sock is the non-blocking Linux sockets under the embedded provider.
+// Calls on the message path allocate nothing and bypass the scheduler.
+package sock

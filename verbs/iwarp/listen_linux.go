@@ -1,0 +1,198 @@
+package iwarp
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/mpa"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/sock"
+)
+
+const (
+	// kernelBacklog is generous because an overflow costs a dialler a second.
+	kernelBacklog = 4096
+	// acceptPause is how long a listener rests when it cannot even refuse.
+	acceptPause = 100 * time.Millisecond
+)
+
+// listener turns TCP connections into requests.
+type listener struct {
+	id *streamID
+	// arriving holds those whose request is not whole yet, oldest first.
+	arriving []*streamID
+	backlog  int
+	// reserve is a descriptor to give up in order to refuse a connection when
+	// the process has no other.
+	reserve sock.FD
+}
+
+func backlogOrDefault(backlog int) int {
+	if backlog <= 0 {
+		return defaultBacklog
+	}
+	return backlog
+}
+
+func (id *streamID) Listen(backlog int) error {
+	if id.state != bound || id.qp != nil {
+		return id.wrongState("listen on")
+	}
+	if err := id.fd.Set(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1); err != nil {
+		return err
+	}
+	if err := unix.Listen(int(id.fd), max(backlog, kernelBacklog)); err != nil {
+		return os.NewSyscallError("listen", err)
+	}
+	if err := id.watchFor(verbs.Readable); err != nil {
+		return err
+	}
+	id.state, id.listener = listening, &listener{id: id, backlog: backlogOrDefault(backlog), reserve: reserveDescriptor()}
+	return nil
+}
+
+func reserveDescriptor() sock.FD {
+	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err != nil {
+		return sock.None
+	}
+	return sock.FD(fd)
+}
+
+func (l *listener) accept() {
+	if l.reserve == sock.None {
+		l.reserve = reserveDescriptor()
+	}
+	for range acceptBudget {
+		fd, remote, err := l.id.fd.Accept()
+		switch {
+		case err == nil:
+			l.admit(fd, remote)
+		case errors.Is(err, syscall.EAGAIN):
+			return
+		case errors.Is(err, syscall.ECONNABORTED), errors.Is(err, syscall.EINTR):
+		case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
+			if !l.shed() {
+				return
+			}
+		default:
+			l.pause(err)
+			return
+		}
+	}
+}
+
+// shed deals with one connection while there are no descriptors, and reports
+// whether more may be waiting.
+func (l *listener) shed() bool {
+	// Without a descriptor, accept fails even when nobody is waiting.
+	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.id.fd), Events: unix.POLLIN}}, 0); n <= 0 {
+		return false
+	}
+	if len(l.arriving) > 0 {
+		l.evict()
+		return true
+	}
+	l.reserve.Close()
+	fd, _, err := l.id.fd.Accept()
+	fd.Close()
+	l.reserve = reserveDescriptor()
+	if err != nil {
+		l.pause(err)
+	}
+	return err == nil
+}
+
+func (l *listener) pause(cause error) {
+	id := l.id
+	id.stack.host.Logger().Warn("iwarp: cannot accept connections for now", "listener", id.local, "cause", cause)
+	id.stopWatch()
+	id.setTimer(acceptPause, func() {
+		if err := id.watchFor(verbs.Readable); err != nil {
+			l.pause(err)
+		}
+	})
+}
+
+func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
+	id := l.id.stack.newStreamID()
+	id.fd, id.state, id.listener, id.local, id.remote = fd, arriving, l, l.id.local, remote
+	if id.local.Addr().IsUnspecified() {
+		// This fails only for a dead socket, which the read below finds too.
+		id.local, _ = fd.Local()
+	}
+	// The request has usually come by now.
+	if id.readRequest(); id.state != arriving {
+		return
+	}
+	if len(l.arriving) == l.backlog {
+		l.evict()
+	}
+	l.arriving = append(l.arriving, id)
+	id.setTimer(handshakeTimeout, id.drop)
+	if id.watchFor(verbs.Readable) != nil {
+		id.drop()
+	}
+}
+
+// evict gives the oldest arrival a last chance to be whole. Refusing the newest
+// instead would let silent sockets lock everyone out.
+func (l *listener) evict() {
+	oldest := l.arriving[0]
+	if oldest.readRequest(); oldest.state == arriving {
+		oldest.drop()
+	}
+}
+
+func (l *listener) close() {
+	for len(l.arriving) > 0 {
+		l.arriving[len(l.arriving)-1].drop()
+	}
+	l.reserve.Close()
+}
+
+// leaveBacklog ends an ID's arrival. It is then not watched until accepted.
+func (id *streamID) leaveBacklog(next idState) {
+	if l := id.listener; id.timer != nil {
+		i := slices.Index(l.arriving, id)
+		l.arriving = slices.Delete(l.arriving, i, i+1)
+	}
+	id.stopTimer()
+	id.stopWatch()
+	id.state, id.listener = next, nil
+}
+
+func (id *streamID) drop() {
+	id.leaveBacklog(closed)
+	id.takeSocket().Close()
+}
+
+func (id *streamID) readRequest() {
+	request, rest, whole, err := id.readHandshake(mpa.Request)
+	switch {
+	case err != nil, len(rest) > 0:
+		// An initiator must wait for the reply before it sends more.
+		id.drop()
+	case whole:
+		parent, data := id.listener.id, request.PrivateData
+		id.request, id.request.PrivateData = request, nil
+		if id.leaveBacklog(requested); request.Markers {
+			id.refuse(nil)
+			return
+		}
+		event := verbs.Event{
+			Kind: verbs.EventConnectRequest, ID: id, Listener: parent, PrivateData: data,
+			InitiatorDepth: maxReads, ResponderResources: maxReads,
+		}
+		if request.Enhanced {
+			event.InitiatorDepth, event.ResponderResources = min(int(request.IRD), maxReads), min(int(request.ORD), maxReads)
+		}
+		id.stack.raise(pendingEvent{event, &id.identity, &parent.identity})
+	}
+}

@@ -1,0 +1,162 @@
+package iwarp
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/rdmap"
+)
+
+// outbound is the sending half of a connection.
+type outbound struct {
+	cursor
+	responses workList
+	// spill is a copy of the rest of the FPDU that the socket took part of. So
+	// the stream can always be brought to an FPDU's end, whatever becomes of the
+	// memory. Its request, spilled, cannot complete meanwhile.
+	spill   []byte
+	spilled *work
+	// segmentSize, if not zero, bounds each write.
+	segmentSize      int
+	sendMSN, readMSN uint32
+
+	// held keeps a responder silent until the initiator has sent.
+	held bool
+	// blocked waits for room in the socket.
+	blocked bool
+	// broken leaves it to the receiving half to find the stream's end, so that
+	// what has arrived is still delivered.
+	broken bool
+	spoke  bool
+}
+
+var errSourceFault = fmt.Errorf("registered memory became unreadable in the middle of a frame: %w", syscall.EFAULT)
+
+func (q *streamQP) transmit() {
+	out := &q.out
+	if out.held || out.blocked || out.broken {
+		if out.offset == 0 || out.responding {
+			q.nextRequest(&out.cursor)
+		}
+		q.retire()
+		return
+	}
+	more := true
+	for budget := writeBudget; more && budget >= writeBudget/2; budget -= max(q.stack.batch.size, copyLimit) {
+		more = q.writeBatch(false)
+		q.retire()
+		more = more && q.state == verbs.QPReady
+	}
+	if more {
+		q.schedule()
+	}
+}
+
+// writeBatch makes one write, and reports whether another could follow at once.
+func (q *streamQP) writeBatch(copyAll bool) bool {
+	out, b := &q.out, &q.stack.batch
+	limit := writeBudget
+	if out.segmentSize > 0 {
+		limit = out.segmentSize
+	}
+	b.reset(limit, q.crc, copyAll)
+	after := out.cursor
+	full := q.plan(b, &after)
+	if b.size == 0 {
+		out.cursor = after
+		return full
+	}
+	n, errno := q.stack.vector.Write(q.id.fd, b.finish(), q.crc)
+	if n > 0 && !out.spoke {
+		out.spoke = true
+		q.id.spoke()
+	}
+	switch {
+	case n == b.size:
+		out.cursor = after
+		return full
+	case errno == syscall.EFAULT && !copyAll:
+		// Copying finds out whose memory it is.
+		return q.writeBatch(true)
+	case errno != 0 && errno != syscall.EAGAIN:
+		out.broken = true
+	case n == 0 || q.keepRest(b, n):
+		q.setBlocked(true)
+	}
+	return false
+}
+
+// keepRest moves the cursor past the FPDU in which a write of n bytes ended,
+// and spills the rest of it. It reports false if that ended the connection.
+func (q *streamQP) keepRest(b *batch, n int) bool {
+	i, whole := slices.BinarySearchFunc(b.frames, n, func(f frame, n int) int { return f.end - n })
+	f, out := &b.frames[i], &q.out
+	if !whole {
+		rest := q.stack.spare.buffer()[:f.end-n]
+		if !b.extract(rest, n) {
+			f.work.status = verbs.StatusLocalProtection
+			q.id.end(errSourceFault)
+			return false
+		}
+		if out.spill = rest; !f.after.responding {
+			out.spilled = f.work
+		}
+	}
+	out.cursor = f.after
+	return true
+}
+
+func (q *streamQP) setBlocked(blocked bool) {
+	q.out.blocked = blocked
+	want := verbs.Readable
+	if blocked {
+		want |= verbs.Writable
+	}
+	if err := q.id.watch.Want(want); err != nil {
+		q.id.end(err)
+	}
+}
+
+// resume goes on when the socket has room again.
+func (q *streamQP) resume() {
+	out := &q.out
+	if len(out.spill) > 0 {
+		n, errno := q.id.fd.Write(out.spill)
+		out.broken = errno != 0 && errno != syscall.EAGAIN
+		if out.spill = out.spill[:copy(out.spill, out.spill[n:])]; len(out.spill) == 0 {
+			q.stack.spare.recycleBuffer(&out.spill)
+			out.spilled = nil
+		} else if !out.broken {
+			return
+		}
+	}
+	out.blocked = false
+	if q.transmit(); q.state == verbs.QPReady && !out.blocked {
+		q.setBlocked(false)
+	}
+}
+
+// retire completes what the cursor has passed, and ends the connection if the
+// cursor has come to something that failed.
+func (q *streamQP) retire() {
+	out := &q.out
+	if q.state != verbs.QPReady {
+		return
+	}
+	for out.responses.head != out.response {
+		q.stack.spare.recycle(out.responses.pop())
+	}
+	for w := q.sends.head; w != out.request && w != out.spilled && (w.op != verbs.OpRead || w.done); w = q.sends.head {
+		q.completeSend(verbs.StatusOK)
+	}
+	if w := out.response; w != nil && w.fault != rdmap.None {
+		q.withdraw(w)
+		return
+	}
+	// Earlier requests finish first, unless a torn message would hold them up.
+	if w := out.request; w != nil && w.status != verbs.StatusOK && (w == q.sends.head || out.offset > 0 && !out.responding) {
+		q.terminate(rdmap.Terminate{Fault: rdmap.LocalFailure})
+	}
+}
