@@ -171,3 +171,6 @@ func (d *Device) tearDownIfIdle() {
 		h.finishClose()
 	})
 }
+
+// Committed is the number of receive buffers that QPs have claimed.
+func (d *Device) Committed() int { return d.committed }

@@ -136,3 +136,12 @@ func (h *Hub) warn(what string, err error) {
 		h.loop.Logger().Warn(what, "error", err)
 	}
 }
+
+// Describe returns a device's description, shared if the device is in use.
+func (h *Hub) Describe(of verbs.Device) *verbs.DeviceInfo {
+	if d := h.live(of); d != nil {
+		return &d.info
+	}
+	info := of.Info()
+	return &info
+}

@@ -1,0 +1,197 @@
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/pool"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Errors of a call. The call has had no effect.
+var (
+	// ErrClosed reports the use of a connection or listener after Close or Abort,
+	// or after it ended cleanly. It wraps net.ErrClosed.
+	ErrClosed = fmt.Errorf("rdma: %w", net.ErrClosed)
+	// ErrNotConnected means that the connection is still dialling, or again.
+	ErrNotConnected = errors.New("not connected")
+	// ErrBacklogFull means that the caller must wait for Config.OnWritable.
+	ErrBacklogFull = errors.New("the send backlog is full; wait for OnWritable or use SendWait")
+	// ErrMessageSize means that a message is over the connection's limit.
+	ErrMessageSize = errors.New("message too large")
+	// ErrInvalid means that an operation makes no sense as it was given.
+	ErrInvalid = errors.New("invalid operation")
+	// ErrAddress means that an address is not of the form HOST:PORT.
+	ErrAddress = address.ErrMalformed
+)
+
+// Causes of a connection's end. The errors of package verbs are others.
+var (
+	// ErrAborted means that Abort was called, or Close before the handshake ended.
+	ErrAborted = errors.New("aborted")
+	// ErrPeerDisconnected means that the peer went without a graceful close.
+	ErrPeerDisconnected = errors.New("the peer disconnected without closing")
+	// ErrProtocol means that the peer broke the managed protocol.
+	ErrProtocol = errors.New("protocol violation by the peer")
+	// ErrPanic means that one of the connection's callbacks panicked.
+	ErrPanic = errors.New("a callback panicked")
+	// ErrHandshakeTimeout, ErrPeerSilent, ErrStalled and ErrCloseTimeout report
+	// that the matching timeout of Config passed. They wrap os.ErrDeadlineExceeded.
+	ErrHandshakeTimeout error = timeoutError("the handshake timed out")
+	ErrPeerSilent       error = timeoutError("the peer missed its heartbeats")
+	ErrStalled          error = timeoutError("the connection stalled")
+	ErrCloseTimeout     error = timeoutError("the graceful close timed out")
+)
+
+type timeoutError string
+
+func (e timeoutError) Error() string { return string(e) }
+func (timeoutError) Unwrap() error   { return os.ErrDeadlineExceeded }
+
+// ClosedError is the failure that ended a connection. It wraps both its cause and
+// net.ErrClosed.
+type ClosedError struct {
+	Cause error
+}
+
+func (e *ClosedError) Error() string   { return "connection failed: " + e.Cause.Error() }
+func (e *ClosedError) Unwrap() []error { return []error{e.Cause, net.ErrClosed} }
+
+// DialError tells why dialling ended without a connection. It wraps both of its
+// errors.
+type DialError struct {
+	// Addr is what was dialled.
+	Addr string
+	// State is where Cause arose, or where the dial stood if there is none.
+	State fsm.State
+	// Attempts counts those begun, and those that another dial made for this one.
+	Attempts int
+	// Device is the last one used, if any.
+	Device string
+	// Cause is the last real failure, if there was one.
+	Cause error
+	// Stop is what cut dialling short, such as the context's error. It is nil if
+	// Cause was permanent or the retries ran out.
+	Stop error
+}
+
+func (e *DialError) Error() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "dial %s: ", e.Addr)
+	if e.Stop != nil {
+		fmt.Fprintf(&b, "%v; ", e.Stop)
+	}
+	fmt.Fprintf(&b, "attempt %d, in %s", e.Attempts, e.State)
+	if e.Device != "" {
+		fmt.Fprintf(&b, " on %s", e.Device)
+	}
+	if e.Cause != nil {
+		fmt.Fprintf(&b, ": %v", e.Cause)
+	}
+	return b.String()
+}
+
+func (e *DialError) Unwrap() []error {
+	var errs []error
+	for _, err := range []error{e.Stop, e.Cause} {
+		if err != nil {
+			errs = append(errs, err)
+		}
+	}
+	return errs
+}
+
+// RejectedError is a listener's refusal of a dial.
+type RejectedError struct {
+	// Reason is the peer's text, or on a raw connection its private data.
+	Reason string
+	// Final means that the dial is not retried. A refusal from a paused, full or
+	// closing listener never is, nor is one on a raw connection.
+	Final bool
+
+	cause wire.Cause
+}
+
+func (e *RejectedError) Error() string {
+	when := " for now"
+	if e.Final {
+		when = ""
+	}
+	return fmt.Sprintf("rejected%s: %q", when, strings.TrimRight(e.Reason, "\x00"))
+}
+
+// InFlightError is returned by a waiting call whose context ended after the
+// device had been given its memory. It wraps the context's error.
+type InFlightError struct {
+	Err error
+	// Done is closed when the device has let go. Until then the memory may still
+	// be read or written, and its region cannot finish being released.
+	Done <-chan struct{}
+}
+
+func (e *InFlightError) Error() string { return "the operation is still in flight: " + e.Err.Error() }
+func (e *InFlightError) Unwrap() error { return e.Err }
+
+func protocolError(err error) error { return fmt.Errorf("%w: %w", ErrProtocol, err) }
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+func is[E error](err error) bool {
+	_, ok := errors.AsType[E](err)
+	return ok
+}
+
+var errorClasses = []struct {
+	err   error
+	class string
+}{
+	{ErrAborted, "aborted"},
+	{context.Canceled, "aborted"},
+	{ErrProtocol, "protocol"},
+	{ErrPanic, "panic"},
+	{ErrHandshakeTimeout, "handshake_timeout"},
+	{ErrPeerSilent, "heartbeat_timeout"},
+	{ErrStalled, "stalled"},
+	{ErrCloseTimeout, "close_timeout"},
+	{verbs.ErrAccess, "access"},
+	{ErrPeerDisconnected, "peer_disconnected"},
+	{syscall.ECONNREFUSED, "refused"},
+	{pool.ErrExhausted, "resources"},
+	{verbs.ErrLockedMemory, "resources"},
+	{net.ErrClosed, "aborted"},
+}
+
+// classOf names an error for metrics, from a fixed set.
+func classOf(err error) string {
+	if err == nil {
+		return ""
+	}
+	for _, c := range errorClasses {
+		if errors.Is(err, c.err) {
+			return c.class
+		}
+	}
+	switch {
+	case is[*RejectedError](err):
+		return "rejected"
+	case is[*net.DNSError](err):
+		return "lookup"
+	case is[*verbs.DeviceError](err):
+		return "device"
+	case is[*verbs.CompletionError](err):
+		return "completion"
+	case is[*verbs.CMError](err):
+		return "connection_manager"
+	}
+	return "_OTHER"
+}

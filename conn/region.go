@@ -1,0 +1,137 @@
+package conn
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+
+	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Access is a set of rights on registered memory. With none, the memory can only
+// be the source of our own sends and Writes, or of a readable window.
+type Access uint8
+
+// The rights. On a region, a remote right is open to every peer on the device
+// that knows or guesses the key; prefer [Conn.Lend] where the device has windows.
+const (
+	// LocalWrite lets our own Reads, atomics and receives land in the memory.
+	LocalWrite = Access(verbs.LocalWrite)
+	// RemoteRead lets a peer Read it.
+	RemoteRead = Access(verbs.RemoteRead)
+	// RemoteWrite lets a peer Write it. On a region it implies LocalWrite.
+	RemoteWrite = Access(verbs.RemoteWrite)
+	// RemoteAtomic lets a peer run atomics on it. On a region it implies LocalWrite.
+	RemoteAtomic = Access(verbs.RemoteAtomic)
+
+	remoteRights = RemoteRead | RemoteWrite | RemoteAtomic
+	writeRights  = RemoteWrite | RemoteAtomic
+)
+
+// Region is the application's own memory, made usable by RDMA. It serves any
+// connection of any reactor. Its methods may be called from any goroutine.
+type Region struct{ region *device.Region }
+
+// Register makes a region of mem, which may be Go memory or a mapping; a
+// read-only mapping must have no right to write. Each device pins the memory when
+// one of its connections first uses it, so that is where a failure such as
+// verbs.ErrLockedMemory shows. The region must be released.
+func Register(mem []byte, access Access) (*Region, error) {
+	if len(mem) == 0 {
+		return nil, invalid("cannot register no memory")
+	}
+	if access&^(LocalWrite|remoteRights) != 0 {
+		return nil, invalid("unknown access rights %#x", uint8(access))
+	}
+	if access&writeRights != 0 {
+		access |= LocalWrite
+	}
+	return &Region{device.NewRegion(mem[:len(mem):len(mem)], verbs.Access(access))}, nil
+}
+
+// Bytes returns the region's memory.
+func (r *Region) Bytes() []byte { return r.region.Bytes() }
+
+// All returns the whole region as a slice.
+func (r *Region) All() Slice { return r.Slice(0, len(r.Bytes())) }
+
+// Slice names length bytes from offset. A range outside the region is reported by
+// the operation that uses it.
+func (r *Region) Slice(offset, length int) Slice { return Slice{r.region, offset, length} }
+
+// Close refuses new uses of the region, revokes its windows, and deregisters it
+// once the operations in flight have finished. It does not wait.
+func (r *Region) Close() error {
+	r.region.Release()
+	return nil
+}
+
+// Done is closed when no device has the memory any more, and unmapping is safe.
+func (r *Region) Done() <-chan struct{} { return r.region.Done() }
+
+// Release is Close, and then waits for Done.
+func (r *Region) Release(ctx context.Context) error {
+	r.region.Release()
+	select {
+	case <-r.Done():
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Slice is a range of a [Region].
+type Slice struct {
+	region         *device.Region
+	offset, length int
+}
+
+// Len returns the slice's length.
+func (s Slice) Len() int { return s.length }
+
+// Bytes returns the slice's memory. It panics if the range is outside the region.
+func (s Slice) Bytes() []byte { return s.region.Bytes()[s.offset : s.offset+s.length] }
+
+func (s Slice) check(need Access) error {
+	switch {
+	case s.region == nil:
+		return invalid("a Slice must come from a Region")
+	case s.offset < 0 || s.length < 0 || s.length > len(s.region.Bytes())-s.offset:
+		return invalid("%d bytes at offset %d are outside a region of %d", s.length, s.offset, len(s.region.Bytes()))
+	case need&^Access(s.region.Access()) != 0:
+		return invalid("the memory is written to, so register it with LocalWrite")
+	}
+	return nil
+}
+
+var errReleased = fmt.Errorf("%w: the region has been released", ErrInvalid)
+
+// DescriptorSize is the length of an encoded [Descriptor].
+const DescriptorSize = 20
+
+// Descriptor names memory to the peer of one connection. It can go in a message.
+type Descriptor struct {
+	Addr   uint64
+	Length uint64
+	Key    uint32
+}
+
+// AppendBinary appends the address, length and key, big-endian. It never fails.
+func (d Descriptor) AppendBinary(b []byte) ([]byte, error) {
+	b = binary.BigEndian.AppendUint64(b, d.Addr)
+	b = binary.BigEndian.AppendUint64(b, d.Length)
+	return binary.BigEndian.AppendUint32(b, d.Key), nil
+}
+
+// MarshalBinary is AppendBinary to a new slice.
+func (d Descriptor) MarshalBinary() ([]byte, error) { return d.AppendBinary(nil) }
+
+// UnmarshalBinary reads exactly DescriptorSize bytes.
+func (d *Descriptor) UnmarshalBinary(b []byte) error {
+	if len(b) != DescriptorSize {
+		return invalid("a descriptor has %d bytes, not %d", DescriptorSize, len(b))
+	}
+	*d = Descriptor{binary.BigEndian.Uint64(b), binary.BigEndian.Uint64(b[8:]), binary.BigEndian.Uint32(b[16:])}
+	return nil
+}

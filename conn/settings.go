@@ -1,0 +1,117 @@
+package conn
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"math/bits"
+	"slices"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Limits of the configuration.
+const (
+	maxMessageSize  = 64 << 20
+	maxWindow       = 4096
+	maxReceiveDepth = 4096
+	maxRetries      = 7
+	minHeartbeat    = 300 * time.Millisecond
+	maxHeartbeat    = time.Hour
+	// maxRawPrivateData is what the API's 8-bit length can say.
+	maxRawPrivateData = 255
+)
+
+// resolve checks a config and fills in its defaults, after which zero means
+// none. It shares no memory with the original.
+func (c Config) resolve(maxPrivateData int) (*Config, error) {
+	var errs []error
+	count := func(name string, value *int, byDefault, most int) {
+		if *value < 0 || *value > most {
+			errs = append(errs, fmt.Errorf("%s is %d; use 1 to %d, or 0 for the default", name, *value, most))
+		}
+		*value = cmp.Or(*value, byDefault)
+	}
+	optional := func(name string, value *int, byDefault, most int) {
+		if *value < 0 {
+			*value = 0
+			return
+		}
+		count(name, value, byDefault, most)
+	}
+	duration := func(name string, value *time.Duration, byDefault time.Duration) {
+		if *value < 0 {
+			errs = append(errs, fmt.Errorf("%s is %v; use a positive time, or 0 for the default", name, *value))
+		}
+		*value = cmp.Or(*value, byDefault)
+	}
+	const huge = 1 << 30
+	count("MaxMessageSize", &c.MaxMessageSize, maxMessageSize, maxMessageSize)
+	count("MaxBacklog", &c.MaxBacklog, 4<<20, huge)
+	count("MaxRetained", &c.MaxRetained, 4<<20, huge)
+	count("MaxWindow", &c.MaxWindow, 256, maxWindow)
+	count("MaxConns", &c.MaxConns, huge, huge)
+	count("MaxHandshakes", &c.MaxHandshakes, 1024, huge)
+	optional("ReadThreshold", &c.ReadThreshold, 32<<10, huge)
+	optional("ReadDepth", &c.ReadDepth, 16, 254)
+	optional("RetryCount", &c.RetryCount, maxRetries, maxRetries)
+	optional("RNRRetryCount", &c.RNRRetryCount, maxRetries, maxRetries)
+	duration("HandshakeTimeout", &c.HandshakeTimeout, 10*time.Second)
+	duration("StallTimeout", &c.StallTimeout, 30*time.Second)
+	duration("CloseTimeout", &c.CloseTimeout, 30*time.Second)
+	duration("HealthyAfter", &c.HealthyAfter, 10*time.Second)
+	duration("ACKTimeout", &c.ACKTimeout, 0)
+	c.HeartbeatTimeout = max(0, cmp.Or(c.HeartbeatTimeout, 15*time.Second))
+	if t := c.HeartbeatTimeout; t != 0 && (t < minHeartbeat || t > maxHeartbeat) {
+		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, minHeartbeat, maxHeartbeat))
+	}
+	if c.NoRetry && c.Reconnect {
+		errs = append(errs, errors.New("NoRetry and Reconnect contradict each other"))
+	}
+	if slices.Contains(c.Spread, nil) {
+		errs = append(errs, errors.New("a reactor in Spread is nil"))
+	}
+	if c.Raw != nil {
+		raw := *c.Raw
+		c.Raw = &raw
+		count("Raw.ReceiveSize", &raw.ReceiveSize, 4<<10, maxMessageSize)
+		count("Raw.ReceiveDepth", &raw.ReceiveDepth, 64, max(1, min(maxReceiveDepth, huge/max(1, raw.ReceiveSize))))
+	}
+	errs = append(errs, c.checkPrivateData(c.PrivateData, maxPrivateData))
+	c.PrivateData, c.Spread = bytes.Clone(c.PrivateData), slices.Clone(c.Spread)
+	return &c, errors.Join(errs...)
+}
+
+func (c *Config) checkPrivateData(data []byte, managedLimit int) error {
+	limit := managedLimit
+	if c.Raw != nil {
+		limit = maxRawPrivateData
+	}
+	if len(data) > limit {
+		return fmt.Errorf("%w: %d bytes, and the handshake has room for %d; send the rest as a message",
+			verbs.ErrPrivateDataSize, len(data), limit)
+	}
+	return nil
+}
+
+func (c *Config) idOptions() verbs.IDOptions {
+	options := verbs.IDOptions{TypeOfService: c.TypeOfService}
+	if c.ACKTimeout > 0 {
+		const unit = 4096 * time.Nanosecond
+		options.ACKTimeout = uint8(min(31, max(1, bits.Len64(uint64((c.ACKTimeout-1)/unit)))))
+	}
+	return options
+}
+
+// heartbeatWith returns the silence that the stricter side bears; zero is any.
+func (c *Config) heartbeatWith(peer wire.Terms) time.Duration {
+	if peer.Heartbeat == 0 {
+		return c.HeartbeatTimeout
+	}
+	// A peer cannot make us spin by asking for more.
+	theirs := max(peer.Heartbeat, minHeartbeat)
+	return min(cmp.Or(c.HeartbeatTimeout, theirs), theirs)
+}

@@ -1,0 +1,144 @@
+// Package testbed sets up reactors and connections for tests, on the provider that
+// package testenv names, and checks afterwards that they gave everything back.
+package testbed
+
+import (
+	"context"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// Context ends when a test has run out of patience.
+func Context(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// Reactor starts a reactor, by default on the provider under test. The test fails
+// unless it ends when the test does.
+func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
+	t.Helper()
+	if cfg.Provider == nil {
+		cfg.Provider = testenv.Provider()
+	}
+	r, err := reactor.New(cfg)
+	Must(t, err)
+	t.Cleanup(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
+		defer cancel()
+		if err := r.Shutdown(ctx); err != nil {
+			t.Errorf("the reactor did not end: %v", err)
+		}
+	})
+	return r
+}
+
+// Listen listens on a free port of the address under test.
+func Listen(t testing.TB, r *reactor.Reactor, cfg conn.Config) *conn.Listener {
+	t.Helper()
+	ln, err := conn.Listen(r, testenv.HostPort(0), cfg)
+	Must(t, err)
+	return ln
+}
+
+// Dial connects to a listener.
+func Dial(t testing.TB, r *reactor.Reactor, ln *conn.Listener, cfg conn.Config) *conn.Conn {
+	t.Helper()
+	c, err := conn.Dial(Context(t), r, ln.Addr().String(), cfg)
+	Must(t, err)
+	return c
+}
+
+// VacantAddr returns an address on which r has just stopped listening.
+func VacantAddr(t testing.TB, r *reactor.Reactor) string {
+	t.Helper()
+	ln := Listen(t, r, conn.Config{})
+	Must(t, ln.Close())
+	Receive(t, ln.Done())
+	return ln.Addr().String()
+}
+
+// Echo is an OnMessage that sends each message back.
+func Echo(c *conn.Conn, m conn.Message) { _ = c.Send(m.Bytes()) }
+
+// Must stops the test on an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Receive waits for a value, or for the channel to close.
+func Receive[T any](t testing.TB, from <-chan T) T {
+	t.Helper()
+	timer := time.NewTimer(testenv.Patience)
+	defer timer.Stop()
+	select {
+	case value := <-from:
+		return value
+	case <-timer.C:
+		t.Fatalf("nothing came within %v", testenv.Patience)
+		panic("unreachable")
+	}
+}
+
+// Until waits for a condition that no event announces.
+func Until(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	ticker := time.NewTicker(2 * time.Millisecond)
+	defer ticker.Stop()
+	for deadline := time.Now().Add(testenv.Patience); !holds(); <-ticker.C {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+// Usage sums what a reactor holds on all its devices.
+func Usage(t testing.TB, r *reactor.Reactor) (sum reactor.Usage) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
+	defer cancel()
+	all, err := r.Usage(ctx)
+	Must(t, err)
+	for _, u := range all {
+		sum.QPs, sum.CQs, sum.Regions = sum.QPs+u.QPs, sum.CQs+u.CQs, sum.Regions+u.Regions
+		sum.Posted, sum.Promised = sum.Posted+u.Posted, sum.Promised+u.Promised
+		sum.Pool.Buffers, sum.Pool.InUse = sum.Pool.Buffers+u.Pool.Buffers, sum.Pool.InUse+u.Pool.InUse
+		sum.Pool.Shortages += u.Pool.Shortages
+	}
+	return sum
+}
+
+// Idle waits until the reactors have no QP and all their buffers are back.
+func Idle(t testing.TB, reactors ...*reactor.Reactor) {
+	t.Helper()
+	for _, r := range reactors {
+		Until(t, "every QP and buffer has returned", func() bool {
+			u := Usage(t, r)
+			return u.QPs == 0 && u.CQs == 0 && u.Pool.InUse == 0
+		})
+	}
+}
+
+// Payload returns bytes that follow from their seed.
+func Payload(seed, size int) []byte {
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(b)
+	return b
+}
+
+// Scale returns the first number, or in the slow guest the second.
+func Scale(native, guest int) int {
+	if testenv.InGuest() {
+		return guest
+	}
+	return native
+}
