@@ -27,13 +27,10 @@ type cq struct {
 	depth  int
 	// qps counts the queues that complete here, with those being destroyed.
 	qps int
-	// refused holds requests that a failing QP refused, but may have flushed too.
-	refused []request
-}
-
-type request struct {
-	qp uint32
-	id uint64
+	// datagramQPs numbers the QPs whose receives have a sender to tell of.
+	datagramQPs []uint32
+	solicited   bool     // the last Arm was for solicited completions
+	siw         *ledgers // nil on other devices
 }
 
 func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
@@ -49,6 +46,9 @@ func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
 		return nil, pinFailed("create a completion queue on "+d.info.Name, errno)
 	}
 	q := &cq{device: d, c: c, notify: cfg.Notify, depth: int(c.cqe)}
+	if d.siw {
+		q.siw = &ledgers{byTag: map[uint32]*ledger{}}
+	}
 	d.cqs[key(c)] = q
 	d.users++
 	return q, nil
@@ -63,39 +63,25 @@ func (q *cq) Poll(batch []verbs.Completion) (int, error) {
 	if len(batch) == 0 {
 		return 0, nil
 	}
+	if q.siw != nil {
+		return q.pollInOrder(batch)
+	}
+	return q.pollDevice(batch)
+}
+
+func (q *cq) pollDevice(batch []verbs.Completion) (int, error) {
 	polled := q.device.stack.scratch.completions.atLeast(len(batch))
 	n := int(C.rr_poll(q.c, C.int(len(batch)), &polled[0]))
 	if n < 0 {
 		return 0, fmt.Errorf("poll a completion queue on %s: code %d: %w", q.device.info.Name, n, syscall.EIO)
 	}
 	for i := range n {
-		decodeCompletion(&batch[i], &polled[i])
-	}
-	if q.refused != nil {
-		return q.dropRefused(batch, n)
+		q.decode(&batch[i], &polled[i])
 	}
 	return n, nil
 }
 
-// dropRefused keeps a request from being reported as both refused and flushed.
-func (q *cq) dropRefused(batch []verbs.Completion, n int) (int, error) {
-	kept := len(slices.DeleteFunc(batch[:n], func(c verbs.Completion) bool {
-		i := slices.Index(q.refused, request{c.QP, c.ID})
-		if i < 0 || c.Status != verbs.StatusFlushed || c.Op == verbs.OpReceive {
-			return false
-		}
-		q.refused = slices.Delete(q.refused, i, i+1)
-		return true
-	}))
-	if n < len(batch) {
-		q.refused = nil
-		return kept, nil
-	}
-	more, err := q.Poll(batch[kept:])
-	return kept + more, err
-}
-
-func decodeCompletion(c *verbs.Completion, wc *C.struct_rr_wc) {
+func (q *cq) decode(c *verbs.Completion, wc *C.struct_rr_wc) {
 	*c = verbs.Completion{ID: uint64(wc.id), Status: verbs.Status(wc.status), QP: uint32(wc.qp)}
 	switch wc.opcode {
 	case C.IBV_WC_RECV:
@@ -123,9 +109,11 @@ func decodeCompletion(c *verbs.Completion, wc *C.struct_rr_wc) {
 		return
 	}
 	c.Bytes = uint32(wc.bytes)
-	c.Source = source{uint32(wc.source_qp), uint16(wc.slid), uint8(wc.sl), uint8(wc.path_bits)}.pack()
-	if wc.flags&C.IBV_WC_GRH != 0 {
-		c.Flags = verbs.HasRouting
+	if slices.Contains(q.datagramQPs, c.QP) {
+		c.Source = source{uint32(wc.source_qp), uint16(wc.slid), uint8(wc.sl), uint8(wc.path_bits)}.pack()
+		if wc.flags&C.IBV_WC_GRH != 0 {
+			c.Flags = verbs.HasRouting
+		}
 	}
 	if wc.flags&C.IBV_WC_WITH_IMM != 0 {
 		var wire [4]byte
@@ -147,7 +135,32 @@ func (q *cq) Arm(mode verbs.ArmMode) error {
 	if q.c == nil {
 		return errClosed
 	}
+	q.solicited = solicited != 0
+	if q.siw != nil {
+		q.siw.armed = true
+	}
 	return failed("arm a completion queue", check(C.rr_arm(q.c, solicited), nil))
+}
+
+func (q *cq) wake() {
+	q.solicited = false
+	if q.siw != nil {
+		// A ledger may have used up the Arm.
+		if !q.siw.armed {
+			return
+		}
+		q.siw.armed = false
+	}
+	if q.notify != nil {
+		q.notify()
+	}
+}
+
+// expectFailure widens a solicited Arm, which Soft-RoCE ignores for a flush.
+func (q *cq) expectFailure() {
+	if q.solicited {
+		_ = q.Arm(verbs.ArmAny)
+	}
 }
 
 func (q *cq) offers(capable bool, what string) error {

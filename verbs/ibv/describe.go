@@ -21,9 +21,11 @@ import (
 // Bytes of private data that fit beside the connection manager's own headers.
 const (
 	ibConnectData, ibAcceptData, ibRejectData = 56, 196, 148
-	iwarpData                                 = 252
 	datagramRequestData, datagramAnswerData   = 180, 136
 )
+
+// iwarpData and MPA's 4 bytes must fit the 8-bit length that siw adds them in.
+const iwarpData = 251
 
 // maxReadDepth stays below 255, which asks librdmacm for the device's limit.
 const maxReadDepth = 254

@@ -143,8 +143,8 @@ func (d *device) fetchNotification() {
 	result := C.rr_notified(d.completions)
 	if result < 0 {
 		d.readFailed(syscall.Errno(-result))
-	} else if q := d.cqs[uintptr(result)]; q != nil && q.notify != nil {
-		q.notify()
+	} else if q := d.cqs[uintptr(result)]; q != nil {
+		q.wake()
 	}
 }
 
@@ -203,7 +203,7 @@ func (d *device) fetchAsyncEvent() {
 	} else if kind, ok := srqEvents[e.kind]; ok && d.srqs[queue] != nil {
 		d.raise(verbs.DeviceEvent{Kind: kind, SRQ: d.srqs[queue]})
 	} else if kind, ok := qpEvents[e.kind]; ok && d.qps[queue] != nil {
-		d.qps[queue].failed = true
+		d.qps[queue].noteFailure()
 		d.raise(verbs.DeviceEvent{Kind: kind, QP: d.qps[queue]})
 	} else if e.kind == C.IBV_EVENT_COMM_EST && d.qps[queue] != nil {
 		d.qps[queue].id.NoteEarlyReceive()

@@ -62,7 +62,12 @@ func (q *qp) encode(to *C.struct_rr_send, segments []C.struct_ibv_sge, r *verbs.
 }
 
 func (q *qp) encodeFetch(to *C.struct_rr_send, r *verbs.SendRequest, bytes int) error {
+	if q.ledger != nil {
+		to.flags |= C.IBV_SEND_SIGNALED
+	}
 	switch limit := q.pd.device.info.Limits.ReadSegments; {
+	case r.Flags&verbs.Fence != 0 && q.pd.device.siw:
+		return q.pd.device.lacks("fence on a Read")
 	case q.readDepth == 0:
 		return fmt.Errorf("the connection was made with a Read depth of 0: %w", syscall.EINVAL)
 	case r.Flags&verbs.Inline != 0:

@@ -149,7 +149,9 @@ func (id *cmID) deliver(e verbs.Event) {
 		case verbs.EventDisconnected:
 			id.stage = ended
 			// Elsewhere the QP works on until Disconnect answers.
-			q.failed = q.failed || id.device.iwarp()
+			if id.device.iwarp() {
+				q.noteFailure()
+			}
 		default:
 		}
 	}

@@ -246,6 +246,6 @@ func (id *cmID) Disconnect() error {
 		}
 		// This fails only if the connection has ended already.
 		C.rdma_disconnect(id.c)
-	}, func() {})
+	}, id.qp.ledger.end)
 	return nil
 }

@@ -177,7 +177,7 @@ func (id *cmID) forget() (*C.struct_ibv_qp, map[netip.Addr]*group) {
 
 func (id *cmID) release() {
 	if id.qp != nil {
-		id.qp.countUses(-1)
+		id.qp.release()
 	}
 	if id.device != nil {
 		id.device.release()

@@ -72,16 +72,16 @@ func outcome(posted C.struct_rr_posted, refusal error) (int, error) {
 	}
 }
 
-func (s *scratch) postReceive(q *C.struct_ibv_qp, shared *C.struct_ibv_srq, maxSegments int, batch []verbs.ReceiveRequest) (int, error) {
+func (d *device) postReceive(q *C.struct_ibv_qp, shared *C.struct_ibv_srq, maxSegments int, batch []verbs.ReceiveRequest) (int, error) {
 	var refusal error
-	total := 0
+	s, total := &d.stack.scratch, 0
 	for i := range batch {
 		n := len(batch[i].Segments)
 		if n > maxSegments {
 			batch, refusal = batch[:i], tooMany("segments", n, maxSegments)
 			break
 		}
-		total += n
+		total += max(n, 1)
 	}
 	if len(batch) == 0 {
 		return 0, refusal
@@ -89,6 +89,10 @@ func (s *scratch) postReceive(q *C.struct_ibv_qp, shared *C.struct_ibv_srq, maxS
 	receives, segments, used := s.receives.atLeast(len(batch)), s.segments.atLeast(total), 0
 	for i := range batch {
 		n, _ := encodeSegments(segments[used:], batch[i].Segments)
+		if n == 0 && d.siw {
+			// siw wants a segment even for no bytes.
+			segments[used], n = C.struct_ibv_sge{}, 1
+		}
 		receives[i] = C.struct_rr_receive{id: C.uint64_t(batch[i].ID), segments: C.uint32_t(n)}
 		used += n
 	}
@@ -106,7 +110,7 @@ func (q *qp) PostReceive(batch []verbs.ReceiveRequest) (int, error) {
 		// Software devices would never flush it.
 		return 0, errQPFailed
 	}
-	return q.id.stack.scratch.postReceive(q.c, nil, q.sizes.ReceiveSegments, batch)
+	return q.pd.device.postReceive(q.c, nil, q.sizes.ReceiveSegments, batch)
 }
 
 func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
@@ -115,16 +119,22 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 			return 0, err
 		}
 	}
+	var refusal error
+	if l := q.ledger; l != nil && l.entries.Len()+len(batch) > q.sizes.SendDepth {
+		batch, refusal = batch[:q.sizes.SendDepth-l.entries.Len()], verbs.ErrQueueFull
+	}
 	s, total := &q.id.stack.scratch, 0
 	for i := range batch {
 		total += len(batch[i].Segments)
 	}
 	sends, segments, used := s.sends.atLeast(len(batch)), s.segments.atLeast(total), 0
-	var refusal error
 	for i := range batch {
-		if refusal = q.encode(&sends[i], segments[used:], &batch[i]); refusal != nil {
-			batch = batch[:i]
+		if err := q.encode(&sends[i], segments[used:], &batch[i]); err != nil {
+			batch, refusal = batch[:i], err
 			break
+		}
+		if q.ledger != nil {
+			sends[i].id = C.uint64_t(q.ledger.number(i))
 		}
 		used += int(sends[i].segments)
 	}
@@ -136,7 +146,12 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 	// The device saw inline bytes only as numbers.
 	runtime.KeepAlive(&batch[0])
 	if posted.stuck != 0 {
-		return 0, q.abandon(batch)
+		// The ledger knows nothing of these, and drops any that siw flushes.
+		_ = q.Fail()
+		return 0, errQPFailed
+	}
+	if q.ledger != nil {
+		q.ledger.record(batch[:posted.taken])
 	}
 	return outcome(posted, refusal)
 }
@@ -157,16 +172,6 @@ func (q *qp) checkState() error {
 	}
 	q.ready = true
 	return nil
-}
-
-// abandon refuses requests that are in the queue of a QP that was failing under
-// us. Fail waits for the kernel's flush, so any that it caught are in the CQ.
-func (q *qp) abandon(batch []verbs.SendRequest) error {
-	_ = q.Fail()
-	for i := range batch {
-		q.sendCQ.refused = append(q.sendCQ.refused, request{q.number, batch[i].ID})
-	}
-	return errQPFailed
 }
 
 var operations = [...]struct {

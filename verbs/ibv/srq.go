@@ -50,7 +50,7 @@ func (q *srq) PostReceive(batch []verbs.ReceiveRequest) (int, error) {
 	if q.c == nil {
 		return 0, errClosed
 	}
-	return q.pd.device.stack.scratch.postReceive(nil, q.c, q.segments, batch)
+	return q.pd.device.postReceive(nil, q.c, q.segments, batch)
 }
 
 func (q *srq) SetLimit(n int) error {

@@ -1,0 +1,162 @@
+//go:build rdmavm && ibverbs
+
+package ibv_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net/netip"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// start runs a stock program, and returns a function that waits for its success.
+func start(t *testing.T, command string) (wait func()) {
+	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
+	words := strings.Fields(command)
+	cmd := exec.CommandContext(ctx, words[0], words[1:]...)
+	var output bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &output, &output
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		cancel()
+		_ = cmd.Wait()
+	})
+	return func() {
+		t.Helper()
+		if err := cmd.Wait(); err != nil {
+			t.Fatalf("%s: %v: %s", command, err, &output)
+		}
+	}
+}
+
+// datagramEndpoint returns nil on siw, having checked that it refuses.
+func (n *node) datagramEndpoint(port uint16) *endpoint {
+	id, _ := n.bind(verbs.Datagram, netip.AddrPortFrom(testenv.Addr(), port))
+	if !onSIW() {
+		return n.equip(id)
+	}
+	if _, err := try(n, func() (verbs.QP, error) { return id.CreateQP(nil, verbs.QPConfig{}) }); !errors.Is(err, errors.ErrUnsupported) {
+		n.Fatalf("a datagram QP on siw: %v", err)
+	}
+	return nil
+}
+
+// datagram is what the stock programs send: their QP number is its immediate data.
+func (e *endpoint) datagram(to verbs.Peer) {
+	e.Helper()
+	r := inline("datagram")
+	r.Op, r.Immediate = verbs.OpSendImmediate, read(e.node, e.qp.Number)
+	r.To = get(e.node, func() (verbs.Address, error) { return e.pd.CreateAddress(to) })
+	e.send(r)
+	e.owned = append(e.owned, func(done func()) { _ = r.To.Close(); done() })
+}
+
+// sender waits for a stock program's datagram of 100 bytes.
+func (e *endpoint) sender() verbs.Peer {
+	e.Helper()
+	c := e.completion()
+	for c.Op != verbs.OpReceive {
+		c = e.completion()
+	}
+	peer := get(e.node, func() (verbs.Peer, error) { return e.pd.Sender(c, e.mem, 1) })
+	if c.Bytes != verbs.DatagramHeaderSize+100 || peer.IP != testenv.Addr() || peer.QP != c.Value {
+		e.Fatalf("got %+v from %+v", c, peer)
+	}
+	return peer
+}
+
+const udaddyPort = 7174
+
+func TestStockUdaddyReachesUs(t *testing.T) {
+	n := newNode(t)
+	e := n.datagramEndpoint(udaddyPort)
+	if e == nil {
+		return
+	}
+	e.receive()
+	n.do(func() error { return e.id.Listen(1) })
+	wait := start(t, "udaddy -C 1 -s "+testenv.Addr().String())
+	request := n.next(e.id, verbs.EventConnectRequest).ID
+	n.do(func() error { return request.Accept(verbs.ConnParams{DatagramQP: e.qp.Number()}) })
+	e.datagram(e.sender())
+	wait()
+}
+
+func TestWeReachStockUdaddy(t *testing.T) {
+	n := newNode(t)
+	e := n.datagramEndpoint(0)
+	if e == nil {
+		return
+	}
+	e.receive()
+	wait := start(t, "udaddy -C 1 -b "+testenv.Addr().String())
+	n.until("udaddy to listen", func() bool {
+		listed, _ := exec.Command("rdma", "resource", "show", "cm_id").Output()
+		return bytes.Contains(listed, []byte("LISTEN"))
+	})
+	id := n.resolve(verbs.Datagram, netip.AddrPortFrom(testenv.Addr(), udaddyPort))
+	n.do(func() error { return id.Connect(verbs.ConnParams{}) })
+	resolved := n.next(id, verbs.EventEstablished).Peer
+	e.datagram(resolved)
+	if sender := e.sender(); sender != resolved {
+		t.Fatalf("resolved %+v, but the answer came from %+v", resolved, sender)
+	}
+	wait()
+}
+
+var group = netip.MustParseAddr("239.7.4.71")
+
+func (e *endpoint) join() verbs.Peer {
+	e.do(func() error { return e.id.Join(group) })
+	return e.next(e.id, verbs.EventMulticastJoin).Peer
+}
+
+func TestMulticastWithStockMckey(t *testing.T) {
+	n := newNode(t)
+	e := n.datagramEndpoint(0)
+	if e == nil {
+		return
+	}
+	mckey, members := "mckey -C 1 -m "+group.String()+" -b "+testenv.Addr().String(), e.join()
+	e.receive()
+	wait := start(t, mckey+" -s")
+	e.sender()
+	wait()
+
+	// Nothing shows when mckey has joined, so we send until it ends.
+	ended := make(chan error, 1)
+	go func() { ended <- exec.CommandContext(t.Context(), "sh", "-c", "exec "+mckey).Run() }()
+	hello := inline("hello")
+	hello.Flags |= verbs.Signalled
+	hello.To = get(n, func() (verbs.Address, error) { return e.pd.CreateAddress(members) })
+	n.own(hello.To.Close)
+	n.until("mckey to receive", func() bool {
+		_, _ = e.qp.PostSend([]verbs.SendRequest{hello})
+		_, _ = e.cq.Poll(make([]verbs.Completion, 128))
+		return len(ended) > 0
+	})
+	if err := <-ended; err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestRemovalWithAGroupJoinedLeaksNothing(t *testing.T) {
+	n := newNode(t)
+	e := n.datagramEndpoint(0)
+	if e == nil {
+		return
+	}
+	e.join()
+	wait := testenv.RemoveDevice(t)
+	n.hears(verbs.DeviceRemoved)
+	n.closeOwned()
+	wait()
+}

@@ -1,0 +1,171 @@
+//go:build rdmavm && ibverbs
+
+package ibv_test
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/ibv"
+)
+
+func described(t *testing.T) verbs.DeviceInfo {
+	t.Helper()
+	infos, err := ibv.Devices()
+	i := slices.IndexFunc(infos, func(d verbs.DeviceInfo) bool { return d.Name == testenv.Device() })
+	if err != nil || i < 0 {
+		t.Fatalf("Devices() = %+v, %v", infos, err)
+	}
+	return infos[i]
+}
+
+func TestDevicesAreDescribedTruly(t *testing.T) {
+	info := described(t)
+	transport, can := verbs.IWARP, verbs.Capabilities{SRQ: true, PolledProgress: true}
+	if !onSIW() {
+		transport, can = verbs.RoCE, verbs.Capabilities{
+			SRQ: true, Windows: true, SendInvalidate: true, Immediate: true, Atomics: true, SolicitedArming: true,
+			CQResize: true, Datagrams: true, Multicast: true, RNRRetry: true, LastWQE: true, PolledProgress: true,
+		}
+	}
+	port := info.Ports[0]
+	if info.Transport != transport || info.Capabilities != can || !port.Active || port.MTU != 1024 ||
+		port.Interface != testenv.Netdev() || !slices.Contains(port.Addrs, testenv.Addr()) {
+		t.Fatalf("got %+v", info)
+	}
+}
+
+func TestRemovalReachesEveryStackAndTheDeviceReturns(t *testing.T) {
+	busy, idle := newNode(t), newNode(t)
+	client, _ := pair(busy, busy)
+	old, _ := idle.domain()
+	wait := testenv.RemoveDevice(t)
+
+	busy.next(client.id, verbs.EventDeviceRemoval)
+	busy.hears(verbs.DeviceRemoved)
+	busy.closeOwned()
+	if e := idle.hears(verbs.DeviceRemoved); e.Device != old {
+		t.Fatalf("the event names %v", e.Device)
+	}
+	idle.closeOwned()
+	wait()
+	if _, err := try(idle, old.AllocPD); !errors.Is(err, syscall.ENODEV) {
+		t.Fatalf("AllocPD on the removed device: %v", err)
+	}
+
+	testenv.AddDevice(t)
+	if _, server := pair(busy, idle); read(idle, server.id.Path).Device == old {
+		t.Fatal("the new device equals the old one")
+	}
+	for _, n := range []*node{busy, idle} {
+		if read(n, func() bool {
+			return slices.ContainsFunc(n.deviceEvents, func(e verbs.DeviceEvent) bool { return e.Kind == verbs.DeviceRemoved })
+		}) {
+			t.Fatal("DeviceRemoved came twice")
+		}
+	}
+}
+
+func TestRemovalEndsWhenOnlyAClosedStackHadUsedTheDevice(t *testing.T) {
+	user := newNode(t)
+	user.domain()
+	user.close()
+	newNode(t)
+	testenv.RemoveDevice(t)()
+}
+
+func TestWildcardListenerServesADeviceThatReturns(t *testing.T) {
+	n := newNode(t)
+	listener, local := n.listen(netip.AddrPortFrom(netip.IPv4Unspecified(), 0))
+	testenv.RemoveDevice(t)()
+	testenv.AddDevice(t)
+	connect(newNode(t), n, listener, netip.AddrPortFrom(testenv.Addr(), local.Port()))
+}
+
+func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
+	testenv.CheckLeaks(t)
+	first, others := newNode(t), []*node{newNode(t), newNode(t)}
+	first.domain()
+	queues := map[*node]verbs.SRQ{}
+	for _, n := range others {
+		device, pd := n.domain()
+		srq := get(n, func() (verbs.SRQ, error) { return pd.CreateSRQ(verbs.SRQConfig{Depth: 4}) })
+		n.own(srq.Close)
+		cq := get(n, func() (verbs.CQ, error) { return device.CreateCQ(verbs.CQConfig{Depth: 16}) })
+		n.own(cq.Close)
+		get(n, func() (int, error) { return srq.PostReceive(make([]verbs.ReceiveRequest, 2)) })
+		n.do(func() error { return srq.SetLimit(2) })
+		queues[n] = srq
+
+		first.close()
+		listener, dst := n.listen(here())
+		client := n.dial(dst)
+		id := n.next(listener, verbs.EventConnectRequest).ID
+		get(n, func() (verbs.QP, error) { return id.CreateQP(pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, SRQ: srq}) })
+		n.do(func() error { return id.Accept(terms) })
+		n.next(client.id, verbs.EventEstablished)
+		client.send(verbs.SendRequest{})
+	}
+	for n, srq := range queues {
+		if e := n.hears(verbs.SRQLimit); e.SRQ != srq {
+			t.Fatalf("the event names %v, not the stack's own SRQ", e.SRQ)
+		}
+	}
+}
+
+// setLink keeps the IPv6 address, which Linux would drop with the link.
+func setLink(t *testing.T, netdev, state string) {
+	run(t, "busybox sysctl -w net.ipv6.conf."+netdev+".keep_addr_on_down=1")
+	run(t, "ip link set "+netdev+" "+state)
+}
+
+func TestPortEventsReachEveryStack(t *testing.T) {
+	nodes := []*node{newNode(t), newNode(t)}
+	for _, n := range nodes {
+		n.domain()
+	}
+	t.Cleanup(func() { setLink(t, testenv.Netdev(), "up") })
+	for _, step := range []struct {
+		state string
+		kind  verbs.DeviceEventKind
+	}{{"down", verbs.PortDown}, {"up", verbs.PortUp}} {
+		setLink(t, testenv.Netdev(), step.state)
+		for _, n := range nodes {
+			if e := n.hears(step.kind); e.Port != 1 {
+				t.Fatalf("got %+v", e)
+			}
+		}
+	}
+	pair(nodes[0], nodes[1])
+}
+
+func TestOpenSaysThatEveryPortIsDown(t *testing.T) {
+	n := newNode(t)
+	for _, netdev := range []string{"roce0", "iw0", "spare0"} {
+		setLink(t, netdev, "down")
+		t.Cleanup(func() { setLink(t, netdev, "up") })
+	}
+	_, err := try(n, func() (verbs.Stack, error) { return ibv.Provider{}.Open(n.loop, n) })
+	if err == nil || errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "port is down") {
+		t.Fatalf("Open: %v", err)
+	}
+	if described(t).Ports[0].Active {
+		t.Fatal("the port is listed as active")
+	}
+}
+
+func TestOpenSaysThatTheDeviceNodesAreMissing(t *testing.T) {
+	n := newNode(t)
+	run(t, "mv /dev/infiniband /dev/hidden")
+	defer run(t, "mv /dev/hidden /dev/infiniband")
+	_, err := try(n, func() (verbs.Stack, error) { return ibv.Provider{}.Open(n.loop, n) })
+	if err == nil || errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "/dev/infiniband") {
+		t.Fatalf("Open: %v", err)
+	}
+}

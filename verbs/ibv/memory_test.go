@@ -1,0 +1,153 @@
+//go:build rdmavm && ibverbs
+
+package ibv_test
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+func TestLockedMemoryLimitIsNamed(t *testing.T) {
+	const child = "RDMAREACTOR_TEST_LIMITED"
+	if os.Getenv(child) == "" {
+		cmd := exec.Command("setpriv", "--bounding-set=-ipc_lock", "prlimit", "--memlock=1048576", os.Args[0], "-test.run=^"+t.Name()+"$")
+		cmd.Env = append(os.Environ(), child+"=1")
+		if output, err := cmd.CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+		return
+	}
+	n := newNode(t)
+	_, pd := n.domain()
+	_, err := n.register(pd, make([]byte, 2<<20), verbs.LocalWrite)
+	if !errors.Is(err, verbs.ErrLockedMemory) || !strings.Contains(err.Error(), "1024 KiB") {
+		t.Fatalf("registering past the limit: %v", err)
+	}
+	if _, err := n.register(pd, make([]byte, 64<<10), verbs.LocalWrite); err != nil {
+		t.Fatalf("registering within the limit: %v", err)
+	}
+}
+
+func TestAReadOnlyMappingIsASourceButNoSink(t *testing.T) {
+	const text = "from a mapped file"
+	path := filepath.Join(t.TempDir(), "source")
+	if err := os.WriteFile(path, []byte(text), 0o400); err != nil {
+		t.Fatal(err)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	mem, err := unix.Mmap(int(file.Fd()), 0, len(text), unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = unix.Munmap(mem) })
+	n := newNode(t)
+	client, server := pair(n, n)
+	if _, err := n.register(server.pd, mem, verbs.LocalWrite); !errors.Is(err, unix.EFAULT) {
+		t.Fatalf("registering it for writing: %v", err)
+	}
+	mr, err := n.register(server.pd, mem, verbs.RemoteRead)
+	if err != nil {
+		t.Fatal(err)
+	}
+	sink := client.mem[:len(text)]
+	client.send(verbs.SendRequest{
+		Op: verbs.OpRead, Key: mr.RemoteKey(), RemoteAddr: mr.Addr(), Segments: []verbs.Segment{{Bytes: sink, Key: client.key}},
+	})
+	if client.completion(); string(sink) != text {
+		t.Fatalf("read %q", sink)
+	}
+}
+
+func TestABatchTakesOneCgoCallAndNoAllocation(t *testing.T) {
+	const batch, rounds = 64, 20
+	n := newNode(t)
+	client, server := pair(n, n)
+	sends, receives := make([]verbs.SendRequest, batch), make([]verbs.ReceiveRequest, batch)
+	for i := range batch {
+		sends[i] = inline("ping")
+		receives[i].Segments = []verbs.Segment{{Bytes: server.mem[i*64:][:64], Key: server.key}}
+	}
+	sends[batch-1].Flags |= verbs.Signalled
+	completions, calls := make([]verbs.Completion, batch), int64(0)
+	counted := func(count int, err error) int {
+		if calls++; err != nil {
+			panic(err)
+		}
+		return count
+	}
+	round := func() {
+		counted(server.qp.PostReceive(receives))
+		counted(0, server.cq.Arm(verbs.ArmAny))
+		counted(client.qp.PostSend(sends))
+		for got := 0; got < batch+1; {
+			got += counted(server.cq.Poll(completions)) + counted(client.cq.Poll(completions))
+		}
+	}
+	n.do(func() error {
+		round()
+		calls = 0
+		before := runtime.NumCgoCall()
+		allocations := testing.AllocsPerRun(rounds, round)
+		if made := runtime.NumCgoCall() - before; made != calls {
+			t.Errorf("%d calls of the provider made %d cgo calls", calls, made)
+		}
+		if allocations != 0 && !testenv.Race {
+			t.Errorf("%v allocations for each batch", allocations)
+		}
+		return nil
+	})
+}
+
+// The peer ends the connection while we post, which siw answers by both
+// refusing a request and flushing it, or by doing neither.
+func TestEverySendOnAFailingQPEndsExactlyOnce(t *testing.T) {
+	n, peer := newNode(t), newNode(t)
+	for range 10 {
+		client, server := pair(n, peer)
+		sink, err := peer.register(server.pd, make([]byte, 8), verbs.LocalWrite|verbs.RemoteWrite)
+		if err != nil {
+			t.Fatal(err)
+		}
+		write := inline("x")
+		write.Op, write.Key, write.RemoteAddr, write.Flags = verbs.OpWrite, sink.RemoteKey(), sink.Addr(), write.Flags|verbs.Signalled
+		var taken, ended uint64
+		poll := func() {
+			var batch [16]verbs.Completion
+			got, _ := client.cq.Poll(batch[:])
+			for _, c := range batch[:got] {
+				if ended++; c.ID >= taken {
+					t.Errorf("request %d was refused, and completed too", c.ID)
+				}
+			}
+		}
+		n.do(func() error {
+			for i := range 200 {
+				if i == 20 {
+					peer.loop.Post(func() { _ = server.id.Disconnect() })
+				}
+				write.ID = taken
+				count, _ := client.qp.PostSend([]verbs.SendRequest{write})
+				taken += uint64(count)
+				poll()
+			}
+			return nil
+		})
+		n.next(client.id, verbs.EventDisconnected)
+		n.do(client.id.Disconnect)
+		n.until("every taken request to end", func() bool { poll(); return ended >= taken })
+	}
+}

@@ -1,0 +1,107 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #include "control.h"
+import "C"
+
+import "github.com/rdmareactor/rdmareactor/verbs"
+
+// start makes a new QP take receives, and a datagram QP send as well.
+func (q *qp) start() error {
+	if err := q.advance(C.IBV_QPS_INIT, keep); err != nil || q.id.service == verbs.Reliable {
+		return err
+	}
+	q.mtu, q.ready = q.id.path.MTU, true
+	if err := q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, C.IBV_QP_STATE); err != nil {
+		return err
+	}
+	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTS}, C.IBV_QP_STATE|C.IBV_QP_SQ_PSN)
+}
+
+func keep(*C.struct_ibv_qp_attr) {}
+
+// connect makes a QP on InfiniBand or RoCE ready, with the given Read depths.
+// On iWARP the kernel does that.
+func (q *qp) connect(initiatorDepth, responderResources int) error {
+	// The remote rights are known only now.
+	if err := q.advance(C.IBV_QPS_INIT, keep); err != nil {
+		return err
+	}
+	if err := q.advance(C.IBV_QPS_RTR, func(attr *C.struct_ibv_qp_attr) {
+		attr.max_dest_rd_atomic, attr.min_rnr_timer = C.uint8_t(responderResources), rnrTimer
+	}); err != nil {
+		return err
+	}
+	return q.advance(C.IBV_QPS_RTS, func(attr *C.struct_ibv_qp_attr) { attr.max_rd_atomic = C.uint8_t(initiatorDepth) })
+}
+
+// advance moves the QP on with the attributes that the connection manager gives.
+func (q *qp) advance(state C.enum_ibv_qp_state, adjust func(*C.struct_ibv_qp_attr)) error {
+	attr, mask := C.struct_ibv_qp_attr{qp_state: state}, C.int(0)
+	result, errno := C.rdma_init_qp_attr(q.id.c, &attr, &mask)
+	if err := check(result, errno); err != nil {
+		return failed("get the queue pair's attributes (has the peer given up?)", err)
+	}
+	adjust(&attr)
+	return q.modify(&attr, mask)
+}
+
+func (q *qp) modify(attr *C.struct_ibv_qp_attr, mask C.int) error {
+	result, errno := C.ibv_modify_qp(q.c, attr, mask)
+	return failed("change the queue pair's state", check(result, errno))
+}
+
+func (q *qp) Number() uint32       { return q.number }
+func (q *qp) Sizes() verbs.QPSizes { return q.sizes }
+
+func (q *qp) Query() (verbs.QPStatus, error) {
+	if q.c == nil {
+		return verbs.QPStatus{}, errClosed
+	}
+	var (
+		attr C.struct_ibv_qp_attr
+		init C.struct_ibv_qp_init_attr
+	)
+	const mask = C.IBV_QP_STATE | C.IBV_QP_MAX_QP_RD_ATOMIC | C.IBV_QP_MAX_DEST_RD_ATOMIC |
+		C.IBV_QP_TIMEOUT | C.IBV_QP_RETRY_CNT | C.IBV_QP_RNR_RETRY | C.IBV_QP_MIN_RNR_TIMER
+	result, errno := C.ibv_query_qp(q.c, &attr, mask, &init)
+	if err := check(result, errno); err != nil {
+		return verbs.QPStatus{}, failed("query the queue pair", err)
+	}
+	status := verbs.QPStatus{InitiatorDepth: int(attr.max_rd_atomic), ResponderResources: int(attr.max_dest_rd_atomic)}
+	if q.pd.device.siw {
+		// siw reports each in the other's place.
+		status.InitiatorDepth, status.ResponderResources = status.ResponderResources, status.InitiatorDepth
+	}
+	if !q.pd.device.iwarp() {
+		status.ACKTimeout, status.RetryCount = uint8(attr.timeout), uint8(attr.retry_cnt)
+		status.RNRRetryCount, status.RNRTimer = uint8(attr.rnr_retry), uint8(attr.min_rnr_timer)
+	}
+	switch {
+	case q.failed || attr.qp_state > C.IBV_QPS_RTS && attr.qp_state <= C.IBV_QPS_ERR:
+		status.State = verbs.QPFailed
+	case q.ready || attr.qp_state == C.IBV_QPS_RTS:
+		status.State = verbs.QPReady
+	}
+	return status, nil
+}
+
+func (q *qp) Fail() error {
+	if q.c == nil {
+		return errClosed
+	}
+	q.failed = true
+	q.sendCQ.expectFailure()
+	q.receiveCQ.expectFailure()
+	defer q.ledger.end()
+	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+}
+
+// noteFailure is called when the device has failed the QP by itself.
+func (q *qp) noteFailure() {
+	q.failed = true
+	if q.ledger != nil && !q.ledger.over {
+		_ = q.Fail()
+	}
+}
