@@ -193,6 +193,6 @@ func (id *streamID) readRequest() {
 		if request.Enhanced {
 			event.InitiatorDepth, event.ResponderResources = min(int(request.IRD), maxReads), min(int(request.ORD), maxReads)
 		}
-		id.stack.raise(pendingEvent{event, &id.identity, &parent.identity})
+		id.stack.raise(pendingEvent{Event: event, subject: &id.identity, listener: &parent.identity})
 	}
 }

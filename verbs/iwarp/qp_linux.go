@@ -64,13 +64,7 @@ func (q *streamQP) AllowReceives(n int) {
 }
 
 func (q *streamQP) PostSend(requests []verbs.SendRequest) (int, error) {
-	defer q.posted()
-	for i := range requests {
-		if err := q.post(&requests[i]); err != nil {
-			return i, err
-		}
-	}
-	return len(requests), nil
+	return q.postEach(requests, q.post)
 }
 
 func (q *streamQP) post(r *verbs.SendRequest) error {

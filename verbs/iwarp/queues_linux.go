@@ -150,13 +150,19 @@ func (q *queues) enqueue(r *verbs.SendRequest) (*work, error) {
 	return w, nil
 }
 
-// posted follows each call of PostSend.
-func (q *queues) posted() {
+// postEach is PostSend, given what posts one request.
+func (q *queues) postEach(requests []verbs.SendRequest, post func(*verbs.SendRequest) error) (n int, err error) {
+	for ; n < len(requests); n++ {
+		if err = post(&requests[n]); err != nil {
+			break
+		}
+	}
 	if q.state == verbs.QPFailed {
 		q.flush()
 	} else {
 		q.schedule()
 	}
+	return n, err
 }
 
 // schedule has the QP transmit at the end of the turn.

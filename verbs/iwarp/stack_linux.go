@@ -32,6 +32,7 @@ type stack struct {
 	inbox     []byte
 	pieces    [][]byte
 	vector    sock.Vector
+	envelope  sock.Envelope
 	batch     batch
 	spare     spares
 	lingering map[*linger]struct{}
@@ -39,7 +40,9 @@ type stack struct {
 
 type pendingEvent struct {
 	verbs.Event
+	// The event is void once one of these is gone.
 	subject, listener *identity
+	membership        *membership
 }
 
 func open(options Provider, host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
@@ -121,7 +124,7 @@ func (s *stack) deliver() {
 		case event.subject.state == closed:
 		case event.listener != nil && event.listener.state == closed:
 			event.ID.Close(func() {})
-		case event.Group.IsValid() && !event.ID.(*datagramID).announce(event.Group):
+		case event.membership != nil && event.membership.left:
 		default:
 			s.sink.CMEvent(event.Event)
 		}

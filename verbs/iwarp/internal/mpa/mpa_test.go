@@ -1,0 +1,67 @@
+package mpa
+
+import (
+	"bytes"
+	"encoding/hex"
+	"reflect"
+	"testing"
+)
+
+func TestHandshakesMatchTheWire(t *testing.T) {
+	for wire, want := range map[string]Handshake{
+		// This is what siw sends for rping.
+		"1002000400010001":   {Revision: 2, Enhanced: true, IRD: 1, ORD: 1, PrivateData: []byte{}},
+		"50020005c0034005ff": {Revision: 2, Enhanced: true, CRC: true, PeerToPeer: true, SendRTR: true, ReadRTR: true, IRD: 3, ORD: 5, PrivateData: []byte{0xff}},
+		"1002000480008000":   {Revision: 2, Enhanced: true, PeerToPeer: true, WriteRTR: true, PrivateData: []byte{}},
+		"a00100026e6f":       {Revision: 1, Markers: true, Reject: true, PrivateData: []byte("no")},
+	} {
+		b, _ := hex.DecodeString("4d504120494420526570204672616d65" + wire)
+		if got := want.Append(nil, Reply); !bytes.Equal(got, b) {
+			t.Errorf("encoded %x, want %x", got, b)
+		}
+		if got, n, err := Parse(b, Reply); n != len(b) || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s: got %+v, %d, %v", wire, got, n, err)
+		}
+		for cut := range b {
+			if _, n, err := Parse(b[:cut], Reply); n != 0 || err != nil {
+				t.Errorf("%s cut at %d: got %d, %v", wire, cut, n, err)
+			}
+		}
+	}
+}
+
+func TestAnswerLeavesUnnegotiatedDepthsAlone(t *testing.T) {
+	request := Handshake{Revision: 2, Enhanced: true, IRD: AnyDepth, ORD: AnyDepth}
+	if reply, ord := request.Answer(2, 3, false); reply.IRD != AnyDepth || reply.ORD != AnyDepth || ord != 3 {
+		t.Errorf("got %+v and ORD %d", reply, ord)
+	}
+}
+
+// The vector is figure 5 of RFC 5044.
+func TestCRCMatchesTheRFC(t *testing.T) {
+	b, _ := hex.DecodeString("00000000002a414300000000000000000000000100000000")
+	b = Finish(append(b, make([]byte, 24)...), 0, true)
+	if got := hex.EncodeToString(b[48:]); got != "52239983" || !Intact(b) {
+		t.Errorf("the CRC is %s", got)
+	}
+	if b[9] ^= 1; Intact(b) {
+		t.Error("a flipped bit passed")
+	}
+}
+
+func FuzzHandshake(f *testing.F) {
+	f.Add((&Handshake{Revision: 1, PrivateData: []byte("hello")}).Append(nil, Request))
+	f.Add((&Handshake{Revision: 2, Enhanced: true, PeerToPeer: true, ReadRTR: true, IRD: 9}).Append(nil, Request))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		h, n, _ := Parse(b, Request)
+		if n == 0 {
+			return
+		}
+		if again, m, _ := Parse(h.Append(nil, Request), Request); m != n || n > MaxHandshake || !reflect.DeepEqual(again, h) {
+			t.Fatalf("%+v came back as %+v", h, again)
+		}
+		if reply, ord := h.Answer(4, 4, false); h.Enhanced && ord > h.IRD || reply.PeerToPeer != (reply.SendRTR || reply.WriteRTR || reply.ReadRTR) {
+			t.Fatalf("%+v was answered with %+v", h, reply)
+		}
+	})
+}
