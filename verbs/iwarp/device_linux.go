@@ -24,7 +24,7 @@ func (d *device) Info() verbs.DeviceInfo {
 		Transport: verbs.IWARP,
 		Ports:     d.ports,
 		Limits: verbs.Limits{
-			QPs: maxQPs, QueueDepth: maxQueueDepth, CQDepth: maxCQDepth, SRQDepth: maxSRQDepth,
+			QPs: maxQueuePairs, QueueDepth: maxQueueDepth, CQDepth: maxCQDepth, SRQDepth: maxSRQDepth,
 			Segments: maxSegments, ReadSegments: maxSegments,
 			InitiatorDepth: maxReads, ResponderResources: maxReads,
 			MessageSize: maxMessage, CompletionVectors: 1,

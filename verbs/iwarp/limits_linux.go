@@ -4,7 +4,7 @@ import "time"
 
 // What the device reports.
 const (
-	maxQPs        = 1 << 20
+	maxQueuePairs = 1 << 20
 	maxQueueDepth = 1 << 16
 	maxCQDepth    = 1 << 22
 	maxSRQDepth   = 1 << 20

@@ -57,8 +57,8 @@ func (q *queues) init(s *stack, owner queuePair, number uint32, pd verbs.PD, cfg
 		return invalid("a QP needs working send and receive CQs of its own stack")
 	case cfg.SRQ != nil && (srq == nil || srq.closed || srq.domain.stack != s):
 		return invalid("the SRQ is closed or of another stack")
-	case len(s.qps) >= maxQPs:
-		return fmt.Errorf("iwarp: all %d QPs are in use: %w", maxQPs, syscall.ENOMEM)
+	case len(s.qps) >= maxQueuePairs:
+		return fmt.Errorf("iwarp: all %d QPs are in use: %w", maxQueuePairs, syscall.ENOMEM)
 	}
 	*q = queues{owner: owner, stack: s, domain: d, sendCQ: sendCQ, receiveCQ: receiveCQ, srq: srq, number: number}
 	q.sizes.SendDepth = clamp(cfg.Sizes.SendDepth, 1, maxQueueDepth)

@@ -3,7 +3,6 @@ package iwarp
 import (
 	"fmt"
 	"io"
-	"os"
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -80,12 +79,15 @@ func (q *streamQP) receive() {
 }
 
 func (q *streamQP) readFailed(errno syscall.Errno) {
+	if errno == 0 {
+		errno = q.out.broken
+	}
 	switch {
 	case errno == syscall.EAGAIN:
-	case errno == syscall.EFAULT:
+	case errno == syscall.EFAULT && q.in.open:
 		q.targetFaulted()
 	case errno != 0 && errno != syscall.ECONNRESET && errno != syscall.EPIPE:
-		q.id.lost(os.NewSyscallError("read", errno))
+		q.id.lost(fmt.Errorf("the TCP connection failed: %w", errno))
 	case q.in.headSize > 0 || len(q.in.unchecked) > 0:
 		q.id.lost(errTorn)
 	default:

@@ -26,17 +26,17 @@ type outbound struct {
 	held bool
 	// blocked waits for room in the socket.
 	blocked bool
-	// broken leaves it to the receiving half to find the stream's end, so that
-	// what has arrived is still delivered.
-	broken bool
-	spoke  bool
+	spoke   bool
+	// broken is why writing failed. The receiving half reports it at the stream's
+	// end, so that what has arrived is still delivered.
+	broken syscall.Errno
 }
 
 var errSourceFault = fmt.Errorf("registered memory became unreadable in the middle of a frame: %w", syscall.EFAULT)
 
 func (q *streamQP) transmit() {
 	out := &q.out
-	if out.held || out.blocked || out.broken {
+	if out.held || out.blocked || out.broken != 0 {
 		if out.offset == 0 || out.responding {
 			q.nextRequest(&out.cursor)
 		}
@@ -81,7 +81,7 @@ func (q *streamQP) writeBatch(copyAll bool) bool {
 		// Copying finds out whose memory it is.
 		return q.writeBatch(true)
 	case errno != 0 && errno != syscall.EAGAIN:
-		out.broken = true
+		out.broken = errno
 	case n == 0 || q.keepRest(b, n):
 		q.setBlocked(true)
 	}
@@ -124,11 +124,13 @@ func (q *streamQP) resume() {
 	out := &q.out
 	if len(out.spill) > 0 {
 		n, errno := q.id.fd.Write(out.spill)
-		out.broken = errno != 0 && errno != syscall.EAGAIN
+		if errno != syscall.EAGAIN {
+			out.broken = errno
+		}
 		if out.spill = out.spill[:copy(out.spill, out.spill[n:])]; len(out.spill) == 0 {
 			q.stack.spare.recycleBuffer(&out.spill)
 			out.spilled = nil
-		} else if !out.broken {
+		} else if out.broken == 0 {
 			return
 		}
 	}

@@ -89,7 +89,7 @@ type Header struct {
 
 // Append adds the encoded header to b.
 func (h *Header) Append(b []byte) []byte {
-	control := uint32(ddpVersion<<8 | rdmapVersion | uint32(h.Op))
+	control := ddpVersion<<8 | rdmapVersion | uint32(h.Op)
 	if h.Last {
 		control |= flagLast << 8
 	}

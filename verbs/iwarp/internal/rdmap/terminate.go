@@ -11,7 +11,7 @@ const None Fault = 0
 
 // The faults of RFC 5040, section 4.8, and RFC 6581, section 8.
 const (
-	LocalFailure = faulty | 0x0000
+	LocalFailure = faulty
 
 	SourceSTag       = faulty | 0x0100
 	SourceBounds     = faulty | 0x0101
