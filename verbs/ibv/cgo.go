@@ -23,10 +23,10 @@ var errClosed = fmt.Errorf("the RDMA object is closed: %w", net.ErrClosed)
 // check takes the two results of a C call that returns zero on success. The
 // libraries report failure as errno, as -errno, or as -1 with errno set.
 func check(result C.int, errno error) error {
-	switch {
-	case result == 0:
+	switch result {
+	case 0:
 		return nil
-	case result == -1:
+	case -1:
 		return cause(errno)
 	}
 	return syscall.Errno(max(result, -result))

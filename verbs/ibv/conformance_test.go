@@ -12,5 +12,7 @@ import (
 
 func TestConformance(t *testing.T) {
 	testenv.CheckLeaks(t)
-	verbstest.Run(t, verbstest.Target{Provider: ibv.Provider{}, Addr: testenv.Addr(), UncheckedReads: onSIW()})
+	verbstest.Run(t, verbstest.Target{
+		Provider: ibv.Provider{}, Addr: testenv.Addr(), UncheckedReads: onSIW(), UncheckedWindowBounds: !onSIW(),
+	})
 }

@@ -27,10 +27,10 @@ type cq struct {
 	depth  int
 	// qps counts the queues that complete here, with those being destroyed.
 	qps int
-	// datagramQPs numbers the QPs whose receives have a sender to tell of.
-	datagramQPs []uint32
-	solicited   bool     // the last Arm was for solicited completions
-	siw         *ledgers // nil on other devices
+	// datagramNumbers numbers the QPs whose receives have a sender to tell of.
+	datagramNumbers []uint32
+	solicited       bool     // the last Arm was for solicited completions
+	siw             *ledgers // nil on other devices
 }
 
 func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
@@ -109,7 +109,7 @@ func (q *cq) decode(c *verbs.Completion, wc *C.struct_rr_wc) {
 		return
 	}
 	c.Bytes = uint32(wc.bytes)
-	if slices.Contains(q.datagramQPs, c.QP) {
+	if slices.Contains(q.datagramNumbers, c.QP) {
 		c.Source = source{uint32(wc.source_qp), uint16(wc.slid), uint8(wc.sl), uint8(wc.path_bits)}.pack()
 		if wc.flags&C.IBV_WC_GRH != 0 {
 			c.Flags = verbs.HasRouting
@@ -119,7 +119,7 @@ func (q *cq) decode(c *verbs.Completion, wc *C.struct_rr_wc) {
 		var wire [4]byte
 		binary.NativeEndian.PutUint32(wire[:], uint32(wc.value))
 		c.Flags, c.Value = c.Flags|verbs.HasImmediate, binary.BigEndian.Uint32(wire[:])
-	} else if wc.flags&C.IBV_WC_WITH_INV != 0 {
+	} else if wc.flags&q.device.invalidated != 0 {
 		c.Flags, c.Value = c.Flags|verbs.HasInvalidated, uint32(wc.value)
 	}
 }

@@ -125,15 +125,15 @@ func TestMulticastWithStockMckey(t *testing.T) {
 	if e == nil {
 		return
 	}
-	mckey, members := "mckey -C 1 -m "+group.String()+" -b "+testenv.Addr().String(), e.join()
+	mckey, members := "mckey -m "+group.String()+" -b "+testenv.Addr().String(), e.join()
 	e.receive()
-	wait := start(t, mckey+" -s")
+	// mckey destroys its QP without waiting for its sends, so a few could all be lost.
+	start(t, mckey+" -s -C 2000")()
 	e.sender()
-	wait()
 
 	// Nothing shows when mckey has joined, so we send until it ends.
 	ended := make(chan error, 1)
-	go func() { ended <- exec.CommandContext(t.Context(), "sh", "-c", "exec "+mckey).Run() }()
+	go func() { ended <- exec.CommandContext(t.Context(), "sh", "-c", "exec "+mckey+" -C 1").Run() }()
 	hello := inline("hello")
 	hello.Flags |= verbs.Signalled
 	hello.To = get(n, func() (verbs.Address, error) { return e.pd.CreateAddress(members) })

@@ -101,7 +101,7 @@ func describe(context *C.struct_ibv_context, name string) (verbs.DeviceInfo, err
 		SendInvalidate:  windows,
 		Immediate:       !iwarp,
 		Atomics:         !iwarp && attr.atomic_cap != C.IBV_ATOMIC_NONE,
-		SolicitedArming: !isSIW(context),
+		SolicitedArming: !madeBy(context, vendorSIW),
 		CQResize:        canResize(context),
 		CQModeration:    extended.cq_mod_caps.max_cq_count > 0,
 		Datagrams:       !iwarp,
@@ -154,10 +154,15 @@ func queryPort(context *C.struct_ibv_context, port int) (C.struct_ibv_port_attr,
 // mtuBytes decodes enum ibv_mtu.
 func mtuBytes(code int) int { return 128 << code }
 
-// isSIW recognises the kernel's software iWARP driver by its vendor number.
-func isSIW(context *C.struct_ibv_context) bool {
+// The vendor numbers of the kernel's software devices.
+const (
+	vendorSIW      = 0x626d74
+	vendorSoftRoCE = 0xffffff
+)
+
+func madeBy(context *C.struct_ibv_context, vendor C.uint32_t) bool {
 	var attr C.struct_ibv_device_attr
-	return C.ibv_query_device(context, &attr) == 0 && attr.vendor_id == 0x626d74
+	return C.ibv_query_device(context, &attr) == 0 && attr.vendor_id == vendor
 }
 
 // canResize tries it, because no attribute tells.

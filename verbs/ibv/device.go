@@ -28,6 +28,8 @@ type device struct {
 	nodePath string
 	node     os.FileInfo
 	gids     []gid // nil until a datagram needs them
+	// invalidated holds the completion flags that tell of an invalidated key.
+	invalidated C.uint32_t
 
 	completions *C.struct_ibv_comp_channel
 	watches     []verbs.Watch
@@ -52,8 +54,13 @@ func (s *stack) deviceOf(c *C.struct_rdma_cm_id) (*device, error) {
 		return nil, err
 	}
 	d := &device{
-		stack: s, context: context, info: info, siw: isSIW(context), nodePath: C.GoString(&dev.dev_path[0]),
+		stack: s, context: context, info: info, nodePath: C.GoString(&dev.dev_path[0]),
+		siw: madeBy(context, vendorSIW), invalidated: C.IBV_WC_WITH_INV,
 		cqs: map[uintptr]*cq{}, srqs: map[uintptr]*srq{}, qps: map[uintptr]*qp{},
+	}
+	if madeBy(context, vendorSoftRoCE) {
+		// It passes on the kernel's own bit, which means something else to us.
+		d.invalidated |= C.IBV_WC_IP_CSUM_OK
 	}
 	d.node, _ = os.Stat(d.nodePath)
 	if err := d.startWatching(); err != nil {
@@ -197,19 +204,23 @@ func (d *device) fetchAsyncEvent() {
 		return
 	}
 	queue := uintptr(e.queue)
-	if kind, ok := portEvents[e.kind]; ok {
+	portKind, ofPort := portEvents[e.kind]
+	srqKind, ofSRQ := srqEvents[e.kind]
+	qpKind, ofQP := qpEvents[e.kind]
+	switch q := d.qps[queue]; {
+	case ofPort:
 		d.gids = nil
-		d.raise(verbs.DeviceEvent{Kind: kind, Port: int(e.port)})
-	} else if kind, ok := srqEvents[e.kind]; ok && d.srqs[queue] != nil {
-		d.raise(verbs.DeviceEvent{Kind: kind, SRQ: d.srqs[queue]})
-	} else if kind, ok := qpEvents[e.kind]; ok && d.qps[queue] != nil {
-		d.qps[queue].noteFailure()
-		d.raise(verbs.DeviceEvent{Kind: kind, QP: d.qps[queue]})
-	} else if e.kind == C.IBV_EVENT_COMM_EST && d.qps[queue] != nil {
-		d.qps[queue].id.NoteEarlyReceive()
-	} else if e.kind == C.IBV_EVENT_CQ_ERR && d.cqs[queue] != nil {
+		d.raise(verbs.DeviceEvent{Kind: portKind, Port: int(e.port)})
+	case ofSRQ && d.srqs[queue] != nil:
+		d.raise(verbs.DeviceEvent{Kind: srqKind, SRQ: d.srqs[queue]})
+	case ofQP && q != nil:
+		q.noteFailure()
+		d.raise(verbs.DeviceEvent{Kind: qpKind, QP: q})
+	case e.kind == C.IBV_EVENT_COMM_EST && q != nil:
+		q.id.NoteEarlyReceive()
+	case e.kind == C.IBV_EVENT_CQ_ERR && d.cqs[queue] != nil:
 		d.raise(verbs.DeviceEvent{Kind: verbs.CQError, CQ: d.cqs[queue]})
-	} else if e.kind == C.IBV_EVENT_DEVICE_FATAL {
+	case e.kind == C.IBV_EVENT_DEVICE_FATAL:
 		d.fail()
 	}
 }

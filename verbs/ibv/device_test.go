@@ -119,6 +119,16 @@ func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
 	}
 }
 
+// renew replaces a Soft-RoCE device whose port has been down. That can leave its
+// management QP failed for good, and then no program can connect on it.
+func (n *node) renew(netdev string) {
+	if device := map[string]string{"roce0": "rxe0", "spare0": "rxe1"}[netdev]; device != "" {
+		n.closeOwned()
+		run(n.T, "rdma link delete "+device)
+		run(n.T, "rdma link add "+device+" type rxe netdev "+netdev)
+	}
+}
+
 // setLink keeps the IPv6 address, which Linux would drop with the link.
 func setLink(t *testing.T, netdev, state string) {
 	run(t, "busybox sysctl -w net.ipv6.conf."+netdev+".keep_addr_on_down=1")
@@ -142,6 +152,8 @@ func TestPortEventsReachEveryStack(t *testing.T) {
 			}
 		}
 	}
+	nodes[1].closeOwned()
+	nodes[0].renew(testenv.Netdev())
 	pair(nodes[0], nodes[1])
 }
 
@@ -149,7 +161,10 @@ func TestOpenSaysThatEveryPortIsDown(t *testing.T) {
 	n := newNode(t)
 	for _, netdev := range []string{"roce0", "iw0", "spare0"} {
 		setLink(t, netdev, "down")
-		t.Cleanup(func() { setLink(t, netdev, "up") })
+		t.Cleanup(func() {
+			setLink(t, netdev, "up")
+			n.renew(netdev)
+		})
 	}
 	_, err := try(n, func() (verbs.Stack, error) { return ibv.Provider{}.Open(n.loop, n) })
 	if err == nil || errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "port is down") {

@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"bytes"
 	"syscall"
 	"unsafe"
 
@@ -45,7 +46,7 @@ func (s *stack) dispatch(raw *C.struct_rr_event) {
 		e.Status = -int(raw.error)
 	}
 	if raw.data_length > 0 {
-		e.PrivateData = C.GoBytes(unsafe.Pointer(&raw.data[0]), C.int(raw.data_length))
+		e.PrivateData = bytes.Clone(unsafe.Slice((*byte)(&raw.data[0]), raw.data_length))
 	}
 	if e.Kind == verbs.EventConnectRequest {
 		listener := s.ids[raw.listener]

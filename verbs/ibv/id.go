@@ -158,7 +158,8 @@ func (id *cmID) SetOptions(options verbs.IDOptions) error {
 }
 
 func setOption[T uint8 | int32](c *C.struct_rdma_cm_id, option C.int, value T) error {
-	result, errno := C.rdma_set_option(c, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value)))
+	at, size := unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value))
+	result, errno := C.rdma_set_option(c, C.RDMA_OPTION_ID, option, at, size)
 	return check(result, errno)
 }
 

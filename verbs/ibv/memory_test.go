@@ -151,3 +151,32 @@ func TestEverySendOnAFailingQPEndsExactlyOnce(t *testing.T) {
 		n.until("every taken request to end", func() bool { poll(); return ended >= taken })
 	}
 }
+
+func TestOneBatchCanBindAWindowTwice(t *testing.T) {
+	n := newNode(t)
+	client, server := pair(n, n)
+	window, err := try(n, server.pd.AllocWindow)
+	if onSIW() && errors.Is(err, errors.ErrUnsupported) {
+		return
+	}
+	mr, registerErr := n.register(server.pd, []byte("lent"), verbs.LocalWrite|verbs.BindWindows)
+	if err := errors.Join(err, registerErr); err != nil {
+		t.Fatal(err)
+	}
+	n.own(window.Close)
+	first, second := window.Key()^1, window.Key()^2
+	binding := &verbs.Binding{Window: window, Region: mr, Length: 4, Access: verbs.RemoteRead}
+	get(n, func() (int, error) {
+		return server.qp.PostSend([]verbs.SendRequest{
+			{Op: verbs.OpBind, Key: first, Bind: binding},
+			{Op: verbs.OpInvalidate, Key: first},
+			{Op: verbs.OpBind, Key: second, Bind: binding, Flags: verbs.Signalled},
+		})
+	})
+	server.completion()
+	sink := client.mem[:4]
+	client.send(verbs.SendRequest{Op: verbs.OpRead, Key: second, RemoteAddr: mr.Addr(), Segments: []verbs.Segment{{Bytes: sink, Key: client.key}}})
+	if client.completion(); string(sink) != "lent" {
+		t.Fatalf("read %q", sink)
+	}
+}

@@ -148,7 +148,7 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 	if posted.stuck != 0 {
 		// The ledger knows nothing of these, and drops any that siw flushes.
 		_ = q.Fail()
-		return 0, errQPFailed
+		return int(posted.taken), errQPFailed
 	}
 	if q.ledger != nil {
 		q.ledger.record(batch[:posted.taken])

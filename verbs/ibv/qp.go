@@ -65,7 +65,7 @@ func (id *cmID) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) 
 		q.ledger = q.sendCQ.newLedger(q.number)
 	}
 	if id.service == verbs.Datagram {
-		q.receiveCQ.datagramQPs = append(q.receiveCQ.datagramQPs, q.number)
+		q.receiveCQ.datagramNumbers = append(q.receiveCQ.datagramNumbers, q.number)
 	}
 	return q, nil
 }
@@ -91,7 +91,7 @@ func (id *cmID) planQP(domain verbs.PD, cfg verbs.QPConfig) (*qp, error) {
 
 func (q *qp) create(want verbs.QPSizes) error {
 	info := q.pd.device.info
-	init := C.struct_ibv_qp_init_attr{send_cq: q.sendCQ.c, recv_cq: q.receiveCQ.c, qp_type: q.id.c.qp_type}
+	init := &C.struct_ibv_qp_init_attr{send_cq: q.sendCQ.c, recv_cq: q.receiveCQ.c, qp_type: q.id.c.qp_type}
 	ask := C.struct_ibv_qp_cap{
 		max_send_wr:     C.uint32_t(clamp(want.SendDepth, 1, info.Limits.QueueDepth)),
 		max_send_sge:    C.uint32_t(clamp(want.SendSegments, 1, info.Limits.Segments)),
@@ -105,7 +105,7 @@ func (q *qp) create(want verbs.QPSizes) error {
 	}
 	for {
 		init.cap = ask
-		c, errno := C.ibv_create_qp(q.pd.c, &init)
+		c, errno := C.ibv_create_qp(q.pd.c, init)
 		if c != nil {
 			q.c, q.number = c, uint32(c.qp_num)
 			break
@@ -145,8 +145,8 @@ func shrink(ask *C.struct_ibv_qp_cap) bool {
 func (q *qp) release() {
 	q.countUses(-1)
 	q.ledger.close()
-	if i := slices.Index(q.receiveCQ.datagramQPs, q.number); i >= 0 && q.id.service == verbs.Datagram {
-		q.receiveCQ.datagramQPs = slices.Delete(q.receiveCQ.datagramQPs, i, i+1)
+	if i := slices.Index(q.receiveCQ.datagramNumbers, q.number); i >= 0 && q.id.service == verbs.Datagram {
+		q.receiveCQ.datagramNumbers = slices.Delete(q.receiveCQ.datagramNumbers, i, i+1)
 	}
 }
 

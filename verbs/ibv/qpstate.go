@@ -59,13 +59,10 @@ func (q *qp) Query() (verbs.QPStatus, error) {
 	if q.c == nil {
 		return verbs.QPStatus{}, errClosed
 	}
-	var (
-		attr C.struct_ibv_qp_attr
-		init C.struct_ibv_qp_init_attr
-	)
+	attr, init := new(C.struct_ibv_qp_attr), new(C.struct_ibv_qp_init_attr)
 	const mask = C.IBV_QP_STATE | C.IBV_QP_MAX_QP_RD_ATOMIC | C.IBV_QP_MAX_DEST_RD_ATOMIC |
 		C.IBV_QP_TIMEOUT | C.IBV_QP_RETRY_CNT | C.IBV_QP_RNR_RETRY | C.IBV_QP_MIN_RNR_TIMER
-	result, errno := C.ibv_query_qp(q.c, &attr, mask, &init)
+	result, errno := C.ibv_query_qp(q.c, attr, mask, init)
 	if err := check(result, errno); err != nil {
 		return verbs.QPStatus{}, failed("query the queue pair", err)
 	}

@@ -31,10 +31,10 @@ func (p *pd) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
 	if err := check(C.ibv_query_device(d.context, &limits), nil); err != nil {
 		return nil, failed("query "+d.info.Name, err)
 	}
-	var init C.struct_ibv_srq_init_attr
+	init := new(C.struct_ibv_srq_init_attr)
 	depth, segments := clamp(cfg.Depth, 1, d.info.Limits.SRQDepth), clamp(cfg.Segments, 1, int(limits.max_srq_sge))
 	init.attr.max_wr, init.attr.max_sge = C.uint32_t(depth), C.uint32_t(segments)
-	c, errno := C.ibv_create_srq(p.c, &init)
+	c, errno := C.ibv_create_srq(p.c, init)
 	if c == nil {
 		return nil, pinFailed("create a shared receive queue on "+d.info.Name, errno)
 	}

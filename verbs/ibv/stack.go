@@ -113,9 +113,9 @@ func (s *stack) createID(service verbs.Service) (*C.struct_rdma_cm_id, error) {
 	default:
 		return nil, fmt.Errorf("service %d: %w", service, errors.ErrUnsupported)
 	}
-	var c *C.struct_rdma_cm_id
-	result, errno := C.rdma_create_id(s.channel, &c, nil, space)
-	return c, failed("create a connection-manager id", check(result, errno))
+	c := new(*C.struct_rdma_cm_id)
+	result, errno := C.rdma_create_id(s.channel, c, nil, space)
+	return *c, failed("create a connection-manager id", check(result, errno))
 }
 
 func (s *stack) track(c *C.struct_rdma_cm_id, service verbs.Service) *cmID {

@@ -30,6 +30,7 @@ struct rr_posted {
 static inline int rr_errno(int result) { return result == -1 ? errno : abs(result); }
 
 static inline void rr_fill_send(struct ibv_send_wr *wr, const struct rr_send *s) {
+	wr->imm_data = htobe32(s->immediate);
 	switch (wr->opcode) {
 	case IBV_WR_ATOMIC_CMP_AND_SWP:
 	case IBV_WR_ATOMIC_FETCH_AND_ADD:
@@ -39,6 +40,7 @@ static inline void rr_fill_send(struct ibv_send_wr *wr, const struct rr_send *s)
 		wr->wr.atomic.rkey = s->key;
 		return;
 	case IBV_WR_BIND_MW:
+		wr->imm_data = 0;
 		wr->bind_mw.mw = (struct ibv_mw *)s->window;
 		wr->bind_mw.rkey = s->key;
 		wr->bind_mw.bind_info = (struct ibv_mw_bind_info){
@@ -49,7 +51,6 @@ static inline void rr_fill_send(struct ibv_send_wr *wr, const struct rr_send *s)
 		wr->invalidate_rkey = s->key;
 		return;
 	default:
-		wr->imm_data = htobe32(s->immediate);
 		if (s->address) {
 			wr->wr.ud.ah = (struct ibv_ah *)s->address;
 			wr->wr.ud.remote_qpn = s->remote_qp;
@@ -61,18 +62,9 @@ static inline void rr_fill_send(struct ibv_send_wr *wr, const struct rr_send *s)
 	}
 }
 
-static inline struct rr_posted rr_post_send(struct ibv_qp *qp, const struct rr_send *s, int n,
-                                            struct ibv_sge *sge, struct ibv_send_wr *wr) {
-	for (int i = 0; i < n; sge += s[i++].segments) {
-		wr[i].wr_id = s[i].id;
-		wr[i].next = i + 1 < n ? &wr[i + 1] : NULL;
-		wr[i].sg_list = sge;
-		wr[i].num_sge = s[i].segments;
-		wr[i].opcode = s[i].opcode;
-		wr[i].send_flags = s[i].flags;
-		rr_fill_send(&wr[i], &s[i]);
-	}
+static inline struct rr_posted rr_post_chain(struct ibv_qp *qp, struct ibv_send_wr *wr, int n) {
 	struct ibv_send_wr *bad = NULL;
+	wr[n - 1].next = NULL;
 	int result = ibv_post_send(qp, wr, &bad);
 	// siw's doorbell, when it succeeds, overwrites the news of a full queue.
 	if (bad && !result)
@@ -83,6 +75,42 @@ static inline struct rr_posted rr_post_send(struct ibv_qp *qp, const struct rr_s
 	if (!bad || error == ENOTCONN)
 		return (struct rr_posted){0, error, 1};
 	return (struct rr_posted){bad - wr, error, 0};
+}
+
+// rr_chain_length ends a chain before it binds a window for the second time.
+static inline int rr_chain_length(const struct rr_send *s, int n) {
+	for (int i = 1; i < n; i++)
+		for (int j = 0; s[i].window && j < i; j++)
+			if (s[j].window == s[i].window)
+				return i;
+	return n;
+}
+
+static inline struct rr_posted rr_post_send(struct ibv_qp *qp, const struct rr_send *s, int n,
+                                            struct ibv_sge *sge, struct ibv_send_wr *wr) {
+	uintptr_t binds = 0;
+	for (int i = 0; i < n; sge += s[i++].segments) {
+		wr[i].wr_id = s[i].id;
+		wr[i].next = &wr[i + 1];
+		wr[i].sg_list = sge;
+		wr[i].num_sge = s[i].segments;
+		wr[i].opcode = s[i].opcode;
+		wr[i].send_flags = s[i].flags;
+		rr_fill_send(&wr[i], &s[i]);
+		binds |= s[i].window;
+	}
+	if (!binds)
+		return rr_post_chain(qp, wr, n);
+	// A bind names its window by the key of the bind before, which drivers read
+	// from the window and leave to us to keep there.
+	for (int done = 0;;) {
+		struct rr_posted posted = rr_post_chain(qp, wr + done, rr_chain_length(s + done, n - done));
+		for (posted.taken += done; done < posted.taken; done++)
+			if (s[done].window)
+				((struct ibv_mw *)s[done].window)->rkey = s[done].key;
+		if (posted.error || done == n)
+			return posted;
+	}
 }
 
 static inline struct rr_posted rr_post_receive(struct ibv_qp *qp, struct ibv_srq *srq, const struct rr_receive *r,

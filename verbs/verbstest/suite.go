@@ -17,6 +17,9 @@ type Target struct {
 	// UncheckedReads admits one known defect, that of Linux's siw driver: the
 	// device serves a Read from a region that lacks verbs.RemoteRead.
 	UncheckedReads bool
+	// UncheckedWindowBounds admits a defect of Linux's Soft-RoCE driver: a
+	// window's key reaches all of its region, not only the range that was bound.
+	UncheckedWindowBounds bool
 }
 
 // Run checks the target against the contract of package verbs, one subtest for

@@ -15,9 +15,10 @@ import (
 
 // Target mirrors the public type.
 type Target struct {
-	Provider       verbs.Provider
-	Addr           netip.Addr
-	UncheckedReads bool
+	Provider              verbs.Provider
+	Addr                  netip.Addr
+	UncheckedReads        bool
+	UncheckedWindowBounds bool
 }
 
 // Case checks one promise of the contract.

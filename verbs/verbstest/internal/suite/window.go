@@ -6,8 +6,10 @@ import (
 
 var windowCases = []Case{
 	{"LendsItsRange", withWindow(windowLendsItsRange)},
-	{"RefusesBeforeItsStart", withWindow(func(l *loan) { l.refuses(l.borrower, l.write(-1)) })},
-	{"RefusesPastItsEnd", withWindow(func(l *loan) { l.refuses(l.borrower, l.write(loanLength-slot+1)) })},
+	{"RefusesBeforeItsStart", withWindow(func(l *loan) { l.refuses(l.borrower, l.write(-1-l.slack(loanOffset))) })},
+	{"RefusesPastItsEnd", withWindow(func(l *loan) {
+		l.refuses(l.borrower, l.write(loanLength-slot+1+l.slack(loanRegion-loanOffset-loanLength)))
+	})},
 	{"RefusesAMissingRight", withWindow(windowRefusesAMissingRight)},
 	{"RefusesAnotherQP", withWindow(func(l *loan) { stranger, _ := l.pair(); l.refuses(stranger, l.write(0)) })},
 	{"RefusesAfterInvalidation", withWindow(func(l *loan) { l.invalidate(); l.refuses(l.borrower, l.write(0)) })},
@@ -66,6 +68,15 @@ func (l *loan) access(op verbs.Opcode, offset, length int) verbs.SendRequest {
 }
 
 func (l *loan) write(offset int) verbs.SendRequest { return l.access(verbs.OpWrite, offset, slot) }
+
+// slack is how far past the window the target lets a request go, given the
+// distance to the region's edge.
+func (l *loan) slack(toEdge int) int {
+	if l.UncheckedWindowBounds {
+		return toEdge
+	}
+	return 0
+}
 
 func (l *loan) readsBack() {
 	l.Helper()
