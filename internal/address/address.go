@@ -65,7 +65,11 @@ func ParseRemote(text string) (Target, error) {
 		return t, fmt.Errorf("%w %q: port 0 cannot be reached; use the port that the listener reports", ErrMalformed, text)
 	}
 	if t.Host == "" || t.IP.IsUnspecified() {
-		t.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		if t.IP.Is6() {
+			t.IP = netip.IPv6Loopback()
+		} else {
+			t.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		}
 		t.Host = t.IP.String()
 	}
 	return t, nil
