@@ -133,6 +133,7 @@ func (p *managed) lend(o *op) (posted bool, err error) {
 	l := p.link
 	parts, prefix := o.Local, o.Header
 	if len(parts) == 0 {
+		o.copied.Scrub()
 		parts, prefix = []Slice{{o.copied.Region(), 0, o.size}}, nil
 	}
 	for _, part := range parts {

@@ -10,7 +10,7 @@ const DatagramHeaderSize = 40
 // Peer is the way to a datagram endpoint or a multicast group. Values are
 // comparable.
 type Peer struct {
-	// IP is the peer's address, or on InfiniBand its GID.
+	// IP is the peer's address, or on InfiniBand its GID or fe80::LID.
 	IP netip.Addr
 	// QP tells apart the endpoints at one address.
 	QP uint32

@@ -22,7 +22,8 @@ type PD interface {
 // Access is a set of rights on memory. Local reading is always allowed.
 type Access uint8
 
-// The rights. RemoteWrite and RemoteAtomic on a region need LocalWrite.
+// The rights. RemoteWrite and RemoteAtomic on a region need LocalWrite, and
+// RemoteAtomic and BindWindows the matching capability.
 const (
 	LocalWrite Access = 1 << iota
 	RemoteRead

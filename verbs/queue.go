@@ -44,7 +44,8 @@ type CQ interface {
 // ReceiveQueue takes buffers for incoming messages.
 type ReceiveQueue interface {
 	// PostReceive queues the requests in order, and returns how many it took.
-	// With fewer than all it says why; a full queue wraps ErrQueueFull.
+	// With fewer than all it says why; a full queue wraps ErrQueueFull. A
+	// failed QP may refuse them.
 	PostReceive([]ReceiveRequest) (int, error)
 }
 
@@ -114,7 +115,7 @@ type QP interface {
 	// fewer than all it says why; a full queue wraps ErrQueueFull. Requests
 	// complete in order, and one keeps its slot until its own or a later
 	// completion has been polled. Reads beyond the negotiated depth wait their
-	// turn. On a failed QP a request is either refused or flushed.
+	// turn, unless that is 0. On a failed QP a request is refused or flushed.
 	PostSend([]SendRequest) (int, error)
 	// Query reads the QP's state from the device.
 	Query() (QPStatus, error)

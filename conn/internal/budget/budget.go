@@ -21,9 +21,6 @@ type Budget[C Claimant] struct {
 // New returns a budget of limit bytes.
 func New[C Claimant](limit int) Budget[C] { return Budget[C]{free: limit} }
 
-// Free returns the bytes that are not reserved.
-func (b *Budget[C]) Free() int { return b.free }
-
 // Reserve takes n bytes if they are free and it is c's turn. Otherwise c keeps
 // its place in line until it succeeds or calls Withdraw.
 func (b *Budget[C]) Reserve(c C, n int) bool {

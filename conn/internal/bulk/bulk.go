@@ -25,6 +25,8 @@ type Buffer struct {
 	Bytes  []byte
 	region *device.Region
 	class  int
+	// dirty is the most that any owner has had since the last Scrub.
+	dirty int
 }
 
 // Region returns the whole buffer as something that a device can use. It is
@@ -34,6 +36,13 @@ func (b *Buffer) Region() *device.Region {
 		b.region = device.NewRegion(b.Bytes[:cap(b.Bytes)], verbs.LocalWrite)
 	}
 	return b.region
+}
+
+// Scrub erases what earlier owners left past the end of Bytes. Soft-RoCE lets a
+// window's key reach its whole region.
+func (b *Buffer) Scrub() {
+	clear(b.Bytes[len(b.Bytes):b.dirty])
+	b.dirty = len(b.Bytes)
 }
 
 func (b *Buffer) discard() {
@@ -76,14 +85,14 @@ func (c *Cache) Get(n int) *Buffer {
 	last := len(cl.idle) - 1
 	if last < 0 {
 		c.mu.Unlock()
-		return &Buffer{Bytes: make([]byte, n, size), class: index}
+		return &Buffer{Bytes: make([]byte, n, size), class: index, dirty: n}
 	}
 	b := cl.idle[last]
 	cl.idle[last] = nil
 	cl.idle, cl.unused = cl.idle[:last], min(cl.unused, last)
 	c.cached -= size
 	c.mu.Unlock()
-	b.Bytes = b.Bytes[:n]
+	b.Bytes, b.dirty = b.Bytes[:n], max(b.dirty, n)
 	return b
 }
 

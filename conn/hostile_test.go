@@ -1,0 +1,192 @@
+//go:build linux
+
+package conn_test
+
+import (
+	"bytes"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// rogue is a raw connection that has shaken hands as a managed one, and then
+// sends whatever frames a test makes up.
+type rogue struct {
+	*conn.Conn
+	*bed.Recorder
+	spent uint32
+}
+
+const rogueCredits = 8
+
+func newRogue(t testing.TB, victim *bed.Pair) *rogue {
+	hello := wire.Terms{Version: wire.Version, Reads: true, FrameSize: 4096, MaxMessage: 1 << 30, Credits: rogueCredits}
+	cfg := conn.Config{Raw: &conn.RawConfig{}, PrivateData: hello.Hello()}
+	r := &rogue{Recorder: bed.Record(&cfg)}
+	r.Conn = bed.Dial(t, victim.Client.Reactor(), victim.Listener, cfg)
+	_, err := wire.ParseWelcome(r.Info().PeerData)
+	bed.Must(t, err)
+	return r
+}
+
+func frame(h wire.Header, body []byte) []byte {
+	b := make([]byte, wire.HeaderSize)
+	h.Put(b)
+	return append(b, body...)
+}
+
+// send sends a frame whose header is honest.
+func (r *rogue) send(kind wire.Kind, body []byte) {
+	if kind.IsData() {
+		r.spent++
+	}
+	_ = r.Send(frame(wire.Header{Kind: kind, Limit: rogueCredits, Spent: r.spent}, body))
+}
+
+func stillEchoes(t *testing.T, p *bed.Pair) {
+	t.Helper()
+	message := bed.Payload(1, 20_000)
+	bed.Must(t, p.Client.Send(message))
+	p.Client.Expect(t, message)
+}
+
+func TestPeerThatBreaksTheProtocolIsDroppedAlone(t *testing.T) {
+	testenv.CheckLeaks(t)
+	p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo, MaxMessageSize: 1 << 20, OnPeerClose: func(*conn.Conn) {}})
+	bare := func(h wire.Header) func(*rogue) { return func(r *rogue) { _ = r.Send(frame(h, nil)) } }
+	for name, misbehave := range map[string]func(*rogue){
+		"short frame":                func(r *rogue) { _ = r.Send([]byte{1, 2, 3}) },
+		"unknown kind":               bare(wire.Header{Kind: 99}),
+		"spends what it lacks":       bare(wire.Header{Kind: wire.Packed, Limit: rogueCredits, Spent: 5000}),
+		"spends nothing on data":     bare(wire.Header{Kind: wire.Packed, Limit: rogueCredits}),
+		"takes its grant back":       bare(wire.Header{Kind: wire.Update, Limit: rogueCredits - 1}),
+		"replies to nothing":         bare(wire.Header{Kind: wire.Reply, Limit: rogueCredits}),
+		"acknowledges no close":      bare(wire.Header{Kind: wire.Update, Limit: rogueCredits, Flags: wire.FinAck}),
+		"fetched what was not lent":  bare(wire.Header{Kind: wire.Update, Limit: rogueCredits, LendsDone: 1}),
+		"record past its frame":      func(r *rogue) { r.send(wire.Packed, wire.AppendRecordLength(nil, 9)) },
+		"message past the limit":     func(r *rogue) { r.send(wire.First, wire.AppendSize(nil, 1<<20+1)) },
+		"fragment without a start":   func(r *rogue) { r.send(wire.More, []byte("x")) },
+		"lends pieces that are none": func(r *rogue) { r.send(wire.Lend, wire.AppendLend(nil, nil, make([]wire.Piece, 2))) },
+		"fragment past its message": func(r *rogue) {
+			r.send(wire.First, wire.AppendSize(nil, 4))
+			r.send(wire.More, []byte("12345"))
+		},
+		"message inside a message": func(r *rogue) {
+			r.send(wire.First, wire.AppendSize(nil, 4))
+			r.send(wire.Packed, nil)
+		},
+		"data after its close": func(r *rogue) {
+			r.send(wire.Fin, nil)
+			r.send(wire.Packed, nil)
+		},
+	} {
+		misbehave(newRogue(t, p))
+		if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrProtocol) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+	stillEchoes(t, p)
+	p.Client.Abort()
+	bed.Idle(t, p.Server.Reactor())
+}
+
+func TestPeerThatIgnoresCreditsIsDroppedAlone(t *testing.T) {
+	// On a device's SRQ the offender can take others' receives before it is
+	// dropped, which is what private queues are for.
+	for _, private := range []bool{true, testenv.InGuest()} {
+		p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo, PrivateQueue: private})
+		r := newRogue(t, p)
+		bed.Receive(t, p.Server.Opened).Pause()
+		for range 300 {
+			r.send(wire.Packed, wire.AppendRecord(nil, make([]byte, 1000)))
+		}
+		stillEchoes(t, p)
+		if err := bed.Receive(t, p.Server.Closed); err == nil {
+			t.Error("the offender ended cleanly")
+		}
+		stillEchoes(t, p)
+		p.Finish(t)
+	}
+}
+
+func TestUnfinishedMessageGivesUpItsMemoryAtTheDeadline(t *testing.T) {
+	const size = 64 << 10
+	server := bed.Reactor(t, reactor.Config{MaxReassembly: size})
+	stall := time.Duration(bed.Scale(500, 3000)) * time.Millisecond
+	p := bed.ConnectOn(t, bed.Reactor(t, reactor.Config{}), server, conn.Config{}, conn.Config{OnMessage: bed.Echo, StallTimeout: stall})
+	newRogue(t, p).send(wire.First, wire.AppendSize(nil, size))
+	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrStalled) {
+		t.Errorf("got %v", err)
+	}
+	stillEchoes(t, p)
+}
+
+func TestLentMessageWithAFalseKeyEndsOnlyItsConnection(t *testing.T) {
+	p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
+	newRogue(t, p).send(wire.Lend, wire.AppendLend(nil, nil, []wire.Piece{{Addr: 4096, Key: 0x123400, Length: 50_000}}))
+	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, verbs.ErrAccess) && !errors.Is(err, conn.ErrProtocol) {
+		t.Errorf("got %v", err)
+	}
+	stillEchoes(t, p)
+}
+
+func TestSilentPeerIsDroppedAndASlowOneIsNot(t *testing.T) {
+	timeout := time.Duration(bed.Scale(1500, 6000)) * time.Millisecond
+	p := bed.Connect(t, conn.Config{HeartbeatTimeout: -1}, conn.Config{HeartbeatTimeout: timeout, MaxBacklog: 1 << 20})
+	p.Client.Pause()
+	for p.Server.Send(make([]byte, 4000)) == nil {
+		continue
+	}
+	// The slow peer has been connected for longer than each silent one.
+	for range 2 {
+		newRogue(t, p)
+		if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrPeerSilent) {
+			t.Fatalf("got %v", err)
+		}
+	}
+	p.Client.Resume()
+	p.Finish(t)
+}
+
+// FuzzFrames sends a live connection frames cut from the input. Whatever they are,
+// it must end without a panic and return every buffer.
+func FuzzFrames(f *testing.F) {
+	header := func(kind wire.Kind, spent uint32) wire.Header {
+		return wire.Header{Kind: kind, Limit: rogueCredits, Spent: spent}
+	}
+	separator := []byte{0xFE, 0xED}
+	for _, frames := range [][][]byte{
+		{frame(header(wire.Packed, 1), wire.AppendRecord(wire.AppendRecord(nil, []byte("one")), nil)), frame(header(wire.Fin, 2), nil)},
+		{frame(header(wire.First, 1), append(wire.AppendSize(nil, 5), "ab"...)), frame(header(wire.More, 2), []byte("cde"))},
+		{frame(header(wire.Lend, 1), wire.AppendLend(nil, []byte("p"), []wire.Piece{{Addr: 1, Key: 2, Length: 3}}))},
+		{frame(header(wire.Update, 7), nil), frame(wire.Header{Kind: wire.Packed, Flags: wire.Starved, Limit: 9, Spent: 8}, nil)},
+	} {
+		f.Add(bytes.Join(frames, separator))
+	}
+	p := bed.Connect(f, conn.Config{}, conn.Config{MaxMessageSize: 1 << 16, OnMessage: func(c *conn.Conn, m conn.Message) {
+		defer m.Retain().Release()
+		bed.Echo(c, m)
+	}})
+	f.Fuzz(func(t *testing.T, input []byte) {
+		r := newRogue(t, p)
+		bed.Receive(t, p.Server.Opened)
+		for _, frame := range bytes.SplitN(input, separator, 32) {
+			_ = r.Send(frame)
+		}
+		_ = r.Close()
+		if err := bed.Receive(t, p.Server.Closed); errors.Is(err, conn.ErrPanic) {
+			t.Fatal(err)
+		}
+		bed.Receive(t, r.Done())
+		if u := bed.Usage(t, p.Server.Reactor()); u.QPs != 1 || u.Promised > u.Posted || u.Pool.InUse > 300 {
+			t.Fatalf("the server is left with %+v", u)
+		}
+	})
+}

@@ -1,0 +1,146 @@
+package wire
+
+import (
+	"bytes"
+	"encoding/hex"
+	"errors"
+	"os"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+)
+
+var (
+	span = trace.NewSpanContext(trace.SpanContextConfig{
+		TraceID: trace.TraceID{0: 0xAA, 15: 0xAB}, SpanID: trace.SpanID{0: 0xCC, 7: 0xCD}, TraceFlags: trace.FlagsSampled, Remote: true,
+	})
+	hello   = Terms{Version: 1, Reads: true, FrameSize: 4096, MaxMessage: 64 << 20, Credits: 8, Heartbeat: 15 * time.Second, Trace: span, Data: []byte("hi")}
+	welcome = Terms{Version: 1, FrameSize: 65536, MaxMessage: 5000, Credits: 1, Data: []byte("ok")}
+	refusal = Refusal{Cause: ByApplication, Final: true, Reason: "no"}
+)
+
+func frame(h Header, body []byte) []byte {
+	b := make([]byte, HeaderSize)
+	h.Put(b)
+	return append(b, body...)
+}
+
+// golden is version 1 as released. Changing any of it breaks released peers.
+var golden = []struct {
+	name    string
+	encoded []byte
+	hex     string
+}{
+	{"hello", hello.Hello(), "5278 01 01 03 02 0fff 04000000 0008 0096 aa0000000000000000000000000000ab cc000000000000cd 6869"},
+	{"welcome", welcome.Welcome(), "5278 01 02 00 02 ffff 00001388 0001 0000 6f6b"},
+	{"refusal", refusal.Encode(), "5278 01 03 01 02 00 6e6f"},
+	{"Packed", frame(Header{Kind: Packed, Flags: Starved, Limit: 8, Spent: 1}, AppendRecord(AppendRecord(nil, []byte("abc")), nil)),
+		"01 01 00 00 00000008 00000001 0003 616263 0000"},
+	{"First", frame(Header{Kind: First, Limit: 8, Spent: 2}, append(AppendSize(nil, 5), "ab"...)), "02 00 00 00 00000008 00000002 00000005 6162"},
+	{"More", frame(Header{Kind: More, Limit: 8, Spent: 3}, []byte("cde")), "03 00 00 00 00000008 00000003 636465"},
+	{"Lend", frame(Header{Kind: Lend, Limit: 8, Spent: 4}, AppendLend(nil, []byte("p"), []Piece{{Addr: 0x1000, Key: 0xAB01, Length: 0x8000}})),
+		"04 00 00 00 00000008 00000004 00008001 01 0000000000001000 0000ab01 00008000 70"},
+	{"Fin", frame(Header{Kind: Fin, Limit: 8, Spent: 5}, nil), "05 00 00 00 00000008 00000005"},
+	{"Update", frame(Header{Kind: Update, Flags: Blocked, LendsDone: 1, Limit: 13}, nil), "06 02 00 01 0000000d 00000000"},
+	{"Reply", frame(Header{Kind: Reply, Flags: FinAck, UpdatesSeen: 1, Limit: 8, Spent: 5}, nil), "07 04 01 00 00000008 00000005"},
+}
+
+func TestGoldenBytesAreWhatTheManualShows(t *testing.T) {
+	manual, err := os.ReadFile("../../../docs/protocol.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, g := range golden {
+		if got := hex.EncodeToString(g.encoded); got != strings.ReplaceAll(g.hex, " ", "") {
+			t.Errorf("%s:\n got %s\nwant %s", g.name, got, g.hex)
+		}
+		if !bytes.Contains(manual, []byte(g.hex)) {
+			t.Errorf("docs/protocol.md lacks the bytes of %s", g.name)
+		}
+	}
+}
+
+func TestHandshakeSurvivesPaddingAndFitsInfiniBand(t *testing.T) {
+	pad := func(b []byte, to int) []byte { return append(b, make([]byte, to-len(b))...) }
+	fullHello, fullWelcome := hello, welcome
+	fullHello.Data, fullWelcome.Data = bytes.Repeat([]byte{1}, MaxHelloData), bytes.Repeat([]byte{2}, MaxWelcomeData)
+	for _, want := range []Terms{hello, fullHello} {
+		if got, err := ParseHello(pad(want.Hello(), 56)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("got %+v, %v", got, err)
+		}
+	}
+	for _, want := range []Terms{welcome, fullWelcome} {
+		if got, err := ParseWelcome(pad(want.Welcome(), 196)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("got %+v, %v", got, err)
+		}
+	}
+	for _, want := range []Refusal{refusal, {Cause: Full, Reason: strings.Repeat("x", MaxReason)}} {
+		if got, err := ParseRefusal(pad(want.Encode(), 148)); err != nil || got != want {
+			t.Errorf("got %+v, %v", got, err)
+		}
+	}
+}
+
+func TestVersionsAreNegotiatedDownwards(t *testing.T) {
+	newer := hello
+	newer.Version = Version + 1
+	if _, err := ParseHello(newer.Hello()); err != nil {
+		t.Errorf("a newer dialler is refused: %v", err)
+	}
+	if _, err := ParseWelcome(newer.Welcome()); err == nil {
+		t.Error("a version that was not offered is accepted")
+	}
+}
+
+func TestOtherProtocolsAreForeign(t *testing.T) {
+	for _, data := range [][]byte{nil, make([]byte, 56), welcome.Welcome(), hello.Hello()[:39]} {
+		if _, err := ParseHello(data); !errors.Is(err, ErrForeign) {
+			t.Errorf("%x: got %v", data, err)
+		}
+	}
+}
+
+func FuzzDecoders(f *testing.F) {
+	for _, g := range golden {
+		f.Add(g.encoded)
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if terms, err := ParseHello(b); err == nil {
+			if again, _ := ParseHello(terms.Hello()); !reflect.DeepEqual(again, terms) {
+				t.Errorf("%+v became %+v", terms, again)
+			}
+		}
+		if terms, err := ParseWelcome(b); err == nil && (terms.FrameSize < MinFrameSize || terms.Credits == 0) {
+			t.Errorf("accepted %+v", terms)
+		}
+		if r, err := ParseRefusal(b); err == nil && len(r.Reason) > MaxReason {
+			t.Errorf("accepted %+v", r)
+		}
+		h, body, err := ParseFrame(b)
+		if err != nil {
+			return
+		}
+		if !bytes.Equal(frame(h, body), b) {
+			t.Errorf("the header changed: %+v", h)
+		}
+		var rebuilt []byte
+		for message, rest, ok := NextRecord(body); ok; message, rest, ok = NextRecord(rest) {
+			rebuilt = AppendRecord(rebuilt, message)
+		}
+		if !bytes.HasPrefix(body, rebuilt) {
+			t.Errorf("the records of %x are %x", body, rebuilt)
+		}
+		if large, err := ParseLarge(Lend, body, 1<<20); err == nil {
+			pieces := make([]Piece, large.Pieces())
+			for i := range pieces {
+				pieces[i] = large.Piece(i)
+			}
+			if large.Size > 1<<20 || len(body) != LendSize(len(large.Prefix), len(pieces)) || !bytes.Equal(AppendLend(nil, large.Prefix, pieces), body) {
+				t.Errorf("accepted %+v", large)
+			}
+		}
+	})
+}

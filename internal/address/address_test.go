@@ -1,0 +1,44 @@
+package address
+
+import (
+	"errors"
+	"strings"
+	"testing"
+)
+
+func TestTypedFormsGiveTheCleanOne(t *testing.T) {
+	for typed, want := range map[string]string{
+		" Node-7.Example.COM:7471\r\n": "node-7.example.com:7471",
+		"[2001:DB8:0::1]:80":           "[2001:db8::1]:80",
+		"[fe80::1%Eth0]:80":            "[fe80::1%Eth0]:80",
+		"[::ffff:127.0.0.1]:080":       "127.0.0.1:80",
+		"[127.0.0.1]:1":                "127.0.0.1:1",
+		":9":                           "127.0.0.1:9",
+	} {
+		if got, err := ParseRemote(typed); err != nil || got.String() != want {
+			t.Errorf("%q: got %v, %v; want %s", typed, got, err, want)
+		}
+	}
+}
+
+func TestMalformedAddressesSayWhy(t *testing.T) {
+	for typed, why := range map[string]string{
+		"":                "missing port",
+		"host":            "missing port",
+		"::1:80":          "too many colons",
+		"[::1:80":         "missing ']'",
+		"host:65536":      "port is not a number",
+		"host:":           "port is not a number",
+		"host:0":          "port 0",
+		"rdma://host:1":   "URL",
+		"256.1.1.1:1":     "not a valid IP",
+		"127.0.0.01:1":    "not a valid IP",
+		"[::g]:1":         "not a valid IP",
+		"two words:1":     "character",
+		"host/path.com:1": "character",
+	} {
+		if _, err := ParseRemote(typed); !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), why) {
+			t.Errorf("%q: got %v, want %q", typed, err, why)
+		}
+	}
+}
