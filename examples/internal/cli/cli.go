@@ -1,0 +1,75 @@
+// Package cli is what the example programs share: their common flags, signals,
+// exit status, reactor and telemetry.
+//
+//	func main() {
+//		cli.Main("demo", func(ctx context.Context, args []string) error {
+//			flags := flag.NewFlagSet("demo", flag.ContinueOnError)
+//			options := cli.AddFlags(flags)
+//			if err := cli.Parse(flags, args); err != nil {
+//				return err
+//			}
+//			return options.Run(ctx, func(r *reactor.Reactor) error { ... })
+//		})
+//	}
+package cli
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+)
+
+// program starts every message, and is the default service name in telemetry.
+var program = "example"
+
+// Main calls run with the command line, and exits with 0, with 2 after an error
+// of Usagef, or with 1 after any other. The first SIGINT or SIGTERM ends run's
+// context, and a second ends the process.
+func Main(name string, run func(ctx context.Context, args []string) error) {
+	program = name
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	err := run(ctx, os.Args[1:])
+	if err == nil || errors.Is(err, flag.ErrHelp) {
+		return
+	}
+	Warnf("%v", err)
+	if errors.As(err, new(usageError)) {
+		Warnf("-h lists the flags")
+		os.Exit(2)
+	}
+	os.Exit(1)
+}
+
+// Warnf prints a line on standard error, after the program's name.
+func Warnf(format string, args ...any) {
+	fmt.Fprintf(os.Stderr, "%s: %s\n", program, fmt.Sprintf(format, args...))
+}
+
+type usageError struct{ error }
+
+// Usagef reports a mistake on the command line.
+func Usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// Parse parses flags, which must be made with flag.ContinueOnError, and refuses
+// anything that follows them. For -h it prints the usage and returns flag.ErrHelp.
+func Parse(flags *flag.FlagSet, args []string) error {
+	flags.SetOutput(io.Discard)
+	err := flags.Parse(args)
+	flags.SetOutput(os.Stdout)
+	switch {
+	case errors.Is(err, flag.ErrHelp):
+		flags.Usage()
+		return err
+	case err != nil:
+		return Usagef("%w", err)
+	case flags.NArg() > 0:
+		return Usagef("unexpected argument %q", flags.Arg(0))
+	}
+	return nil
+}

@@ -1,0 +1,71 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"os"
+	"time"
+
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// shutdownLimit bounds the wait for the reactor to release everything.
+const shutdownLimit = 10 * time.Second
+
+// Options say how to make a reactor and where its telemetry goes.
+type Options struct {
+	// Reactor has its Provider and Spin set by the flags. Inside Run, a further
+	// reactor made from it shares the telemetry.
+	Reactor reactor.Config
+	// TraceFile receives every sampled span as JSON. Empty means no file.
+	TraceFile string
+	// Tracing is added to the options of the SDK's tracer provider.
+	Tracing []sdktrace.TracerProviderOption
+}
+
+// AddFlags defines -provider, -spin and -trace.
+func AddFlags(flags *flag.FlagSet) *Options {
+	o := new(Options)
+	o.Reactor.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	flags.Func("provider", "RDMA provider: `auto|ibv|iwarp` (default auto)", func(name string) (err error) {
+		o.Reactor.Provider, err = reactor.ProviderNamed(name)
+		return err
+	})
+	flags.Func("spin", "busy-poll for this `DURATION` after each activity (default 0)", func(text string) (err error) {
+		if o.Reactor.Spin, err = time.ParseDuration(text); err != nil || o.Reactor.Spin < 0 {
+			return errors.New("want a duration of 0 or more, such as 50us")
+		}
+		return nil
+	})
+	flags.StringVar(&o.TraceFile, "trace", "", "write spans to this `FILE` as JSON")
+	return o
+}
+
+// Run sets up otel's global providers and a reactor, and calls work. Then it
+// shuts the reactor down and flushes the telemetry, in that order so that the
+// last spans are kept, and each within a limit.
+func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (err error) {
+	flush, err := o.startTelemetry(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, flush()) }()
+
+	r, err := reactor.New(o.Reactor)
+	if err != nil {
+		return err
+	}
+	err = work(r)
+
+	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
+	defer cancel()
+	if stuck := r.Shutdown(limit); stuck != nil {
+		err = errors.Join(err, fmt.Errorf("shutting down the reactor: %w", stuck))
+	}
+	return err
+}
