@@ -120,6 +120,7 @@ func (r *rig) play(crc bool, chunks [][]byte) outcome {
 	}
 	r.host.settle()
 	q.abort(errFailed)
+	r.host.settle()
 	completions := make([]verbs.Completion, 8)
 	completions = completions[:must(cq.Poll(completions))]
 	id.Close(func() {})

@@ -45,10 +45,8 @@ func (n *node) CMEvent(e verbs.Event) {
 
 func (*node) DeviceEvent(verbs.DeviceEvent) {}
 
-func newNode(t testing.TB, p iwarp.Provider) *node { return newNodeOn(t, p, loop.Config{}) }
-
-func newNodeOn(t testing.TB, p iwarp.Provider, cfg loop.Config) *node {
-	l, err := loop.New(cfg)
+func newNode(t testing.TB, p iwarp.Provider) *node {
+	l, err := loop.New(loop.Config{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -4,8 +4,8 @@ package iwarp_test
 
 import (
 	"slices"
+	"syscall"
 	"testing"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -125,16 +125,24 @@ func TestMessagesAllocateNothing(t *testing.T) {
 	})
 }
 
+// cpuTime covers both ends, and means something on a busy machine too.
+func cpuTime() int64 {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	return usage.Utime.Nano() + usage.Stime.Nano()
+}
+
 func BenchmarkLoopback(b *testing.B) {
 	for _, w := range workloads {
 		b.Run(w.name, func(b *testing.B) {
-			spin := loop.Config{Spin: time.Millisecond}
-			client, server := connect(newNodeOn(b, w.options, spin), newNodeOn(b, w.options, spin))
+			client, server := pair(b, w.options)
 			run := traffic(client, server, w.request, w.size, w.depth)
 			b.SetBytes(int64(w.size))
 			b.ReportAllocs()
 			b.ResetTimer()
+			before := cpuTime()
 			run(b.N)
+			b.ReportMetric(float64(cpuTime()-before)/float64(b.N), "cpu-ns/op")
 		})
 	}
 }
