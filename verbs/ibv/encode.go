@@ -48,6 +48,11 @@ func (q *qp) encode(to *C.struct_rr_send, segments []C.struct_ibv_sge, r *verbs.
 		id: C.uint64_t(r.ID), opcode: operations[r.Op].code, flags: sendFlags[r.Flags&15], segments: C.uint32_t(count),
 		key: C.uint32_t(r.Key), remote_addr: C.uint64_t(r.RemoteAddr), immediate: C.uint32_t(r.Immediate),
 	}
+	if q.ledger != nil && r.Flags&verbs.Inline == 0 {
+		// For a silent request siw lends our pages to TCP, which reads them after a
+		// later completion has told us that they are free. The ledger hides this one.
+		to.flags |= C.IBV_SEND_SIGNALED
+	}
 	switch r.Op {
 	case verbs.OpRead, verbs.OpFetchAdd, verbs.OpCompareSwap:
 		return q.encodeFetch(to, r, bytes)
@@ -62,9 +67,6 @@ func (q *qp) encode(to *C.struct_rr_send, segments []C.struct_ibv_sge, r *verbs.
 }
 
 func (q *qp) encodeFetch(to *C.struct_rr_send, r *verbs.SendRequest, bytes int) error {
-	if q.ledger != nil {
-		to.flags |= C.IBV_SEND_SIGNALED
-	}
 	switch limit := q.pd.device.info.Limits.ReadSegments; {
 	case r.Flags&verbs.Fence != 0 && q.pd.device.siw:
 		return q.pd.device.lacks("fence on a Read")
