@@ -3,8 +3,11 @@
 package integration
 
 import (
+	"math"
 	"runtime"
 	"runtime/debug"
+	"slices"
+	"strings"
 	"testing"
 
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
@@ -42,6 +45,50 @@ func echoLoop(t *testing.T, cfg reactor.Config, size, inFlight int) func(n int) 
 	}
 }
 
+// profiled sums the allocations in the memory profile, apart from those of the
+// loop's timers, which follow the clock and not the messages.
+func profiled() (total int64) {
+	runtime.GC()
+	runtime.GC()
+	n, _ := runtime.MemProfile(nil, true)
+	records := make([]runtime.MemProfileRecord, n+1)
+	n, _ = runtime.MemProfile(records, true)
+	for _, record := range records[:n] {
+		timed := slices.ContainsFunc(record.Stack(), func(pc uintptr) bool {
+			return strings.HasSuffix(runtime.FuncForPC(pc-1).Name(), ".fireTimers")
+		})
+		if !timed {
+			total += record.AllocObjects
+		}
+	}
+	return total
+}
+
+// allocationsOf counts those of the second of two runs. The collector is off
+// meanwhile, since it would empty the pools that a steady state keeps full.
+func allocationsOf(run func()) int64 {
+	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	runtime.MemProfileRate = 0
+	before := profiled()
+	run()
+	runtime.MemProfileRate = 1
+	run()
+	runtime.MemProfileRate = 0
+	return profiled() - before
+}
+
+func TestAllocationsAreSeen(t *testing.T) {
+	kept := make([][]byte, 100)
+	if n := allocationsOf(func() {
+		for i := range kept {
+			kept[i] = make([]byte, 64+i)
+		}
+	}); n < 100 {
+		t.Errorf("counted %d of 100 allocations", n)
+	}
+}
+
 func TestSteadyStateAllocatesNothingPerMessage(t *testing.T) {
 	telemetry := reactor.Config{
 		TracerProvider: sdktrace.NewTracerProvider(),
@@ -58,19 +105,12 @@ func TestSteadyStateAllocatesNothingPerMessage(t *testing.T) {
 		"large":          {size: 32 << 10, inFlight: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
-			// A collection would empty the pools that a steady state keeps full.
-			defer debug.SetGCPercent(debug.SetGCPercent(-1))
-			n := bed.Scale(2000, 400)
+			n := bed.Scale(2000, 150)
 			run := echoLoop(t, tc.cfg, tc.size, tc.inFlight)
-			run(n / 2)
 			// Queues grow to their peaks at times that vary, so the least counts.
-			fewest := uint64(1 << 60)
+			fewest := int64(math.MaxInt64)
 			for range 3 {
-				var before, after runtime.MemStats
-				runtime.ReadMemStats(&before)
-				run(n)
-				runtime.ReadMemStats(&after)
-				if fewest = min(fewest, after.Mallocs-before.Mallocs); fewest <= uint64(n/10) {
+				if fewest = min(fewest, allocationsOf(func() { run(n) })); fewest <= int64(n/10) {
 					return
 				}
 			}
