@@ -1,0 +1,91 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"golang.org/x/term"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/examples/internal/waterfall"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/ibv"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
+)
+
+const (
+	demoAddr    = "127.0.0.1:0"
+	demoTimeout = 10 * time.Second
+)
+
+var demoPlan = plan{messages: 1000, size: 64, conns: 1, inflight: 1}
+
+// runDemo runs a server and a client on one reactor, and draws their trace.
+func runDemo(ctx context.Context, args []string) error {
+	flags, options := newFlags("echo")
+	if err := cli.Parse(flags, args); err != nil {
+		return err
+	}
+	var fallback string
+	if options.Reactor.Provider == nil {
+		// A real program would rather fail beside a device that it cannot use, as
+		// the reactor's default does. This one needs to reach only itself.
+		options.Reactor.Provider = ibv.Provider{}
+		if err := tryDevice(ctx); err != nil {
+			options.Reactor.Provider, fallback = iwarp.Provider{}, err.Error()
+			if errors.Is(err, verbs.ErrNoDevice) {
+				fallback = "this machine has no RDMA device"
+			}
+		}
+	}
+	spans := new(waterfall.Recorder)
+	options.Tracing = append(options.Tracing, sdktrace.WithSyncer(spans), sdktrace.WithSampler(sdktrace.AlwaysSample()))
+
+	return options.Run(ctx, func(r *reactor.Reactor) error {
+		ln, err := listen(r, demoAddr)
+		if err != nil {
+			return err
+		}
+		s := newSession(ctx, r, ln.Addr().String(), demoTimeout)
+		defer s.abandon()
+		res, err := runLoad(s, demoPlan)
+		if err != nil {
+			return err
+		}
+		info := s.conns[0].Info()
+		if err := errors.Join(s.finish(0), drain(ln)); err != nil {
+			return err
+		}
+
+		fmt.Printf("provider    %s\n", r.Provider())
+		if fallback != "" {
+			fmt.Printf("because     %s\n", fallback)
+		}
+		fmt.Printf("connection  %v → %v on %s (%s)\n\n", info.Local, info.Remote, info.Device, info.Transport)
+		colour := term.IsTerminal(int(os.Stdout.Fd())) && os.Getenv("NO_COLOR") == ""
+		fmt.Println(waterfall.Text(waterfall.Arrange(spans.Spans()), colour))
+		_, err = fmt.Printf("round trip  %s (%d echoes of %d bytes, all verified)\n", res.roundTrip(), res.total(), res.size)
+		return err
+	})
+}
+
+// tryDevice tells why this machine cannot connect to itself through rdma-core.
+func tryDevice(ctx context.Context) error {
+	r, err := reactor.New(reactor.Config{Provider: ibv.Provider{}})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, demoTimeout)
+	defer cancel()
+	ln, err := listen(r, demoAddr)
+	if err == nil {
+		_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{NoRetry: true})
+	}
+	return errors.Join(err, r.Shutdown(ctx))
+}

@@ -1,0 +1,46 @@
+// Command echo is an RDMA echo server and its client. With no arguments it runs
+// both, and shows what a connection goes through. Start reading at server.go.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"strings"
+
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+)
+
+const defaultAddr = "127.0.0.1:7471"
+
+const usage = `Usage:
+  echo [FLAGS]         run a server and a client, and show their trace
+  echo server [FLAGS]  send every message back
+  echo client [FLAGS]  send messages or standard input, and check the echoes
+
+Flags of %q:
+`
+
+func main() {
+	cli.Main("echo", func(ctx context.Context, args []string) error {
+		if len(args) == 0 || strings.HasPrefix(args[0], "-") {
+			return runDemo(ctx, args)
+		}
+		switch strings.ToLower(args[0]) {
+		case "server":
+			return runServer(ctx, args[1:])
+		case "client":
+			return runClient(ctx, args[1:])
+		}
+		return cli.Usagef("unknown command %q; use server, client or none", args[0])
+	})
+}
+
+func newFlags(form string) (*flag.FlagSet, *cli.Options) {
+	flags := flag.NewFlagSet(form, flag.ContinueOnError)
+	flags.Usage = func() {
+		fmt.Fprintf(flags.Output(), usage, form)
+		flags.PrintDefaults()
+	}
+	return flags, cli.AddFlags(flags)
+}
