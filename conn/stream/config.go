@@ -1,0 +1,76 @@
+package stream
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+)
+
+// Bounds of the buffers.
+const (
+	minBuffer = 1 << 10
+	maxBuffer = 64 << 20
+)
+
+// Config describes a stream, or all those of a listener. The zero value is a
+// good default.
+type Config struct {
+	// ReadBuffer is the number of unread bytes at which a stream takes no more
+	// from the peer, from 1 KiB to 64 MiB. Zero means 512 KiB.
+	ReadBuffer int
+	// WriteBuffer is the number of unsent bytes at which Write waits, from 1 KiB
+	// to 64 MiB. Zero means 1 MiB.
+	WriteBuffer int
+	// AcceptQueue is the number of streams waiting for Accept at which a listener
+	// refuses newcomers. Zero means 1024.
+	AcceptQueue int
+	// Conn tunes the connection underneath: its timeouts, source address, a
+	// listener's limits and so on. The stream needs the callbacks, PrivateData,
+	// Raw, MaxMessageSize, MaxBacklog and Reconnect for itself, so they must be
+	// unset. NoRetry is always on.
+	Conn conn.Config
+}
+
+// resolve checks a config, fills in its defaults and prepares Conn for all but
+// OnOpen and OnRequest.
+func (cfg Config) resolve() (Config, error) {
+	var errs []error
+	count := func(name string, value *int, byDefault, least, most int) {
+		if *value = cmp.Or(*value, byDefault); *value < least || *value > most {
+			errs = append(errs, fmt.Errorf("%s is %d; use %d to %d, or 0 for the default", name, *value, least, most))
+		}
+	}
+	count("ReadBuffer", &cfg.ReadBuffer, 512<<10, minBuffer, maxBuffer)
+	count("WriteBuffer", &cfg.WriteBuffer, 1<<20, minBuffer, maxBuffer)
+	count("AcceptQueue", &cfg.AcceptQueue, 1024, 1, 1<<20)
+
+	unset := func(name string, set bool) {
+		if set {
+			errs = append(errs, fmt.Errorf("a stream cannot have Conn.%s; leave it unset", name))
+		}
+	}
+	c := &cfg.Conn
+	unset("OnOpen", c.OnOpen != nil)
+	unset("OnMessage", c.OnMessage != nil)
+	unset("OnWritable", c.OnWritable != nil)
+	unset("OnPeerClose", c.OnPeerClose != nil)
+	unset("OnClose", c.OnClose != nil)
+	unset("OnDialError", c.OnDialError != nil)
+	unset("OnRequest", c.OnRequest != nil)
+	unset("PrivateData", len(c.PrivateData) > 0)
+	unset("Raw", c.Raw != nil)
+	unset("MaxMessageSize", c.MaxMessageSize != 0)
+	unset("MaxBacklog", c.MaxBacklog != 0)
+	unset("Reconnect", c.Reconnect)
+
+	c.PrivateData, c.MaxMessageSize, c.NoRetry = greeting(), maxMessage, true
+	// An accepted connection stops delivering at MaxBacklog, but the directions
+	// of a stream are independent. So Write keeps its own, lower limit.
+	c.MaxBacklog = 4 * maxBuffer
+	c.OnMessage = func(c *conn.Conn, m conn.Message) { streamOf(c).received(m.Bytes()) }
+	c.OnPeerClose = func(c *conn.Conn) { streamOf(c).peerClosed() }
+	c.OnClose = func(c *conn.Conn, err error) { streamOf(c).ended(err) }
+	return cfg, errors.Join(errs...)
+}

@@ -1,0 +1,65 @@
+package stream
+
+import (
+	"net"
+	"os"
+	"sync"
+	"time"
+)
+
+// direction is what reading and writing have in common: a deadline, and one
+// caller at a time who waits for the loop.
+type direction struct {
+	// turn is held for a whole call. Whatever ends the wait of its holder also
+	// ends that of the callers behind it.
+	turn sync.Mutex
+
+	// mu guards the rest, and the struct that embeds this one.
+	mu       sync.Mutex
+	changed  sync.Cond
+	deadline time.Time
+	timer    *time.Timer
+	closed   bool
+}
+
+// interruption returns why a call may not start or go on waiting, or nil.
+func (d *direction) interruption() error {
+	switch {
+	case d.closed:
+		return net.ErrClosed
+	case !d.deadline.IsZero() && time.Until(d.deadline) <= 0:
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// wait sleeps until something may have changed. The timer runs only meanwhile, so
+// a deadline that is set and never needed costs nothing.
+func (d *direction) wait() {
+	if !d.deadline.IsZero() {
+		if d.timer == nil {
+			d.timer = time.AfterFunc(time.Until(d.deadline), d.wake)
+		} else {
+			d.timer.Reset(time.Until(d.deadline))
+		}
+		defer d.timer.Stop()
+	}
+	d.changed.Wait()
+}
+
+func (d *direction) wake() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.changed.Signal()
+}
+
+func (d *direction) setDeadline(t time.Time) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return net.ErrClosed
+	}
+	d.deadline = t
+	d.changed.Signal()
+	return nil
+}

@@ -1,0 +1,16 @@
+// Package stream is [net.Listener] and [net.Conn] over RDMA, so that gRPC,
+// net/http, crypto/tls and anything else written for TCP runs on it unchanged:
+//
+//	r, err := reactor.New(reactor.Config{})
+//	ln, err := stream.Listen(r, ":7471", stream.Config{}) // was net.Listen
+//
+// Addresses are *net.TCPAddr, and errors are *net.OpError or io.EOF. Read returns
+// io.EOF only after all that the peer wrote before its Close or CloseWrite; a
+// connection that broke gives an error that matches syscall.ECONNRESET.
+//
+// No kernel finishes a stream's work when its reactor ends. Before closing the
+// reactor, use [Conn.Shutdown] or [Listener.Shutdown] to see the last bytes off.
+//
+// Every method may be called from any goroutine. Those that wait, such as Read,
+// Write and Accept, must not be called in a reactor's callback.
+package stream

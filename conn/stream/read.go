@@ -1,0 +1,101 @@
+package stream
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+)
+
+// reader is the direction from the peer.
+type reader struct {
+	direction
+	unread buffer
+	limit  int
+	paused bool
+	// sink is the unfilled part of a waiting Read's slice. Messages go straight
+	// there, and go on doing so until its goroutine runs.
+	sink []byte
+	// finished means that the peer has ended its direction.
+	finished bool
+	// failure follows the unread bytes, unless the peer had finished.
+	failure error
+}
+
+// Read implements [net.Conn]. What arrived before a failure can still be read.
+func (c *Conn) Read(p []byte) (int, error) {
+	r := &c.in
+	r.turn.Lock()
+	defer r.turn.Unlock()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for {
+		switch err := r.interruption(); {
+		case err != nil || len(p) == 0:
+			return 0, c.opError("read", err)
+		case r.unread.size > 0:
+			n := r.unread.read(p)
+			if r.paused && r.unread.size <= r.limit/2 {
+				r.paused = false
+				c.conn.Resume()
+			}
+			return n, nil
+		case r.finished:
+			return 0, io.EOF
+		case r.failure != nil:
+			return 0, c.opError("read", r.failure)
+		}
+		r.sink = p
+		r.wait()
+		n := len(p) - len(r.sink)
+		if r.sink = nil; n > 0 {
+			return n, nil
+		}
+	}
+}
+
+// received is OnMessage.
+func (c *Conn) received(message []byte) {
+	r := &c.in
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.closed:
+		return
+	case r.finished:
+		c.out.fail(&brokenError{fmt.Errorf("%w: %w", conn.ErrProtocol, errAfterEnd)})
+		c.conn.Abort()
+		return
+	}
+	r.finished = len(message) == 0
+	if r.sink != nil {
+		r.changed.Signal()
+		c.conn.Reactor().Yield()
+	}
+	n := copy(r.sink, message)
+	r.sink = r.sink[n:]
+	r.unread.write(message[n:])
+	if r.unread.size >= r.limit {
+		r.paused = true
+		c.conn.Pause()
+	}
+}
+
+func (r *reader) fail(err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.failure == nil {
+		r.failure = err
+	}
+	r.changed.Signal()
+}
+
+// close drops what is unread, and reports whether it is the first call.
+func (r *reader) close() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	first := !r.closed
+	r.closed, r.unread = true, buffer{}
+	r.changed.Signal()
+	return first
+}
