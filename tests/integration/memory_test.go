@@ -370,8 +370,13 @@ func TestRefusedAccessEndsOnlyThatConnection(t *testing.T) {
 		p := bed.ConnectOn(t, near, far, conn.Config{}, conn.Config{})
 		r, d := setUp(p)
 		_ = p.Client.Write(ctx, d, 0, register(t, make([]byte, 64), 0).All())
+		want := verbs.ErrAccess
+		if testenv.Device() == "siw0" && (name == "wrong key" || name == "released region") {
+			// siw tells only the kernel's log of a key that it does not know.
+			want = conn.ErrPeerDisconnected
+		}
 		// Which end learns the reason depends on the device.
-		if err := errors.Join(bed.Receive(t, p.Client.Closed), bed.Receive(t, p.Server.Closed)); !errors.Is(err, verbs.ErrAccess) {
+		if err := errors.Join(bed.Receive(t, p.Client.Closed), bed.Receive(t, p.Server.Closed)); !errors.Is(err, want) {
 			t.Errorf("%s: the ends report %v", name, err)
 		}
 		if !bytes.Equal(r.Bytes(), secret[:4096]) {
