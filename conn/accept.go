@@ -154,8 +154,8 @@ func (r *Request) accept() {
 	}
 	l.prepare(func() error {
 		params := l.params(min(c.cfg.ReadDepth, r.initiatorDepth), min(c.cfg.ReadDepth, r.responderResources))
-		l.protocol.agree(r.terms)
-		params.PrivateData = l.protocol.offer(r.reply)
+		l.agree(r.terms)
+		params.PrivateData = l.offer(r.reply)
 		err := l.id.Accept(params)
 		r.open = errors.Is(err, verbs.ErrPrivateDataSize)
 		if err != nil {

@@ -124,7 +124,7 @@ func (d *dialer) connect() {
 	}
 	l.prepare(func() error {
 		params := l.params(c.cfg.ReadDepth, c.cfg.ReadDepth)
-		params.PrivateData = l.protocol.offer(c.cfg.PrivateData)
+		params.PrivateData = l.offer(c.cfg.PrivateData)
 		return l.id.Connect(params)
 	})
 }

@@ -33,7 +33,7 @@ type ticking struct {
 
 func (l *link) start() {
 	h := l.home
-	period := max(fastestTick, min(l.protocol.tickPeriod(), l.conn.cfg.StallTimeout/4))
+	period := max(fastestTick, min(l.tickPeriod(), l.conn.cfg.StallTimeout/4))
 	t := h.tickers[period]
 	if t == nil {
 		t = &ticker{period: period}
