@@ -1,0 +1,71 @@
+//go:build linux
+
+// Package module checks the project as a newcomer meets it: its manual here, and
+// depending on it in the script run.
+package module
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+const root = "../.."
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return strings.ReplaceAll(string(text), "\r\n", "\n")
+}
+
+func TestReadmeProgramEchoes(t *testing.T) {
+	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, root+"/README.md"), -1)
+	if len(blocks) != 1 {
+		t.Fatalf("the README has %d Go blocks, and this test knows one", len(blocks))
+	}
+	program := filepath.Join(t.TempDir(), "main.go")
+	if err := os.WriteFile(program, []byte(blocks[0][1]), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.CommandContext(t.Context(), "go", "run", program)
+	var problems strings.Builder
+	cmd.Stderr = &problems
+	output, err := cmd.Output()
+	// On a machine with an RDMA device, a plain build must ask for the tag.
+	if devices, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*"); len(devices) > 0 && strings.Contains(problems.String(), "-tags ibverbs") {
+		return
+	}
+	if err != nil || string(output) != "hello\n" {
+		t.Errorf("got %q, %v:\n%s", output, err, &problems)
+	}
+}
+
+func TestManualLinksLeadSomewhere(t *testing.T) {
+	pages, err := filepath.Glob(root + "/docs/*.md")
+	if err != nil || len(pages) == 0 {
+		t.Fatalf("found no pages: %v", err)
+	}
+	readme := read(t, root+"/README.md")
+	for _, page := range pages {
+		if !strings.Contains(readme, "(docs/"+filepath.Base(page)+")") {
+			t.Errorf("the README does not list %s", page)
+		}
+	}
+	link := regexp.MustCompile(`\]\(([\w./-]+)(?:#([\w-]+))?\)`)
+	for _, page := range append(pages, root+"/README.md") {
+		for _, m := range link.FindAllStringSubmatch(read(t, page), -1) {
+			target := filepath.Join(filepath.Dir(page), m[1])
+			if _, err := os.Stat(target); err != nil {
+				t.Errorf("%s: %v", page, err)
+			} else if m[2] != "" && !strings.Contains(strings.ToLower(strings.ReplaceAll(read(t, target), " ", "-")), "#-"+m[2]+"\n") {
+				t.Errorf("%s: %s has no section %s", page, m[1], m[2])
+			}
+		}
+	}
+}
