@@ -1,0 +1,163 @@
+package fault
+
+import (
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+const pullBatch = 64
+
+type cq struct {
+	verbs.CQ
+	device *device
+	line   *line[*qp, verbs.Completion]
+	// qps goes by the wrapped provider's numbers.
+	qps    map[uint32]*qp
+	batch  [pullBatch]verbs.Completion
+	notify func()
+	// failure is what the wrapped CQ last said, kept for Poll to report.
+	failure                error
+	armed, overrun, closed bool
+}
+
+func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
+	s := d.stack
+	if err := s.setUp("CreateCQ", nil); err != nil {
+		return nil, err
+	}
+	c := &cq{device: d, qps: map[uint32]*qp{}, notify: cfg.Notify}
+	c.line = newLine[*qp, verbs.Completion](s.host, c.wake)
+	cfg.Depth, cfg.Notify = min(cfg.Depth, d.claims.Limits.CQDepth), c.wake
+	var err error
+	if c.CQ, err = d.inner.CreateCQ(cfg); err != nil {
+		return nil, err
+	}
+	s.cqs = append(s.cqs, c)
+	s.provider.count(&s.provider.live.CQs, 1)
+	return c, nil
+}
+
+func (c *cq) wake() {
+	if c.armed && c.notify != nil {
+		c.armed = false
+		c.notify()
+	}
+}
+
+func (c *cq) Arm(mode verbs.ArmMode) error {
+	if err := c.device.stack.ask("Arm", nil, 0); err != nil {
+		return err
+	}
+	was := c.armed
+	c.armed = true
+	err := c.CQ.Arm(mode)
+	if err != nil {
+		c.armed = was
+	}
+	return err
+}
+
+func (c *cq) Poll(batch []verbs.Completion) (int, error) {
+	s, ready := c.device.stack, &c.line.ready
+	if err := s.ask("Poll", nil, 0); err != nil {
+		return 0, err
+	}
+	for more := true; more && ready.Len() < len(batch); {
+		more = c.pull(min(pullBatch, len(batch)-ready.Len()))
+	}
+	n, polled := min(len(batch), ready.Len()), s.script().Polled
+	for i := range n {
+		if batch[i] = ready.Pop(); polled != nil {
+			polled(batch[i])
+		}
+	}
+	if err := c.failure; n == 0 && err != nil {
+		c.failure = nil
+		return 0, err
+	}
+	return n, nil
+}
+
+// pull takes up to limit completions from the wrapped CQ, and reports whether it
+// may have more.
+func (c *cq) pull(limit int) bool {
+	var n int
+	n, c.failure = c.CQ.Poll(c.batch[:limit])
+	for _, completion := range c.batch[:n] {
+		c.admit(completion)
+	}
+	// What waits here would have taken up room in the device's queue.
+	if c.line.len() > c.Depth() && len(c.line.waiting) > 0 && !c.overrun {
+		c.overrun = true
+		c.device.stack.InjectDevice(verbs.DeviceEvent{Kind: verbs.CQError, Device: c.device, CQ: c})
+	}
+	return n == limit
+}
+
+func (c *cq) pullAll() {
+	for more := !c.closed; more; {
+		more = c.pull(pullBatch)
+	}
+}
+
+func (c *cq) admit(completion verbs.Completion) {
+	s, q := c.device.stack, c.qps[completion.QP]
+	if q == nil {
+		c.line.ready.Push(completion)
+		return
+	}
+	if completion.QP = q.number; q.spoilt {
+		completion = failed(completion, verbs.StatusFlushed)
+	}
+	fate := Pass
+	if !q.id.closed {
+		fate = decide(s, s.script().Completion, &completion, s.odds().Completions)
+	}
+	if fate == Fail && completion.Status == verbs.StatusOK {
+		completion, q.spoilt = failed(completion, verbs.StatusGeneral), true
+		// If this fails, the QP has failed already.
+		_ = q.Fail()
+	}
+	in := lanesOf(completion)
+	it := item[*qp, verbs.Completion]{completion, q, in, in, s.gateFor(fate)}
+	if fate != Drop {
+		c.line.push(it)
+	}
+	if fate == Duplicate {
+		c.line.push(it)
+	}
+}
+
+func failed(c verbs.Completion, status verbs.Status) verbs.Completion {
+	return verbs.Completion{ID: c.ID, QP: c.QP, Status: status}
+}
+
+// lanesOf puts a failure, which does not tell its queue, in both.
+func lanesOf(c verbs.Completion) lanes {
+	switch {
+	case c.Status != verbs.StatusOK:
+		return allLanes
+	case c.Op == verbs.OpReceive || c.Op == verbs.OpReceiveWrite:
+		return receiveLane
+	}
+	return sendLane
+}
+
+func (c *cq) Resize(depth int) error {
+	if err := c.device.offer("Resize", c.device.claims.Capabilities.CQResize); err != nil {
+		return err
+	}
+	return c.CQ.Resize(depth)
+}
+
+func (c *cq) Close() error {
+	s := c.device.stack
+	err := c.CQ.Close()
+	if err == nil {
+		c.closed, c.armed = true, false
+		c.line.timer.Stop()
+		s.cqs = slices.DeleteFunc(s.cqs, func(other *cq) bool { return other == c })
+	}
+	return s.provider.countClose(&s.provider.live.CQs, err)
+}

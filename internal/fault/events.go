@@ -1,0 +1,149 @@
+package fault
+
+import (
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// event is a CM event if it has a subject, and otherwise a device event.
+type event struct {
+	subject *id
+	cm      verbs.Event
+	device  verbs.DeviceEvent
+}
+
+// interceptor is the wrapped stack's sink.
+type interceptor struct{ *Stack }
+
+func (s interceptor) CMEvent(ev verbs.Event) {
+	subject := s.ids[ev.ID]
+	if listener := s.ids[ev.Listener]; listener != nil {
+		ev.Listener = listener.self
+		if subject == nil {
+			subject = s.wrapID(ev.ID, listener.service)
+			subject.listener = listener
+		}
+	}
+	if subject == nil {
+		return
+	}
+	ev.ID = subject.self
+	fate := decide(s.Stack, s.script().Event, &ev, s.odds().Events)
+	request := ev.Kind == verbs.EventConnectRequest
+	if request && (fate == Fail || fate == Drop) {
+		s.discard(subject)
+		return
+	}
+	if fate == Fail {
+		ev = subject.spoil(ev)
+	}
+	it := item[*id, event]{event{subject: subject, cm: ev}, subject, allLanes, allLanes, s.gateFor(fate)}
+	if fate == Reorder && !request {
+		it.blocks = 0
+	}
+	s.enqueue(it, fate)
+}
+
+// spoil turns an event that reports success into the one for failure.
+func (i *id) spoil(ev verbs.Event) verbs.Event {
+	failure := verbs.Event{ID: ev.ID, Group: ev.Group, Status: -int(syscall.EIO), Cause: ErrInjected}
+	switch ev.Kind {
+	case verbs.EventAddrResolved:
+		failure.Kind, i.owed = verbs.EventAddrError, &ev
+	case verbs.EventRouteResolved:
+		failure.Kind, i.owed = verbs.EventRouteError, &ev
+	case verbs.EventEstablished:
+		failure.Kind = verbs.EventConnectError
+	case verbs.EventMulticastJoin:
+		failure.Kind = verbs.EventMulticastError
+	default:
+		return ev
+	}
+	return failure
+}
+
+func (s interceptor) DeviceEvent(ev verbs.DeviceEvent) {
+	outer := verbs.DeviceEvent{Kind: ev.Kind, Device: s.wrapDevice(ev.Device), Port: ev.Port}
+	if q := s.qps[ev.QP]; q != nil {
+		outer.QP = q.self
+	} else if ev.QP != nil {
+		return
+	}
+	if shared := s.srqs[ev.SRQ]; shared != nil {
+		outer.SRQ = shared
+	}
+	for _, c := range s.cqs {
+		if c.CQ == ev.CQ {
+			outer.CQ = c
+		}
+	}
+	chances := s.odds().Events
+	if chances.Fail = 0; ev.Kind == verbs.DeviceRemoved {
+		// The kernel waits for ever for a process that has not heard of a removal.
+		chances.Drop = 0
+	}
+	fate := decide(s.Stack, s.script().DeviceEvent, &outer, chances)
+	s.enqueue(item[*id, event]{value: event{device: outer}, gate: s.gateFor(fate)}, fate)
+}
+
+func (s *Stack) enqueue(it item[*id, event], fate Fate) {
+	if fate != Drop {
+		s.events.push(it)
+	}
+	if fate == Duplicate {
+		s.events.push(it)
+	}
+	s.deliver()
+}
+
+// Inject raises a CM event on one of the stack's IDs, ahead of any that are held.
+func (s *Stack) Inject(ev verbs.Event) { s.inject(event{subject: ev.ID.(wrappedID).wrapper(), cm: ev}) }
+
+// InjectDevice raises a device event: without a Device, on each that has a PD.
+func (s *Stack) InjectDevice(ev verbs.DeviceEvent) {
+	if ev.Device != nil {
+		s.inject(event{device: ev})
+		return
+	}
+	for _, d := range s.devices {
+		if ev.Device = d; d.pds > 0 {
+			s.inject(event{device: ev})
+		}
+	}
+}
+
+func (s *Stack) inject(ev event) {
+	s.provider.injected.Add(1)
+	s.events.ready.Push(ev)
+	s.deliverSoon()
+}
+
+// deliverSoon is for callers that may be inside a call on the provider.
+func (s *Stack) deliverSoon() { s.host.Defer(s.deliver) }
+
+func (s *Stack) deliver() {
+	for s.events.ready.Len() > 0 && !s.closed {
+		switch ev := s.events.ready.Pop(); {
+		case ev.subject == nil:
+			if !concernsClosed(ev.device) {
+				s.sink.DeviceEvent(ev.device)
+			}
+		case !ev.subject.closed:
+			ev.subject.listener = nil
+			s.sink.CMEvent(ev.cm)
+		}
+	}
+}
+
+func concernsClosed(ev verbs.DeviceEvent) bool {
+	switch {
+	case ev.QP != nil:
+		return ev.QP.(wrappedQP).wrapper().id.closed
+	case ev.CQ != nil:
+		return ev.CQ.(*cq).closed
+	case ev.SRQ != nil:
+		return ev.SRQ.(*srq).closed
+	}
+	return false
+}

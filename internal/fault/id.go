@@ -1,0 +1,154 @@
+package fault
+
+import (
+	"net/netip"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+type id struct {
+	verbs.ID
+	// self is what the user holds: the id, with the inner one's optional methods.
+	self    verbs.ID
+	stack   *Stack
+	service verbs.Service
+	order   int
+	qp      *qp
+	// listener is set on a request until it has been reported.
+	listener *id
+	// owed is a success that was reported as a failure. The wrapped ID has moved
+	// on, so it answers the repeated call.
+	owed   *verbs.Event
+	closed bool
+}
+
+type wrappedID interface{ wrapper() *id }
+
+func (i *id) wrapper() *id { return i }
+
+type earlyID struct {
+	*id
+	verbs.EarlyReceiver
+}
+
+func (s *Stack) wrapID(inner verbs.ID, service verbs.Service) *id {
+	s.made++
+	i := &id{ID: inner, stack: s, service: service, order: s.made}
+	i.self = i
+	if early, ok := inner.(verbs.EarlyReceiver); ok {
+		i.self = &earlyID{i, early}
+	}
+	s.ids[inner] = i
+	s.provider.count(&s.provider.live.IDs, 1)
+	return i
+}
+
+func (i *id) try(name string, call func() error) error {
+	if err := i.stack.setUp(name, i.self); err != nil {
+		return err
+	}
+	return call()
+}
+
+func (i *id) Bind(addr netip.AddrPort) error {
+	return i.try("Bind", func() error { return i.ID.Bind(addr) })
+}
+
+func (i *id) Listen(backlog int) error {
+	return i.try("Listen", func() error { return i.ID.Listen(backlog) })
+}
+
+func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
+	return i.resolve("ResolveAddr", verbs.EventAddrResolved, func() error { return i.ID.ResolveAddr(src, dst) })
+}
+
+func (i *id) ResolveRoute() error {
+	return i.resolve("ResolveRoute", verbs.EventRouteResolved, i.ID.ResolveRoute)
+}
+
+func (i *id) resolve(name string, success verbs.EventKind, call func() error) error {
+	return i.try(name, func() error {
+		if i.owed == nil || i.owed.Kind != success {
+			return call()
+		}
+		ev := *i.owed
+		ev.ID, i.owed = i.ID, nil
+		i.stack.host.Defer(func() { interceptor{i.stack}.CMEvent(ev) })
+		return nil
+	})
+}
+
+func (i *id) Path() verbs.Path {
+	path := i.ID.Path()
+	path.Device = i.stack.wrapDevice(path.Device)
+	return path
+}
+
+func (i *id) Connect(params verbs.ConnParams) error {
+	return i.try("Connect", func() error { return i.ID.Connect(params) })
+}
+
+func (i *id) Accept(params verbs.ConnParams) error {
+	return i.try("Accept", func() error { return i.ID.Accept(params) })
+}
+
+func (i *id) Reject(privateData []byte) error {
+	return i.try("Reject", func() error { return i.ID.Reject(privateData) })
+}
+
+func (i *id) Disconnect() error { return i.try("Disconnect", i.ID.Disconnect) }
+
+func (i *id) Join(group netip.Addr) error {
+	return i.try("Join", func() error { return i.ID.Join(group) })
+}
+
+func (i *id) Detach() (verbs.Ticket, error) {
+	if err := i.stack.setUp("Detach", i.self); err != nil {
+		return nil, err
+	}
+	ticket, err := i.ID.Detach()
+	if err == nil {
+		i.retire()
+	}
+	return ticket, i.stack.provider.countClose(&i.stack.provider.live.IDs, err)
+}
+
+func (i *id) Close(done func()) {
+	if call := i.stack.script().Call; call != nil {
+		_ = call(i.stack, "Close", i.self)
+	}
+	i.close(done)
+}
+
+func (i *id) close(done func()) {
+	i.retire()
+	if i.qp != nil {
+		i.qp.retire()
+	}
+	i.ID.Close(func() {
+		if i.qp != nil {
+			i.qp.destroyed()
+		}
+		i.stack.provider.count(&i.stack.provider.live.IDs, -1)
+		done()
+	})
+}
+
+// retire ends the ID's events, and the requests to it that are unreported.
+func (i *id) retire() {
+	s := i.stack
+	i.closed = true
+	delete(s.ids, i.ID)
+	s.events.open(func(it *item[*id, event]) bool {
+		return it.owner != nil && (it.owner == i || it.owner.listener == i)
+	})
+	var orphans []*id
+	for n := range s.events.ready.Len() {
+		if subject := s.events.ready.At(n).subject; subject != nil && subject.listener == i {
+			orphans = append(orphans, subject)
+		}
+	}
+	for _, request := range orphans {
+		s.discard(request)
+	}
+}

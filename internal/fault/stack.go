@@ -1,0 +1,149 @@
+package fault
+
+import (
+	"cmp"
+	"maps"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Stack is one loop's use of a Provider. Its methods are for that loop.
+type Stack struct {
+	provider *Provider
+	inner    verbs.Stack
+	host     verbs.Host
+	sink     verbs.Sink
+	random   *rand.Rand
+	events   *line[*id, event]
+
+	// The wrappers, by what they wrap.
+	devices []*device
+	cqs     []*cq
+	ids     map[verbs.ID]*id
+	qps     map[verbs.QP]*qp
+	srqs    map[verbs.SRQ]*srq
+	// numbers holds those that ReuseNumbers has given out.
+	numbers map[uint32]bool
+	made    int
+
+	// discarding counts the requests that are being closed unreported, which
+	// afterDiscards waits for.
+	discarding    int
+	afterDiscards func()
+	closed        bool
+}
+
+func newStack(p *Provider, host verbs.Host, sink verbs.Sink, random *rand.Rand) *Stack {
+	s := &Stack{
+		provider: p, host: host, sink: sink, random: random,
+		ids: map[verbs.ID]*id{}, qps: map[verbs.QP]*qp{}, srqs: map[verbs.SRQ]*srq{}, numbers: map[uint32]bool{},
+	}
+	s.events = newLine[*id, event](host, s.deliverSoon)
+	return s
+}
+
+// IDs lists the IDs that the stack's user has open, from the oldest on.
+func (s *Stack) IDs() []verbs.ID {
+	var all []verbs.ID
+	for _, i := range slices.SortedFunc(maps.Values(s.ids), func(a, b *id) int { return cmp.Compare(a.order, b.order) }) {
+		if i.listener == nil {
+			all = append(all, i.self)
+		}
+	}
+	return all
+}
+
+// QP returns the queue pair of an ID, or nil.
+func (s *Stack) QP(of verbs.ID) verbs.QP {
+	if q := of.(wrappedID).wrapper().qp; q != nil {
+		return q.self
+	}
+	return nil
+}
+
+// ReleaseEvents lets go of every event that is waiting.
+func (s *Stack) ReleaseEvents() { s.events.openAll() }
+
+// ReleaseCompletions lets go of every completion that is waiting.
+func (s *Stack) ReleaseCompletions() {
+	for _, c := range s.cqs {
+		c.line.openAll()
+	}
+}
+
+// Devices implements [verbs.Stack].
+func (s *Stack) Devices() ([]verbs.DeviceInfo, error) {
+	all, err := s.inner.Devices()
+	all = slices.Clone(all)
+	for i := range all {
+		all[i] = s.describe(all[i])
+	}
+	return all, err
+}
+
+func (s *Stack) describe(info verbs.DeviceInfo) verbs.DeviceInfo {
+	if change := s.script().Describe; change != nil {
+		info.Ports = slices.Clone(info.Ports)
+		change(&info)
+	}
+	return info
+}
+
+// NewID implements [verbs.Stack].
+func (s *Stack) NewID(service verbs.Service) (verbs.ID, error) {
+	if err := s.setUp("NewID", nil); err != nil {
+		return nil, err
+	}
+	inner, err := s.inner.NewID(service)
+	if err != nil {
+		return nil, err
+	}
+	return s.wrapID(inner, service).self, nil
+}
+
+// Adopt implements [verbs.Stack].
+func (s *Stack) Adopt(ticket verbs.Ticket) (verbs.ID, error) {
+	if err := s.setUp("Adopt", nil); err != nil {
+		ticket.Discard()
+		return nil, err
+	}
+	inner, err := s.inner.Adopt(ticket)
+	if err != nil {
+		return nil, err
+	}
+	return s.wrapID(inner, verbs.Reliable).self, nil
+}
+
+// Close implements [verbs.Stack].
+func (s *Stack) Close(done func()) {
+	s.closed = true
+	s.events.timer.Stop()
+	s.afterDiscards = func() {
+		s.inner.Close(func() {
+			s.provider.forget(s)
+			done()
+		})
+	}
+	s.closeIfDiscarded()
+}
+
+func (s *Stack) closeIfDiscarded() {
+	if finish := s.afterDiscards; finish != nil && s.discarding == 0 {
+		s.afterDiscards = nil
+		finish()
+	}
+}
+
+// discard closes a request that the stack's user has not heard of.
+func (s *Stack) discard(request *id) {
+	if request.closed || request.listener == nil {
+		return
+	}
+	s.discarding++
+	request.close(func() {
+		s.discarding--
+		s.closeIfDiscarded()
+	})
+}
