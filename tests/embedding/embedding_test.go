@@ -1,0 +1,47 @@
+//go:build linux
+
+// Package embedding_test runs unmodified servers and clients over conn/stream.
+package embedding_test
+
+import (
+	"context"
+	"net"
+	"os"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/conn/stream"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+func TestMain(m *testing.M) {
+	if addr := os.Getenv(serveVariable); addr != "" {
+		serveUntilKilled(addr)
+	}
+	m.Run()
+}
+
+type dialFunc func(ctx context.Context, addr string) (net.Conn, error)
+
+func dialer(r *reactor.Reactor) dialFunc {
+	return func(ctx context.Context, addr string) (net.Conn, error) {
+		return stream.Dial(ctx, r, addr, stream.Config{})
+	}
+}
+
+// network returns a listener and a way to dial it. Once the test has closed its
+// server and client, neither reactor may hold anything.
+func network(t testing.TB) (net.Listener, dialFunc) {
+	t.Helper()
+	testenv.CheckLeaks(t)
+	clientSide, serverSide := testbed.Reactor(t, reactor.Config{}), testbed.Reactor(t, reactor.Config{})
+	t.Cleanup(func() {
+		if !t.Failed() {
+			testbed.Idle(t, clientSide, serverSide)
+		}
+	})
+	ln, err := stream.Listen(serverSide, testenv.HostPort(0), stream.Config{})
+	testbed.Must(t, err)
+	return ln, dialer(clientSide)
+}
