@@ -1,0 +1,177 @@
+package rpc
+
+import (
+	"container/list"
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// Client calls one server, and connects again whenever it loses it. Its methods
+// may be called from any goroutine; those that wait say so, and must not be called
+// in a callback. It ends with Close, with its reactor, or when dialling fails for
+// good, as after a final rejection.
+type Client struct {
+	host    host
+	reactor *reactor.Reactor
+	addr    string
+	cfg     ClientConfig
+	lastID  atomic.Uint64
+	done    chan struct{}
+	// conns counts the connections that have not ended for good.
+	conns sync.WaitGroup
+	// delays paces the links. The loop alone uses it.
+	delays backoff.BackOff
+
+	mu sync.Mutex
+	// links holds the current link and those that are finishing their calls.
+	links map[*link]struct{}
+	// ready is the link that takes new calls, if there is one.
+	ready *link
+	// changed, if not nil, is closed when the client becomes ready or ends.
+	changed chan struct{}
+	// trouble is why the last link was lost, and ended why the client has.
+	trouble, ended error
+	// queue holds each *call that waits for a link, or for room on it.
+	queue       list.List
+	queuedBytes int
+	// unfinished counts the calls in the queue and on the links.
+	unfinished          int
+	unwatch, stopRedial func()
+}
+
+// Dial connects to addr, as conn.Dial does, and waits until the client is ready.
+// After that ctx no longer matters.
+func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
+	c, err := newClient(r, addr, cfg)
+	if err != nil {
+		return nil, err
+	}
+	// Without Reconnect, a name that does not exist is reported at once.
+	first := c.newLink()
+	first.awaited = true
+	if _, err = conn.Dial(ctx, r, addr, first.config(false)); err == nil {
+		if err = c.WaitReady(ctx); err != nil {
+			err = fmt.Errorf("dial %s: %w", addr, err)
+		}
+	}
+	if err != nil {
+		c.end(err)
+		return nil, err
+	}
+	return c, nil
+}
+
+// Start is Dial without the wait, for a server that may not be up yet. It may be
+// called anywhere.
+func Start(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
+	c, err := newClient(r, addr, cfg)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.connect(); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func newClient(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
+	if err := cfg.resolve(); err != nil {
+		return nil, fmt.Errorf("dial %s: %w", addr, err)
+	}
+	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, done: make(chan struct{}), links: make(map[*link]struct{})}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	stop := context.AfterFunc(c.host.Lifetime(), func() { c.end(reactor.ErrClosed) })
+	c.unwatch, c.stopRedial = func() { stop() }, func() {}
+	return c, nil
+}
+
+// Ready reports whether a call would be sent now.
+func (c *Client) Ready() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.ready != nil
+}
+
+// WaitReady waits until the client is ready, it has ended, or ctx has.
+func (c *Client) WaitReady(ctx context.Context) error {
+	for {
+		c.mu.Lock()
+		if c.ready != nil || c.ended != nil {
+			defer c.mu.Unlock()
+			return c.ended
+		}
+		if c.changed == nil {
+			c.changed = make(chan struct{})
+		}
+		changed := c.changed
+		c.mu.Unlock()
+		if err := c.host.Loop().Await(ctx, changed); err != nil {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			return fmt.Errorf("%w; %w", err, c.notReadyLocked())
+		}
+	}
+}
+
+func (c *Client) notReadyLocked() error {
+	if c.trouble == nil {
+		return fmt.Errorf("%w: %s has not answered yet", ErrNotReady, c.addr)
+	}
+	// The trouble is not wrapped: it may match errors that mean other things here.
+	return fmt.Errorf("%w: reconnecting to %s after: %s", ErrNotReady, c.addr, c.trouble.Error())
+}
+
+func (c *Client) announceLocked() {
+	if c.changed != nil {
+		close(c.changed)
+		c.changed = nil
+		c.host.Loop().Yield()
+	}
+}
+
+// Close fails the unfinished calls with conn.ErrClosed, which cancels them on the
+// server, and closes the connection. It does not wait.
+func (c *Client) Close() error {
+	c.end(conn.ErrClosed)
+	return nil
+}
+
+// Done is closed when the client has ended and its connections are gone.
+func (c *Client) Done() <-chan struct{} { return c.done }
+
+func (c *Client) end(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended != nil {
+		return
+	}
+	c.ended, c.ready = cause, nil
+	c.unwatch()
+	c.stopRedial()
+	c.announceLocked()
+	for c.queue.Len() > 0 {
+		c.queue.Front().Value.(*call).abandonLocked(cause)
+	}
+	for l := range c.links {
+		l.retired = true
+		for _, k := range l.calls {
+			k.abandonLocked(cause)
+		}
+		if l.out.conn != nil {
+			_ = l.out.conn.Close()
+		}
+	}
+	go func() {
+		c.conns.Wait()
+		// The callbacks of the calls above come first.
+		c.host.post(func() { close(c.done) })
+	}()
+}

@@ -1,0 +1,100 @@
+package rpc
+
+import (
+	"cmp"
+	"errors"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+)
+
+// Handler serves a method. Make one with [OnLoop] or [OnWorker].
+type Handler struct {
+	serve    func(Request)
+	onWorker bool
+}
+
+// OnLoop runs serve on the connection's loop, which is the fastest way. It must
+// not block. With conn.Config.Spread it runs on several loops at once.
+func OnLoop(serve func(Request)) Handler { return Handler{serve: serve} }
+
+// OnWorker runs serve on one of the server's workers, where it may block.
+func OnWorker(serve func(Request)) Handler { return Handler{serve: serve, onWorker: true} }
+
+// ServerConfig describes a server. The zero value of every field is a good default.
+type ServerConfig struct {
+	// Methods maps names, of 1 to 255 bytes, to their handlers.
+	Methods map[string]Handler
+	// MaxRequestSize is the largest body of a request. Zero means 4 MiB.
+	MaxRequestSize int
+	// MaxCalls is how many calls one connection may have unanswered; more are
+	// refused with ErrOverloaded. Zero means 4096.
+	MaxCalls int
+	// Workers is how many OnWorker handlers run at a time. Zero means 64.
+	Workers int
+	// MaxQueue is how many calls, with up to 256 MiB of requests, may wait for a
+	// worker; more are refused with ErrOverloaded. Zero means 1024, and a
+	// negative value none.
+	MaxQueue int
+	// Conn describes the listener and its connections; Spread serves them on
+	// several reactors. Of the callbacks, OnRequest, OnOpen and OnClose may be
+	// set. PrivateData and Raw may not.
+	Conn conn.Config
+}
+
+// ClientConfig describes a client. The zero value of every field is a good default.
+type ClientConfig struct {
+	// MaxCalls is how many calls may be unfinished, sent or not; more fail with
+	// ErrOverloaded. Zero means 65,536.
+	MaxCalls int
+	// Conn describes each connection. Its callbacks, PrivateData and Raw may not
+	// be set. The client always reconnects; NoRetry concerns Dial alone.
+	Conn conn.Config
+}
+
+// maxQueuedBytes bounds the requests that wait for a worker, and those of
+// Client.Go that wait to be sent.
+const maxQueuedBytes = 256 << 20
+
+func (c *ServerConfig) resolve() error {
+	errs := []error{
+		count("MaxRequestSize", &c.MaxRequestSize, 4<<20), count("MaxCalls", &c.MaxCalls, 4096),
+		count("Workers", &c.Workers, 64), checkConn(&c.Conn),
+	}
+	c.MaxQueue = max(0, cmp.Or(c.MaxQueue, 1024))
+	for name, handler := range c.Methods {
+		if errs = append(errs, checkMethod(name)); handler.serve == nil {
+			errs = append(errs, invalid("method %q has no handler; use OnLoop or OnWorker", name))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (c *ClientConfig) resolve() error {
+	if c.Conn.OnOpen != nil || c.Conn.OnClose != nil || c.Conn.OnRequest != nil {
+		return invalid("a client's Conn takes no callbacks; use Ready or WaitReady")
+	}
+	return errors.Join(count("MaxCalls", &c.MaxCalls, 1<<16), checkConn(&c.Conn))
+}
+
+func count(name string, value *int, byDefault int) error {
+	if *value < 0 {
+		return invalid("%s is %d; use a positive number, or 0 for the default", name, *value)
+	}
+	*value = cmp.Or(*value, byDefault)
+	return nil
+}
+
+// minMessageSize leaves room for any frame but a call's or a reply's body.
+const minMessageSize = 8 << 10
+
+func checkConn(c *conn.Config) error {
+	switch {
+	case c.OnMessage != nil || c.OnWritable != nil || c.OnPeerClose != nil || c.OnDialError != nil:
+		return invalid("Conn's OnMessage, OnWritable, OnPeerClose and OnDialError belong to package rpc")
+	case c.Raw != nil || len(c.PrivateData) > 0:
+		return invalid("calls need a managed connection and its private data; leave Conn's Raw and PrivateData unset")
+	case c.MaxMessageSize > 0 && c.MaxMessageSize < minMessageSize:
+		return invalid("Conn.MaxMessageSize is %d; calls need at least %d", c.MaxMessageSize, minMessageSize)
+	}
+	return nil
+}

@@ -1,0 +1,216 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/retry"
+)
+
+// link is a client's side of one connection. A lost one is replaced, never
+// reopened, so that one can finish its calls while the next takes new ones.
+// Client.mu guards it.
+type link struct {
+	client *Client
+	out    outbox
+	calls  map[uint64]*call
+	// awaited means that Dial reports the failure to connect.
+	awaited bool
+	// retired means that the link takes no new calls, and has a successor.
+	retired bool
+
+	// The loop alone writes these. readyAt is zero until the server says Ready.
+	readyAt                time.Time
+	maxRequest, maxMessage int
+	windows                bool
+	// failure is why we aborted the connection.
+	failure error
+}
+
+var errGoingAway = errors.New("the server is shutting down")
+
+func (c *Client) newLink() *link { return &link{client: c, calls: make(map[uint64]*call)} }
+
+// config with patient set waits also for a name, an address or a device to appear.
+func (l *link) config(patient bool) conn.Config {
+	cfg := l.client.cfg.Conn
+	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Greeting), patient, cfg.NoRetry && !patient
+	cfg.OnOpen, cfg.OnMessage, cfg.OnWritable = l.opened, l.receive, l.writable
+	cfg.OnClose, cfg.OnDialError = l.closed, l.dialFailed
+	return cfg
+}
+
+// connect starts a link. If it cannot, the client ends.
+func (c *Client) connect() error {
+	c.mu.Lock()
+	err := c.ended
+	if err == nil {
+		l := c.newLink()
+		var started *conn.Conn
+		if started, err = conn.Start(context.Background(), c.reactor, c.addr, l.config(true)); err == nil {
+			l.adoptLocked(started)
+		}
+	}
+	c.mu.Unlock()
+	if err != nil {
+		c.end(err)
+	}
+	return err
+}
+
+func (l *link) adoptLocked(nc *conn.Conn) {
+	l.out.conn, l.client.links[l] = nc, struct{}{}
+	// conn reports the end of a dial that is cut short only by this channel.
+	l.client.conns.Go(func() { <-nc.Done() })
+}
+
+func (l *link) opened(nc *conn.Conn) {
+	c, info := l.client, nc.Info()
+	c.mu.Lock()
+	l.maxMessage, l.windows = info.MaxMessageSize, info.Capabilities.Windows
+	if l.retired = l.retired || c.ended != nil; l.retired {
+		nc.Abort()
+	} else if l.out.conn == nil {
+		l.adoptLocked(nc)
+	}
+	c.mu.Unlock()
+	if err := wire.CheckGreeting(info.PeerData); err != nil {
+		nc.Abort()
+		c.end(violation(err))
+	}
+}
+
+func (l *link) dialFailed(_ *conn.Conn, err *conn.DialError) {
+	if !l.awaited {
+		l.client.end(err)
+	}
+}
+
+func (l *link) receive(nc *conn.Conn, m conn.Message) {
+	h, rest, err := wire.Parse(m.Bytes())
+	switch {
+	case err != nil:
+	case l.readyAt.IsZero() != (h.Kind == wire.KindReady):
+		err = errors.New("a server must send Ready first, and once")
+	case h.Kind == wire.KindReply:
+		err = l.replied(h, rest)
+	case h.Kind == wire.KindFailure:
+		err = l.failed(h, rest)
+	case h.Kind == wire.KindReady:
+		l.becomeReady(int(min(h.ID, uint64(l.maxMessage))))
+	case h.Kind == wire.KindGoAway:
+		l.retire(errGoingAway)
+	case h.Kind == wire.KindFatal:
+		err = fmt.Errorf("the server ended the connection, saying %q", wire.Text(rest))
+	default:
+		err = fmt.Errorf("a server sent a frame of kind %d", h.Kind)
+	}
+	if err != nil {
+		l.abort(violation(err))
+	}
+}
+
+// abort is for the loop.
+func (l *link) abort(cause error) {
+	l.failure = cmp.Or[error](l.failure, &conn.ClosedError{Cause: cause})
+	l.out.conn.Abort()
+	l.retire(cause)
+}
+
+func (l *link) becomeReady(maxRequest int) {
+	c := l.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if l.readyAt, l.maxRequest = c.host.Loop().Now(), maxRequest; !l.retired {
+		c.ready = l
+		c.announceLocked()
+		c.pumpLocked()
+	}
+}
+
+func (l *link) writable(*conn.Conn) {
+	c := l.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	l.out.flush()
+	c.pumpLocked()
+}
+
+// retire stops new calls and starts the successor. Closing once the old calls are
+// over tells a server that is shutting down that no more are on their way.
+func (l *link) retire(why error) {
+	c := l.client
+	c.mu.Lock()
+	if l.retired {
+		c.mu.Unlock()
+		return
+	}
+	l.retired, c.ready, c.trouble = true, nil, why
+	l.closeIfDrainedLocked()
+	for at := c.queue.Front(); at != nil; {
+		k := at.Value.(*call)
+		if at = at.Next(); !k.waitForReady {
+			k.abandonLocked(c.notReadyLocked())
+		}
+	}
+	c.mu.Unlock()
+
+	healthy := !l.readyAt.IsZero() && c.host.Loop().Now().Sub(l.readyAt) >= cmp.Or(c.cfg.Conn.HealthyAfter, 10*time.Second)
+	c.redial(why, healthy || errors.Is(why, errGoingAway))
+}
+
+func (l *link) closeIfDrainedLocked() {
+	if l.retired && len(l.calls) == 0 {
+		_ = l.out.conn.Close()
+	}
+}
+
+// redial is for the loop. It always waits, so that no server can make us spin.
+func (c *Client) redial(why error, afresh bool) {
+	if c.delays == nil {
+		if c.delays, afresh = retry.Redial(c.host.Loop().Random()), true; c.cfg.Conn.Backoff != nil {
+			c.delays = c.cfg.Conn.Backoff()
+		}
+	}
+	if afresh {
+		c.delays.Reset()
+	}
+	delay := c.delays.NextBackOff()
+	if delay == backoff.Stop {
+		// Calls that the server is finishing must not be failed, so one dial is left.
+		if delay = 0; !errors.Is(why, errGoingAway) {
+			c.end(why)
+			return
+		}
+	}
+	timer := c.host.Loop().NewTimer(func() { _ = c.connect() })
+	timer.Reset(delay)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.stopRedial = func() { c.host.Loop().Post(timer.Stop) }
+}
+
+func (l *link) closed(nc *conn.Conn, err error) {
+	_ = nc.Close()
+	c := l.client
+	err = cmp.Or[error](l.failure, err, &conn.ClosedError{Cause: errors.New("the server closed the connection")})
+	l.retire(err)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.links, l)
+	l.out.flush()
+	for _, k := range l.calls {
+		if k.loan != nil {
+			k.loan.releaseLocked()
+		}
+		k.detachLocked()
+		k.abandonLocked(err)
+	}
+}

@@ -1,0 +1,230 @@
+package rpc
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+)
+
+// call is a call on its way through a client: in the queue, then on a link.
+type call struct {
+	// signal tells Do that reply and err are set.
+	signal chan struct{}
+	reply  Reply
+	err    error
+
+	client       *Client
+	id           uint64
+	method       string
+	bodySize     int
+	deadline     time.Time
+	waitForReady bool
+	into         []byte
+	span         trace.Span
+	loan         *loan
+	// done is nil for Do. unwatch stops watching the context of Go.
+	done    func(Reply, error)
+	unwatch func() bool
+
+	// Client.mu guards these. Whoever sets over tells the caller.
+	frame            *frame
+	place            *list.Element
+	link             *link
+	mayHaveRun, over bool
+}
+
+var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1)} }}
+
+// recycle is for a call that succeeded, and that its caller has heard of.
+func (k *call) recycle() {
+	if k.loan == nil {
+		*k = call{signal: k.signal}
+		calls.Put(k)
+	}
+}
+
+func (k *call) dropFrame() {
+	if k.frame != nil {
+		k.frame.free()
+		k.frame = nil
+	}
+}
+
+// submit sends or queues a call, unless it returns an error.
+func (c *Client) submit(ctx context.Context, k *call) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.ended != nil:
+		return c.ended
+	case c.ready == nil && !k.waitForReady:
+		return c.notReadyLocked()
+	case c.unfinished >= c.cfg.MaxCalls:
+		return fmt.Errorf("%w: the client has %d calls unfinished", ErrOverloaded, c.unfinished)
+	}
+	var (
+		taken bool
+		err   error
+	)
+	if c.ready != nil && c.queue.Len() == 0 {
+		if taken, err = c.ready.takeLocked(k); err != nil {
+			return err
+		}
+	}
+	if !taken {
+		if k.done != nil && c.queuedBytes+len(k.frame.bytes) > maxQueuedBytes {
+			return fmt.Errorf("%w: the client has %d bytes of calls unsent", ErrOverloaded, c.queuedBytes)
+		}
+		k.place = c.queue.PushBack(k)
+		c.queuedBytes += len(k.frame.bytes)
+	}
+	c.unfinished++
+	if k.done != nil && ctx.Done() != nil {
+		k.unwatch = context.AfterFunc(ctx, func() { k.abandon(ctx.Err()) })
+	}
+	return nil
+}
+
+// pumpLocked sends queued calls while the link takes them.
+func (c *Client) pumpLocked() {
+	for c.ready != nil && c.queue.Len() > 0 {
+		k := c.queue.Front().Value.(*call)
+		size := len(k.frame.bytes)
+		k.refreshTimeout()
+		switch taken, err := c.ready.takeLocked(k); {
+		case err != nil:
+			k.abandonLocked(err)
+		case !taken:
+			return
+		default:
+			k.dequeueLocked(size)
+		}
+	}
+}
+
+func (k *call) refreshTimeout() {
+	if !k.deadline.IsZero() {
+		wire.SetTimeout(k.frame.bytes, time.Until(k.deadline))
+	}
+}
+
+func (k *call) dequeueLocked(size int) {
+	k.client.queue.Remove(k.place)
+	k.client.queuedBytes -= size
+	k.place = nil
+}
+
+// takeLocked puts a call on the link, unless it must wait or never can go.
+func (l *link) takeLocked(k *call) (taken bool, err error) {
+	switch {
+	case k.bodySize > l.maxRequest:
+		return false, fmt.Errorf("%w: the request has %d bytes, and the server takes %d", conn.ErrMessageSize, k.bodySize, l.maxRequest)
+	case l.out.held.Len() > 0:
+		return false, nil
+	case k.loan != nil:
+		err = k.loan.beginLocked(l)
+	default:
+		if err = l.out.conn.Send(k.frame.bytes); err == nil {
+			k.mayHaveRun = true
+			k.dropFrame()
+		}
+	}
+	switch {
+	case err == nil:
+		k.link, l.calls[k.id] = l, k
+		return true, nil
+	case errors.Is(err, conn.ErrBacklogFull):
+		return false, nil
+	case !errors.Is(err, conn.ErrNotConnected) && !errors.Is(err, net.ErrClosed):
+		return false, err
+	case k.waitForReady:
+		// The connection is ending, and OnClose is yet to say so.
+		return false, nil
+	}
+	return false, fmt.Errorf("%w: the connection to %s is ending", ErrNotReady, l.client.addr)
+}
+
+// detachLocked takes a call out of the queue or off its link, if it is there.
+func (k *call) detachLocked() {
+	switch l := k.link; {
+	case k.place != nil:
+		k.dequeueLocked(len(k.frame.bytes))
+	case l != nil:
+		delete(l.calls, k.id)
+		k.link = nil
+		l.closeIfDrainedLocked()
+	default:
+		return
+	}
+	k.dropFrame()
+	k.client.unfinished--
+}
+
+func (k *call) abandon(cause error) {
+	c := k.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	k.abandonLocked(cause)
+}
+
+// abandonLocked fails a call that has no answer, unless it is over.
+func (k *call) abandonLocked(cause error) {
+	if k.over {
+		return
+	}
+	k.over = true
+	if l := k.link; l != nil && k.mayHaveRun {
+		// If this fails the connection is ending, which cancels the call too.
+		_ = l.out.send(wire.AppendCancel(nil, k.id, errors.Is(cause, context.DeadlineExceeded)))
+	}
+	if k.link != nil && k.loan != nil {
+		cause = k.loan.outliveLocked(cause)
+	} else {
+		k.detachLocked()
+	}
+	switch loop := k.client.host.Loop(); {
+	case k.done == nil && k.span == nil:
+		k.finish(Reply{}, cause)
+	case k.done == nil || !loop.Post(func() { k.finish(Reply{}, cause) }):
+		// The application's code, or its tracer's, must not run under the lock.
+		k.client.conns.Go(func() { k.finish(Reply{}, cause) })
+	}
+}
+
+// conclude ends the span, and gives an error its final form.
+func (k *call) conclude(err error) error {
+	if err != nil {
+		err = &CallError{Method: k.method, MayHaveRun: k.mayHaveRun, Err: err}
+	}
+	endSpan(k.span, err)
+	return err
+}
+
+// finish tells the caller. The reply's body is valid until it returns.
+func (k *call) finish(reply Reply, err error) {
+	err = k.conclude(err)
+	h, done := k.client.host, k.done
+	if done == nil {
+		if err == nil {
+			reply.Body = append(k.into, reply.Body...)
+		}
+		k.reply, k.err = reply, err
+		k.signal <- struct{}{}
+		h.Loop().Yield()
+		return
+	}
+	if (k.unwatch == nil || k.unwatch()) && err == nil {
+		k.recycle()
+	}
+	defer h.survivePanic()
+	done(reply, err)
+}

@@ -1,0 +1,174 @@
+package rpc
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// Server answers calls. Its methods may be called from any goroutine, but
+// Shutdown waits, and so not in a callback or a handler.
+type Server struct {
+	cfg      ServerConfig
+	methods  map[string]*method
+	listener *conn.Listener
+	workers  workers
+	// sessions maps a *conn.Conn to its *session, which leaves Conn.Value to the
+	// application.
+	sessions sync.Map
+	open     sync.WaitGroup
+	// aborted ends with Close.
+	aborted context.Context
+	abort   context.CancelFunc
+	done    chan struct{}
+
+	// mu orders the start of a session with that of the shutdown.
+	mu       sync.Mutex
+	draining bool
+}
+
+type method struct {
+	name string
+	Handler
+}
+
+// Listen starts serving at addr, which is as for conn.Listen. It waits for the
+// loop, so it must not be called in a callback.
+func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) {
+	if err := cfg.resolve(); err != nil {
+		return nil, fmt.Errorf("listen %s: %w", addr, err)
+	}
+	s := &Server{cfg: cfg, methods: make(map[string]*method), done: make(chan struct{})}
+	for name, handler := range cfg.Methods {
+		s.methods[name] = &method{name, handler}
+	}
+	s.workers.limit, s.workers.maxQueue = cfg.Workers, cfg.MaxQueue
+
+	inner := cfg.Conn
+	inner.PrivateData = []byte(wire.Greeting)
+	inner.OnRequest, inner.OnOpen, inner.OnClose = s.requested, s.opened, s.closed
+	inner.OnMessage = func(c *conn.Conn, m conn.Message) { s.sessionOf(c).receive(m.Bytes()) }
+	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).flush() }
+	inner.OnPeerClose = func(c *conn.Conn) { s.sessionOf(c).close(conn.ErrClosed) }
+	var err error
+	if s.listener, err = conn.Listen(r, addr, inner); err != nil {
+		return nil, err
+	}
+	s.aborted, s.abort = context.WithCancel(context.Background())
+	unwatch := context.AfterFunc(hostOf(r).Lifetime(), func() { _ = s.Close() })
+	context.AfterFunc(s.aborted, func() { unwatch() })
+	return s, nil
+}
+
+// Addr returns the address listened on, with the port that was picked.
+func (s *Server) Addr() netip.AddrPort { return s.listener.Addr() }
+
+// Shutdown stops listening, tells the clients to send no more calls, and waits
+// until those already on their way are answered and every handler has returned.
+// If ctx ends first, it calls Close and returns ctx's error.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.drain()
+	select {
+	case <-s.done:
+		return nil
+	case <-ctx.Done():
+		_ = s.Close()
+		return ctx.Err()
+	}
+}
+
+// Close stops listening and aborts every connection, which cancels its calls. It
+// does not wait. Closing the listener's reactor does the same.
+func (s *Server) Close() error {
+	s.abort()
+	s.drain()
+	for _, each := range s.sessions.Range {
+		each.(*session).out.conn.Abort()
+	}
+	return nil
+}
+
+// Done is closed when the port is free, every connection has ended and every
+// handler has returned.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+func (s *Server) drain() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.draining {
+		return
+	}
+	s.draining = true
+	_ = s.listener.Close()
+	for _, each := range s.sessions.Range {
+		each.(*session).send(wire.AppendGoAway(nil))
+	}
+	go s.finish()
+}
+
+func (s *Server) finish() {
+	s.open.Wait()
+	// What is left was in its handshake, and has not been told Ready.
+	_ = s.listener.Shutdown(s.aborted)
+	<-s.listener.Done()
+	s.workers.running.Wait()
+	s.abort()
+	close(s.done)
+}
+
+func (s *Server) requested(r *conn.Request) {
+	// An answer fails only if the request has lapsed.
+	if err := wire.CheckGreeting(r.PrivateData()); err != nil {
+		_ = r.Reject(err.Error())
+	} else if s.cfg.Conn.OnRequest != nil {
+		s.cfg.Conn.OnRequest(r)
+	} else {
+		_ = r.Accept(nil)
+	}
+}
+
+func (s *Server) opened(c *conn.Conn) {
+	session := newSession(s, c)
+	s.mu.Lock()
+	s.sessions.Store(c, session)
+	if session.counted = !s.draining; session.counted {
+		s.open.Add(1)
+		session.send(wire.AppendReady(nil, s.cfg.MaxRequestSize))
+	}
+	s.mu.Unlock()
+	if !session.counted {
+		session.close(conn.ErrClosed)
+	}
+	if s.cfg.Conn.OnOpen != nil {
+		s.cfg.Conn.OnOpen(c)
+	}
+}
+
+func (s *Server) closed(c *conn.Conn, err error) {
+	session := s.sessionOf(c)
+	s.sessions.Delete(c)
+	if session.counted {
+		defer s.open.Done()
+	}
+	if session.violation != nil {
+		err = &conn.ClosedError{Cause: session.violation}
+	}
+	if err == nil {
+		session.close(conn.ErrClosed)
+	} else {
+		session.close(err)
+	}
+	if s.cfg.Conn.OnClose != nil {
+		s.cfg.Conn.OnClose(c, err)
+	}
+}
+
+func (s *Server) sessionOf(c *conn.Conn) *session {
+	value, _ := s.sessions.Load(c)
+	return value.(*session)
+}
