@@ -100,7 +100,7 @@ func (d *dialer) start(ctx context.Context) error {
 	if c.home.Closed() || !c.home.loop.Post(d.begin) {
 		return &DialError{Addr: d.name, State: c.state, Stop: reactor.ErrClosed}
 	}
-	d.unwatch = context.AfterFunc(ctx, func() { d.cancel(ctx.Err()) })
+	d.unwatch = c.home.loop.AfterFunc(ctx, func() { d.cancel(ctx.Err()) })
 	return nil
 }
 

@@ -17,6 +17,8 @@ type Simulator interface {
 	Now() time.Time
 	// Go runs a worker at some later step.
 	Go(worker func())
+	// AfterFunc is context.AfterFunc, with fn run as a step.
+	AfterFunc(ctx context.Context, fn func()) (stop func() bool)
 	// RunUntil steps all loops until finished reports true or nothing is left
 	// that could happen.
 	RunUntil(finished func() bool)
@@ -50,6 +52,15 @@ func (l *Loop) NextStep() (when time.Time, ok bool) {
 		return l.timers[0].when, true
 	}
 	return time.Time{}, false
+}
+
+// AfterFunc is context.AfterFunc, whose goroutine would escape a simulation. It
+// may be called anywhere, and fn runs off the loop.
+func (l *Loop) AfterFunc(ctx context.Context, fn func()) (stop func() bool) {
+	if l.cfg.Simulator != nil {
+		return l.cfg.Simulator.AfterFunc(ctx, fn)
+	}
+	return context.AfterFunc(ctx, fn)
 }
 
 // Await waits until signal is closed or ctx ends, stepping the simulator if
