@@ -3,7 +3,6 @@
 package iwarp_test
 
 import (
-	"flag"
 	"net/netip"
 	"testing"
 
@@ -11,19 +10,11 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
-func TestMain(m *testing.M) {
-	// Revision 1 has no field for Read depths. A -skip flag overrides this.
-	if err := flag.Set("test.skip", "TestConformance/revision1/Connect/NegotiatesReadDepths"); err != nil {
-		panic(err)
-	}
-	m.Run()
-}
-
 func TestConformance(t *testing.T) {
 	for name, target := range map[string]verbstest.Target{
 		"plain":     {Provider: iwarp.Provider{}, Addr: localhost.Addr()},
 		"CRC":       {Provider: iwarp.Provider{CRC: true}, Addr: localhost.Addr()},
-		"revision1": {Provider: iwarp.Provider{Revision1: true}, Addr: localhost.Addr()},
+		"revision1": {Provider: iwarp.Provider{Revision1: true}, Addr: localhost.Addr(), FixedReadDepths: true},
 		"IPv6":      {Provider: iwarp.Provider{}, Addr: netip.IPv6Loopback()},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -20,6 +20,9 @@ type Target struct {
 	// UncheckedWindowBounds admits a defect of Linux's Soft-RoCE driver: a
 	// window's key reaches all of its region, not only the range that was bound.
 	UncheckedWindowBounds bool
+	// FixedReadDepths admits a handshake that has no field for Read depths, as in
+	// revision 1 of iWARP's MPA. Each side must then keep its own.
+	FixedReadDepths bool
 }
 
 // Run checks the target against the contract of package verbs, one subtest for

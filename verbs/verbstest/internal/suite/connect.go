@@ -166,10 +166,12 @@ func negotiatesReadDepths(w *world) {
 	same := func(what string, gotOut, gotIn, wantOut, wantIn int) {
 		w.require(gotOut == wantOut && gotIn == wantIn, "%s has depths %d out and %d in, want %d and %d", what, gotOut, gotIn, wantOut, wantIn)
 	}
-	same("the request", request.InitiatorDepth, request.ResponderResources, in, out)
 	p.InitiatorDepth, p.ResponderResources = in, out
 	answer := w.establish(client, server.createQP(shape{}), p)
-	same("the answer", answer.InitiatorDepth, answer.ResponderResources, out, in)
+	if !w.FixedReadDepths {
+		same("the request", request.InitiatorDepth, request.ResponderResources, in, out)
+		same("the answer", answer.InitiatorDepth, answer.ResponderResources, out, in)
+	}
 	near, far := client.query(), server.query()
 	same("the client's QP", near.InitiatorDepth, near.ResponderResources, out, in)
 	same("the server's QP", far.InitiatorDepth, far.ResponderResources, in, out)

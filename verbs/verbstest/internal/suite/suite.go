@@ -19,6 +19,7 @@ type Target struct {
 	Addr                  netip.Addr
 	UncheckedReads        bool
 	UncheckedWindowBounds bool
+	FixedReadDepths       bool
 }
 
 // Case checks one promise of the contract.
