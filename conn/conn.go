@@ -31,7 +31,6 @@ type Conn struct {
 	// holds is the set of reasons not to deliver.
 	holds atomic.Uint32
 
-	messagesReceived, bytesReceived             atomic.Uint64
 	messagesLent, messagesFetched, creditStalls atomic.Uint64
 
 	// The loop alone uses these.
@@ -126,7 +125,7 @@ func (c *Conn) Stats() Stats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	s := c.stats
-	s.MessagesReceived, s.BytesReceived, s.Backlog = c.messagesReceived.Load(), c.bytesReceived.Load(), c.backlog
+	s.Backlog = c.backlog
 	s.MessagesLent, s.MessagesFetched, s.CreditStalls = c.messagesLent.Load(), c.messagesFetched.Load(), c.creditStalls.Load()
 	return s
 }

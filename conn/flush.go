@@ -30,9 +30,12 @@ func (l *link) run() {
 
 // postBacklog posts from the outbox, in order, and reports whether it is empty.
 func (l *link) postBacklog() bool {
-	for l.sending {
+	for empty := false; l.sending; {
 		if l.head == (item{}) {
-			if taken, empty := l.takeItem(); !taken {
+			if empty {
+				return true
+			}
+			if l.head, empty = l.takeItem(); l.head == (item{}) {
 				return empty
 			}
 		}
@@ -42,7 +45,7 @@ func (l *link) postBacklog() bool {
 			}
 			l.countSent(l.head.messages, len(chunk.Bytes)-l.head.messages*wire.RecordOverhead)
 			l.freed += len(chunk.Bytes)
-			l.home.buffers.Put(chunk)
+			l.keepChunk(chunk)
 		} else if o := l.head.op; l.postOp(o) {
 			l.registerErr = nil
 			l.unref(o, nil)
@@ -55,18 +58,16 @@ func (l *link) postBacklog() bool {
 }
 
 // takeItem leaves a chunk that cannot go yet, so that it keeps filling.
-func (l *link) takeItem() (taken, empty bool) {
+func (l *link) takeItem() (taken item, nowEmpty bool) {
 	c := l.conn
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.items.Len() == 0 {
-		return false, true
+	if c.items.Len() > 0 && (c.items.Front().chunk == nil || l.mayPostChunk()) {
+		taken = c.items.Pop()
 	}
-	if c.items.Front().chunk != nil && !l.mayPostChunk() {
-		return false, false
-	}
-	l.head = c.items.Pop()
-	return true, false
+	nowEmpty = c.items.Len() == 0
+	c.expected = !nowEmpty
+	c.mu.Unlock()
+	return taken, nowEmpty
 }
 
 func (l *link) countSent(messages, bytes int) {
@@ -75,12 +76,18 @@ func (l *link) countSent(messages, bytes int) {
 	m.BytesSent += int64(bytes)
 }
 
+// countReceived also books the link's turn, which saves replies from asking for one.
 func (l *link) countReceived(messages, bytes int) {
 	m := l.home.Metrics()
 	m.MessagesReceived += int64(messages)
 	m.BytesReceived += int64(bytes)
-	l.conn.messagesReceived.Add(uint64(messages))
-	l.conn.bytesReceived.Add(uint64(bytes))
+	c := l.conn
+	c.mu.Lock()
+	c.stats.MessagesReceived += uint64(messages)
+	c.stats.BytesReceived += uint64(bytes)
+	c.expected = true
+	c.mu.Unlock()
+	l.work.Schedule()
 }
 
 // registration returns a region's registration for the head of the backlog. While

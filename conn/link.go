@@ -90,6 +90,9 @@ type link struct {
 	signalNext  bool
 	// freed is backlog that the outbox has not been told of.
 	freed int
+	// spent is the chunk last posted, on its way to being the outbox's spare.
+	spent       *bulk.Buffer
+	keepsChunks bool
 	apertures
 
 	retained   int

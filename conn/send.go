@@ -22,6 +22,10 @@ type outbox struct {
 	// packRoom is the size of a chunk, and zero where messages are not packed.
 	packRoom int
 	openLink *link
+	// spare is a chunk that a busy connection keeps, to stay off the cache's lock.
+	spare *bulk.Buffer
+	// expected means that the loop will come to the items without being woken.
+	expected bool
 }
 
 // item is a chunk of small messages, in the form of one frame's body, or an op.
@@ -47,7 +51,10 @@ func (c *Conn) Send(message []byte) error {
 		return c.Post(Op{Kind: OpSend, Header: message})
 	}
 	if c.items.Len() == 0 || c.items.Back().chunk == nil || len(c.items.Back().chunk.Bytes)+size > c.packRoom {
-		chunk := c.home.buffers.Get(c.packRoom)
+		chunk := c.spare
+		if c.spare = nil; chunk == nil {
+			chunk = c.home.buffers.Get(c.packRoom)
+		}
 		chunk.Bytes = chunk.Bytes[:0]
 		c.items.Push(item{chunk: chunk})
 	}
@@ -58,8 +65,16 @@ func (c *Conn) Send(message []byte) error {
 	c.stats.BytesSent += uint64(len(message))
 	c.stats.BytesCopied += uint64(len(message))
 	c.charge(size)
-	c.unlockAndWake()
+	c.unlockWithItems()
 	return nil
+}
+
+func (c *Conn) unlockWithItems() {
+	if c.expected {
+		c.mu.Unlock()
+	} else {
+		c.unlockAndWake()
+	}
 }
 
 // SendWait is Send, but waits while the backlog is full.
@@ -131,6 +146,9 @@ func (l *link) settleBacklog() {
 	c.mu.Lock()
 	c.backlog -= l.freed
 	l.freed = 0
+	if c.spare == nil {
+		c.spare, l.spent = l.spent, nil
+	}
 	eased := c.full && c.backlog < c.cfg.MaxBacklog
 	if eased {
 		c.full = false
@@ -144,5 +162,30 @@ func (l *link) settleBacklog() {
 	}
 	if eased && open {
 		c.call(c.cfg.OnWritable)
+	}
+}
+
+// keepChunk holds on to a chunk that has been posted, for the next Send.
+func (l *link) keepChunk(chunk *bulk.Buffer) {
+	if l.spent != nil {
+		l.home.buffers.Put(l.spent)
+	}
+	l.spent, l.keepsChunks = chunk, true
+}
+
+// returnChunks gives back what keepChunk kept.
+func (l *link) returnChunks() {
+	if !l.keepsChunks {
+		return
+	}
+	c := l.conn
+	c.mu.Lock()
+	kept := [...]*bulk.Buffer{c.spare, l.spent}
+	c.spare, l.spent, l.keepsChunks = nil, nil, false
+	c.mu.Unlock()
+	for _, chunk := range kept {
+		if chunk != nil {
+			l.home.buffers.Put(chunk)
+		}
 	}
 }

@@ -184,7 +184,7 @@ func (c *Conn) enqueue(l *link, ops ...*op) error {
 			c.stats.BytesCopied += uint64(len(o.Header))
 		}
 	}
-	c.unlockAndWake()
+	c.unlockWithItems()
 	return nil
 }
 

@@ -57,6 +57,7 @@ func (l *link) destroyed() {
 
 func (l *link) dropBacklog(failure error) {
 	c := l.conn
+	l.returnChunks()
 	c.mu.Lock()
 	items := c.items
 	c.outbox = outbox{}

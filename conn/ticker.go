@@ -63,6 +63,7 @@ func (t *ticker) fire() {
 	t.timer.Reset(t.period)
 	for _, l := range t.links {
 		if l.sending {
+			l.returnChunks()
 			l.watchSends()
 			l.tick()
 		}

@@ -30,7 +30,10 @@ const (
 
 // Fairness budgets.
 const (
+	// A turn has roundsPerTurn rounds, and then as many as fit in turnExtension.
+	// Going back to the poller costs two system calls, or many small rounds.
 	roundsPerTurn = 3
+	turnExtension = 20 * time.Microsecond
 	jobsPerRound  = 256
 )
 
@@ -159,6 +162,24 @@ func (l *Loop) Done() <-chan struct{} { return l.done }
 
 // turn runs the phases and reports whether work is left.
 func (l *Loop) turn() bool {
+	if !l.rounds() {
+		return false
+	}
+	if l.cfg.Simulator != nil {
+		return true
+	}
+	for limit := time.Since(epoch) + turnExtension; l.rounds(); {
+		if time.Since(epoch) > limit {
+			return true
+		}
+	}
+	return false
+}
+
+// epoch lets time.Since serve as a clock, at half the cost of time.Now.
+var epoch = time.Now()
+
+func (l *Loop) rounds() bool {
 	for range roundsPerTurn {
 		l.jobs[Poll].run()
 		if l.hasPosted.Load() {
