@@ -1,0 +1,49 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
+)
+
+// runDemo runs two servers and a client on one reactor.
+func runDemo(ctx context.Context, args []string) error {
+	flags, options := newFlags("grpc")
+	host := flags.String("host", "127.0.0.1", "run the servers at this local `ADDRESS`; with -provider ibv, give a device's")
+	var p plan
+	if err := p.parse(flags, args); err != nil {
+		return err
+	}
+	if options.Reactor.Provider == nil {
+		// The demo needs to reach only itself, which not every device can.
+		options.Reactor.Provider = iwarp.Provider{}
+	}
+	anyPort := net.JoinHostPort(strings.Trim(*host, "[] "), "0")
+	return options.Run(ctx, func(r *reactor.Reactor) (err error) {
+		var last *server
+		for i := range 2 {
+			s, startErr := startServer(r, endpoint{anyPort, anyPort})
+			if startErr != nil {
+				return startErr
+			}
+			defer func() { err = errors.Join(err, s.stop()) }()
+			fmt.Printf("server %d: RDMA (%s) at %s, TCP at %s\n", i+1, r.Provider(), s.at.rdma, s.at.tcp)
+			p.servers, last = append(p.servers, s.at), s
+		}
+
+		fmt.Println("\nA client calls them in turn.")
+		if err := p.run(ctx, r); err != nil {
+			return err
+		}
+		fmt.Println("\nServer 2 stops listening for RDMA, and another client calls.")
+		if err := last.rdma.Close(); err != nil {
+			return err
+		}
+		return p.run(ctx, r)
+	})
+}

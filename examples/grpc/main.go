@@ -1,0 +1,45 @@
+// Command grpc runs unmodified grpc-go over RDMA, with TCP to fall back on. With
+// no arguments it runs two servers and a client. All that is specific to RDMA is
+// stream.Listen in server.go and stream.Dial in dialer.go.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"strings"
+
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+)
+
+const usage = `Usage:
+  grpc [FLAGS]         run two servers and a client, and then take RDMA from one
+  grpc server [FLAGS]  serve over RDMA and over TCP
+  grpc client [FLAGS]  call the servers in turn, over RDMA where that works
+
+Flags of %q:
+`
+
+func main() {
+	cli.Main("grpc", func(ctx context.Context, args []string) error {
+		if len(args) == 0 || strings.HasPrefix(args[0], "-") {
+			return runDemo(ctx, args)
+		}
+		switch strings.ToLower(args[0]) {
+		case "server":
+			return runServer(ctx, args[1:])
+		case "client":
+			return runClient(ctx, args[1:])
+		}
+		return cli.Usagef("unknown command %q; use server, client or none", args[0])
+	})
+}
+
+func newFlags(form string) (*flag.FlagSet, *cli.Options) {
+	flags := flag.NewFlagSet(form, flag.ContinueOnError)
+	flags.Usage = func() {
+		fmt.Fprintf(flags.Output(), usage, form)
+		flags.PrintDefaults()
+	}
+	return flags, cli.AddFlags(flags)
+}

@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	pb "google.golang.org/grpc/interop/grpc_testing"
+
+	"github.com/rdmareactor/rdmareactor/conn/stream"
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// drainLimit is how long calls get to finish when a server stops.
+const drainLimit = 10 * time.Second
+
+// server is one gRPC server on two listeners.
+type server struct {
+	grpc *grpc.Server
+	rdma *stream.Listener
+	at   endpoint
+	// failed gets the result of each Serve.
+	failed chan error
+}
+
+func startServer(r *reactor.Reactor, at endpoint) (*server, error) {
+	rdma, err := stream.Listen(r, at.rdma, stream.Config{})
+	if err != nil {
+		return nil, err
+	}
+	tcp, err := net.Listen("tcp", at.tcp)
+	if err != nil {
+		return nil, errors.Join(err, rdma.Close())
+	}
+	s := &server{grpc.NewServer(), rdma, endpoint{rdma.Addr().String(), tcp.Addr().String()}, make(chan error, 2)}
+	pb.RegisterTestServiceServer(s.grpc, echoService{})
+	go func() { s.failed <- s.grpc.Serve(rdma) }()
+	go func() { s.failed <- s.grpc.Serve(tcp) }()
+	return s, nil
+}
+
+func (s *server) stop() error {
+	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
+	defer cancel()
+	context.AfterFunc(ctx, s.grpc.Stop)
+	s.grpc.GracefulStop()
+	// The last replies must leave before the reactor ends.
+	return s.rdma.Shutdown(ctx)
+}
+
+func runServer(ctx context.Context, args []string) error {
+	flags, options := newFlags("grpc server")
+	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT[,HOST:PORT]`, for RDMA and for TCP; TCP defaults to the next port")
+	if err := cli.Parse(flags, args); err != nil {
+		return err
+	}
+	at, err := parseEndpoint(*addr)
+	if err != nil {
+		return cli.Usagef("-addr: %w", err)
+	}
+	return options.Run(ctx, func(r *reactor.Reactor) error {
+		s, err := startServer(r, at)
+		if err != nil {
+			return err
+		}
+		fmt.Printf("listening on %v (RDMA by %s, TCP)\n", s.at, r.Provider())
+		select {
+		case <-ctx.Done():
+		case err = <-s.failed:
+		}
+		return errors.Join(err, s.stop())
+	})
+}
