@@ -1,0 +1,82 @@
+// Command devices lists this machine's RDMA devices and says what keeps them from
+// being used. With -to it shows the route to a peer instead.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/ibv"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
+)
+
+func main() { cli.Main("devices", run) }
+
+func run(ctx context.Context, args []string) error {
+	flags := flag.NewFlagSet("devices", flag.ContinueOnError)
+	options := cli.AddFlags(flags)
+	to := flags.String("to", "", "show the route to `HOST:PORT`, without connecting")
+	timeout := flags.Duration("timeout", 10*time.Second, "give up finding the route after `D`")
+	if err := cli.Parse(flags, args); err != nil {
+		return err
+	}
+	if *timeout <= 0 {
+		return cli.Usagef("-timeout is %v; it must be positive", *timeout)
+	}
+	if *to != "" {
+		return options.Run(ctx, func(r *reactor.Reactor) error { return showRoute(ctx, r, *to, *timeout) })
+	}
+
+	asked := options.Reactor.Provider
+	if asked != (iwarp.Provider{}) {
+		listKernelDevices()
+	}
+	if asked != (ibv.Provider{}) {
+		embedded := *options
+		embedded.Reactor.Provider = iwarp.Provider{}
+		if err := embedded.Run(ctx, func(r *reactor.Reactor) error { return listEmbedded(ctx, r) }); err != nil {
+			return err
+		}
+	}
+	// The exit status tells whether a program with the same -provider would start.
+	r, err := reactor.New(options.Reactor)
+	if err != nil {
+		return fmt.Errorf("RDMA is not usable: %w", err)
+	}
+	fmt.Printf("Programs will use the provider %s.\n", r.Provider())
+	return r.Shutdown(ctx)
+}
+
+func listKernelDevices() {
+	fmt.Print("Provider ibv: the kernel's devices\n\n")
+	// This needs no reactor, which would not start with every port down.
+	devices, err := ibv.Devices()
+	for _, d := range devices {
+		describe(os.Stdout, d)
+	}
+	found := problems(devices, err)
+	if !errors.Is(err, verbs.ErrNoDevice) {
+		limit := lockedMemoryLimit()
+		fmt.Printf("  locked memory  %s\n\n", sizeText(limit))
+		found = append(found, memoryProblems(limit)...)
+	}
+	for _, problem := range found {
+		fmt.Printf("  ! %s\n\n", problem)
+	}
+}
+
+func listEmbedded(ctx context.Context, r *reactor.Reactor) error {
+	fmt.Print("Provider iwarp: embedded, over TCP; reaches iWARP peers only\n\n")
+	devices, err := r.Devices(ctx)
+	for _, d := range devices {
+		describe(os.Stdout, d)
+	}
+	return err
+}

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package main
+
+func lockedMemoryLimit() uint64 { return unlimited }
