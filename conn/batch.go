@@ -50,50 +50,59 @@ func (l *link) hasRoom(n int) bool {
 
 // add starts the batch's next request, with room for its segments.
 func (l *link) add(op verbs.Opcode, flags verbs.SendFlags, keep held) *verbs.SendRequest {
+	request := l.addBare(op, flags)
+	if keep.waiter != nil || keep.buffer.Bytes != nil {
+		l.slots.Hold(keep)
+	}
+	return request
+}
+
+// addBare is add for a request that holds nothing.
+func (l *link) addBare(op verbs.Opcode, flags verbs.SendFlags) *verbs.SendRequest {
 	b := &l.home.batch
 	tag, signal := l.slots.Take()
 	if signal {
 		flags |= verbs.Signalled
 	}
-	if keep.waiter != nil || keep.buffer.Bytes != nil {
-		l.slots.Hold(keep)
-	}
 	request := &b.requests[b.n]
-	*request = verbs.SendRequest{ID: l.qp.SendID(tag), Op: op, Flags: flags, Segments: b.segments[b.n][:0]}
+	*request = verbs.SendRequest{}
+	request.ID, request.Op, request.Flags, request.Segments = l.qp.SendID(tag), op, flags, b.segments[b.n][:0]
 	b.n++
 	return request
 }
 
-// staging is memory in which the bytes of a Send are put together.
-type staging struct {
-	verbs.Segment
-	inline bool
-}
+// staging is memory in which the bytes of a Send are put together: the
+// batch's own for an inline Send, or else a buffer of the pool.
+type staging verbs.Segment
+
+func (s staging) pooled() bool { return cap(s.Bytes) > maxInline }
 
 // stage returns empty memory for a Send of size bytes, which is to be the
 // request that follows skip others. One that gathers cannot be inline.
 func (l *link) stage(size, skip int, gathers bool) (staging, bool) {
 	if b := &l.home.batch; !gathers && size <= min(maxInline, l.qp.Sizes().Inline) {
-		return staging{verbs.Segment{Bytes: b.inline[b.n+skip][:0]}, true}, true
+		return staging{Bytes: b.inline[b.n+skip][:0]}, true
 	}
 	buffer, ok := l.qp.SendBuffer()
 	if ok {
 		buffer.Bytes = buffer.Bytes[:0]
 	}
-	return staging{Segment: buffer}, ok
+	return staging(buffer), ok
 }
 
 // addSend adds a Send that starts with staged bytes.
 func (l *link) addSend(op verbs.Opcode, flags verbs.SendFlags, s staging, w waiter) *verbs.SendRequest {
-	keep := held{waiter: w}
-	if s.inline {
-		flags |= verbs.Inline
-	} else {
-		keep.buffer = s.Segment
+	var request *verbs.SendRequest
+	switch {
+	case s.pooled():
+		request = l.add(op, flags, held{buffer: verbs.Segment(s), waiter: w})
+	case w != nil:
+		request = l.add(op, flags|verbs.Inline, held{waiter: w})
+	default:
+		request = l.addBare(op, flags|verbs.Inline)
 	}
-	request := l.add(op, flags, keep)
 	if len(s.Bytes) > 0 {
-		request.Segments = append(request.Segments, s.Segment)
+		request.Segments = append(request.Segments, verbs.Segment(s))
 	}
 	return request
 }
@@ -152,7 +161,7 @@ func (l *link) finishHeld(h held, failure error) {
 
 // unstage gives back staged memory that was not used after all.
 func (l *link) unstage(s staging) {
-	if !s.inline {
-		l.qp.PutSendBuffer(s.Segment)
+	if s.pooled() {
+		l.qp.PutSendBuffer(verbs.Segment(s))
 	}
 }

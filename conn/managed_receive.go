@@ -74,15 +74,17 @@ func (p *managed) violated(err error) {
 // arrive acts on a frame's header, which is never held up, and queues its body.
 func (p *managed) arrive(buffer verbs.Segment, c *verbs.Completion) error {
 	l := p.link
-	h, body, err := wire.ParseFrame(buffer.Bytes)
+	var h wire.Header
+	body, err := h.Parse(buffer.Bytes)
 	shrunk := 0
 	if err == nil {
-		shrunk, err = p.flow.Receive(h)
+		shrunk, err = p.flow.Receive(&h)
 	}
 	if err != nil || !h.Kind.IsData() {
 		l.qp.Release(buffer)
 	} else {
-		p.arrived.Push(arrival{kind: h.Kind, buffer: buffer, body: body})
+		a := p.arrived.Extend()
+		a.kind, a.buffer, a.body = h.Kind, buffer, body
 	}
 	if shrunk > 0 {
 		l.qp.Promise(p.flow.Promised())
@@ -160,7 +162,9 @@ func (p *managed) takeIn(a *arrival) (bool, error) {
 		}
 		fallthrough
 	case wire.Fin:
-		p.ready.Push(p.arrived.Pop())
+		ready := p.ready.Extend()
+		ready.kind, ready.buffer, ready.body = a.kind, a.buffer, a.body
+		p.arrived.Drop()
 		return true, nil
 	case wire.More:
 		if err := p.fill(p.filling, a.body); err != nil {
@@ -211,7 +215,8 @@ func (p *managed) deliverFirst() bool {
 		}
 		l.handOver(a.assembly.buffer.Bytes[:a.assembly.size:a.assembly.size])
 	}
-	p.discard(p.ready.Pop())
+	p.discard(a)
+	p.ready.Drop()
 	return true
 }
 
@@ -234,7 +239,7 @@ func (c *Conn) closeAfterPeer() {
 	c.fire(fsm.Close, nil)
 }
 
-func (p *managed) discard(a arrival) {
+func (p *managed) discard(a *arrival) {
 	switch {
 	case a.assembly != nil:
 		p.dropAssembly(a.assembly)
@@ -291,8 +296,8 @@ func (p *managed) retain(r *Retained) {
 
 func (p *managed) release() {
 	for _, queue := range []*fifo.Queue[arrival]{&p.ready, &p.arrived} {
-		for queue.Len() > 0 {
-			p.discard(queue.Pop())
+		for ; queue.Len() > 0; queue.Drop() {
+			p.discard(queue.Front())
 		}
 	}
 	p.link.home.reassembly.Withdraw(p)

@@ -35,7 +35,8 @@ func (p *managed) stageFrame(bodySize, skip int, gathers bool) (staging, bool) {
 
 // addFrame stamps a staged frame with our latest state and adds it to the batch.
 func (p *managed) addFrame(kind wire.Kind, flags verbs.SendFlags, s staging, w waiter) *verbs.SendRequest {
-	h := p.flow.Stamp(kind)
+	h := wire.Header{Kind: kind}
+	p.flow.Stamp(&h)
 	p.link.qp.Promise(p.flow.Promised())
 	h.LendsDone = p.lendsDone
 	if kind.IsData() {

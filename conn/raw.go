@@ -197,7 +197,7 @@ func (r *raw) postMessage(o *op) bool {
 	if !l.hasRoom(1) {
 		return false
 	}
-	s := staging{inline: true}
+	var s staging
 	if len(o.Header) > 0 {
 		var ok bool
 		if s, ok = l.stage(o.size, 0, false); !ok {

@@ -12,23 +12,30 @@ type Queue[T any] struct {
 func (q *Queue[T]) Len() int { return int(q.count) }
 
 // Push adds v at the back.
-func (q *Queue[T]) Push(v T) {
+func (q *Queue[T]) Push(v T) { *q.Extend() = v }
+
+// Extend adds a zero element at the back, to be filled in place.
+func (q *Queue[T]) Extend() *T {
 	if int(q.count) == len(q.ring) {
 		q.grow()
 	}
 	q.count++
-	*q.Back() = v
+	return q.Back()
 }
 
 // Pop removes the front element, which must exist.
 func (q *Queue[T]) Pop() T {
+	v := *q.Front()
+	q.Drop()
+	return v
+}
+
+// Drop is Pop without the copy.
+func (q *Queue[T]) Drop() {
 	var zero T
-	front := q.Front()
-	v := *front
-	*front = zero
+	*q.Front() = zero
 	q.head++
 	q.count--
-	return v
 }
 
 // At points to the i-th element from the front, until the next Push or Pop.

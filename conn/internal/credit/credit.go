@@ -62,7 +62,7 @@ func (f *Flow) Promised() int { return f.Outstanding() + Control }
 
 // Receive accounts for a frame. A data frame is held until Release. If the peer
 // handed credits back, the window shrinks, by the number returned.
-func (f *Flow) Receive(h wire.Header) (shrunk int, err error) {
+func (f *Flow) Receive(h *wire.Header) (shrunk int, err error) {
 	cost := uint32(0)
 	if h.Kind.IsData() {
 		cost = 1
@@ -122,15 +122,15 @@ func (f *Flow) ControlKind() (wire.Kind, bool) {
 	return wire.Update, f.updatesSent == f.updatesAcked
 }
 
-// Stamp accounts for sending a frame, grants all that it can, and returns the
-// header. The caller has checked Credits or ControlKind.
-func (f *Flow) Stamp(kind wire.Kind) wire.Header {
-	if kind.IsData() {
+// Stamp accounts for sending a frame of h's kind, grants all that it can, and
+// fills in the counts. The caller has checked Credits or ControlKind.
+func (f *Flow) Stamp(h *wire.Header) {
+	if h.Kind.IsData() {
 		f.spent++
-	} else if kind == wire.Update {
+	} else if h.Kind == wire.Update {
 		f.updatesSent++
 	}
 	f.granted += uint32(f.grantable())
 	f.updatesTold = f.updatesSeen
-	return wire.Header{Kind: kind, UpdatesSeen: f.updatesSeen, Limit: f.granted, Spent: f.spent}
+	h.UpdatesSeen, h.Limit, h.Spent = f.updatesSeen, f.granted, f.spent
 }

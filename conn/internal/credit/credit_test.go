@@ -19,7 +19,7 @@ type side struct {
 }
 
 func (s *side) send(t *testing.T, kind wire.Kind) {
-	s.peer.inbound = append(s.peer.inbound, s.Stamp(kind))
+	s.peer.inbound = append(s.peer.inbound, *stamped(&s.Flow, kind))
 	s.posted, s.mustTell = s.Promised(), false
 	if len(s.peer.inbound) > s.peer.posted {
 		t.Fatalf("%d frames are in flight to %d receives", len(s.peer.inbound), s.peer.posted)
@@ -43,7 +43,7 @@ func (s *side) receive(t *testing.T) bool {
 	if len(s.inbound) == 0 {
 		return false
 	}
-	shrunk, err := s.Receive(s.inbound[0])
+	shrunk, err := s.Receive(&s.inbound[0])
 	if err != nil {
 		t.Fatalf("%+v: %v", s.inbound[0], err)
 	}
@@ -111,12 +111,12 @@ func TestRandomSchedulesNeverOverrunDeadlockOrChatter(t *testing.T) {
 func TestWindowShrinksOnlyWhenThePeerHandsCreditsBack(t *testing.T) {
 	sender, receiver := New(1), New(8)
 	sender.Start(8)
-	if shrunk, _ := receiver.Receive(sender.Stamp(wire.Packed)); shrunk != 0 {
+	if shrunk, _ := receiver.Receive(stamped(&sender, wire.Packed)); shrunk != 0 {
 		t.Errorf("a data frame shrank the window by %d", shrunk)
 	}
 	receiver.Release()
 	sender.HandBack()
-	if shrunk, _ := receiver.Receive(sender.Stamp(wire.Update)); shrunk != 7 || receiver.Window() != MinWindow || sender.Credits() != MinWindow {
+	if shrunk, _ := receiver.Receive(stamped(&sender, wire.Update)); shrunk != 7 || receiver.Window() != MinWindow || sender.Credits() != MinWindow {
 		t.Errorf("shrank by %d to %d, and the sender keeps %d", shrunk, receiver.Window(), sender.Credits())
 	}
 }
@@ -124,8 +124,14 @@ func TestWindowShrinksOnlyWhenThePeerHandsCreditsBack(t *testing.T) {
 func TestSecondUnacknowledgedUpdateIsAViolation(t *testing.T) {
 	f := New(1)
 	for i, want := range []error{nil, ErrNoCredit} {
-		if _, err := f.Receive(wire.Header{Kind: wire.Update}); err != want { //nolint:errorlint // It is returned bare.
+		if _, err := f.Receive(&wire.Header{Kind: wire.Update}); err != want { //nolint:errorlint // It is returned bare.
 			t.Errorf("update %d: got %v", i, err)
 		}
 	}
+}
+
+func stamped(f *Flow, kind wire.Kind) *wire.Header {
+	h := &wire.Header{Kind: kind}
+	f.Stamp(h)
+	return h
 }

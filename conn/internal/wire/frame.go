@@ -53,7 +53,8 @@ const (
 	FinAck
 )
 
-// Header starts every frame. Its counts are cumulative, and wrap.
+// Header starts every frame. Its counts are cumulative, and wrap. It goes by
+// pointer, since copying fields that were just written stalls the processor.
 type Header struct {
 	Kind  Kind
 	Flags Flags
@@ -68,23 +69,24 @@ type Header struct {
 }
 
 // Put writes the header to the start of b.
-func (h Header) Put(b []byte) {
+func (h *Header) Put(b []byte) {
 	_ = b[HeaderSize-1]
 	b[0], b[1], b[2], b[3] = byte(h.Kind), byte(h.Flags), h.UpdatesSeen, h.LendsDone
 	binary.BigEndian.PutUint32(b[4:], h.Limit)
 	binary.BigEndian.PutUint32(b[8:], h.Spent)
 }
 
-// ParseFrame splits a frame into its header and body.
-func ParseFrame(b []byte) (Header, []byte, error) {
+// Parse reads a frame's header, and returns its body.
+func (h *Header) Parse(b []byte) (body []byte, err error) {
 	if len(b) < HeaderSize {
-		return Header{}, nil, fmt.Errorf("a frame of %d bytes has no room for its header", len(b))
+		return nil, fmt.Errorf("a frame of %d bytes has no room for its header", len(b))
 	}
-	h := Header{Kind(b[0]), Flags(b[1]), b[2], b[3], binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint32(b[8:])}
+	h.Kind, h.Flags, h.UpdatesSeen, h.LendsDone = Kind(b[0]), Flags(b[1]), b[2], b[3]
+	h.Limit, h.Spent = binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint32(b[8:])
 	if h.Kind < Packed || h.Kind > Reply {
-		return Header{}, nil, fmt.Errorf("unknown frame kind %d", h.Kind)
+		return nil, fmt.Errorf("unknown frame kind %d", h.Kind)
 	}
-	return h, b[HeaderSize:], nil
+	return b[HeaderSize:], nil
 }
 
 // AppendRecord adds a message to the body of a Packed frame.

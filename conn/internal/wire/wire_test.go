@@ -119,7 +119,8 @@ func FuzzDecoders(f *testing.F) {
 		if r, err := ParseRefusal(b); err == nil && len(r.Reason) > MaxReason {
 			t.Errorf("accepted %+v", r)
 		}
-		h, body, err := ParseFrame(b)
+		var h Header
+		body, err := h.Parse(b)
 		if err != nil {
 			return
 		}
