@@ -1,0 +1,158 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	// guestVariable is set inside the guest, the only place where guestAddr exists.
+	guestVariable = "RDMAREACTOR_BENCH_GUEST"
+	guestAddr     = "192.0.2.1"
+)
+
+// runTool runs a stock program as server and client, and returns the fields of
+// the last line of the client's output that starts with a number.
+func runTool(ctx context.Context, name, debianPackage string, env []string, args ...string) ([]string, error) {
+	if _, err := exec.LookPath(name); err != nil {
+		return nil, fmt.Errorf("the peer, %s, is not installed; get it with: apt-get install %s", name, debianPackage)
+	}
+	vacant, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	port := vacant.Addr().(*net.TCPAddr).Port
+	_ = vacant.Close()
+	ctx, cancel := context.WithTimeout(ctx, roundPatience)
+	defer cancel()
+	command := func(more ...string) *exec.Cmd {
+		cmd := exec.CommandContext(ctx, name, append(append([]string{"-p", strconv.Itoa(port)}, args...), more...)...)
+		cmd.Env = append(os.Environ(), env...)
+		return cmd
+	}
+	server := command()
+	if err := server.Start(); err != nil {
+		return nil, err
+	}
+	defer func() { cancel(); _ = server.Wait() }()
+	if err := awaitListener(ctx, port); err != nil {
+		return nil, fmt.Errorf("the %s server did not listen: %w", name, err)
+	}
+	output, err := command("127.0.0.1").CombinedOutput()
+	var last []string
+	for line := range strings.Lines(string(output)) {
+		if fields := strings.Fields(strings.ReplaceAll(line, ",", " ")); len(fields) >= 6 && fields[0][0] >= '0' && fields[0][0] <= '9' {
+			last = fields
+		}
+	}
+	if err != nil || last == nil {
+		return nil, fmt.Errorf("%s gave no result (%w):\n%s", name, err, output)
+	}
+	return last, nil
+}
+
+// awaitListener looks in the kernel's tables, since the tools take one connection only.
+func awaitListener(ctx context.Context, port int) error {
+	for ctx.Err() == nil {
+		v4, _ := os.ReadFile("/proc/net/tcp")
+		v6, _ := os.ReadFile("/proc/net/tcp6")
+		for line := range strings.Lines(string(v4) + string(v6)) {
+			const listening = "0A"
+			if f := strings.Fields(line); len(f) > 3 && f[3] == listening && strings.HasSuffix(f[1], fmt.Sprintf(":%04X", port)) {
+				return nil
+			}
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+	return ctx.Err()
+}
+
+// ucx runs about perSecond iterations for each second of a round. Its latency
+// test counts two messages, and so half an operation, for each way.
+func ucx(test string, size, perSecond int, operationsPerMessage float64) contender {
+	return func(ctx context.Context, length time.Duration) (float64, error) {
+		n := max(100, int(float64(perSecond)*length.Seconds()))
+		fields, err := runTool(ctx, "ucx_perftest", "ucx-utils", []string{"UCX_TLS=tcp", "UCX_NET_DEVICES=lo"},
+			"-t", test, "-s", strconv.Itoa(size), "-n", strconv.Itoa(n), "-w", strconv.Itoa(n/4), "-f", "-v")
+		if err != nil {
+			return 0, err
+		}
+		const overallLatency = 3
+		each, err := strconv.ParseFloat(fields[overallLatency], 64)
+		return 1e6 / each * operationsPerMessage, err
+	}
+}
+
+func ibSendLat(ctx context.Context, length time.Duration) (float64, error) {
+	fields, err := runTool(ctx, "ib_send_lat", "perftest", nil, "-d", "rxe0", "-x", "1", "-F",
+		"-s", strconv.Itoa(smallSize), "-n", strconv.Itoa(max(100, int(3000*length.Seconds()))))
+	if err != nil {
+		return 0, err
+	}
+	const averageOneWay = 5
+	oneWay, err := strconv.ParseFloat(fields[averageOneWay], 64)
+	return 1e6 / (2 * oneWay), err
+}
+
+// runInGuest builds this program with the ibv provider and runs it beside Soft-RoCE.
+func runInGuest(ctx context.Context, args ...string) ([]byte, error) {
+	module, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}").Output()
+	if err != nil {
+		return nil, fmt.Errorf("run this from a checkout: %w", err)
+	}
+	dir, err := os.MkdirTemp("", "bench")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	program := filepath.Join(dir, "bench")
+	fmt.Fprintln(os.Stderr, "starting the guest")
+	var output bytes.Buffer
+	for _, words := range [][]string{
+		{"tests/vm/guest", "-prepare"},
+		{"go", "build", "-tags", "ibverbs", "-o", program, "./tests/bench"},
+		append([]string{"tests/vm/guest", "env", guestVariable + "=1", program}, args...),
+	} {
+		cmd := exec.CommandContext(ctx, words[0], words[1:]...)
+		output.Reset()
+		cmd.Dir, cmd.Stderr, cmd.Stdout = strings.TrimSpace(string(module)), os.Stderr, progress{&output}
+		if err := cmd.Run(); err != nil {
+			return nil, fmt.Errorf("%s (the guest needs Debian 12, and root once to install QEMU and perftest): %w\n%s", words[0], err, &output)
+		}
+	}
+	return output.Bytes(), nil
+}
+
+// progress keeps the guest's one stream of output, and shows it as it comes.
+type progress struct{ kept *bytes.Buffer }
+
+func (p progress) Write(b []byte) (int, error) {
+	_, _ = os.Stderr.Write(b)
+	return p.kept.Write(b)
+}
+
+func measureInGuest(ctx context.Context, name string, rounds int, length time.Duration) (result, error) {
+	output, err := runInGuest(ctx, "-json", "-only", name, "-rounds", strconv.Itoa(rounds), "-time", length.String())
+	if err != nil {
+		return result{}, err
+	}
+	var results map[string]result
+	start := bytes.IndexByte(output, '{')
+	if start < 0 {
+		return result{}, errors.New("the guest gave no result")
+	}
+	err = json.Unmarshal(output[start:], &results)
+	return results[name], err
+}

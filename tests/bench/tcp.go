@@ -1,0 +1,94 @@
+//go:build linux
+
+package main
+
+import (
+	"errors"
+	"io"
+	"net"
+
+	"github.com/panjf2000/gnet/v2/pkg/netpoll"
+	"golang.org/x/sys/unix"
+)
+
+func serveEach(handle func(net.Conn)) (string, error) {
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", err
+	}
+	go func() {
+		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
+			go handle(c)
+		}
+	}()
+	return ln.Addr().String(), nil
+}
+
+func serveTCP(j job) (string, error) {
+	return serveEach(func(c net.Conn) {
+		defer c.Close()
+		buffer := make([]byte, j.Size)
+		for n, err := c.Read(buffer); err == nil; n, err = c.Read(buffer) {
+			_, _ = c.Write(buffer[:n])
+		}
+	})
+}
+
+func driveConnectTCP(j job) (outcome, error) {
+	message := make([]byte, j.Size)
+	return newMeter().repeat(1, func() error {
+		c, err := net.Dial("tcp", j.Addr)
+		if err != nil {
+			return err
+		}
+		_, writeErr := c.Write(message)
+		_, readErr := io.ReadFull(c, message)
+		return errors.Join(writeErr, readErr, c.Close())
+	}).measure(j.Length)
+}
+
+// bounce writes back whatever arrives on a socket, on gnet's poller and nothing else.
+func bounce(c net.Conn, m *meter, first []byte) error {
+	file, err := c.(*net.TCPConn).File()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Go's own poller must not watch the socket too.
+	fd, err := unix.Dup(int(file.Fd()))
+	if err := errors.Join(err, c.Close(), file.Close(), unix.SetNonblock(fd, true)); err != nil {
+		return err
+	}
+	poller, err := netpoll.OpenPoller()
+	if err != nil {
+		return err
+	}
+	buffer := make([]byte, 4096)
+	attachment := &netpoll.PollAttachment{FD: fd, Callback: func(int, netpoll.IOEvent, netpoll.IOFlags) error {
+		if n, _ := unix.Read(fd, buffer); n > 0 {
+			_, err := unix.Write(fd, buffer[:n])
+			m.done.Add(1)
+			m.check(err)
+		}
+		return nil
+	}}
+	_, err = unix.Write(fd, first)
+	if err := errors.Join(err, poller.AddRead(attachment, false)); err != nil {
+		return err
+	}
+	return poll(poller, attachment)
+}
+
+func servePoller(job) (string, error) {
+	return serveEach(func(c net.Conn) { _ = bounce(c, newMeter(), nil) })
+}
+
+func drivePoller(j job) (outcome, error) {
+	c, err := net.Dial("tcp", j.Addr)
+	if err != nil {
+		return outcome{}, err
+	}
+	m := newMeter()
+	go func() { m.check(bounce(c, m, make([]byte, j.Size))) }()
+	return m.measure(j.Length)
+}
