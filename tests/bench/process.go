@@ -61,9 +61,9 @@ var kinds = map[string]ends{
 	"connect":     {serveEcho, driveConnect},
 	"connect-tcp": {serveTCP, driveConnectTCP},
 	"poller":      {servePoller, drivePoller},
-	//RPC
-	"grpc":     {serveGRPC, driveGRPC},
-	"grpc-tcp": {serveGRPCOverTCP, driveGRPCOverTCP},
+	"rpc":         {serveRPC, driveRPC},
+	"grpc":        {serveGRPC, driveGRPC},
+	"grpc-tcp":    {serveGRPCOverTCP, driveGRPCOverTCP},
 }
 
 func play(encoded string) error {
