@@ -11,6 +11,7 @@ type PD interface {
 	// CreateSRQ creates a shared receive queue, clamped to the device's limits.
 	CreateSRQ(SRQConfig) (SRQ, error)
 	// CreateAddress makes a handle for sending datagrams to a peer or a group.
+	// It may block if the PD is an [AddressResolver].
 	CreateAddress(Peer) (Address, error)
 	// Sender tells who sent a datagram, from its completion, the
 	// DatagramHeaderSize bytes at the start of its buffer and the local port.

@@ -76,10 +76,7 @@ func unpackSource(v uint64) source {
 // each datagram and fails for one that was sent to a group.
 func (p *pd) Sender(c verbs.Completion, header []byte, port int) (verbs.Peer, error) {
 	d := p.device
-	if !d.info.Capabilities.Datagrams {
-		return verbs.Peer{}, d.lacks("datagrams")
-	}
-	if err := p.usable(); err != nil {
+	if err := p.usableForDatagrams(); err != nil {
 		return verbs.Peer{}, err
 	}
 	if c.Status != verbs.StatusOK || c.Op != verbs.OpReceive || len(header) < verbs.DatagramHeaderSize {
@@ -116,12 +113,42 @@ type address struct {
 }
 
 func (p *pd) CreateAddress(peer verbs.Peer) (verbs.Address, error) {
-	if !p.device.info.Capabilities.Datagrams {
-		return nil, p.device.lacks("datagrams")
-	}
-	if err := p.usable(); err != nil {
+	if err := p.usableForDatagrams(); err != nil {
 		return nil, err
 	}
+	a, err := p.newAddress(peer)
+	if err == nil {
+		p.children++
+	}
+	return a, err
+}
+
+// ResolveAddress implements [verbs.AddressResolver].
+func (p *pd) ResolveAddress(peer verbs.Peer, done func(verbs.Address, error)) {
+	s, err := p.device.stack, p.usableForDatagrams()
+	if err != nil {
+		s.host.Defer(func() { done(nil, err) })
+		return
+	}
+	p.children++
+	var a verbs.Address
+	s.offload(verbs.LaneDial, func() { a, err = p.newAddress(peer) }, func() {
+		if err != nil {
+			p.children--
+		}
+		done(a, err)
+	})
+}
+
+func (p *pd) usableForDatagrams() error {
+	if !p.device.info.Capabilities.Datagrams {
+		return p.device.lacks("datagrams")
+	}
+	return p.usable()
+}
+
+// newAddress may run on a worker.
+func (p *pd) newAddress(peer verbs.Peer) (verbs.Address, error) {
 	r := decodeRoute(peer.Route)
 	attr := C.struct_ibv_ah_attr{
 		grh: C.struct_ibv_global_route{
@@ -135,7 +162,6 @@ func (p *pd) CreateAddress(peer verbs.Peer) (verbs.Address, error) {
 	if c == nil {
 		return nil, failed("make an address handle for "+peer.IP.String(), cause(errno))
 	}
-	p.children++
 	return &address{pd: p, c: c, qp: peer.QP, qkey: r.qkey}, nil
 }
 
