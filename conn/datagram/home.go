@@ -1,0 +1,87 @@
+package datagram
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// home is what the endpoints of one reactor share. All but its engine and loop is
+// for the loop alone.
+type home struct {
+	*engine.Engine
+	loop    *loop.Loop
+	machine *fsm.Machine
+	// unbinding counts the ports that are not yet free, and afterUnbind holds the
+	// new endpoints that wait for that.
+	unbinding   int
+	afterUnbind []func()
+}
+
+func homeOf(r *reactor.Reactor) *home {
+	return engine.Local((*engine.Engine)(r), func(e *engine.Engine) *home {
+		return &home{Engine: e, loop: e.Loop(), machine: fsm.NewMachine(fsm.Membership())}
+	})
+}
+
+// unbind closes an ID that holds a port.
+func (h *home) unbind(id verbs.ID, done func()) {
+	h.unbinding++
+	h.Hub().CloseID(id, func() {
+		done()
+		if h.unbinding--; h.unbinding == 0 {
+			waiting := h.afterUnbind
+			h.afterUnbind = nil
+			for _, proceed := range waiting {
+				proceed()
+			}
+		}
+	})
+}
+
+// whenUnbound covers for a port that is on its way back, since Close does not wait.
+func (h *home) whenUnbound(proceed func()) {
+	if h.unbinding > 0 {
+		h.afterUnbind = append(h.afterUnbind, proceed)
+		return
+	}
+	proceed()
+}
+
+// lookUp calls done on the loop, perhaps at once, with the target's addresses.
+func (h *home) lookUp(cfg *Config, target address.Target, done func([]netip.Addr, error)) (cancel func()) {
+	if target.IP.IsValid() {
+		done([]netip.Addr{target.IP}, nil)
+		return func() {}
+	}
+	var (
+		addrs []netip.Addr
+		err   error
+	)
+	ctx, cancel := context.WithTimeout(h.Lifetime(), cfg.Timeout)
+	h.loop.Offload(verbs.LaneLookup, func() { addrs, err = address.Lookup(ctx, cfg.Resolver, target.Host) }, func() {
+		cancel()
+		done(addrs, err)
+	})
+	return cancel
+}
+
+// outcome is the result of a call that waits for its callback form.
+type outcome[T any] struct {
+	value T
+	err   error
+	known chan struct{}
+}
+
+func newOutcome[T any]() *outcome[T] { return &outcome[T]{known: make(chan struct{})} }
+
+func (o *outcome[T]) set(value T, err error) {
+	o.value, o.err = value, err
+	close(o.known)
+}

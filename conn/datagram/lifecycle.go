@@ -1,0 +1,164 @@
+package datagram
+
+import (
+	"cmp"
+	"fmt"
+	"runtime/debug"
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// member is an endpoint as its reactor sees it.
+type member struct{ endpoint *Endpoint }
+
+func (m member) Evict() { m.endpoint.abort(reactor.ErrClosed) }
+
+// linked puts a link that has just become ready to work.
+func (e *Endpoint) linked(l *link) {
+	if !e.takeWork(l) {
+		return
+	}
+	e.timer.Stop()
+	e.delays.since = e.home.loop.Now()
+	if !e.opened {
+		e.opened = true
+		e.reportOpen(e, nil)
+		return
+	}
+	e.home.loop.Logger().Info("datagram endpoint is back", "addr", l.addr)
+	for _, m := range slices.Clone(e.memberships) {
+		m.fire(fsm.Join, nil)
+	}
+	e.announceRoom()
+}
+
+// takeWork reports false if the endpoint has begun to close meanwhile.
+func (e *Endpoint) takeWork(l *link) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closing.Load() {
+		return false
+	}
+	e.addr, e.mtu, e.down = l.addr, l.path.MTU, nil
+	return true
+}
+
+func (e *Endpoint) reportOpen(opened *Endpoint, err error) {
+	done := e.onOpen
+	e.onOpen = nil
+	e.call(func() { done(opened, err) })
+}
+
+// lost ends the current link, and plans the next.
+func (e *Endpoint) lost(cause error) {
+	if !e.opened || e.closing.Load() {
+		e.abort(cause)
+		return
+	}
+	if e.link != nil && e.link.ready {
+		e.home.loop.Logger().Warn("datagram endpoint lost its queue pair, and will try to get it back", "addr", e.addr, "error", cause)
+	}
+	down := fmt.Errorf("the endpoint is %w: %w", ErrUnavailable, cause)
+	e.mu.Lock()
+	e.down = down
+	e.mu.Unlock()
+	e.dropLink(fsm.Suspend, cause, down)
+	if delay, ok := e.delays.next(e); ok {
+		e.timer.Reset(delay)
+	} else {
+		e.abort(cause)
+	}
+}
+
+// dropLink ends all that needs the QP, groups first, and then the link.
+func (e *Endpoint) dropLink(event fsm.Event, cause, refusal error) {
+	for _, m := range slices.Clone(e.memberships) {
+		m.interrupt(event, cause, refusal)
+	}
+	for _, r := range slices.Clone(e.resolutions) {
+		r.finish(Peer{}, refusal)
+	}
+	e.takeQueued(e.drop)
+	if l := e.link; l != nil {
+		e.link = nil
+		l.tearDown()
+	}
+}
+
+func (e *Endpoint) timerFired() {
+	switch {
+	case e.link != nil || !e.opened || e.closing.Load():
+		e.lost(timedOut(e.cfg.Timeout))
+	default:
+		e.timer.Reset(e.cfg.Timeout)
+		if err := e.bind(e.addr); err != nil {
+			e.lost(err)
+		}
+	}
+}
+
+// drain frees the port, and stops the endpoint once its backlog has left.
+func (e *Endpoint) drain() {
+	l := e.link
+	if l == nil || !l.ready {
+		e.stop()
+		return
+	}
+	e.timer.Reset(e.cfg.Timeout)
+	l.stopAnswering()
+	l.draining = true
+	l.work.Schedule()
+}
+
+// abort closes the endpoint now, on the loop.
+func (e *Endpoint) abort(cause error) {
+	e.markClosing(cause)
+	e.stop()
+}
+
+func (e *Endpoint) stop() {
+	if e.stopping {
+		return
+	}
+	e.stopping = true
+	e.timer.Stop()
+	e.cancelLookup()
+	e.dropLink(fsm.Leave, e.Err(), e.refusal())
+	// A Join or Resolve that was posted before the close is owed its answer first.
+	e.links++
+	e.home.loop.Post(e.linkGone)
+}
+
+func (e *Endpoint) linkGone() {
+	if e.links--; e.links > 0 || !e.stopping {
+		return
+	}
+	err := e.Err()
+	if !e.opened {
+		e.reportOpen(nil, fmt.Errorf("open %s: %w", e.target, cmp.Or(err, ErrClosed)))
+	} else if e.cfg.OnClose != nil {
+		e.call(func() { e.cfg.OnClose(e, err) })
+	}
+	close(e.done)
+	if e.place != nil {
+		e.home.Leave(e.place)
+	}
+}
+
+// call runs one of the application's callbacks, which may wake a goroutine.
+func (e *Endpoint) call(callback func()) {
+	defer e.survivePanic()
+	callback()
+	e.home.loop.Yield()
+}
+
+// survivePanic, when deferred, turns a panic into the end of this endpoint.
+func (e *Endpoint) survivePanic() {
+	if value := recover(); value != nil {
+		e.home.loop.Logger().Error("a callback panicked", "panic", value, "stack", string(debug.Stack()))
+		e.markClosing(fmt.Errorf("%w: %v", ErrPanic, value))
+		e.home.loop.Post(e.stop)
+	}
+}

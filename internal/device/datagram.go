@@ -1,0 +1,47 @@
+package device
+
+import "github.com/rdmareactor/rdmareactor/verbs"
+
+// Borrow takes n buffers from the pool for receives that the endpoint lays out
+// and posts itself. With neither buffers nor an error, the pool is growing and
+// Wake follows.
+func (q *QP) Borrow(n int) ([]verbs.Segment, error) {
+	d := q.Device()
+	if d.pool.Free() < d.sendReserve+n {
+		if err := d.pool.Grow(); err != nil {
+			return nil, err
+		}
+		if !q.starved {
+			q.starved = true
+			d.starved.Push(q)
+		}
+		return nil, nil
+	}
+	buffers := make([]verbs.Segment, n)
+	for i := range buffers {
+		buffers[i], _ = d.pool.Get(d.sendReserve)
+	}
+	d.committed += n
+	return buffers, nil
+}
+
+// Return gives back what Borrow gave, once Close is done.
+func (q *QP) Return(buffers []verbs.Segment) {
+	d := q.Device()
+	d.committed -= len(buffers)
+	for _, buffer := range buffers {
+		d.put(buffer)
+	}
+}
+
+// CreateAddress makes an address handle without blocking the loop. Done may run
+// at once. The QP must stay open until it has, and the handle be closed by the
+// end of Close's callback.
+func (q *QP) CreateAddress(peer verbs.Peer, done func(verbs.Address, error)) {
+	pd := q.Device().pd
+	if slow, ok := pd.(verbs.AddressResolver); ok {
+		slow.ResolveAddress(peer, done)
+		return
+	}
+	done(pd.CreateAddress(peer))
+}
