@@ -5,7 +5,7 @@ import (
 )
 
 func (m member) Brief() status.Brief {
-	b := status.Brief{Serial: m.serial, State: m.current.State()}
+	b := status.Brief{Serial: m.serial, State: m.current.State(), Paused: m.holds.Load() != 0}
 	if m.dialer != nil {
 		b.Target, b.Remote = m.dialer.name, m.dialer.remote
 	}
@@ -18,7 +18,7 @@ func (m member) Brief() status.Brief {
 func (m member) Connection() status.Connection {
 	stats := m.Stats()
 	s := status.Connection{
-		Brief: m.Brief(), Raw: m.cfg.Raw != nil, Paused: m.holds.Load() != 0, Since: m.entered, Attempts: 1,
+		Brief: m.Brief(), Raw: m.cfg.Raw != nil, Since: m.entered, Attempts: 1,
 		Backlog: stats.Backlog, CreditStalls: stats.CreditStalls,
 		MessagesSent: stats.MessagesSent, MessagesReceived: stats.MessagesReceived,
 		BytesSent: stats.BytesSent, BytesReceived: stats.BytesReceived,

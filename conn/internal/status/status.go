@@ -31,12 +31,14 @@ type Brief struct {
 	Local, Remote netip.AddrPort
 	// Target is what was dialled, and empty for an accepted connection.
 	Target string
+	// Paused means that delivery is held up, for whatever reason.
+	Paused bool
 }
 
 // Connection describes a connection.
 type Connection struct {
 	Brief
-	Raw, Paused                    bool
+	Raw                            bool
 	Device                         string
 	Since                          time.Time
 	Attempts                       int

@@ -1,0 +1,146 @@
+package debug
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/status"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// batchSize is how many connections a loop describes before it serves them again.
+const batchSize = 256
+
+// probe asks one reactor about itself.
+type probe struct {
+	reactor *reactor.Reactor
+	// patience is how long the loop may take over one question.
+	patience time.Duration
+	// asking holds a token while a question is in the loop's queue, so that they
+	// cannot pile up on one that is stuck.
+	asking chan struct{}
+}
+
+func (p *probe) engine() *engine.Engine { return (*engine.Engine)(p.reactor) }
+
+// ask runs a question that waits for the loop.
+func ask[T any](ctx context.Context, p *probe, question func(context.Context) (T, error)) (answer T, err error) {
+	if p.engine().Closed() {
+		return answer, reactor.ErrClosed
+	}
+	ctx, cancel := context.WithTimeout(ctx, p.patience)
+	defer cancel()
+	select {
+	case p.asking <- struct{}{}:
+	case <-ctx.Done():
+		return answer, ctx.Err()
+	}
+	release := func() { <-p.asking }
+	if answer, err = question(ctx); err == nil || !p.engine().Loop().Post(release) {
+		release()
+	}
+	return answer, err
+}
+
+func onLoop[T any](ctx context.Context, p *probe, look func() T) (T, error) {
+	return ask(ctx, p, func(ctx context.Context) (T, error) {
+		return loop.Call(ctx, p.engine().Loop(), func() (T, error) { return look(), nil })
+	})
+}
+
+// describe calls look on the loop for each connection, a batch to a turn.
+func describe[T any](ctx context.Context, p *probe, conns []status.Connector, look func(status.Connector) T) ([]T, error) {
+	all := make([]T, 0, len(conns))
+	for batch := range slices.Chunk(conns, batchSize) {
+		// After an error the loop may still be appending, so all is dropped.
+		if _, err := onLoop(ctx, p, func() struct{} {
+			for _, c := range batch {
+				all = append(all, look(c))
+			}
+			return struct{}{}
+		}); err != nil {
+			return nil, err
+		}
+	}
+	return all, nil
+}
+
+// census is what one pass over a reactor's members finds.
+type census struct {
+	conns     []status.Connector
+	listeners []listener
+	dials     []status.FailedDial
+}
+
+func (p *probe) takeCensus() (c census) {
+	for m := range p.engine().Members() {
+		switch m := m.(type) {
+		case status.Connector:
+			c.conns = append(c.conns, m)
+		case status.Acceptor:
+			c.listeners = append(c.listeners, listener(m.Listener()))
+		}
+	}
+	c.dials = status.Dials(p.engine()).Recent()
+	return c
+}
+
+// survey fills in a reactor's report, and returns its connections with their briefs.
+func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connector, []status.Brief, error) {
+	found, err := onLoop(ctx, p, p.takeCensus)
+	if err != nil {
+		return nil, nil, err
+	}
+	r.Listeners = found.listeners
+	for _, d := range found.dials {
+		r.FailedDials = append(r.FailedDials, failedDial{d.At, d.Target, d.State, d.Attempt, textOf(d.Err)})
+	}
+
+	usage, err := ask(ctx, p, p.reactor.Usage)
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, u := range usage {
+		r.Pools = append(r.Pools, pool{
+			Device: u.Device, BufferSize: u.Pool.BufferSize, Buffers: u.Pool.Buffers, MaxBuffers: u.Pool.MaxBuffers,
+			InUse: u.Pool.InUse, Shortages: u.Pool.Shortages,
+			Posted: u.Posted, Promised: u.Promised, QPs: u.QPs, CQs: u.CQs, Regions: u.Regions,
+		})
+	}
+
+	devices, err := ask(ctx, p, p.reactor.Devices)
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil, nil, err
+	} else if err != nil {
+		// The connections matter all the more when the devices are in trouble.
+		r.Error = "The devices cannot be listed: " + err.Error()
+	}
+	for _, d := range devices {
+		r.Devices = append(r.Devices, deviceOf(d))
+	}
+
+	briefs, err := describe(ctx, p, found.conns, status.Connector.Brief)
+	return found.conns, briefs, err
+}
+
+// explain turns a failure to ask into the reactor's status.
+func (p *probe) explain(err error, r *reactorReport) {
+	switch {
+	case errors.Is(err, reactor.ErrClosed):
+		r.Status, r.Error = "closed", "The reactor has been closed."
+	case err != nil:
+		r.Status = "stuck"
+		r.Error = "The loop did not answer within " + p.patience.String() + ". A callback may be blocking it; a goroutine dump shows where."
+	}
+}
+
+func textOf(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
+}
