@@ -24,7 +24,8 @@ type Client struct {
 	cfg     ClientConfig
 	lastID  atomic.Uint64
 	done    chan struct{}
-	// conns counts the connections that have not ended for good.
+	// conns counts the retired connections that have not ended, and the callers
+	// still to be told off the loop.
 	conns sync.WaitGroup
 	// delays paces the links. The loop alone uses it.
 	delays backoff.BackOff
@@ -161,13 +162,11 @@ func (c *Client) end(cause error) {
 		c.queue.Front().Value.(*call).abandonLocked(cause)
 	}
 	for l := range c.links {
-		l.retired = true
+		l.markRetiredLocked()
 		for _, k := range l.calls {
 			k.abandonLocked(cause)
 		}
-		if l.out.conn != nil {
-			_ = l.out.conn.Close()
-		}
+		_ = l.out.conn.Close()
 	}
 	go func() {
 		c.conns.Wait()

@@ -2,16 +2,12 @@ package rpc
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
-
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
-	"github.com/rdmareactor/rdmareactor/internal/retry"
 )
 
 // link is a client's side of one connection. A lost one is replaced, never
@@ -47,35 +43,24 @@ func (l *link) config(patient bool) conn.Config {
 	return cfg
 }
 
-// connect starts a link. If it cannot, the client ends.
-func (c *Client) connect() error {
-	c.mu.Lock()
-	err := c.ended
-	if err == nil {
-		l := c.newLink()
-		var started *conn.Conn
-		if started, err = conn.Start(context.Background(), c.reactor, c.addr, l.config(true)); err == nil {
-			l.adoptLocked(started)
-		}
-	}
-	c.mu.Unlock()
-	if err != nil {
-		c.end(err)
-	}
-	return err
-}
-
 func (l *link) adoptLocked(nc *conn.Conn) {
 	l.out.conn, l.client.links[l] = nc, struct{}{}
-	// conn reports the end of a dial that is cut short only by this channel.
-	l.client.conns.Go(func() { <-nc.Done() })
+}
+
+func (l *link) markRetiredLocked() {
+	if !l.retired {
+		l.retired = true
+		// No callback marks the very end of a connection.
+		l.client.conns.Go(func() { <-l.out.conn.Done() })
+	}
 }
 
 func (l *link) opened(nc *conn.Conn) {
 	c, info := l.client, nc.Info()
 	c.mu.Lock()
 	l.maxMessage, l.windows = info.MaxMessageSize, info.Capabilities.Windows
-	if l.retired = l.retired || c.ended != nil; l.retired {
+	if c.ended != nil {
+		l.retired = true
 		nc.Abort()
 	} else if l.out.conn == nil {
 		l.adoptLocked(nc)
@@ -152,7 +137,8 @@ func (l *link) retire(why error) {
 		c.mu.Unlock()
 		return
 	}
-	l.retired, c.ready, c.trouble = true, nil, why
+	l.markRetiredLocked()
+	c.ready, c.trouble = nil, why
 	l.closeIfDrainedLocked()
 	for at := c.queue.Front(); at != nil; {
 		k := at.Value.(*call)
@@ -170,31 +156,6 @@ func (l *link) closeIfDrainedLocked() {
 	if l.retired && len(l.calls) == 0 {
 		_ = l.out.conn.Close()
 	}
-}
-
-// redial is for the loop. It always waits, so that no server can make us spin.
-func (c *Client) redial(why error, afresh bool) {
-	if c.delays == nil {
-		if c.delays, afresh = retry.Redial(c.host.Loop().Random()), true; c.cfg.Conn.Backoff != nil {
-			c.delays = c.cfg.Conn.Backoff()
-		}
-	}
-	if afresh {
-		c.delays.Reset()
-	}
-	delay := c.delays.NextBackOff()
-	if delay == backoff.Stop {
-		// Calls that the server is finishing must not be failed, so one dial is left.
-		if delay = 0; !errors.Is(why, errGoingAway) {
-			c.end(why)
-			return
-		}
-	}
-	timer := c.host.Loop().NewTimer(func() { _ = c.connect() })
-	timer.Reset(delay)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.stopRedial = func() { c.host.Loop().Post(timer.Stop) }
 }
 
 func (l *link) closed(nc *conn.Conn, err error) {

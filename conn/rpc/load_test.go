@@ -1,0 +1,164 @@
+//go:build linux
+
+package rpc_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+func TestWorkersAreBounded(t *testing.T) {
+	started, proceed := make(chan string, 8), make(chan struct{})
+	b := newBed(t, rpc.ServerConfig{Workers: 2, MaxQueue: 2, Methods: map[string]rpc.Handler{
+		"block": rpc.OnWorker(func(r rpc.Request) {
+			started <- string(r.Body())
+			select {
+			case <-proceed:
+				echo(r)
+			case <-r.Context().Done():
+			}
+		}),
+	}}, rpc.ClientConfig{})
+	ctx := testbed.Context(t)
+	impatient, cancel := context.WithCancel(ctx)
+	block := func(ctx context.Context, body string) <-chan result {
+		return start(ctx, b.client, rpc.Call{Method: "block", Body: []byte(body)})
+	}
+	one, two, withdrawn, four := block(ctx, "1"), block(ctx, "2"), block(impatient, "3"), block(ctx, "4")
+	expectFailure(t, testbed.Receive(t, block(ctx, "5")).err, rpc.ErrOverloaded, didNotRun, "worker")
+	testbed.Receive(t, started)
+	testbed.Receive(t, started)
+	cancel()
+	expectError(t, testbed.Receive(t, withdrawn).err, context.Canceled)
+	if works(t, b.client); len(started) > 0 {
+		t.Fatal("a third handler runs")
+	}
+
+	close(proceed)
+	expectReply(t, one, []byte("1"))
+	expectReply(t, two, []byte("2"))
+	expectReply(t, four, []byte("4"))
+	testbed.Must(t, b.server.Shutdown(ctx))
+	if last := <-started; last != "4" || len(started) > 0 {
+		t.Fatal("a call ran although it was cancelled in the queue")
+	}
+}
+
+func TestCallsAreBounded(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{MaxCalls: 2}, rpc.ClientConfig{})
+	ctx := testbed.Context(t)
+	modest := dial(t, b.clientSide, b.server, rpc.ClientConfig{MaxCalls: 1})
+	for _, c := range []*rpc.Client{b.client, b.client, modest} {
+		start(ctx, c, rpc.Call{Method: "hold"})
+	}
+	_, err := b.client.Call(ctx, "echo", nil)
+	expectFailure(t, err, rpc.ErrOverloaded, didNotRun, "2 calls unanswered")
+	_, err = modest.Call(ctx, "echo", nil)
+	expectFailure(t, err, rpc.ErrOverloaded, didNotRun, "the client has 1")
+	works(t, dial(t, b.clientSide, b.server, rpc.ClientConfig{}))
+}
+
+func TestFullBacklogsLoseNothing(t *testing.T) {
+	tight := conn.Config{MaxBacklog: 1, MaxWindow: 4}
+	b := newBed(t, rpc.ServerConfig{Conn: tight}, rpc.ClientConfig{Conn: tight})
+	const calls, size = 100, 6000
+	var (
+		results  []<-chan result
+		requests []rpc.Request
+	)
+	for i := range calls {
+		results = append(results, start(testbed.Context(t), b.client, rpc.Call{Method: "hold", Body: testbed.Payload(i, size)}))
+	}
+	for range calls {
+		requests = append(requests, testbed.Receive(t, b.held))
+	}
+	// In one task, so that the loop sends nothing meanwhile.
+	testbed.Must(t, b.serverSide.Post(func() {
+		for i, r := range requests {
+			if err := r.Reply(testbed.Payload(i, size)); err != nil {
+				t.Error(err)
+			}
+		}
+	}))
+	for i, pending := range results {
+		expectReply(t, pending, testbed.Payload(i, size))
+	}
+}
+
+// Whichever of the answer and the cancellation wins, no caller gets another's reply.
+func TestCancellationsRaceWithAnswers(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{Methods: map[string]rpc.Handler{
+		"work": rpc.OnWorker(func(r rpc.Request) { _ = r.Context(); echo(r) }),
+	}, MaxQueue: 4096}, rpc.ClientConfig{Conn: conn.Config{MaxBacklog: 2000}})
+	var all sync.WaitGroup
+	for caller := range 8 {
+		all.Go(func() {
+			random := rand.New(rand.NewPCG(uint64(caller), 0))
+			for i := range testbed.Scale(300, 30) {
+				ctx, cancel := context.WithTimeout(context.Background(), time.Duration(random.IntN(testbed.Scale(500, 20_000)))*time.Microsecond)
+				call := rpc.Call{Method: []string{"echo", "work"}[random.IntN(2)], Body: testbed.Payload(caller<<12|i, random.IntN(1000))}
+				got := <-forms[[]string{"Do", "Go"}[i%2]](ctx, b.client, call)
+				if cancel(); !errors.Is(got.err, context.DeadlineExceeded) && (got.err != nil || !bytes.Equal(got.Body, call.Body)) {
+					t.Errorf("sent %.8x, got %.8x, %v", call.Body, got.Body, got.err)
+				}
+			}
+		})
+	}
+	all.Wait()
+	works(t, b.client)
+	// This ends only if neither side still counts a call.
+	testbed.Must(t, b.server.Shutdown(testbed.Context(t)))
+}
+
+func TestEachReactorCarriesTraffic(t *testing.T) {
+	testenv.CheckLeaks(t)
+	var spread []*reactor.Reactor
+	for range 3 {
+		spread = append(spread, testbed.Reactor(t, reactor.Config{}))
+	}
+	var (
+		mu     sync.Mutex
+		served = make(map[*reactor.Reactor]int)
+	)
+	count := func(r rpc.Request) {
+		mu.Lock()
+		served[r.Conn().Reactor()]++
+		mu.Unlock()
+		echo(r)
+	}
+	server := listen(t, spread[0], testenv.HostPort(0), rpc.ServerConfig{
+		Conn: conn.Config{Spread: spread}, Methods: map[string]rpc.Handler{"0": rpc.OnLoop(count), "1": rpc.OnWorker(count)},
+	})
+	clientSide, ctx := testbed.Reactor(t, reactor.Config{}), testbed.Context(t)
+	const calls = 40
+	var all sync.WaitGroup
+	for range 2 * len(spread) {
+		client := dial(t, clientSide, server, rpc.ClientConfig{})
+		all.Go(func() {
+			for i := range byte(calls) {
+				if reply, err := client.Call(ctx, string('0'+i%2), []byte{i}); err != nil || reply[0] != i {
+					t.Errorf("call %d gave %v, %v", i, reply, err)
+				}
+			}
+		})
+	}
+	all.Wait()
+	testbed.Must(t, server.Shutdown(ctx))
+	for i, r := range spread {
+		if served[r] != 2*calls {
+			t.Errorf("reactor %d served %d calls, not %d", i, served[r], 2*calls)
+		}
+	}
+	testbed.Idle(t, spread...)
+}
