@@ -117,7 +117,7 @@ func (c *cq) admit(completion verbs.Completion) {
 	if fate == Fail && completion.Status == verbs.StatusOK {
 		completion, q.spoilt = failed(completion, verbs.StatusGeneral), true
 		// If this fails, the QP has failed already.
-		_ = q.Fail()
+		_ = q.QP.Fail()
 	}
 	in := lanesOf(completion)
 	it := item[*qp, verbs.Completion]{completion, q, in, in, s.gateFor(fate)}

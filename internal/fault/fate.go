@@ -51,7 +51,8 @@ type Odds struct {
 type Script struct {
 	// Call runs before a method that can fail, which then fails with its error.
 	// The name is the method's, such as "Connect", and id is nil unless the
-	// method belongs to an ID or its QP. It also hears of "Close" on an ID.
+	// method belongs to an ID or its QP. It also hears of an ID's "Close" and a
+	// QP's "Fail", which it cannot stop.
 	Call func(s *Stack, name string, id verbs.ID) error
 	// These pick the fate of what the wrapped provider reports, and may change it.
 	Event       func(*Stack, *verbs.Event) Fate

@@ -113,10 +113,15 @@ func (i *id) Detach() (verbs.Ticket, error) {
 	return ticket, i.stack.provider.countClose(&i.stack.provider.live.IDs, err)
 }
 
-func (i *id) Close(done func()) {
+// announce tells the script of a call that cannot be made to fail.
+func (i *id) announce(name string) {
 	if call := i.stack.script().Call; call != nil {
-		_ = call(i.stack, "Close", i.self)
+		_ = call(i.stack, name, i.self)
 	}
+}
+
+func (i *id) Close(done func()) {
+	i.announce("Close")
 	i.close(done)
 }
 

@@ -124,6 +124,11 @@ func (q *qp) destroyed() {
 
 func (q *qp) Number() uint32 { return q.number }
 
+func (q *qp) Fail() error {
+	q.id.announce("Fail")
+	return q.QP.Fail()
+}
+
 func (q *qp) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 	if err := q.id.stack.post("PostReceive", q.id.self); err != nil {
 		return 0, err
