@@ -164,7 +164,7 @@ func (c *Conn) Err() error {
 
 // Pause stops delivery, from the next message on. The peer soon has to wait, for
 // as long as it takes. If the connection ends meanwhile, the messages that had
-// arrived are delivered all the same.
+// arrived are delivered all the same. A reconnection stays paused.
 func (c *Conn) Pause() { c.holds.Or(heldByApplication) }
 
 // Resume undoes Pause.

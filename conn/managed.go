@@ -56,6 +56,15 @@ func (p *managed) spec() device.Spec {
 		Sizes:   verbs.QPSizes{ReceiveDepth: cfg.MaxWindow + credit.Control, ReceiveSegments: 1},
 		Shared:  !cfg.PrivateQueue,
 		Buffers: credit.MinWindow + credit.Control,
+		Refused: p.receivesRefused,
+	}
+}
+
+func (p *managed) receivesRefused(err error) {
+	if p.link.opened {
+		p.link.broke(err)
+	} else {
+		p.link.Failed(err)
 	}
 }
 

@@ -17,6 +17,9 @@ type Spec struct {
 	// Buffers is the least number of pooled receives that the endpoint can work
 	// with. With zero it posts its own, through PostOwn.
 	Buffers int
+	// Refused, which Buffers requires, hears that the QP's own queue did not take
+	// them. That is usually no cause, but the symptom of a QP that has failed.
+	Refused func(error)
 }
 
 // Admission is a wait for the pool to grow.

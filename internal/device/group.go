@@ -150,7 +150,7 @@ func (g *group) join(a *Admission, spec Spec, qp verbs.QP) *QP {
 	if spec.Shared {
 		q.receives = g.shared
 	} else if spec.Buffers > 0 {
-		q.receives = newReceives(g.device, qp, q.sizes.ReceiveDepth, privateReceive|q.serial, q.endpoint.Failed)
+		q.receives = newReceives(g.device, qp, q.sizes.ReceiveDepth, privateReceive|q.serial, spec.Refused)
 	}
 	if q.receives != nil {
 		q.committed = q.receives.commit(spec.Buffers)
