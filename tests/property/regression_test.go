@@ -1,0 +1,34 @@
+package property
+
+import (
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// onManySchedules plays one script with many timings. The world does the checking.
+func onManySchedules(t *testing.T, transport verbs.Transport, script func(*world)) {
+	t.Helper()
+	for seed := range uint64(200) {
+		w := newWorld(seed, transport, nil)
+		w.play(func() { script(w) })
+		w.check(t)
+	}
+}
+
+// On iWARP the peer's disconnect fails the QP before its event arrives.
+func TestReceivesRefusedAfterTheDisconnectDoNotSpoilACleanClose(t *testing.T) {
+	onManySchedules(t, verbs.IWARP, func(w *world) {
+		cfg := baseConfig()
+		cfg.PrivateQueue = true
+		s := w.connect(cfg, cfg)
+		if s == nil {
+			return
+		}
+		_ = w.send(s, w.content(w.chance.IntN(40_000)))
+		_ = w.send(s.peer(), w.content(w.chance.IntN(40_000)))
+		w.close(s)
+		w.close(s.peer())
+		w.await("closing", func() bool { return s.closed && s.peer().closed })
+	})
+}
