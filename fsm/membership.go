@@ -25,8 +25,8 @@ func Membership() *Table { return &membership }
 
 var membership = Table{[]row{
 	{Idle,
-		[]move{to(Joining, Join), to(Closed, Leave, Abandon)},
-		[]Event{Attach, Fail, Timeout, Suspend}},
+		[]move{to(Joining, Join), to(Closed, Abandon)},
+		[]Event{Attach, Fail, Timeout, Suspend, Leave}},
 	{Joining,
 		[]move{to(Joined, Attach), to(Backoff, Fail, Timeout), to(Suspended, Suspend), to(Closed, Leave, Abandon)},
 		[]Event{Join}},
