@@ -1,0 +1,160 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/datagram"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+const (
+	maxMembers = 256
+	maxNews    = 1024
+)
+
+// node is this process's part in the mesh. Once it is running, only the reactor's
+// loop changes it, so it needs no lock.
+type node struct {
+	settings
+	reactor  *reactor.Reactor
+	self     identity
+	listener *conn.Listener
+	endpoint *datagram.Endpoint
+	everyone datagram.Peer
+	// news carries lines to print away from the loop, which must not block.
+	news chan string
+
+	running bool
+	members map[uint64]*member
+	count   uint64
+}
+
+// member is another node.
+type member struct {
+	identity
+	link
+	// peer is where its latest datagram came from.
+	peer  datagram.Peer
+	heard time.Time
+	// count is its latest update, and way how that came.
+	count uint64
+	way   string
+}
+
+// start makes a node and says hello. After an error, the reactor's end tidies up.
+func start(ctx context.Context, r *reactor.Reactor, s settings) (n *node, err error) {
+	n = &node{settings: s, reactor: r, news: make(chan string, maxNews), members: map[uint64]*member{}}
+	// Datagrams and connections have separate ports, so both can take one address.
+	if n.endpoint, err = datagram.Open(ctx, r, s.addr, datagram.Config{OnMessage: n.onDatagram}); err != nil {
+		return nil, err
+	}
+	if n.listener, err = conn.Listen(r, s.addr, n.connConfig()); err != nil {
+		return nil, err
+	}
+	n.self = identity{ID: rand.Uint64(), Name: s.name, Addr: n.listener.Addr()}
+	if n.everyone, err = n.endpoint.Join(ctx, s.groupFor(n.self.Addr.Addr())); err != nil {
+		return nil, err
+	}
+	return n, r.Post(func() {
+		n.running = true
+		n.tick()
+	})
+}
+
+// tick says hello to the group, and sends each member an update. Both may be lost,
+// as the next tick makes up for that.
+func (n *node) tick() {
+	n.greet(n.everyone)
+	n.count++
+	update := message{n.self, n.count}.encode()
+	for id, m := range n.members {
+		switch {
+		case m.open && m.conn.Send(update) == nil:
+		case m.conn == nil && time.Since(m.heard) > n.timeout:
+			delete(n.members, id)
+			n.tell("%v is gone", m)
+		default:
+			_ = n.endpoint.Send(m.peer, update)
+		}
+	}
+}
+
+func (n *node) greet(to datagram.Peer) { _ = n.endpoint.Send(to, message{identity: n.self}.encode()) }
+
+func (n *node) onDatagram(_ *datagram.Endpoint, d datagram.Message) {
+	msg, ok := decode(d.Bytes())
+	if !ok || !n.running || msg.ID == n.self.ID {
+		return
+	}
+	m := n.members[msg.ID]
+	if m == nil {
+		if len(n.members) == maxMembers {
+			return
+		}
+		m = &member{identity: msg.identity}
+		n.members[m.ID] = m
+		n.tell("%v is at %v", m, m.Addr)
+		// A newcomer need not wait for our next tick.
+		n.greet(d.From())
+	}
+	m.peer = d.From()
+	n.hear(m, msg, "datagram")
+	if msg.Count == 0 {
+		// Hellos pace the dials, and a node that is gone gets none.
+		n.connect(m)
+	}
+}
+
+func (n *node) onMessage(c *conn.Conn, received conn.Message) {
+	m := c.Value().(*member)
+	if msg, ok := decode(received.Bytes()); ok && msg.ID == m.ID {
+		n.hear(m, msg, "connection")
+	}
+}
+
+// hear takes an update unless a later one has overtaken it.
+func (n *node) hear(m *member, msg message, way string) {
+	m.heard = time.Now()
+	if msg.Count <= m.count {
+		return
+	}
+	if m.count = msg.Count; m.way != way {
+		m.way = way
+		n.tell("%v sends its updates by %s, from number %d", m, way, m.count)
+	}
+}
+
+// tell drops the line if the output is far behind.
+func (n *node) tell(format string, args ...any) {
+	select {
+	case n.news <- fmt.Sprintf(format, args...):
+	default:
+	}
+}
+
+// stop closes every connection gracefully. Each ends within the timeout.
+func (n *node) stop() error {
+	closing := make(chan []*conn.Conn, 1)
+	if err := n.reactor.Post(func() {
+		n.running = false
+		_, _ = n.endpoint.Close(), n.listener.Close()
+		var conns []*conn.Conn
+		for _, m := range n.members {
+			if m.conn != nil {
+				conns = append(conns, m.conn)
+				_ = m.conn.Close()
+			}
+		}
+		closing <- conns
+	}); err != nil {
+		return err
+	}
+	for _, c := range <-closing {
+		<-c.Done()
+	}
+	return nil
+}
