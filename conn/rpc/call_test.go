@@ -147,7 +147,7 @@ func TestDeadlineReachesTheHandler(t *testing.T) {
 
 func TestBadCallsFailAlone(t *testing.T) {
 	logged := &logLines{}
-	b := newBedOn(t, reactor.Config{Logger: slog.New(slog.NewTextHandler(logged, nil))}, rpc.ServerConfig{
+	b := newBedOn(t, reactor.Config{Logger: logged.errors()}, rpc.ServerConfig{
 		MaxRequestSize: 1000, Workers: 1, Conn: conn.Config{MaxMessageSize: 10_000},
 		Methods: map[string]rpc.Handler{
 			"panic":        rpc.OnLoop(func(rpc.Request) { panic("secret") }),
@@ -195,6 +195,10 @@ func TestBadCallsFailAlone(t *testing.T) {
 type logLines struct {
 	mu   sync.Mutex
 	text []byte
+}
+
+func (l *logLines) errors() *slog.Logger {
+	return slog.New(slog.NewTextHandler(l, &slog.HandlerOptions{Level: slog.LevelError}))
 }
 
 func (l *logLines) Write(p []byte) (int, error) {

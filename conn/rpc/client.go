@@ -101,7 +101,8 @@ func (c *Client) Ready() bool {
 	return c.ready != nil
 }
 
-// WaitReady waits until the client is ready, it has ended, or ctx has.
+// WaitReady waits until the client is ready or ctx ends. If the client has ended,
+// it returns the reason.
 func (c *Client) WaitReady(ctx context.Context) error {
 	for {
 		c.mu.Lock()

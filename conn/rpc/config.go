@@ -37,7 +37,8 @@ type ServerConfig struct {
 	MaxQueue int
 	// Conn describes the listener and its connections; Spread serves them on
 	// several reactors. Of the callbacks, OnRequest, OnOpen and OnClose may be
-	// set. PrivateData and Raw may not.
+	// set. The private data belongs to this package, so OnRequest accepts with
+	// nil, and PrivateData and Raw may not be set.
 	Conn conn.Config
 }
 

@@ -174,8 +174,6 @@ func TestDialErrors(t *testing.T) {
 	testbed.Receive(t, started.Done())
 	_, err = conn.Dial(ctx, r, picky.Addr().String(), conn.Config{})
 	expectRejection(err, "conn/rpc")
-	_, err = conn.Dial(ctx, r, picky.Addr().String(), conn.Config{PrivateData: []byte("rpc\x02")})
-	expectRejection(err, "versions 2 and 1")
 
 	_, err = rpc.Dial(ctx, r, testbed.Listen(t, r, conn.Config{}).Addr().String(), rpc.ClientConfig{})
 	expectError(t, err, conn.ErrProtocol, "conn/rpc")

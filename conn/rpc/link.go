@@ -66,7 +66,7 @@ func (l *link) opened(nc *conn.Conn) {
 		l.adoptLocked(nc)
 	}
 	c.mu.Unlock()
-	if err := wire.CheckGreeting(info.PeerData); err != nil {
+	if err := wire.CheckWelcome(info.PeerData); err != nil {
 		nc.Abort()
 		c.end(violation(err))
 	}

@@ -123,7 +123,7 @@ func (s *Server) finish() {
 
 func (s *Server) requested(r *conn.Request) {
 	// An answer fails only if the request has lapsed.
-	if err := wire.CheckGreeting(r.PrivateData()); err != nil {
+	if err := wire.CheckHello(r.PrivateData()); err != nil {
 		_ = r.Reject(err.Error())
 	} else if s.cfg.Conn.OnRequest != nil {
 		s.cfg.Conn.OnRequest(r)

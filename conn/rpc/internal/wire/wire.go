@@ -9,9 +9,6 @@ import (
 	"strings"
 )
 
-// Greeting is the private data of both sides: a tag and the version.
-const Greeting = "rpc\x01"
-
 // Limits of the format.
 const (
 	MaxMethod     = 255
@@ -62,18 +59,6 @@ const (
 )
 
 var errShort = errors.New("a frame is cut short")
-
-// CheckGreeting accepts a peer's private data if it speaks our version.
-func CheckGreeting(data []byte) error {
-	tag := len(Greeting) - 1
-	switch {
-	case len(data) < len(Greeting) || string(data[:tag]) != Greeting[:tag]:
-		return errors.New("the two ends do not both speak conn/rpc")
-	case data[tag] != Greeting[tag]:
-		return fmt.Errorf("conn/rpc versions %d and %d do not match", data[tag], Greeting[tag])
-	}
-	return nil
-}
 
 // Header starts every frame.
 type Header struct {

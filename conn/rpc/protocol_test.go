@@ -1,0 +1,172 @@
+//go:build linux
+
+package rpc_test
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
+)
+
+// The frames here are spelled out, so that they do not follow the encoder.
+const (
+	greeting = "rpc\x01"
+	ready    = "05 00 0000000000400000"
+	holdOne  = "01 00 0000000000000001 04 686f6c64"
+)
+
+func unhex(t testing.TB, text string) []byte {
+	t.Helper()
+	b, err := hex.DecodeString(strings.ReplaceAll(text, " ", ""))
+	testbed.Must(t, err)
+	return b
+}
+
+// mockClient connects to the bed's server, and sends what the test makes up.
+func (b *bed) mockClient(t testing.TB, hello string) testbed.End {
+	t.Helper()
+	cfg := conn.Config{PrivateData: []byte(hello)}
+	mock := testbed.End{Recorder: testbed.Record(&cfg)}
+	var err error
+	mock.Conn, err = conn.Dial(testbed.Context(t), b.clientSide, b.server.Addr().String(), cfg)
+	testbed.Must(t, err)
+	t.Cleanup(mock.Abort)
+	testbed.Receive(t, mock.Messages)
+	return mock
+}
+
+// mockServer starts a client on the bed's reactor, whose server is the test.
+func (b *bed) mockServer(t testing.TB, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
+	t.Helper()
+	cfg := conn.Config{PrivateData: []byte(greeting)}
+	mock := testbed.End{Recorder: testbed.Record(&cfg)}
+	ln := testbed.Listen(t, b.serverSide, cfg)
+	c, err := rpc.Start(b.clientSide, ln.Addr().String(), client)
+	testbed.Must(t, err)
+	closeAfter(t, c)
+	mock.Conn = testbed.Receive(t, mock.Opened)
+	t.Cleanup(mock.Abort)
+	testbed.Must(t, ln.Close())
+	return mock, c
+}
+
+// called makes a mock server ready, and has it receive a call with the id 1.
+func called(ctx context.Context, t testing.TB, mock testbed.End, c *rpc.Client, buffer conn.Slice) <-chan result {
+	t.Helper()
+	testbed.Must(t, mock.Send(unhex(t, ready)))
+	pending := start(ctx, c, rpc.Call{Method: "hold", Buffer: buffer, WaitForReady: true})
+	testbed.Receive(t, mock.Messages)
+	return pending
+}
+
+func TestVersionsAreNegotiated(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	newer := b.mockClient(t, "rpc\x09more")
+	if welcome := newer.Info().PeerData; string(welcome) != greeting {
+		t.Errorf("a newer client is welcomed with %q", welcome)
+	}
+	testbed.Must(t, newer.Send(unhex(t, "01 00 0000000000000007 04 6563686f 6869")))
+	newer.Expect(t, unhex(t, "03 00 0000000000000007 6869"))
+
+	if mock, _ := b.mockServer(t, rpc.ClientConfig{}); string(mock.Info().PeerData) != greeting {
+		t.Errorf("the hello is %q", mock.Info().PeerData)
+	}
+	ln := testbed.Listen(t, b.serverSide, conn.Config{PrivateData: []byte("rpc\x02")})
+	defer ln.Close()
+	_, err := rpc.Dial(testbed.Context(t), b.clientSide, ln.Addr().String(), rpc.ClientConfig{})
+	expectError(t, err, conn.ErrProtocol, "version 2")
+}
+
+func TestMalformedFrameEndsOnlyThatClient(t *testing.T) {
+	closed := make(chan error, 16)
+	b := newBed(t, rpc.ServerConfig{Conn: conn.Config{OnClose: func(_ *conn.Conn, err error) { closed <- err }}}, rpc.ClientConfig{})
+	bystander := start(testbed.Context(t), b.client, rpc.Call{Method: "hold"})
+	waiting := testbed.Receive(t, b.held)
+	for frame, why := range map[string]string{
+		"":                             "cut short",
+		"01 00 0000000000000002 05 61": "cut short",
+		"01 00 0000000000000002 00":    "no method",
+		"01 08 0000000000000002 01 61": "unknown flags",
+		holdOne:                        "two calls have the id 1",
+		"03 00 0000000000000001":       "kind 3",
+		"63 00 0000000000000001":       "kind 99",
+		"01 01 0000000000000002 ffffffffffffffff 01 61":                           "timeout",
+		"01 02 0000000000000002 0000000000001000 0000000000000000 00000001 01 61": "buffer is empty",
+	} {
+		mock := b.mockClient(t, greeting)
+		testbed.Must(t, errors.Join(mock.Send(unhex(t, holdOne)), mock.Send(unhex(t, frame))))
+		fatal := testbed.Receive(t, mock.Messages)
+		if wire.Kind(fatal[0]) != wire.KindFatal || !strings.Contains(string(fatal), why) {
+			t.Fatalf("%s was answered with %q", frame, fatal)
+		}
+		expectError(t, testbed.Receive(t, closed), conn.ErrProtocol, why)
+		expectError(t, context.Cause(testbed.Receive(t, b.held).Context()), conn.ErrProtocol)
+	}
+	testbed.Must(t, waiting.Reply([]byte("unharmed")))
+	expectReply(t, bystander, []byte("unharmed"))
+}
+
+func TestMalformedFrameEndsOnlyThatServer(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	bystander := start(testbed.Context(t), b.client, rpc.Call{Method: "hold"})
+	for frame, why := range map[string]string{
+		"03":                          "cut short",
+		"03 01 0000000000000001 00":   "cut short",
+		"04 01 0000000000000001 00":   "cut short",
+		"03 02 0000000000000001":      "unknown flags",
+		ready:                         "once",
+		holdOne:                       "kind 1",
+		"07 00 0000000000000000 1b0a": `saying "\x1b\n"`,
+		"03 01 0000000000000001 0000000000000001": "more than its call's buffer",
+	} {
+		mock, c := b.mockServer(t, rpc.ClientConfig{})
+		pending := called(testbed.Context(t), t, mock, c, conn.Slice{})
+		testbed.Must(t, mock.Send(unhex(t, frame)))
+		expectFailure(t, testbed.Receive(t, pending).err, conn.ErrProtocol, mayHaveRun, why)
+		testbed.Receive(t, mock.Closed)
+		testbed.Must(t, c.Close())
+	}
+	testbed.Must(t, testbed.Receive(t, b.held).Reply([]byte("unharmed")))
+	expectReply(t, bystander, []byte("unharmed"))
+}
+
+// Our own client refuses such a request before it is sent.
+func TestServerRefusesAnOversizedRequest(t *testing.T) {
+	mock := newBed(t, rpc.ServerConfig{MaxRequestSize: 2}, rpc.ClientConfig{}).mockClient(t, greeting)
+	testbed.Must(t, mock.Send(unhex(t, "01 00 0000000000000001 04 6563686f 616263")))
+	mock.Expect(t, append(unhex(t, "04 81 0000000000000001 00000000"), "the request has 3 bytes, and the server's MaxRequestSize is 2"...))
+	testbed.Must(t, mock.Send(unhex(t, "01 00 0000000000000001 04 6563686f 6162")))
+	mock.Expect(t, unhex(t, "03 00 0000000000000001 6162"))
+}
+
+func TestUnknownStatusStillTellsWhetherTheCallRan(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	for status, ran := range map[string]bool{"7f": mayHaveRun, "ff": didNotRun} {
+		mock, c := b.mockServer(t, rpc.ClientConfig{})
+		pending := called(testbed.Context(t), t, mock, c, conn.Slice{})
+		testbed.Must(t, mock.Send(unhex(t, "04"+status+"0000000000000001 00000000")))
+		err := testbed.Receive(t, pending).err
+		expectFailure(t, err, err, ran, "unknown status")
+	}
+}
+
+func TestServerThatKeepsACancelledBufferIsDropped(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	stall := time.Duration(testbed.Scale(500, 2000)) * time.Millisecond
+	mock, c := b.mockServer(t, rpc.ClientConfig{Conn: conn.Config{StallTimeout: stall}})
+	ctx, cancel := context.WithCancel(context.Background())
+	pending := called(ctx, t, mock, c, b.sink(t, 100).All())
+	cancel()
+	mock.Expect(t, unhex(t, "02 00 0000000000000001"))
+	testbed.Receive(t, expectInFlight(t, testbed.Receive(t, pending).err).Done)
+	testbed.Receive(t, mock.Closed)
+	expectError(t, c.WaitReady(ctx), rpc.ErrNotReady, "kept a cancelled call's buffer")
+}
