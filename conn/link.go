@@ -97,6 +97,8 @@ type link struct {
 
 	retained   int
 	delivering bool
+	// deliversFirst tells who got the first use of the backlog's latest room.
+	deliversFirst bool
 	ticking
 
 	// shaken means that our half of the handshake has gone out.

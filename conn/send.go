@@ -155,12 +155,24 @@ func (l *link) settleBacklog() {
 		c.holds.And(^heldByBacklog)
 		c.wakeSenders()
 	}
-	open := c.refusal == nil
 	c.mu.Unlock()
 	if eased {
 		l.work.Schedule()
+		l.offerRoom()
 	}
-	if eased && open {
+}
+
+// offerRoom lets OnMessage and OnWritable go first in turn. Either can fill the
+// backlog again, which on an accepted connection shuts the other out.
+func (l *link) offerRoom() {
+	c := l.conn
+	if l.deliversFirst = !l.deliversFirst; l.deliversFirst && l.sending {
+		l.deliver()
+	}
+	c.mu.Lock()
+	writable := c.refusal == nil && !c.full
+	c.mu.Unlock()
+	if writable {
 		c.call(c.cfg.OnWritable)
 	}
 }
