@@ -63,6 +63,14 @@ func (s *Stack) QP(of verbs.ID) verbs.QP {
 	return nil
 }
 
+// SRQs lists the open shared receive queues, in no order.
+func (s *Stack) SRQs() (all []verbs.SRQ) {
+	for _, q := range s.srqs {
+		all = append(all, q)
+	}
+	return all
+}
+
 // ReleaseEvents lets go of every event that is waiting.
 func (s *Stack) ReleaseEvents() { s.events.openAll() }
 
