@@ -35,6 +35,15 @@ func onSession(act func(*world, dice, *session)) func(*world, dice) {
 	return func(w *world, d dice) { withOne(d, w.sessions, (*session).open, func(s *session) { act(w, d, s) }) }
 }
 
+// onRunningSession is for a call that waits for the session's loop.
+func onRunningSession(act func(*world, dice, *session)) func(*world, dice) {
+	return onSession(func(w *world, d dice, s *session) {
+		if !s.process.machine.frozen && !s.process.closed {
+			act(w, d, s)
+		}
+	})
+}
+
 func onProcess(act func(*world, dice, *process)) func(*world, dice) {
 	return func(w *world, d dice) { withOne(d, w.processes, (*process).running, func(p *process) { act(w, d, p) }) }
 }
@@ -76,11 +85,8 @@ var allActions = []action{
 	})},
 	{8, 0, onSession(func(w *world, d dice, s *session) { w.postMessage(d, s, conn.Op{}) })},
 	{2, 0, onSession(func(w *world, _ dice, s *session) { w.postFlush(s) })},
-	{2, waits, onSession(func(w *world, d dice, s *session) {
-		if !s.process.machine.frozen && !s.process.closed {
-			w.giveUpSending(d, s)
-		}
-	})},
+	{2, waits, onRunningSession((*world).giveUpSending)},
+	{4, waits, onRunningSession((*world).sendWhenRoom)},
 	{3, 0, onSession(func(w *world, _ dice, s *session) { w.lend(s) })},
 	{8, always, func(w *world, d dice) { withOne(d, w.loans, (*loan).usable, func(l *loan) { w.useLoan(d, l) }) }},
 	{2, 0, func(w *world, d dice) {

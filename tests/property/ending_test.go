@@ -35,7 +35,6 @@ func (w *world) eventually(wrong func() string) {
 		w.advance(pause)
 		waited += pause
 	}
-	w.checkCredits()
 }
 
 // end either closes the reactors on whatever is going on, or first sees service

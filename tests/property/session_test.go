@@ -2,6 +2,7 @@ package property
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -137,6 +138,7 @@ func (w *world) opened(s *session) {
 		}
 	}
 	w.require(s.ends[s.side] == nil, "there are two of %s", s.name)
+	w.require(s.Err() == nil, "%s is open, but Err says %v", s.name, s.Err())
 	s.ends[s.side], w.sessions = s, append(w.sessions, s)
 	s.held = s.held || s.paused
 	s.SetValue(s)
@@ -174,6 +176,7 @@ func (w *world) received(s *session, m conn.Message) {
 func (w *world) closed(s *session, err error) {
 	w.note("%s closes: %v", s.name, err)
 	s.closed = true
+	w.require(errors.Is(s.Err(), err), "%s closed with %v, but Err says %v", s.name, err, s.Err())
 	w.require(s.pending == 0, "%s closed with %d operations not done", s.name, s.pending)
 	w.require(!errors.Is(err, conn.ErrProtocol), "%s blames its peer: %v", s.name, err)
 	switch {
@@ -206,6 +209,25 @@ func (w *world) send(s *session, content []byte) error {
 		s.outgoing().sent = append(s.outgoing().sent, &message{bytes: content})
 	}
 	return err
+}
+
+// sendWhenRoom waits for room, but not for long.
+func (w *world) sendWhenRoom(d dice, s *session) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if _, err := s.Reactor().AfterFunc(oneOf(d, 10*time.Microsecond, 5*time.Millisecond), cancel); err != nil {
+		return
+	}
+	content := w.content(randomSize(d, s))
+	err := s.SendWait(ctx, content)
+	// The handle may have reconnected meanwhile.
+	s = s.Value().(*session)
+	w.note("%s has waited to send message %d of %d bytes: %v", s.name, len(s.outgoing().sent), len(content), err)
+	if w.admitted(s, err) {
+		s.outgoing().sent = append(s.outgoing().sent, &message{bytes: content})
+	} else if errors.Is(err, context.Canceled) {
+		w.require(errors.Is(w.send(s, content), conn.ErrBacklogFull), "%s was left waiting for room", s.name)
+	}
 }
 
 // admitted judges the answer to a call that adds to the backlog.

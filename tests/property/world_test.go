@@ -140,12 +140,13 @@ func (w *world) startProcess(m *machine, buffers pool.Config, maxReassembly int)
 	return p
 }
 
-// runUntil is the fabric's, but stops at a failure and notices spinning.
+// runUntil is the fabric's, but checks each step, stops at a failure and notices spinning.
 func (w *world) runUntil(limit time.Duration, finished func() bool) bool {
 	return w.fabric.RunUntil(limit, func() bool {
 		if w.steps++; w.steps == maxSteps {
 			w.failf("the schedule took %d steps", maxSteps)
 		}
+		w.checkCredits()
 		return w.failure != nil || finished()
 	})
 }
