@@ -31,7 +31,7 @@ type Config struct {
 	// its groups.
 	OnMessage func(*Endpoint, Message)
 	// OnWritable is called when a backlog that was full has room again, and when
-	// a lost device is back.
+	// a lost device is back. OnMembership tells when a group is.
 	OnWritable func(*Endpoint)
 	// OnMembership is called each time that a membership changes its state.
 	OnMembership func(*Endpoint, Membership)

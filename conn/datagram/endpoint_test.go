@@ -162,7 +162,7 @@ func TestUnansweredResolvesAreBounded(t *testing.T) {
 		for range cap(results) {
 			testbed.Must(t, patient.ResolveFunc(addr, func(_ datagram.Peer, err error) { results <- err }))
 		}
-		wantError(t, patient.ResolveFunc(addr, nil), datagram.ErrTooMany, "256")
+		wantError(t, patient.ResolveFunc(addr, func(datagram.Peer, error) {}), datagram.ErrTooMany, "256")
 		patient.close()
 		for range cap(results) {
 			wantError(t, testbed.Receive(t, results), datagram.ErrClosed)
@@ -214,5 +214,15 @@ func TestClosingTheReactorClosesEndpoints(t *testing.T) {
 		wantError(t, err, datagram.ErrClosed)
 		_, err = datagram.Open(testbed.Context(t), r, testenv.HostPort(0), datagram.Config{})
 		wantError(t, err, reactor.ErrClosed)
+	})
+}
+
+func TestANilCallbackIsRefusedAndHarmsNothing(t *testing.T) {
+	withDatagrams(t, reactor.Config{}, func(r *reactor.Reactor) {
+		s := open(t, r, datagram.Config{})
+		wantError(t, datagram.OpenFunc(r, testenv.HostPort(0), datagram.Config{}, nil), nil, "done is nil")
+		wantError(t, s.ResolveFunc(s.Addr().String(), nil), nil, "done is nil")
+		s.say(s.find(s), "still here")
+		s.hears("still here")
 	})
 }

@@ -41,3 +41,5 @@ var (
 func timedOut(after time.Duration) error {
 	return fmt.Errorf("no answer in %v: %w", after, os.ErrDeadlineExceeded)
 }
+
+var errNoCallback = fmt.Errorf("%w: done is nil, so the result would be lost", conn.ErrInvalid)

@@ -45,7 +45,7 @@ func (e *Endpoint) Join(ctx context.Context, group netip.Addr) (Peer, error) {
 }
 
 // JoinFunc is Join without the wait. Unless it returns an error, done gets the
-// result on the loop. It may be nil, since OnMembership hears the same.
+// result on the loop. It may be nil for an endpoint that only listens.
 func (e *Endpoint) JoinFunc(group netip.Addr, done func(Peer, error)) error {
 	if done == nil {
 		done = func(Peer, error) {}

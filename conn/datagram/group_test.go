@@ -206,7 +206,7 @@ func TestGroupsComeBackWithThePort(t *testing.T) {
 		testbed.Idle(t, r)
 		wantError(t, s.Send(kept, nil), datagram.ErrUnavailable)
 		wantError(t, s.JoinFunc(s.group(2), nil), datagram.ErrUnavailable)
-		wantError(t, s.ResolveFunc(addr.String(), nil), datagram.ErrUnavailable)
+		wantError(t, s.ResolveFunc(addr.String(), func(datagram.Peer, error) {}), datagram.ErrUnavailable)
 		testbed.Must(t, s.Leave(left.IP()))
 		s.passes(left.IP(), fsm.Closed)
 

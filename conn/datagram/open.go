@@ -52,6 +52,9 @@ func (e *Endpoint) cancelOpen() bool {
 // OpenFunc is Open without the wait. Unless it returns an error, done gets the
 // result on the loop, before any other callback. It may be called anywhere.
 func OpenFunc(r *reactor.Reactor, addr string, cfg Config, done func(*Endpoint, error)) error {
+	if done == nil {
+		return fmt.Errorf("open %s: %w", addr, errNoCallback)
+	}
 	_, err := open(r, addr, cfg, done)
 	return err
 }

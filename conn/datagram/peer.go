@@ -35,7 +35,8 @@ func (p Peer) String() string {
 
 func (p Peer) isGroup() bool { return p.route.QP == 0 && p.route.IP.IsMulticast() }
 
-// Message is a received datagram.
+// Message is a received datagram. It does not tell whether it came through a
+// group, or which.
 type Message struct {
 	bytes []byte
 	from  Peer

@@ -38,6 +38,9 @@ func (e *Endpoint) Resolve(ctx context.Context, addr string) (Peer, error) {
 // ResolveFunc is Resolve without the wait. Unless it returns an error, done gets
 // the result on the loop.
 func (e *Endpoint) ResolveFunc(addr string, done func(Peer, error)) error {
+	if done == nil {
+		return fmt.Errorf("resolve %s: %w", addr, errNoCallback)
+	}
 	_, err := e.resolve(addr, done)
 	return err
 }
