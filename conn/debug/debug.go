@@ -23,8 +23,8 @@ const patience = 3 * time.Second
 // path. It panics if one is nil. It answers GET and HEAD, with these parameters:
 //
 //	format  html or json; the default follows the Accept header
-//	q       words that a connection must all match: part of an address or of
-//	        its state, "paused", or "#" and its ID
+//	q       words that a connection must all match: part of an address, of
+//	        the dialled name or of its state, "paused", or "#" and its ID
 //	state   one state, such as Established
 //	limit   connections to a page, up to 1000; the default is 50
 //	page    which page, from 1

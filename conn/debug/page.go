@@ -44,6 +44,12 @@ func (p page) render(w io.Writer) error { return pageTemplate().Execute(w, p) }
 // PageLink leads to another page of the same filter.
 func (p page) PageLink(n int) string { return p.Query.Link("page", strconv.Itoa(n)) + "#connections" }
 
+// Range numbers the page's connections among all that match.
+func (p page) Range() string {
+	before := (p.Page - 1) * p.Query.Limit
+	return grouped(uint64(before+1)) + "–" + grouped(uint64(before+len(p.Connections)))
+}
+
 // Age tells how long ago t was, in its largest unit or two.
 func (p page) Age(t time.Time) string {
 	const day = 24 * time.Hour

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
@@ -23,6 +24,8 @@ type probe struct {
 	// asking holds a token while a question is in the loop's queue, so that they
 	// cannot pile up on one that is stuck.
 	asking chan struct{}
+	// counted is the number of connections at the last census.
+	counted atomic.Int64
 }
 
 func (p *probe) engine() *engine.Engine { return (*engine.Engine)(p.reactor) }
@@ -76,7 +79,15 @@ type census struct {
 	dials     []status.FailedDial
 }
 
-func (p *probe) takeCensus() (c census) {
+// prepareCensus returns the task that takes one. That cannot be split into
+// batches, so its memory is allocated here, off the loop.
+func (p *probe) prepareCensus() func() census {
+	room := make([]status.Connector, 0, p.counted.Load()+batchSize)
+	return func() census { return p.takeCensus(room) }
+}
+
+func (p *probe) takeCensus(room []status.Connector) census {
+	c := census{conns: room}
 	for m := range p.engine().Members() {
 		switch m := m.(type) {
 		case status.Connector:
@@ -85,13 +96,14 @@ func (p *probe) takeCensus() (c census) {
 			c.listeners = append(c.listeners, listener(m.Listener()))
 		}
 	}
+	p.counted.Store(int64(len(c.conns)))
 	c.dials = status.Dials(p.engine()).Recent()
 	return c
 }
 
 // survey fills in a reactor's report, and returns its connections with their briefs.
 func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connector, []status.Brief, error) {
-	found, err := onLoop(ctx, p, p.takeCensus)
+	found, err := onLoop(ctx, p, p.prepareCensus())
 	if err != nil {
 		return nil, nil, err
 	}

@@ -80,12 +80,18 @@ func parseQuery(r *http.Request) (query, error) {
 // canonical writes an address as the page does, however it was typed.
 func canonical(word string) string {
 	if addr, err := netip.ParseAddrPort(word); err == nil {
-		return addr.String()
+		return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port()).String()
 	}
-	if addr, err := netip.ParseAddr(strings.Trim(word, "[]")); err == nil && addr.Is6() {
+	bare := strings.Trim(word, "[]")
+	addr, err := netip.ParseAddr(bare)
+	switch addr = addr.Unmap(); {
+	case err != nil:
+		return word
+	case addr.Is6() && bare != word:
+		// Without brackets it may be the start of a longer address.
 		return "[" + addr.String() + "]"
 	}
-	return word
+	return addr.String()
 }
 
 // states lists those that a connection can be seen in.
