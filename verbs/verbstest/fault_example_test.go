@@ -19,25 +19,25 @@ func ExampleFaulty() {
 	faulty := verbstest.NewFaulty(iwarp.Provider{}, 1)
 	r, err := reactor.New(reactor.Config{Provider: faulty})
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	defer r.Close()
 	ln, err := conn.Listen(r, "127.0.0.1:0", conn.Config{})
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 
 	if err := faulty.Set(verbstest.Faults{Calls: 1}); err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{NoRetry: true})
 	fmt.Println("when every call fails:", errors.Is(err, verbstest.ErrInjected))
 
 	shaky := verbstest.Chances{Delay: 0.3, Duplicate: 0.3}
 	if err := faulty.Set(verbstest.Faults{Calls: 0.02, Events: shaky}); err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{})
 	fmt.Println("with retries:", err)

@@ -37,7 +37,7 @@ func (e *endpoint) path() verbs.Path { return read(e.n, e.id.Path) }
 // expect takes the ID's next event, which must be of one of the kinds.
 func (e *endpoint) expect(kinds ...verbs.EventKind) (event verbs.Event) {
 	e.w.Helper()
-	e.n.await(fmt.Sprint(kinds), func() (found bool) {
+	e.n.await(fmt.Sprintf("one of %v", kinds), func() (found bool) {
 		event, found = e.n.takeEvent(func(v verbs.Event) bool {
 			return v.Kind != verbs.EventTimewaitExit && (v.ID == e.id || v.Listener == e.id)
 		})

@@ -157,13 +157,14 @@ func (n *node) try(fn func() error) error {
 	n.w.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	result, err := loop.Call(ctx, n.loop, func() (error, error) { //nolint:revive,staticcheck // the first is the result
+	type outcome struct{ err error }
+	result, err := loop.Call(ctx, n.loop, func() (outcome, error) {
 		n.calling = true
 		defer func() { n.calling = false }()
-		return fn(), nil
+		return outcome{fn()}, nil
 	})
 	n.w.require(err == nil, "%s: the loop does not answer: %v", n.name, err)
-	return result
+	return result.err
 }
 
 func (n *node) must(what string, fn func() error) {

@@ -11,7 +11,7 @@ var receiveCases = []Case{
 	{"TooSmallEndsTheConnection", receiveTooSmall},
 	{"Missing", missingReceive},
 	{"MissingWithFewRetries", missingReceiveWithFewRetries},
-	{"SRQServesManyQPs", srqServesManyQPs},
+	{"SRQServesManyQPs", srqServesManyQueuePairs},
 	{"SRQOutlivesAFailedQP", srqOutlivesAFailedQP},
 	{"SRQLimitFiresOnce", srqLimitFiresOnce},
 	{"Allowance", receiveAllowance},
@@ -90,7 +90,7 @@ func (w *world) sharedPairs(srq *sharedQueue) (clients, servers [2]*endpoint) {
 	return clients, servers
 }
 
-func srqServesManyQPs(w *world) {
+func srqServesManyQueuePairs(w *world) {
 	srq := w.server.newSRQ(8)
 	if srq == nil {
 		return
