@@ -13,9 +13,11 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// TestMain makes rapid repeatable and quick, unless it is told otherwise.
+// rapidDefaults make a run repeatable and quick, unless it is told otherwise.
+var rapidDefaults = map[string]string{"seed": "1", "checks": "500", "steps": "120", "nofailfile": "true"}
+
 func TestMain(m *testing.M) {
-	for name, value := range map[string]string{"seed": "1", "checks": "500", "steps": "120", "nofailfile": "true"} {
+	for name, value := range rapidDefaults {
 		if os.Getenv("RAPID_"+strings.ToUpper(name)) != "" {
 			continue
 		}
