@@ -24,7 +24,7 @@ type Config struct {
 	// to 64 MiB. Zero means 1 MiB.
 	WriteBuffer int
 	// AcceptQueue is the number of streams waiting for Accept at which a listener
-	// refuses newcomers. Zero means 1024.
+	// refuses newcomers, up to 1,048,576. Zero means 1024.
 	AcceptQueue int
 	// Conn tunes the connection underneath: its timeouts, source address, a
 	// listener's limits and so on. The stream needs the callbacks, PrivateData,

@@ -62,7 +62,7 @@ func streamOf(c *conn.Conn) *Conn { return c.Value().(*Conn) }
 
 // Close releases a blocked Read or Write and drops what is unread. It does not
 // wait: what was written is still delivered, if the peer takes it within
-// Conn.CloseTimeout of the Config and the reactor lasts that long. After that the
+// Config.Conn.CloseTimeout and the reactor lasts that long. After that the
 // peer's Writes fail.
 func (c *Conn) Close() error {
 	if !c.in.close() {

@@ -3,6 +3,9 @@
 //
 //	r, err := reactor.New(reactor.Config{})
 //	ln, err := stream.Listen(r, ":7471", stream.Config{}) // was net.Listen
+//	c, err := stream.Dial(ctx, r, "server:7471", stream.Config{}) // was net.Dial
+//
+// Both ends must use this package.
 //
 // Addresses are *net.TCPAddr, and errors are *net.OpError or io.EOF. Read returns
 // io.EOF only after all that the peer wrote before its Close or CloseWrite; a
