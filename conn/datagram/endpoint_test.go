@@ -209,7 +209,7 @@ func TestClosingTheReactorClosesEndpoints(t *testing.T) {
 		s.say(s.join(s.group(0)), "last words")
 		testbed.Must(t, r.Shutdown(testbed.Context(t)))
 		wantError(t, testbed.Receive(t, s.closed), reactor.ErrClosed)
-		wantError(t, s.passes(s.group(0), fsm.Closed), reactor.ErrClosed)
+		wantError(t, s.passes(s.group(0), fsm.Closed).Err, reactor.ErrClosed)
 		_, err := s.Join(testbed.Context(t), s.group(1))
 		wantError(t, err, datagram.ErrClosed)
 		_, err = datagram.Open(testbed.Context(t), r, testenv.HostPort(0), datagram.Config{})

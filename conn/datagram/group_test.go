@@ -55,12 +55,12 @@ func TestGroupsReachTheirMembersAlone(t *testing.T) {
 		}
 
 		testbed.Must(t, both.Leave(red))
-		testbed.Must(t, both.passes(red, fsm.Closed))
+		testbed.Must(t, both.passes(red, fsm.Closed).Err)
 		sender.say(toRed, "red again")
 		sender.say(toBlue, "blue again")
 		both.hears("blue again")
 		both.close()
-		testbed.Must(t, both.passes(blue, fsm.Closed))
+		testbed.Must(t, both.passes(blue, fsm.Closed).Err)
 		if got := both.Stats().Received; got != 3 {
 			t.Errorf("a member that left received %d datagrams, want 3", got)
 		}
@@ -115,7 +115,7 @@ func TestFailedFirstJoinLeavesNothingBehind(t *testing.T) {
 			t.Helper()
 			_, err := s.Join(ctx, group)
 			wantError(t, err, kind, group.String())
-			wantError(t, s.passes(group, fsm.Joining, fsm.Closed), kind)
+			wantError(t, s.passes(group, fsm.Joining, fsm.Closed).Err, kind)
 		}
 		onLoop(t, r, func() { spy.failJoins(1) })
 		failsWith(testbed.Context(t), errInjected)
@@ -151,7 +151,7 @@ func TestRejoinsAfterAnErrorWithASpanForEachStep(t *testing.T) {
 		})
 		wantError(t, err, datagram.ErrUnavailable, group.String())
 		testbed.Must(t, s.SendWait(testbed.Context(t), to, []byte("back")))
-		wantError(t, s.passes(group, fsm.Backoff), errInjected)
+		wantError(t, s.passes(group, fsm.Backoff).Err, errInjected)
 		s.passes(group, fsm.Joining, fsm.Backoff, fsm.Joining, fsm.Joined)
 		s.hears("back")
 		s.close()
@@ -183,7 +183,7 @@ func TestMembershipEndsAloneWhenItsBackoffStops(t *testing.T) {
 			spy.breakGroup(broken.IP())
 		})
 		wantError(t, s.SendWait(testbed.Context(t), broken, nil), datagram.ErrNotJoined)
-		wantError(t, s.passes(broken.IP(), fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Closed), errInjected)
+		wantError(t, s.passes(broken.IP(), fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Closed).Err, errInjected)
 		s.say(sound, "still here")
 		s.hears("still here")
 	})
@@ -199,7 +199,7 @@ func TestGroupsComeBackWithThePort(t *testing.T) {
 			spy.bindErr = errInjected
 			spy.portDown()
 		})
-		if _, ok := errors.AsType[*verbs.DeviceError](s.passes(kept.IP(), fsm.Suspended)); !ok {
+		if _, ok := errors.AsType[*verbs.DeviceError](s.passes(kept.IP(), fsm.Suspended).Err); !ok {
 			t.Error("the membership does not say that its device failed")
 		}
 		s.passes(left.IP(), fsm.Suspended)

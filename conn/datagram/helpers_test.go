@@ -105,17 +105,16 @@ func (s *station) join(group netip.Addr) datagram.Peer {
 	return peer
 }
 
-// passes checks the next changes of membership, and returns the last one's error.
-func (s *station) passes(group netip.Addr, states ...fsm.State) (err error) {
+// passes checks the next changes of membership, and returns the last.
+func (s *station) passes(group netip.Addr, states ...fsm.State) (got datagram.Membership) {
 	s.t.Helper()
 	for _, state := range states {
-		got := testbed.Receive(s.t, s.changes)
+		got = testbed.Receive(s.t, s.changes)
 		if got.Group != group || got.State != state {
 			s.t.Fatalf("got %+v, want %v in %s", got, group, state)
 		}
-		err = got.Err
 	}
-	return err
+	return got
 }
 
 func (s *station) say(to datagram.Peer, text string) {

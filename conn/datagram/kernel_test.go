@@ -118,7 +118,7 @@ func TestRemovingTheDeviceLeaksNothingAndGroupsReturnWithIt(t *testing.T) {
 
 		wait := testenv.RemoveDevice(t)
 		for _, group := range groups {
-			err := s.passes(group.IP(), fsm.Suspended)
+			err := s.passes(group.IP(), fsm.Suspended).Err
 			if cause, ok := errors.AsType[*verbs.DeviceError](err); !ok || cause.Device != testenv.Device() {
 				t.Errorf("%v was lost to %v", group, err)
 			}

@@ -134,7 +134,7 @@ func TestMeshDefaultsStayOnLoopback(t *testing.T) {
 }
 
 func TestMeshNamesBadInput(t *testing.T) {
-	for _, c := range []struct {
+	cases := []struct {
 		flag, value string
 		status      int
 		phrase      string
@@ -146,7 +146,9 @@ func TestMeshNamesBadInput(t *testing.T) {
 		{"-timeout", "0", 2, "use 300ms to 1h"},
 		{"-addr", "127.0.0.1", 1, "write HOST:PORT"},
 		{"-addr", ":0", 1, "name one of this machine's addresses"},
-	} {
+	}
+	// Only the last two get as far as a provider, and the guest is slow to start a program.
+	for _, c := range cases[bed.Scale(0, len(cases)-2):] {
 		mesh(t, c.flag, c.value).Start().Fails(c.status, c.phrase)
 	}
 }
