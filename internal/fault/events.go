@@ -29,7 +29,7 @@ func (s interceptor) CMEvent(ev verbs.Event) {
 		return
 	}
 	ev.ID = subject.self
-	fate := decide(s.Stack, s.script().Event, &ev, s.odds().Events)
+	fate := decide(s.Stack, s.script().Event, &ev, s.eventChances(ev.Kind == verbs.EventDeviceRemoval))
 	request := ev.Kind == verbs.EventConnectRequest
 	if request && (fate == Fail || fate == Drop) {
 		s.discard(subject)
@@ -43,6 +43,15 @@ func (s interceptor) CMEvent(ev verbs.Event) {
 		it.blocks = 0
 	}
 	s.enqueue(it, fate)
+}
+
+func (s *Stack) eventChances(removal bool) Chances {
+	chances := s.odds().Events
+	if removal {
+		// The kernel waits for ever for a process that has not heard of a removal.
+		chances.Drop = 0
+	}
+	return chances
 }
 
 // spoil turns an event that reports success into the one for failure.
@@ -78,11 +87,8 @@ func (s interceptor) DeviceEvent(ev verbs.DeviceEvent) {
 			outer.CQ = c
 		}
 	}
-	chances := s.odds().Events
-	if chances.Fail = 0; ev.Kind == verbs.DeviceRemoved {
-		// The kernel waits for ever for a process that has not heard of a removal.
-		chances.Drop = 0
-	}
+	chances := s.eventChances(ev.Kind == verbs.DeviceRemoved)
+	chances.Fail = 0
 	fate := decide(s.Stack, s.script().DeviceEvent, &outer, chances)
 	s.enqueue(item[*id, event]{value: event{device: outer}, gate: s.gateFor(fate)}, fate)
 }

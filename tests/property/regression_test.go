@@ -2,8 +2,10 @@ package property
 
 import (
 	"testing"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
 // onManySchedules plays one script with many timings. The world does the checking.
@@ -30,5 +32,19 @@ func TestReceivesRefusedAfterTheDisconnectDoNotSpoilACleanClose(t *testing.T) {
 		w.close(s)
 		w.close(s.peer())
 		w.await("closing", func() bool { return s.closed && s.peer().closed })
+	})
+}
+
+// A listener hears of a removal through its ID alone, so Faults must not drop that.
+func TestListenerOutlivesARemovalWhileEventsAreDropped(t *testing.T) {
+	onManySchedules(t, verbs.RoCE, func(w *world) {
+		l, m := w.serve(baseConfig()), w.machines[0]
+		w.injecting = true
+		w.require(m.faulty.Set(verbstest.Faults{Events: verbstest.Chances{Drop: 1}}) == nil, "bad faults")
+		w.raise(m, m.devices[0], verbs.DeviceRemoved)
+		w.advance(time.Second)
+		w.heal()
+		d := w.call(l, baseConfig())
+		w.await("opening", func() bool { return d.session() != nil })
 	})
 }
