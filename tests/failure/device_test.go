@@ -178,11 +178,12 @@ func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
 // lose raises what the kernel does for an event.
 func lose(s *fault.Stack, event verbs.DeviceEventKind) {
 	s.InjectDevice(verbs.DeviceEvent{Kind: event, Port: 1})
+	kind, alsoOnIDs := map[verbs.DeviceEventKind]verbs.EventKind{
+		verbs.DeviceRemoved: verbs.EventDeviceRemoval, verbs.AddressChanged: verbs.EventAddrChange,
+	}[event]
 	for _, id := range s.IDs() {
-		if event == verbs.DeviceRemoved {
-			s.Inject(verbs.Event{Kind: verbs.EventDeviceRemoval, ID: id})
-		} else if event == verbs.AddressChanged {
-			s.Inject(verbs.Event{Kind: verbs.EventAddrChange, ID: id})
+		if alsoOnIDs {
+			s.Inject(verbs.Event{Kind: kind, ID: id})
 		}
 	}
 }
