@@ -39,6 +39,9 @@ const (
 type Watch interface {
 	// Want replaces what is watched for; zero suspends the watch.
 	Want(Readiness) error
+	// Favour tells the loop that input was just read. A spinning loop may then
+	// call ready on the chance that there is more, which saves asking first.
+	Favour()
 	// Stop ends the watch. Call it before closing the descriptor.
 	Stop()
 }

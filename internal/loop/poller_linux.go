@@ -32,6 +32,12 @@ type poller struct {
 	idleSpins uint
 	spinUntil time.Time
 	watchdog  watchdog
+
+	// favourite is the watch that last had input. It earns a try for each time in
+	// a row, so descriptors that take turns are not held up by guesses.
+	favourite *watch
+	tries     int
+	fed       bool
 }
 
 type slot struct {
@@ -136,7 +142,7 @@ func (l *Loop) Watch(fd int, want verbs.Readiness, ready func(verbs.Readiness)) 
 	if l.poller == nil {
 		return nil, fmt.Errorf("a simulated loop has no descriptors: %w", errors.ErrUnsupported)
 	}
-	w := &watch{net: l.poller.net, slot: l.poller.slot(fd), ready: ready}
+	w := &watch{poller: l.poller, slot: l.poller.slot(fd), ready: ready}
 	if err := w.Want(want); err != nil {
 		return nil, err
 	}

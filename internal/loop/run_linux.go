@@ -92,6 +92,8 @@ func (p *poller) end() bool {
 		if l.yield.Load() {
 			l.yield.Store(false)
 			runtime.Gosched()
+			// Waking a goroutine also woke a thread, so give way at the first idle spin.
+			p.idleSpins = idleSpinsPerCheck - 1
 		}
 		return true
 	}
@@ -105,7 +107,25 @@ func (p *poller) end() bool {
 	return true
 }
 
-// idleSpinsPerCheck spaces out reading the clock while nothing happens.
+// maxTries bounds how long the favourite keeps the poller from the other descriptors.
+const maxTries = 16
+
+// tryFavourite reads ahead of the poller, which takes one system call off the way
+// of each message.
+func (p *poller) tryFavourite() {
+	l := p.loop
+	p.watchdog.enter()
+	p.fed = false
+	for i := 0; i < p.tries && !p.fed && !l.busy(); i++ {
+		p.favourite.deliver(unix.EPOLLIN)
+	}
+	p.watchdog.leave()
+	if p.fed || l.busy() {
+		p.begin()
+	}
+}
+
+// idleSpinsPerCheck spaces out reading the clock and giving way while nothing happens.
 const idleSpinsPerCheck = 16
 
 // spin runs each time the poller looks at its descriptors during a spin.
@@ -119,12 +139,17 @@ func (p *poller) spin() bool {
 	} else if l.spinner != nil {
 		l.spinner.Spin(p.beginFunc)
 	}
+	if !p.inTurn {
+		p.tryFavourite()
+	}
 	if p.inTurn {
 		return p.end()
 	}
 	if p.idleSpins++; p.idleSpins%idleSpinsPerCheck != 0 {
 		return true
 	}
+	// The thread that we are waiting for may be queued on this very core.
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	now := time.Now()
 	if p.active {
 		p.active, p.spinUntil = false, now.Add(l.cfg.Spin)

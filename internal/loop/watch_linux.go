@@ -9,10 +9,10 @@ import (
 const both = verbs.Readable | verbs.Writable
 
 type watch struct {
-	net   *netpoll.Poller
-	slot  *slot
-	ready func(verbs.Readiness)
-	want  verbs.Readiness
+	poller *poller
+	slot   *slot
+	ready  func(verbs.Readiness)
+	want   verbs.Readiness
 }
 
 func (w *watch) deliver(events netpoll.IOEvent) {
@@ -34,7 +34,7 @@ func (w *watch) Want(want verbs.Readiness) error {
 	}
 	// gnet can change a registration only to one that includes reading.
 	if w.want != 0 && want&verbs.Readable == 0 {
-		if err := w.net.Delete(w.slot.FD); err != nil {
+		if err := w.poller.net.Delete(w.slot.FD); err != nil {
 			return err
 		}
 		w.want = 0
@@ -42,15 +42,15 @@ func (w *watch) Want(want verbs.Readiness) error {
 	var err error
 	switch attachment := &w.slot.PollAttachment; {
 	case want == verbs.Writable:
-		err = w.net.AddWrite(attachment, false)
+		err = w.poller.net.AddWrite(attachment, false)
 	case want == verbs.Readable && w.want == 0:
-		err = w.net.AddRead(attachment, false)
+		err = w.poller.net.AddRead(attachment, false)
 	case want == verbs.Readable:
-		err = w.net.ModRead(attachment, false)
+		err = w.poller.net.ModRead(attachment, false)
 	case want == both && w.want == 0:
-		err = w.net.AddReadWrite(attachment, false)
+		err = w.poller.net.AddReadWrite(attachment, false)
 	case want == both:
-		err = w.net.ModReadWrite(attachment, false)
+		err = w.poller.net.ModReadWrite(attachment, false)
 	}
 	if err == nil {
 		w.want = want
@@ -58,7 +58,20 @@ func (w *watch) Want(want verbs.Readiness) error {
 	return err
 }
 
+func (w *watch) Favour() {
+	p := w.poller
+	p.fed = true
+	if p.favourite != w {
+		p.favourite, p.tries = w, 0
+	} else if p.tries < maxTries {
+		p.tries++
+	}
+}
+
 func (w *watch) Stop() {
+	if w.poller.favourite == w {
+		w.poller.favourite, w.poller.tries = nil, 0
+	}
 	if w.slot.watch == w {
 		// If this fails, closing the descriptor removes it all the same.
 		_ = w.Want(0)

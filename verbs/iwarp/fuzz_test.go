@@ -32,6 +32,7 @@ func (h *stepper) Watch(int, verbs.Readiness, func(verbs.Readiness)) (verbs.Watc
 func (h *stepper) NewTimer(func()) verbs.Timer { return h }
 func (h *stepper) Defer(fn func())             { h.deferred = append(h.deferred, fn) }
 func (*stepper) Logger() *slog.Logger          { return slog.Default() }
+func (*stepper) Favour()                       {}
 func (*stepper) Want(verbs.Readiness) error    { return nil }
 func (*stepper) Reset(time.Duration)           {}
 func (*stepper) Stop()                         {}

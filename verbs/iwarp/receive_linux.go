@@ -70,6 +70,7 @@ func (q *streamQP) receive() {
 			q.readFailed(errno)
 			return
 		}
+		q.id.watch.Favour()
 		in.placed += min(n, direct)
 		q.feed(inbox[:max(0, n-direct)])
 		if n < direct+len(inbox) || len(inbox) > peekSize && !in.bulky || q.state != verbs.QPReady {
