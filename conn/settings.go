@@ -55,7 +55,7 @@ func (c Config) resolve(maxPrivateData int) (*Config, error) {
 	count("MaxWindow", &c.MaxWindow, 256, maxWindow)
 	count("MaxConns", &c.MaxConns, huge, huge)
 	count("MaxHandshakes", &c.MaxHandshakes, 1024, huge)
-	optional("ReadThreshold", &c.ReadThreshold, 32<<10, huge)
+	optional("ReadThreshold", &c.ReadThreshold, 64<<10, huge)
 	optional("ReadDepth", &c.ReadDepth, 16, 254)
 	optional("RetryCount", &c.RetryCount, maxRetries, maxRetries)
 	optional("RNRRetryCount", &c.RNRRetryCount, maxRetries, maxRetries)

@@ -54,8 +54,8 @@ type SRQConfig struct {
 	Depth, Segments int
 }
 
-// SRQ is a receive queue shared by QPs. A QP that fails flushes at most the one
-// buffer that it had taken.
+// SRQ is a receive queue shared by QPs, which take its buffers in no promised
+// order. A QP that fails flushes at most the one buffer that it had taken.
 type SRQ interface {
 	ReceiveQueue
 	// Depth is the number of receives that fit.

@@ -22,7 +22,7 @@ import (
 
 func TestBodiesOfEverySize(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{Methods: map[string]rpc.Handler{"work": rpc.OnWorker(echo)}}, rpc.ClientConfig{})
-	for _, size := range []int{0, 1, 64, 4060, 4096, 40_000, testbed.Scale(4<<20, 200_000)} {
+	for _, size := range []int{0, 1, 64, 4060, 4096, 70_000, testbed.Scale(4<<20, 200_000)} {
 		for _, form := range forms {
 			for _, method := range []string{"echo", "work"} {
 				body := testbed.Payload(size, size)

@@ -167,7 +167,7 @@ func TestBlockedWriterStillReads(t *testing.T) {
 }
 
 func TestConcurrentWritesDoNotInterleave(t *testing.T) {
-	const writers, size = 4, 40 << 10
+	const writers, size = 4, 70 << 10
 	client, server := newBed(t, tight()).connect(t)
 	var wg sync.WaitGroup
 	defer wg.Wait()

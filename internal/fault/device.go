@@ -159,8 +159,8 @@ func (q *srq) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 	if err := q.stack.post("PostReceive", nil); err != nil {
 		return 0, err
 	}
-	if stocked := q.stack.script().Stocked; stocked != nil {
-		stocked(requests)
+	if stocked := q.stack.script().Stocked; stocked != nil && !stocked(requests) {
+		return len(requests), nil
 	}
 	return q.SRQ.PostReceive(requests)
 }

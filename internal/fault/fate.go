@@ -62,8 +62,8 @@ type Script struct {
 	// completion as it is handed out.
 	Posted func(verbs.QP, []verbs.SendRequest)
 	Polled func(verbs.Completion)
-	// Stocked sees the requests that an SRQ is offered.
-	Stocked func([]verbs.ReceiveRequest)
+	// Stocked sees the requests that an SRQ is offered, and says whether it gets them.
+	Stocked func([]verbs.ReceiveRequest) bool
 	// Describe changes what a device claims. Queues are then clamped to its
 	// limits, and SRQs, windows and resizing are refused if it lacks them.
 	Describe func(*verbs.DeviceInfo)

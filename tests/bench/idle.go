@@ -39,16 +39,18 @@ func driveIdle(j job) (outcome, error) {
 		return j.timeRoundTrips(r, m)
 	}
 	got := outcome{Connect: time.Since(start), Goroutines: runtime.NumGoroutine() - goroutines}
+	before := cpuTime()
+	if err := m.wait(j.Length); err != nil {
+		return got, err
+	}
+	got.CPU = (cpuTime() - before).Seconds() / j.Length.Seconds()
 	usage, err := r.Usage(context.Background())
 	if err != nil {
 		return got, err
 	}
 	pool := usage[0].Pool.Buffers * usage[0].Pool.BufferSize
 	got.BytesEach, got.LockedKiBAll = (heapInUse()-heap+float64(pool))/float64(j.Idle), pinnedKiB()
-	before := cpuTime()
-	err = m.wait(j.Length)
-	got.CPU = (cpuTime() - before).Seconds() / j.Length.Seconds()
-	return got, err
+	return got, nil
 }
 
 func (j job) timeRoundTrips(r *reactor.Reactor, m *meter) (outcome, error) {

@@ -70,7 +70,6 @@ func TestChurnReturnsEveryQPAndBuffer(t *testing.T) {
 			bed.Until(t, "only the anchor's QP is left", func() bool { return server.faults.Live().QPs == 1 })
 			bed.Until(t, "only the anchor's SRQ is left", func() bool { return server.faults.Live().SRQs == 1 })
 			receives.whole(t, anchor.Client)
-			anchor.Client.Abort()
 			client.idle(t, 0)
 			server.idle(t, 1)
 		})

@@ -43,7 +43,7 @@ func startLoad(t *testing.T, client, server side, host netip.Addr, cfg conn.Conf
 	}
 	serverCfg := cfg
 	serverCfg.OnMessage = bed.Echo
-	source := register(t, bed.Payload(1, 40_000), 0)
+	source := register(t, bed.Payload(1, 70_000), 0)
 	send := func(c *conn.Conn, size int) {
 		done := false
 		l.unfinished.Add(1)
@@ -58,7 +58,7 @@ func startLoad(t *testing.T, client, server side, host netip.Addr, cfg conn.Conf
 	}
 	cfg.Reconnect = true
 	cfg.OnOpen = func(c *conn.Conn) {
-		for _, size := range [inFlight]int{100, 10_000, 40_000} {
+		for _, size := range [inFlight]int{100, 10_000, 70_000} {
 			send(c, size)
 		}
 	}

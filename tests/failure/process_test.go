@@ -94,9 +94,8 @@ func TestTinyPoolIsWholeAfterPeersAreKilledInMidTransfer(t *testing.T) {
 				t.Fatalf("round %d ended with %v", round, err)
 			}
 		}
-		receives.whole(t, anchor.Client)
 	}
-	anchor.Finish(t)
+	receives.whole(t, anchor.Client)
 	client.idle(t, 0)
 	if u := bed.Usage(t, client.Reactor); u.Pool.Buffers != buffers {
 		t.Errorf("the pool is %+v", u.Pool)

@@ -14,21 +14,23 @@ import (
 // stock follows the receives on a side's one SRQ. Closing the SRQ returns them
 // all, and so would hide one that a dead QP took and never completed.
 type stock struct {
-	mu sync.Mutex
-	// posted gives each waiting receive its place in the order of posting.
-	posted map[uint64]int
-	total  int
+	mu      sync.Mutex
+	posted  map[uint64]bool
+	starved bool
 }
 
 func watchStock(script *fault.Script) *stock {
-	s := &stock{posted: map[uint64]int{}}
-	script.Stocked = func(requests []verbs.ReceiveRequest) {
+	s := &stock{posted: map[uint64]bool{}}
+	script.Stocked = func(requests []verbs.ReceiveRequest) bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		for _, r := range requests {
-			s.posted[r.ID] = s.total
-			s.total++
+		if s.starved {
+			return false
 		}
+		for _, r := range requests {
+			s.posted[r.ID] = true
+		}
+		return true
 	}
 	script.Polled = func(c verbs.Completion) {
 		s.mu.Lock()
@@ -38,29 +40,23 @@ func watchStock(script *fault.Script) *stock {
 	return s
 }
 
-// before counts the receives that were posted ahead of a mark and still wait.
-func (s *stock) before(mark int) (waiting, total int) {
+// starve keeps further receives from the device, and counts those that it has.
+func (s *stock) starve() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, place := range s.posted {
-		if place < mark {
-			waiting++
-		}
-	}
-	return waiting, s.total
+	s.starved = true
+	return len(s.posted)
 }
 
-// whole has the SRQ's last user echo until every receive has had its turn. They
-// are taken in order, so one that is passed over is lost.
+// whole has the SRQ's last user echo until the queue is empty, and aborts it. A
+// receive that is lost makes the queue run out too soon.
 func (s *stock) whole(t *testing.T, last bed.End) {
 	t.Helper()
-	_, mark := s.before(0)
-	for waiting, _ := s.before(mark); waiting > 0; {
-		stillEchoes(t, last)
-		left, _ := s.before(mark)
-		if left == waiting {
-			t.Fatalf("%d receives never came back from the device", left)
+	defer last.Abort()
+	for left := s.starve(); left > 0; left = s.starve() {
+		if err := last.Send(nil); err != nil && s.starve() > 0 {
+			t.Fatalf("%d receives never came back from the device: %v", left, err)
 		}
-		waiting = left
+		bed.Until(t, "a receive is taken", func() bool { return s.starve() < left || last.Err() != nil })
 	}
 }

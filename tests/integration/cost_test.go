@@ -102,7 +102,7 @@ func TestSteadyStateAllocatesNothingPerMessage(t *testing.T) {
 		"pipelined":      {size: 64, inFlight: 64},
 		"with telemetry": {cfg: telemetry, size: 64, inFlight: 1},
 		"split":          {size: 10_000, inFlight: 4},
-		"large":          {size: 32 << 10, inFlight: 2},
+		"large":          {size: 64 << 10, inFlight: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := bed.Scale(2000, 150)

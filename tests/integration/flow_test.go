@@ -95,7 +95,7 @@ func TestTwoPausedSidesEndWithATypedError(t *testing.T) {
 func TestPeersFloodingEachOtherLoseNothing(t *testing.T) {
 	testenv.CheckLeaks(t)
 	total := bed.Scale(3000, 150)
-	sizeOf := func(i int) int { return []int{10, 3000, 9000, 40 << 10}[i%4] }
+	sizeOf := func(i int) int { return []int{10, 3000, 9000, 64 << 10}[i%4] }
 	flooder := func() conn.Config {
 		next := 0
 		flood := func(c *conn.Conn) {

@@ -41,7 +41,7 @@ func wantAs[E error](t *testing.T, err error) E {
 }
 
 func TestMessagesOfEverySizeEchoInOrder(t *testing.T) {
-	sizes := []int{0, 1, 50, 51, 174, 175, 4081, 4082, 4083, 4084, 8164, 8165, 32<<10 - 1, 32 << 10, 7, 1<<20 + 3, 0, 64}
+	sizes := []int{0, 1, 50, 51, 174, 175, 4081, 4082, 4083, 4084, 8164, 8165, 64<<10 - 1, 64 << 10, 7, 1<<20 + 3, 0, 64}
 	tiny := pool.Config{BufferSize: 1024, MaxBytes: 16 << 10}
 	for name, tc := range map[string]struct {
 		conn           conn.Config
@@ -86,11 +86,11 @@ func TestLargeMessagesGoByReadExactlyWhereWindowsExist(t *testing.T) {
 	// More than one window can be bound for, so that one is retired on the way.
 	rounds := bed.Scale(2100, 20)
 	for i := range rounds {
-		bed.Must(t, p.Client.SendWait(bed.Context(t), bed.Payload(i, 32<<10)))
+		bed.Must(t, p.Client.SendWait(bed.Context(t), bed.Payload(i, 64<<10)))
 		bed.Must(t, p.Client.SendWait(bed.Context(t), bed.Payload(i, 8)))
 	}
 	for i := range rounds {
-		p.Server.Expect(t, bed.Payload(i, 32<<10))
+		p.Server.Expect(t, bed.Payload(i, 64<<10))
 		p.Server.Expect(t, bed.Payload(i, 8))
 	}
 	want := uint64(0)

@@ -12,6 +12,9 @@ type receiveQueue struct {
 	depth, segments int
 	// used counts the receives whose completion has not been polled.
 	used int
+	// newestFirst keeps a few buffers warm and the rest untouched, where taking
+	// turns would fault in and then miss the cache for every one.
+	newestFirst bool
 }
 
 func (r *receiveQueue) post(spare *spares, requests []verbs.ReceiveRequest) (int, error) {
@@ -26,7 +29,11 @@ func (r *receiveQueue) post(spare *spares, requests []verbs.ReceiveRequest) (int
 		w := spare.work()
 		w.id, w.size = requests[i].ID, min(sizeOf(segments), maxMessage)
 		w.setSegments(segments)
-		r.posted.push(w)
+		if r.newestFirst {
+			r.posted.pushFront(w)
+		} else {
+			r.posted.push(w)
+		}
 		r.used++
 	}
 	return len(requests), nil
@@ -44,8 +51,10 @@ type sharedQueue struct {
 func (d *domain) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
 	d.users++
 	return &sharedQueue{
-		domain:       d,
-		receiveQueue: receiveQueue{depth: clamp(cfg.Depth, 1, maxSRQDepth), segments: clamp(cfg.Segments, 1, maxSegments)},
+		domain: d,
+		receiveQueue: receiveQueue{
+			depth: clamp(cfg.Depth, 1, maxSRQDepth), segments: clamp(cfg.Segments, 1, maxSegments), newestFirst: true,
+		},
 	}, nil
 }
 

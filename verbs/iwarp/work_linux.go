@@ -72,6 +72,14 @@ func (l *workList) push(w *work) {
 	l.len++
 }
 
+func (l *workList) pushFront(w *work) {
+	if l.head == nil {
+		l.tail = w
+	}
+	w.next, l.head = l.head, w
+	l.len++
+}
+
 func (l *workList) pop() *work {
 	w := l.head
 	if l.head = w.next; l.head == nil {

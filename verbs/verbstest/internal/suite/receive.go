@@ -98,11 +98,12 @@ func srqServesManyQueuePairs(w *world) {
 	clients, servers := w.sharedPairs(srq)
 	sink := servers[0].receiveSlots(8)
 	requests, source := w.client.slotSends(6)
+	taken := make([]bool, 8)
 	for i, r := range requests {
 		clients[i%2].perform(r)
-		servers[i%2].received(r.ID, slot)
+		at := servers[i%2].receivedShared(taken)
+		w.wantBytes("the message", sink.contents()[at*slot:][:slot], source.mem[i*slot:][:slot])
 	}
-	w.wantBytes("the messages", sink.contents()[:6*slot], source.mem)
 	servers[0].close()
 	servers[1].close()
 	srq.close()
@@ -125,9 +126,10 @@ func srqOutlivesAFailedQP(w *world) {
 	servers[0].receives.staysEmpty()
 	servers[0].close()
 	requests, _ := w.client.slotSends(4)
+	taken := make([]bool, 4)
 	for _, r := range requests {
 		clients[1].perform(r)
-		servers[1].received(r.ID, slot)
+		servers[1].receivedShared(taken)
 	}
 }
 
@@ -139,14 +141,16 @@ func srqLimitFiresOnce(w *world) {
 	client, server := w.pairOf(shape{}, shape{srq: srq}, terms(nil))
 	events := func() int { return w.server.countDeviceEvents(verbs.DeviceEvent{Kind: verbs.SRQLimit, SRQ: srq.srq}) }
 	requests, _ := w.client.slotSends(8)
+	taken := make([]bool, 8)
 	consume := func(from, to int) {
 		for _, r := range requests[from:to] {
 			client.perform(r)
-			server.received(r.ID, slot)
+			server.receivedShared(taken)
 		}
 	}
 	for round := range 2 {
 		server.receiveSlots(8)
+		clear(taken)
 		w.server.must("SetLimit", func() error { return srq.srq.SetLimit(4) })
 		// Devices differ by one in where they draw the line.
 		consume(0, 3)
@@ -173,18 +177,19 @@ func receiveAllowance(w *world) {
 		w.server.do(func() { limiter.AllowReceives(1); limiter.AllowReceives(2) })
 	}
 	requests, _ := w.client.slotSends(4)
+	taken := make([]bool, 8)
 	for _, r := range requests[:3] {
 		clients[0].perform(r)
-		servers[0].received(r.ID, slot)
+		servers[0].receivedShared(taken)
 	}
 	clients[0].post(requests[3])
 	if !limited {
-		servers[0].received(3, slot)
+		servers[0].receivedShared(taken)
 		return
 	}
 	servers[0].breaks()
 	clients[0].breaks()
 	// The message beyond the allowance must not have cost the others a buffer.
 	clients[1].perform(requests[3])
-	servers[1].received(3, slot)
+	servers[1].receivedShared(taken)
 }

@@ -97,6 +97,18 @@ func (e *endpoint) received(id uint64, size int) verbs.Completion {
 	return c
 }
 
+// receivedShared expects a message of slot bytes in any receive that is not yet
+// taken, and returns which.
+func (e *endpoint) receivedShared(taken []bool) int {
+	e.w.Helper()
+	c := e.receives.next()
+	e.w.require(c.Status == verbs.StatusOK && c.Op == verbs.OpReceive && int(c.Bytes) == slot && c.QP == e.number,
+		"got completion %+v, want %d bytes received on QP %d", c, slot, e.number)
+	e.w.require(c.ID < uint64(len(taken)) && !taken[c.ID], "receive %d completed, and was not posted", c.ID)
+	taken[c.ID] = true
+	return int(c.ID)
+}
+
 func send(id uint64, segments []verbs.Segment) verbs.SendRequest {
 	return verbs.SendRequest{ID: id, Op: verbs.OpSend, Flags: verbs.Signalled, Segments: segments}
 }
