@@ -92,8 +92,6 @@ func (p *poller) end() bool {
 		if l.yield.Load() {
 			l.yield.Store(false)
 			runtime.Gosched()
-			// Waking a goroutine also woke a thread, so give way at the first idle spin.
-			p.idleSpins = idleSpinsPerCheck - 1
 		}
 		return true
 	}
@@ -125,7 +123,7 @@ func (p *poller) tryFavourite() {
 	}
 }
 
-// idleSpinsPerCheck spaces out reading the clock and giving way while nothing happens.
+// idleSpinsPerCheck spaces out reading the clock while nothing happens.
 const idleSpinsPerCheck = 16
 
 // spin runs each time the poller looks at its descriptors during a spin.
@@ -136,7 +134,12 @@ func (p *poller) spin() bool {
 	}
 	if l.busy() {
 		p.begin()
-	} else if l.spinner != nil {
+		return p.end()
+	}
+	// What we wait for may be queued on this very core: a woken goroutine's
+	// thread, or the kernel's worker for a software device.
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	if l.spinner != nil {
 		l.spinner.Spin(p.beginFunc)
 	}
 	if !p.inTurn {
@@ -148,8 +151,6 @@ func (p *poller) spin() bool {
 	if p.idleSpins++; p.idleSpins%idleSpinsPerCheck != 0 {
 		return true
 	}
-	// The thread that we are waiting for may be queued on this very core.
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	now := time.Now()
 	if p.active {
 		p.active, p.spinUntil = false, now.Add(l.cfg.Spin)

@@ -16,6 +16,7 @@ import (
 	"slices"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -71,7 +72,8 @@ func (q *cq) Poll(batch []verbs.Completion) (int, error) {
 
 func (q *cq) pollDevice(batch []verbs.Completion) (int, error) {
 	polled := q.device.stack.scratch.completions.atLeast(len(batch))
-	n := int(C.rr_poll(q.c, C.int(len(batch)), &polled[0]))
+	// As a number, the CQ is spared a pointer check that costs as much as an empty poll.
+	n := int(C.rr_poll(C.uintptr_t(uintptr(unsafe.Pointer(q.c))), C.int(len(batch)), &polled[0]))
 	if n < 0 {
 		return 0, fmt.Errorf("poll a completion queue on %s: code %d: %w", q.device.info.Name, n, syscall.EIO)
 	}

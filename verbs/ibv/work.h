@@ -136,7 +136,8 @@ _Static_assert(sizeof(struct rr_wc) == sizeof(struct ibv_wc) &&
 	offsetof(struct rr_wc, value) == offsetof(struct ibv_wc, imm_data) &&
 	offsetof(struct rr_wc, path_bits) == offsetof(struct ibv_wc, dlid_path_bits), "struct ibv_wc has changed");
 
-static inline int rr_poll(struct ibv_cq *cq, int n, struct rr_wc *wc) {
+static inline int rr_poll(uintptr_t address, int n, struct rr_wc *wc) {
+	struct ibv_cq *cq = (struct ibv_cq *)address;
 	return ibv_poll_cq(cq, n, (struct ibv_wc *)wc);
 }
 
