@@ -29,9 +29,9 @@ type poller struct {
 	beginFunc func()
 	inTurn    bool
 	active    bool
-	idleSpins uint
-	spinUntil time.Time
 	watchdog  watchdog
+	// These count from the epoch.
+	lastActive, rescheduled time.Duration
 
 	// favourite is the watch that last had input. It earns a try for each time in
 	// a row, so descriptors that take turns are not held up by guesses.

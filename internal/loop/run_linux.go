@@ -123,8 +123,10 @@ func (p *poller) tryFavourite() {
 	}
 }
 
-// idleSpinsPerCheck spaces out reading the clock while nothing happens.
-const idleSpinsPerCheck = 16
+// rescheduleEvery is less than the 10 ms after which the runtime preempts a
+// goroutine. Doing that to one in a system call has its monitor thread wake every
+// 20 µs for a while, on a core that spinning needs.
+const rescheduleEvery = 7 * time.Millisecond
 
 // spin runs each time the poller looks at its descriptors during a spin.
 func (p *poller) spin() bool {
@@ -132,14 +134,17 @@ func (p *poller) spin() bool {
 	if !l.spinning {
 		return true
 	}
+	now := time.Since(epoch)
+	if p.active {
+		p.active, p.lastActive = false, now
+	}
+	if now-p.rescheduled > rescheduleEvery {
+		p.rescheduled = now
+		runtime.Gosched()
+	}
 	if l.busy() {
 		p.begin()
-		return p.end()
-	}
-	// What we wait for may be queued on this very core: a woken goroutine's
-	// thread, or the kernel's worker for a software device.
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	if l.spinner != nil {
+	} else if l.spinner != nil {
 		l.spinner.Spin(p.beginFunc)
 	}
 	if !p.inTurn {
@@ -148,14 +153,10 @@ func (p *poller) spin() bool {
 	if p.inTurn {
 		return p.end()
 	}
-	if p.idleSpins++; p.idleSpins%idleSpinsPerCheck != 0 {
-		return true
-	}
-	now := time.Now()
-	if p.active {
-		p.active, p.spinUntil = false, now.Add(l.cfg.Spin)
-	}
-	if now.Before(p.spinUntil) {
+	if now-p.lastActive < l.cfg.Spin {
+		// What we wait for may be queued on this very core: a woken goroutine's
+		// thread, or the kernel's worker for a software device.
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		return true
 	}
 	l.spinning = false

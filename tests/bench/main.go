@@ -125,7 +125,7 @@ func printTable(chosen []row, results map[string]result) error {
 }
 
 func figure(median float64, spread [2]float64) string {
-	if median >= 1000 {
+	if spread[1] >= 1000 {
 		return fmt.Sprintf("%.0f (%.0f–%.0f)", median, spread[0], spread[1])
 	}
 	return fmt.Sprintf("%.3g (%.3g–%.3g)", median, spread[0], spread[1])
