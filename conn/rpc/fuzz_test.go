@@ -36,7 +36,7 @@ func FuzzServer(f *testing.F) {
 	f.Fuzz(func(t *testing.T, first, second, third []byte) {
 		mock := b.mockClient(t, greeting)
 		sendAndClose(mock, first, second, third)
-		testbed.Receive(t, closed)
+		_ = testbed.Receive(t, closed)
 		for len(b.held) > 0 {
 			testbed.Receive(t, (<-b.held).Context().Done())
 		}
@@ -74,7 +74,7 @@ func FuzzClient(f *testing.F) {
 				t.Fatalf("a call with a buffer of %d got %d bytes, %v", room, got.Written, got.err)
 			}
 		}
-		testbed.Receive(t, mock.Closed)
+		_ = testbed.Receive(t, mock.Closed)
 		b.expectUnharmed(t, bystander, logged)
 	})
 }

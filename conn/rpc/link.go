@@ -78,7 +78,7 @@ func (l *link) dialFailed(_ *conn.Conn, err *conn.DialError) {
 	}
 }
 
-func (l *link) receive(nc *conn.Conn, m conn.Message) {
+func (l *link) receive(_ *conn.Conn, m conn.Message) {
 	h, rest, err := wire.Parse(m.Bytes())
 	switch {
 	case err != nil:

@@ -131,7 +131,7 @@ func TestMalformedFrameEndsOnlyThatServer(t *testing.T) {
 		pending := called(testbed.Context(t), t, mock, c, conn.Slice{})
 		testbed.Must(t, mock.Send(unhex(t, frame)))
 		expectFailure(t, testbed.Receive(t, pending).err, conn.ErrProtocol, mayHaveRun, why)
-		testbed.Receive(t, mock.Closed)
+		_ = testbed.Receive(t, mock.Closed)
 		testbed.Must(t, c.Close())
 	}
 	testbed.Must(t, testbed.Receive(t, b.held).Reply([]byte("unharmed")))
@@ -167,6 +167,6 @@ func TestServerThatKeepsACancelledBufferIsDropped(t *testing.T) {
 	cancel()
 	mock.Expect(t, unhex(t, "02 00 0000000000000001"))
 	testbed.Receive(t, expectInFlight(t, testbed.Receive(t, pending).err).Done)
-	testbed.Receive(t, mock.Closed)
+	_ = testbed.Receive(t, mock.Closed)
 	expectError(t, c.WaitReady(ctx), rpc.ErrNotReady, "kept a cancelled call's buffer")
 }

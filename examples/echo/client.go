@@ -23,7 +23,7 @@ const (
 )
 
 func runClient(ctx context.Context, args []string) error {
-	flags, options := newFlags("echo client")
+	flags, options := cli.NewFlags("echo client", usage)
 	var p plan
 	flags.Int64Var(&p.messages, "n", 1000, "send `N` messages on each connection")
 	flags.IntVar(&p.size, "size", 64, "`BYTES` in a message, up to 64 MiB")

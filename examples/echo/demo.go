@@ -28,7 +28,7 @@ var demoPlan = plan{messages: 1000, size: 64, conns: 1, inflight: 1}
 
 // runDemo runs a server and a client on one reactor, and draws their trace.
 func runDemo(ctx context.Context, args []string) error {
-	flags, options := newFlags("echo")
+	flags, options := cli.NewFlags("echo", usage)
 	if err := cli.Parse(flags, args); err != nil {
 		return err
 	}

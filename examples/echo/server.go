@@ -26,7 +26,7 @@ func listen(r *reactor.Reactor, addr string) (*conn.Listener, error) {
 }
 
 func runServer(ctx context.Context, args []string) error {
-	flags, options := newFlags("echo server")
+	flags, options := cli.NewFlags("echo server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	debugAddr := flags.String("debug", "", "serve the status page over HTTP on `HOST:PORT`")
 	if err := cli.Parse(flags, args); err != nil {

@@ -42,7 +42,7 @@ func (p *plan) parse(flags *flag.FlagSet, args []string) error {
 }
 
 func runClient(ctx context.Context, args []string) error {
-	flags, options := newFlags("grpc client")
+	flags, options := cli.NewFlags("grpc client", usage)
 	var p plan
 	addServer := func(text string) error {
 		server, err := parseEndpoint(text)

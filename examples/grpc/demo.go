@@ -7,13 +7,14 @@ import (
 	"net"
 	"strings"
 
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
 // runDemo runs two servers and a client on one reactor.
 func runDemo(ctx context.Context, args []string) error {
-	flags, options := newFlags("grpc")
+	flags, options := cli.NewFlags("grpc", usage)
 	host := flags.String("host", "127.0.0.1", "run the servers at this local `ADDRESS`; with -provider ibv, give a device's")
 	var p plan
 	if err := p.parse(flags, args); err != nil {

@@ -5,8 +5,6 @@ package main
 
 import (
 	"context"
-	"flag"
-	"fmt"
 	"strings"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
@@ -33,13 +31,4 @@ func main() {
 		}
 		return cli.Usagef("unknown command %q; use server, client or none", args[0])
 	})
-}
-
-func newFlags(form string) (*flag.FlagSet, *cli.Options) {
-	flags := flag.NewFlagSet(form, flag.ContinueOnError)
-	flags.Usage = func() {
-		fmt.Fprintf(flags.Output(), usage, form)
-		flags.PrintDefaults()
-	}
-	return flags, cli.AddFlags(flags)
 }

@@ -53,7 +53,7 @@ func (s *server) stop() error {
 }
 
 func runServer(ctx context.Context, args []string) error {
-	flags, options := newFlags("grpc server")
+	flags, options := cli.NewFlags("grpc server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT[,HOST:PORT]`, for RDMA and for TCP; TCP defaults to the next port")
 	if err := cli.Parse(flags, args); err != nil {
 		return err

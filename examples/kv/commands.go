@@ -39,7 +39,7 @@ var commands = map[string]command{
 }
 
 func (cmd command) run(ctx context.Context, name string, args []string) error {
-	flags, options := newFlags("kv " + name)
+	flags, options := cli.NewFlags("kv "+name, usage)
 	addr := flags.String("addr", defaultAddr, "the server's `HOST:PORT`")
 	timeout := flags.Duration("timeout", 30*time.Second, "give up after this `DURATION`, dialling included")
 	operands, err := parseMixed(flags, args)

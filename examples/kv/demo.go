@@ -18,7 +18,7 @@ const demoTimeout = 30 * time.Second
 
 // runDemo runs a server and a client on one reactor.
 func runDemo(ctx context.Context, args []string) error {
-	flags, options := newFlags("kv")
+	flags, options := cli.NewFlags("kv", usage)
 	addr := flags.String("addr", "127.0.0.1:0", "listen on `HOST:PORT`")
 	if err := cli.Parse(flags, args); err != nil {
 		return err

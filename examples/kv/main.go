@@ -5,8 +5,6 @@ package main
 
 import (
 	"context"
-	"flag"
-	"fmt"
 	"strings"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
@@ -39,13 +37,4 @@ func main() {
 		}
 		return cli.Usagef("unknown command %q; use server, put, get, delete, stats or none", args[0])
 	})
-}
-
-func newFlags(form string) (*flag.FlagSet, *cli.Options) {
-	flags := flag.NewFlagSet(form, flag.ContinueOnError)
-	flags.Usage = func() {
-		fmt.Fprintf(flags.Output(), usage, form)
-		flags.PrintDefaults()
-	}
-	return flags, cli.AddFlags(flags)
 }

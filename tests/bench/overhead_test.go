@@ -26,12 +26,12 @@ func BenchmarkOverhead(b *testing.B) {
 			r, err := reactor.New(reactor.Config{Provider: new(noIO)})
 			must(b, err)
 			defer func() { must(b, r.Shutdown(context.Background())) }()
-			left, finished := b.N, make(chan error, 1)
+			left, finished := b.N, make(chan struct{})
 			cfg := conn.Config{OnMessage: func(c *conn.Conn, m conn.Message) {
 				if left--; left > 0 {
 					_ = c.Send(m.Bytes())
 				} else if left == 0 {
-					finished <- nil
+					close(finished)
 				}
 			}}
 			ln, err := conn.Listen(r, "127.0.0.1:0", cfg)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -28,6 +29,10 @@ func shell(t *testing.T, format string, args ...any) string {
 		t.Fatal("this test runs only under tests/vm/run")
 	}
 	return process.New(t, "sh", "-ec", fmt.Sprintf(format, args...)).Start().Succeeds()
+}
+
+func withPort(host string, of *conn.Listener) string {
+	return netip.AddrPortFrom(netip.MustParseAddr(host), of.Addr().Port()).String()
 }
 
 func TestKernelDeviceRemovedUnderLoadServesAgainWhenAdded(t *testing.T) {

@@ -4,7 +4,6 @@ package failure
 
 import (
 	"fmt"
-	"net/netip"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -166,10 +165,6 @@ func vacantAddr(t *testing.T) string {
 	bound, err := syscall.Getsockname(fd)
 	bed.Must(t, err)
 	return testenv.HostPort(bound.(*syscall.SockaddrInet4).Port)
-}
-
-func withPort(host string, of *conn.Listener) string {
-	return netip.AddrPortFrom(netip.MustParseAddr(host), of.Addr().Port()).String()
 }
 
 // brief is a timeout that a test waits out.

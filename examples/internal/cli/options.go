@@ -28,6 +28,17 @@ type Options struct {
 	Tracing []sdktrace.TracerProviderOption
 }
 
+// NewFlags returns the flags of one form of a program, with those of AddFlags.
+// The usage is a format that takes the form's name.
+func NewFlags(form, usage string) (*flag.FlagSet, *Options) {
+	flags := flag.NewFlagSet(form, flag.ContinueOnError)
+	flags.Usage = func() {
+		fmt.Fprintf(flags.Output(), usage, form)
+		flags.PrintDefaults()
+	}
+	return flags, AddFlags(flags)
+}
+
 // AddFlags defines -provider, -spin and -trace.
 func AddFlags(flags *flag.FlagSet) *Options {
 	o := new(Options)
