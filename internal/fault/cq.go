@@ -161,3 +161,6 @@ func (c *cq) Close() error {
 	}
 	return s.provider.countClose(&s.provider.live.CQs, err)
 }
+
+// Depth keeps to the claimed limit, which a device may have rounded up.
+func (c *cq) Depth() int { return min(c.CQ.Depth(), c.device.claims.Limits.CQDepth) }

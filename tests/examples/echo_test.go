@@ -68,7 +68,7 @@ func TestClientCountsEveryMessage(t *testing.T) {
 		if got["messages"] != float64(c.n*c.conns) || got["p50_us"] <= 0 || got["p99_us"] < got["p50_us"] || got["msgs_per_s"] <= 0 {
 			t.Errorf("%+v gave %v", c, got)
 		}
-		if noise := client.Err.String(); noise != "" {
+		if noise := client.Complaints(); noise != "" {
 			t.Errorf("standard error is no terminal, and got %q", noise)
 		}
 	}

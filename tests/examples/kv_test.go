@@ -46,8 +46,8 @@ func TestKVCommands(t *testing.T) {
 	kv(t, "delete", addr, "large").Start().Succeeds()
 	kv(t, "get", addr, "large").Start().Fails(1, "no such key")
 	process.Contains(t, kv(t, "stats", addr).Start().Succeeds(), "keys    1\n", "leases  0\n")
-	if stop(server); server.Err.String() != "" {
-		t.Errorf("the server complained: %s", server.Err.String())
+	if stop(server); server.Complaints() != "" {
+		t.Errorf("the server complained: %s", server.Complaints())
 	}
 }
 

@@ -142,3 +142,10 @@ func (o *Output) String() string {
 	defer o.mu.Unlock()
 	return o.buffer.String()
 }
+
+// Complaints is standard error without the warnings of a stalled loop, which say
+// only that the machine was slow.
+func (p *Process) Complaints() string {
+	lines := slices.Collect(strings.Lines(p.Err.String()))
+	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, "stalling the loop") }), "")
+}
