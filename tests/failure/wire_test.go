@@ -64,6 +64,8 @@ func (p wirePeer) frame(parts ...[]byte) {
 	p.say(binary.BigEndian.AppendUint16(nil, uint16(len(segment))), segment, make([]byte, 4))
 }
 
+func onSIW() bool { return testenv.Device() == "siw0" }
+
 func (p wirePeer) isDropped() {
 	p.t.Helper()
 	if _, err := io.Copy(io.Discard, p); errors.Is(err, os.ErrDeadlineExceeded) {
@@ -82,7 +84,9 @@ func TestUnrequestedReadResponseEndsOnlyItsConnection(t *testing.T) {
 
 	err := bed.Receive(t, p.Server.Closed)
 	_, terminated := errors.AsType[*verbs.TerminateError](err)
-	if _, fatal := errors.AsType[*verbs.DeviceError](err); !terminated && !fatal {
+	_, fatal := errors.AsType[*verbs.DeviceError](err)
+	// siw closes the socket, and tells only the kernel's log why.
+	if silent := onSIW() && errors.Is(err, conn.ErrPeerDisconnected); !terminated && !fatal && !silent {
 		t.Errorf("got %v", err)
 	}
 	if !bytes.Equal(exposed, make([]byte, 8)) {
@@ -126,14 +130,14 @@ func TestPeersThatNeverFinishTheirHandshakesAreDropped(t *testing.T) {
 	t.Parallel()
 	client, server := plainSide(t), plainSide(t)
 	p := connect(t, client, server, conn.Config{}, conn.Config{OnMessage: bed.Echo, HandshakeTimeout: brief(500), HeartbeatTimeout: brief(1000)})
+	beginnings := [][]byte{nil, []byte(requestKey[:7]), slices.Concat([]byte(requestKey), []byte{0, 1, 0, byte(len(hello))}, hello[:9])}
+	// This one promises a Write as ready-to-receive. On siw that crashes the
+	// kernel whichever end closes, as docs/limits.md warns.
+	if !onSIW() {
+		beginnings = append(beginnings, slices.Concat([]byte(requestKey), []byte{0x10, 2, 0, byte(4 + len(hello)), 0x80, 1, 0x80, 1}, hello))
+	}
 	var peers []wirePeer
-	for _, said := range [][]byte{
-		nil,
-		[]byte(requestKey[:7]),
-		slices.Concat([]byte(requestKey), []byte{0, 1, 0, byte(len(hello))}, hello[:9]),
-		// Revision 2, promising a Write as ready-to-receive.
-		slices.Concat([]byte(requestKey), []byte{0x10, 2, 0, byte(4 + len(hello)), 0x80, 1, 0x80, 1}, hello),
-	} {
+	for _, said := range beginnings {
 		peers = append(peers, dialWire(t, p))
 		peers[len(peers)-1].say(said)
 	}

@@ -39,7 +39,7 @@ func (id *streamID) Connect(params verbs.ConnParams) error {
 	id.request = mpa.Handshake{Revision: 1, CRC: options.CRC}
 	if r := &id.request; !options.Revision1 {
 		r.Revision, r.Enhanced, r.IRD, r.ORD = 2, true, id.qp.ird, id.qp.ord
-		r.PeerToPeer, r.WriteRTR = !options.NoReadyToReceive, !options.NoReadyToReceive
+		r.PeerToPeer, r.WriteRTR = options.PeerToPeer, options.PeerToPeer
 	}
 	request := id.request
 	request.PrivateData = params.PrivateData
@@ -128,11 +128,11 @@ func (id *streamID) readReply() {
 func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
 	q := id.qp
 	q.start(reply.CRC || id.request.CRC)
-	peerToPeer, fault := reply.PeerToPeer && id.request.PeerToPeer, rdmap.None
+	fault := rdmap.None
 	switch {
 	case reply.Enhanced && reply.ORD != mpa.AnyDepth && reply.ORD > q.ird:
 		fault = rdmap.IRDTooLow
-	case peerToPeer && !reply.WriteRTR:
+	case reply.PeerToPeer && id.request.PeerToPeer && !reply.WriteRTR:
 		fault = rdmap.NoMatchRTR
 	case reply.Enhanced:
 		q.ord = min(q.ord, reply.IRD)
@@ -147,10 +147,9 @@ func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
 		Kind: verbs.EventEstablished, PrivateData: reply.PrivateData,
 		InitiatorDepth: int(q.ord), ResponderResources: int(q.ird),
 	})
-	if peerToPeer {
-		q.out.owesEmptyWrite = true
-		q.schedule()
-	}
+	// A responder waits for our first FPDU, in any mode.
+	q.out.owesEmptyWrite = true
+	q.schedule()
 	q.feed(rest)
 }
 

@@ -86,7 +86,7 @@ func TestResponderSendsFirstAfterTheGrace(t *testing.T) {
 
 func TestInitiatorAsksForItsOptions(t *testing.T) {
 	for options, want := range map[iwarp.Provider]mpa.Handshake{
-		{}: writeRTR, {Revision1: true}: plainRequest, {NoReadyToReceive: true}: enhanced, {NoReadyToReceive: true, CRC: true}: withCRC,
+		{}: enhanced, {Revision1: true}: plainRequest, {PeerToPeer: true}: writeRTR, {CRC: true}: withCRC,
 	} {
 		p, e, got := acceptRaw(newNode(t, options))
 		sameTerms(t, got, want)
@@ -97,16 +97,14 @@ func TestInitiatorAsksForItsOptions(t *testing.T) {
 		e.expect(verbs.EventEstablished)
 		e.completion(verbs.StatusOK)
 		e.post(inlineSend)
-		if want.PeerToPeer {
-			p.nextIs(rdmap.OpWrite)
-		}
+		p.nextIs(rdmap.OpWrite)
 		p.nextIs(rdmap.OpSend)
 	}
 }
 
 func TestInitiatorNudgesASilentResponder(t *testing.T) {
 	p, _, _ := acceptRaw(newNode(t, iwarp.Provider{}))
-	p.say(writeRTR.Append(nil, mpa.Reply))
+	p.say(enhanced.Append(nil, mpa.Reply))
 	p.nextIs(rdmap.OpWrite)
 	if _, payload := p.nextIs(rdmap.OpWrite); len(payload) > 0 {
 		t.Errorf("the nudge carries %x", payload)
@@ -117,7 +115,7 @@ func TestInitiatorTerminatesOverImpossibleTerms(t *testing.T) {
 	for fault, reply := range map[rdmap.Fault]mpa.Handshake{
 		rdmap.IRDTooLow: changed(func(h *mpa.Handshake) { h.ORD = 5 }), rdmap.NoMatchRTR: sendRTR,
 	} {
-		p, e, _ := acceptRaw(newNode(t, iwarp.Provider{}))
+		p, e, _ := acceptRaw(newNode(t, iwarp.Provider{PeerToPeer: true}))
 		p.say(reply.Append(nil, mpa.Reply))
 		p.expectTerminate(e, verbs.EventConnectError, fault)
 	}

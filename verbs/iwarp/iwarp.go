@@ -19,12 +19,13 @@ type Provider struct {
 	// peer: the CRC is on if either side asks.
 	CRC bool
 	// Revision1 dials with MPA revision 1, for peers that know no other. Read
-	// depths are then not negotiated, and the dialler must send first. Listeners
-	// always answer in the dialler's revision.
+	// depths are then not negotiated. Listeners always answer in the dialler's
+	// revision.
 	Revision1 bool
-	// NoReadyToReceive dials without peer-to-peer mode, so the dialler must send
-	// first. False lets either side start.
-	NoReadyToReceive bool
+	// PeerToPeer dials in the peer-to-peer mode of revision 2, for peers that
+	// insist on it. Either side may send first without it too. Never set it for a
+	// peer on siw, whose kernel crashes if such a dial is given up half way.
+	PeerToPeer bool
 	// SendFirstAfter lets an accepted connection send after this long although
 	// its dialler, which did not ask for peer-to-peer mode, has sent nothing.
 	// Programs such as ucmatose on siw need it; 100 ms is a good start. Zero

@@ -46,6 +46,9 @@ type pendingEvent struct {
 }
 
 func open(options Provider, host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
+	if options.PeerToPeer && options.Revision1 {
+		return nil, invalid("PeerToPeer needs MPA revision 2; leave out one of it and Revision1")
+	}
 	if options.SendFirstAfter < 0 {
 		return nil, invalid("SendFirstAfter is %v; use zero to wait for the dialler", options.SendFirstAfter)
 	}
