@@ -123,6 +123,10 @@ func (d *dialer) permanent(err error) bool {
 	if dns, ok := errors.AsType[*net.DNSError](err); ok {
 		return dns.IsNotFound
 	}
+	if cm, ok := errors.AsType[*verbs.CMError](err); ok && cm.Event == verbs.EventConnectError && errors.Is(cm, syscall.EADDRNOTAVAIL) {
+		// The source was good, but its port is still taken. The next id has another.
+		return false
+	}
 	for _, local := range localErrors {
 		if errors.Is(err, local) {
 			return true

@@ -125,12 +125,23 @@ func TestBackoffGrowsWhileConnectionsFailTheirFirstMessage(t *testing.T) {
 }
 
 func TestStaleConnectionRejectIsRetriedWithAFreshID(t *testing.T) {
-	const stale = 2
+	retriedWithAFreshID(t, verbs.Event{Kind: verbs.EventRejected, Status: verbs.RejectStale, PrivateData: make([]byte, 148)})
+}
+
+// The connection manager can pick a port that TCP still holds for siw.
+func TestClashOfSourcePortsIsRetriedWithAFreshID(t *testing.T) {
+	retriedWithAFreshID(t, verbs.Event{Kind: verbs.EventConnectError, Status: -int(syscall.EADDRNOTAVAIL)})
+}
+
+func retriedWithAFreshID(t *testing.T, failure verbs.Event) {
+	t.Helper()
+	const failures = 2
 	tried := map[verbs.ID]int{}
 	client := newSide(t, fault.Script{Event: func(_ *fault.Stack, ev *verbs.Event) fault.Fate {
 		if ev.Kind == verbs.EventEstablished {
-			if tried[ev.ID]++; len(tried) <= stale {
-				*ev = verbs.Event{Kind: verbs.EventRejected, ID: ev.ID, Status: verbs.RejectStale, PrivateData: make([]byte, 148)}
+			if tried[ev.ID]++; len(tried) <= failures {
+				failure.ID = ev.ID
+				*ev = failure
 			}
 		}
 		return fault.Pass
@@ -138,7 +149,7 @@ func TestStaleConnectionRejectIsRetriedWithAFreshID(t *testing.T) {
 	ln := bed.Listen(t, plainSide(t).Reactor, echo)
 	stillEchoes(t, dial(t, client, ln.Addr().String(), conn.Config{}))
 	client.do(t, func(*fault.Stack) {
-		if live := client.faults.Live(); len(tried) != stale+1 || live.IDs != 1 {
+		if live := client.faults.Live(); len(tried) != failures+1 || live.IDs != 1 {
 			t.Errorf("%d IDs were tried, and %d are open", len(tried), live.IDs)
 		}
 	})
