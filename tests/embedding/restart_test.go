@@ -3,9 +3,11 @@
 package embedding_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"os"
 	"os/exec"
 	"testing"
@@ -67,14 +69,35 @@ func startServer(t *testing.T, addr string) (bound string, kill func()) {
 	return bound, kill
 }
 
+// showingErrors logs the failed dials, which gRPC keeps to itself, as the test ends.
+func showingErrors(t *testing.T, dial dialFunc) dialFunc {
+	failures := make(chan error, 16)
+	t.Cleanup(func() {
+		for range len(failures) {
+			t.Log(<-failures)
+		}
+	})
+	return func(ctx context.Context, addr string) (net.Conn, error) {
+		c, err := dial(ctx, addr)
+		if err != nil {
+			select {
+			case failures <- err:
+			default:
+			}
+		}
+		return c, err
+	}
+}
+
 func TestGRPCSurvivesAKilledServer(t *testing.T) {
 	testenv.CheckLeaks(t)
 	steady, _ := startServer(t, testenv.HostPort(0))
 	victim, kill := startServer(t, testenv.HostPort(0))
 	servers := manual.NewBuilderWithScheme("test")
 	servers.InitialState(resolver.State{Addresses: []resolver.Address{{Addr: steady}, {Addr: victim}}})
+	dial := dialer(testbed.Reactor(t, reactor.Config{}))
 	cc, err := grpc.NewClient("test:///", grpc.WithResolvers(servers),
-		grpc.WithContextDialer(dialer(testbed.Reactor(t, reactor.Config{}))),
+		grpc.WithContextDialer(showingErrors(t, dial)),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
 		grpc.WithConnectParams(grpc.ConnectParams{

@@ -28,14 +28,15 @@ func pairings(t *testing.T, test func(*testing.T, verbs.Provider)) {
 	if !testenv.InGuest() {
 		t.Fatal("this test runs only under tests/vm/run")
 	}
-	providers := []verbs.Provider{ibv.Provider{}}
+	providers := map[string]verbs.Provider{"ibv": ibv.Provider{}}
 	if testenv.Device() == "siw0" {
 		// ucmatose has the server send first. The delay lets siw finish reading our
 		// reply, and is long because the guest is slow.
-		providers = append(providers, iwarp.Provider{SendFirstAfter: time.Second})
+		providers["iwarp"] = iwarp.Provider{SendFirstAfter: time.Second}
+		providers["peer-to-peer iwarp"] = iwarp.Provider{SendFirstAfter: time.Second, PeerToPeer: true}
 	}
-	for _, p := range providers {
-		t.Run(p.Name()+" with "+testenv.Device(), func(t *testing.T) { test(t, p) })
+	for name, p := range providers {
+		t.Run(name+" with "+testenv.Device(), func(t *testing.T) { test(t, p) })
 	}
 }
 

@@ -5,6 +5,7 @@ package iwarp_test
 import (
 	"errors"
 	"reflect"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -99,6 +100,16 @@ func TestInitiatorAsksForItsOptions(t *testing.T) {
 		e.post(inlineSend)
 		p.nextIs(rdmap.OpWrite)
 		p.nextIs(rdmap.OpSend)
+	}
+}
+
+func TestImpossibleOptionsAreNamed(t *testing.T) {
+	for name, options := range map[string]iwarp.Provider{
+		"PeerToPeer": {PeerToPeer: true, Revision1: true}, "SendFirstAfter": {SendFirstAfter: -time.Second},
+	} {
+		if _, err := options.Open(nil, nil); !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), name) {
+			t.Errorf("%+v gives %v", options, err)
+		}
 	}
 }
 
