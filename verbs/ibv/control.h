@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <rdma/rdma_cma.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -63,6 +64,19 @@ struct rr_terms {
 static inline int rr_handshake(struct rdma_cm_id *id, struct rr_terms terms, int accept) {
 	terms.param.private_data = terms.param.private_data_len ? terms.data : NULL;
 	return accept ? rdma_accept(id, &terms.param) : rdma_connect(id, &terms.param);
+}
+
+// rr_connect_undisturbed holds signals back. One, such as the runtime's or a
+// profiler's, makes siw close the TCP connection that it has just opened and
+// begin again, and a siw listener dies of a close that precedes its accept.
+static inline int rr_connect_undisturbed(struct rdma_cm_id *id, struct rr_terms terms) {
+	sigset_t all, before;
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, &before);
+	int result = rr_handshake(id, terms, 0), error = errno;
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	errno = error;
+	return result;
 }
 
 static inline int rr_join(struct rdma_cm_id *id, struct sockaddr *group, uintptr_t token) {

@@ -119,12 +119,9 @@ func (id *cmID) Connect(p verbs.ConnParams) error {
 	if err != nil {
 		return err
 	}
-	connect := func() error {
-		result, errno := C.rr_handshake(id.c, terms, 0)
-		return check(result, errno)
-	}
 	if !id.device.iwarp() {
-		if err := connect(); err != nil {
+		result, errno := C.rr_handshake(id.c, terms, 0)
+		if err := check(result, errno); err != nil {
 			return failed("connect", err)
 		}
 		id.stage = connecting
@@ -134,7 +131,8 @@ func (id *cmID) Connect(p verbs.ConnParams) error {
 	var failure error
 	id.offload(func() {
 		if !id.closed.Load() {
-			failure = connect()
+			result, errno := C.rr_connect_undisturbed(id.c, terms)
+			failure = check(result, errno)
 		}
 	}, func() {
 		if failure != nil && !id.closed.Load() {
