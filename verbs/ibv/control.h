@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "discovery.h"
+
 // rr_event is a copy of a CM event that outlives its acknowledgement. While an
 // event is unacknowledged, destroying or migrating its id would wait.
 struct rr_event {
@@ -20,7 +22,7 @@ struct rr_event {
 
 static inline int rr_next_event(struct rdma_event_channel *channel, struct rr_event *out) {
 	struct rdma_cm_event *e;
-	if (rdma_get_cm_event(channel, &e))
+	if (rr_get_cm_event(channel, &e))
 		return -1;
 	*out = (struct rr_event){e->id, e->listen_id, e->event, e->status, errno};
 	if (e->id->ps == RDMA_PS_UDP) {

@@ -33,20 +33,26 @@ const maxReadDepth = 254
 var errUnreachable = errors.New("libibverbs cannot reach it " +
 	"(install ibverbs-providers, load the module ib_uverbs, and let a container have /dev/infiniband)")
 
-func listDevices() ([]verbs.DeviceInfo, error) {
+func deviceList() (devices []*C.struct_ibv_device, free func()) {
 	var count C.int
-	list := C.ibv_get_device_list(&count)
-	if list != nil {
-		defer C.ibv_free_device_list(list)
+	list := C.rr_get_device_list(&count)
+	if list == nil {
+		return nil, func() {}
 	}
-	if list == nil || count == 0 {
+	return unsafe.Slice(list, count), func() { C.ibv_free_device_list(list) }
+}
+
+func listDevices() ([]verbs.DeviceInfo, error) {
+	devices, free := deviceList()
+	defer free()
+	if len(devices) == 0 {
 		return nil, noneUsable(errUnreachable)
 	}
 	var (
 		infos    []verbs.DeviceInfo
 		failures []error
 	)
-	for _, dev := range unsafe.Slice(list, count) {
+	for _, dev := range devices {
 		context, info, err := openContext(dev)
 		if err != nil {
 			failures = append(failures, err)

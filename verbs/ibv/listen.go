@@ -81,7 +81,7 @@ func bindAddr(c *C.struct_rdma_cm_id, local netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	result, errno := C.rdma_bind_addr(c, sa)
+	result, errno := C.rr_bind_addr(c, sa)
 	return check(result, errno)
 }
 
@@ -110,7 +110,7 @@ func (id *cmID) Listen(backlog int) error {
 		if c == nil {
 			continue
 		}
-		result, errno := C.rdma_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
+		result, errno := C.rr_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
 		if err := check(result, errno); err != nil {
 			return failed("listen on "+id.path.Local.String(), err)
 		}

@@ -15,6 +15,10 @@
 // Deleting a Soft-RoCE or siw device waits until every process has let go of
 // it. librdmacm lets go only while a stack is open, and never of the machine's
 // last device.
+//
+// The provider keeps one sleeping C thread for the life of the process. Older
+// librdmacm deadlocks once devices have come and gone, unless a single thread
+// has met them all first.
 package ibv
 
 import (

@@ -66,7 +66,7 @@ func deviceVanished() bool {
 func rescan() {
 	// The rescan opens every other device, so all must be on record.
 	deviceVanished()
-	if list := C.rdma_get_devices(nil); list != nil {
+	if list := C.rr_get_devices(); list != nil {
 		C.rdma_free_devices(list)
 	}
 }

@@ -58,7 +58,7 @@ func hasActivePort(info verbs.DeviceInfo) bool {
 }
 
 func newChannel() (*C.struct_rdma_event_channel, error) {
-	channel, errno := C.rdma_create_event_channel()
+	channel, errno := C.rr_create_event_channel()
 	switch {
 	case channel != nil:
 		return channel, nil

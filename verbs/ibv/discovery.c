@@ -1,0 +1,90 @@
+//go:build ibverbs && cgo && linux
+
+#include "discovery.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef intptr_t routine(void *first, void *second);
+
+// The holder of turn owns call, except between asked and answered.
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+static sem_t asked, answered;
+static bool started;
+static struct {
+	routine *run;
+	void *first, *second;
+	intptr_t result;
+	int error;
+} call;
+
+static void await(sem_t *signal) {
+	while (sem_wait(signal))
+		;
+}
+
+static void *serve(void *unused) {
+	for (;;) {
+		await(&asked);
+		errno = 0;
+		call.result = call.run(call.first, call.second);
+		call.error = errno;
+		sem_post(&answered);
+	}
+	return unused;
+}
+
+// start leaves the process's signals to the threads that Go knows.
+static int start(void) {
+	sigset_t all, before;
+	pthread_t thread;
+	sem_init(&asked, 0, 0);
+	sem_init(&answered, 0, 0);
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, &before);
+	int error = pthread_create(&thread, NULL, serve, NULL);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	started = !error;
+	return error;
+}
+
+// delegate returns failure, with errno, if there is no thread to be had.
+static intptr_t delegate(routine *run, void *first, void *second, intptr_t failure) {
+	pthread_mutex_lock(&turn);
+	intptr_t result = failure;
+	int error = started ? 0 : start();
+	if (!error) {
+		call.run = run, call.first = first, call.second = second;
+		sem_post(&asked);
+		await(&answered);
+		result = call.result, error = call.error;
+	}
+	pthread_mutex_unlock(&turn);
+	errno = error;
+	return result;
+}
+
+static intptr_t get_device_list(void *count, void *none) { return (intptr_t)ibv_get_device_list(count); }
+static intptr_t get_devices(void *count, void *none) { return (intptr_t)rdma_get_devices(count); }
+static intptr_t create_event_channel(void *no, void *none) { return (intptr_t)rdma_create_event_channel(); }
+static intptr_t bind_addr(void *id, void *addr) { return rdma_bind_addr(id, addr); }
+static intptr_t listen_on(void *id, void *backlog) { return rdma_listen(id, *(int *)backlog); }
+static intptr_t get_cm_event(void *channel, void *event) { return rdma_get_cm_event(channel, event); }
+
+struct ibv_device **rr_get_device_list(int *count) { return (void *)delegate(get_device_list, count, NULL, 0); }
+
+struct ibv_context **rr_get_devices(void) { return (void *)delegate(get_devices, NULL, NULL, 0); }
+
+struct rdma_event_channel *rr_create_event_channel(void) { return (void *)delegate(create_event_channel, NULL, NULL, 0); }
+
+int rr_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr) { return delegate(bind_addr, id, addr, -1); }
+
+int rr_listen(struct rdma_cm_id *id, int backlog) { return delegate(listen_on, id, &backlog, -1); }
+
+int rr_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event) {
+	return delegate(get_cm_event, channel, event, -1);
+}
