@@ -86,7 +86,7 @@ func (ln *Listener) bindAny(addrs []netip.Addr, port uint16) error {
 		case err == nil:
 			return nil
 		case errors.Is(err, syscall.EADDRINUSE):
-			return fmt.Errorf("%w; stop its other user, or pick another port or port 0", err)
+			return address.InUse(port, err)
 		case first != nil:
 		case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
 			first = fmt.Errorf("%w; use an address of one of this provider's devices, or none", err)

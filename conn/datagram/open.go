@@ -105,7 +105,7 @@ func (e *Endpoint) bindAny(addrs []netip.Addr) {
 		case err == nil:
 			return
 		case errors.Is(err, syscall.EADDRINUSE):
-			e.abort(fmt.Errorf("%w; stop its other user, or pick another port or port 0", err))
+			e.abort(address.InUse(e.target.Port, err))
 			return
 		case first == nil:
 			first = err

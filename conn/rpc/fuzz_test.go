@@ -4,11 +4,13 @@ package rpc_test
 
 import (
 	"errors"
+	"net/netip"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -61,9 +63,14 @@ func FuzzClient(f *testing.F) {
 	logged := &logLines{}
 	b := newBedOn(f, reactor.Config{Logger: logged.errors()}, rpc.ServerConfig{}, rpc.ClientConfig{})
 	bystander, buffer := works(f, b.client).Conn, b.sink(f, 64).All()
+	host, inputs := testenv.Addr(), 0
 
 	f.Fuzz(func(t *testing.T, first, second, third []byte) {
-		mock, c := b.mockServer(t, rpc.ClientConfig{})
+		// Each input leaves a port in TIME_WAIT, and one address has too few.
+		if inputs++; host.IsLoopback() {
+			host = netip.AddrFrom4([4]byte{127, 0, 1, byte(inputs)})
+		}
+		mock, c := b.mockServerAt(t, host, rpc.ClientConfig{})
 		lending := called(testbed.Context(t), t, mock, c, buffer)
 		plain := doAside(testbed.Context(t), c, rpc.Call{Method: "hold"})
 		testbed.Receive(t, mock.Messages)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/hex"
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
 // The frames here are spelled out, so that they do not follow the encoder.
@@ -46,9 +48,15 @@ func (b *bed) mockClient(t testing.TB, hello string) testbed.End {
 // mockServer starts a client on the bed's reactor, whose server is the test.
 func (b *bed) mockServer(t testing.TB, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
 	t.Helper()
+	return b.mockServerAt(t, testenv.Addr(), client)
+}
+
+func (b *bed) mockServerAt(t testing.TB, host netip.Addr, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
+	t.Helper()
 	cfg := conn.Config{PrivateData: []byte(greeting)}
 	mock := testbed.End{Recorder: testbed.Record(&cfg)}
-	ln := testbed.Listen(t, b.serverSide, cfg)
+	ln, err := conn.Listen(b.serverSide, netip.AddrPortFrom(host, 0).String(), cfg)
+	testbed.Must(t, err)
 	c, err := rpc.Start(b.clientSide, ln.Addr().String(), client)
 	testbed.Must(t, err)
 	closeAfter(t, c)

@@ -127,3 +127,11 @@ func (s Source) For(dst netip.Addr) (netip.Addr, error) {
 	}
 	return s.IP, fmt.Errorf("interface %s has no address that can reach %v", s.Interface, dst)
 }
+
+// InUse adds the remedy to the EADDRINUSE of a bind to port.
+func InUse(port uint16, err error) error {
+	if port == 0 {
+		return fmt.Errorf("%w; no ephemeral port is free, so name a port or widen net.ipv4.ip_local_port_range", err)
+	}
+	return fmt.Errorf("%w; stop its other user, or pick another port or port 0", err)
+}

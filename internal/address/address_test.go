@@ -42,3 +42,12 @@ func TestMalformedAddressesSayWhy(t *testing.T) {
 		}
 	}
 }
+
+func TestPortInUseGetsARemedyThatFits(t *testing.T) {
+	cause := errors.New("in use")
+	for port, want := range map[uint16]string{0: "no ephemeral port is free", 7471: "another port"} {
+		if err := InUse(port, cause); !errors.Is(err, cause) || !strings.Contains(err.Error(), want) {
+			t.Errorf("port %d: got %v", port, err)
+		}
+	}
+}
