@@ -49,6 +49,9 @@ func HostPort(port int) string { return netip.AddrPortFrom(Addr(), uint16(port))
 // Device names the kernel device under test: rxe0, siw0, or none outside the guest.
 func Device() string { return os.Getenv("RDMAREACTOR_TEST_DEVICE") }
 
+// OnSIW reports whether Device is siw.
+func OnSIW() bool { return Device() == "siw0" }
+
 // Netdev names Device's network interface.
 func Netdev() string { return os.Getenv("RDMAREACTOR_TEST_NETDEV") }
 

@@ -28,7 +28,7 @@ func needGuest(t *testing.T) {
 }
 
 func TestProvidersEchoWithEachOther(t *testing.T) {
-	if needGuest(t); testenv.Device() != "siw0" {
+	if needGuest(t); !testenv.OnSIW() {
 		t.Skip("iWARP does not talk to RoCE")
 	}
 	for serving, dialling := range map[string]string{"ibv": "iwarp", "iwarp": "ibv"} {

@@ -28,7 +28,7 @@ func mesh(t *testing.T, args ...string) *process.Process {
 // refusedBySiw checks that a device without datagrams is named as the obstacle.
 func refusedBySiw(t *testing.T) bool {
 	t.Helper()
-	if testenv.Device() != "siw0" {
+	if !testenv.OnSIW() {
 		return false
 	}
 	mesh(t).Start().Fails(1, "siw0 has no datagrams", "-provider iwarp")

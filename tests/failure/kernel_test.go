@@ -118,7 +118,7 @@ func TestKernelDevicesShareAWildcardListenerAndAreLostApart(t *testing.T) {
 
 // The other machine is a network namespace, which only iWARP can reach.
 func TestKernelLoopbackListenerAdmitsNoOtherMachine(t *testing.T) {
-	if testenv.Device() != "siw0" {
+	if !testenv.OnSIW() {
 		t.Skip("Soft-RoCE stays in the first network namespace")
 	}
 	const near = "192.168.78.1"

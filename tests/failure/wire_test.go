@@ -64,8 +64,6 @@ func (p wirePeer) frame(parts ...[]byte) {
 	p.say(binary.BigEndian.AppendUint16(nil, uint16(len(segment))), segment, make([]byte, 4))
 }
 
-func onSIW() bool { return testenv.Device() == "siw0" }
-
 func (p wirePeer) isDropped() {
 	p.t.Helper()
 	if _, err := io.Copy(io.Discard, p); errors.Is(err, os.ErrDeadlineExceeded) {
@@ -86,7 +84,7 @@ func TestUnrequestedReadResponseEndsOnlyItsConnection(t *testing.T) {
 	_, terminated := errors.AsType[*verbs.TerminateError](err)
 	_, fatal := errors.AsType[*verbs.DeviceError](err)
 	// siw closes the socket, and tells only the kernel's log why.
-	if silent := onSIW() && errors.Is(err, conn.ErrPeerDisconnected); !terminated && !fatal && !silent {
+	if silent := testenv.OnSIW() && errors.Is(err, conn.ErrPeerDisconnected); !terminated && !fatal && !silent {
 		t.Errorf("got %v", err)
 	}
 	if !bytes.Equal(exposed, make([]byte, 8)) {
@@ -133,7 +131,7 @@ func TestPeersThatNeverFinishTheirHandshakesAreDropped(t *testing.T) {
 	beginnings := [][]byte{nil, []byte(requestKey[:7]), slices.Concat([]byte(requestKey), []byte{0, 1, 0, byte(len(hello))}, hello[:9])}
 	// This one promises a Write as ready-to-receive. On siw that crashes the
 	// kernel whichever end closes, as docs/limits.md warns.
-	if !onSIW() {
+	if !testenv.OnSIW() {
 		beginnings = append(beginnings, slices.Concat([]byte(requestKey), []byte{0x10, 2, 0, byte(4 + len(hello)), 0x80, 1, 0x80, 1}, hello))
 	}
 	var peers []wirePeer

@@ -371,7 +371,7 @@ func TestRefusedAccessEndsOnlyThatConnection(t *testing.T) {
 		r, d := setUp(p)
 		_ = p.Client.Write(ctx, d, 0, register(t, make([]byte, 64), 0).All())
 		want := verbs.ErrAccess
-		if testenv.Device() == "siw0" && (name == "wrong key" || name == "released region") {
+		if testenv.OnSIW() && (name == "wrong key" || name == "released region") {
 			// siw tells only the kernel's log of a key that it does not know.
 			want = conn.ErrPeerDisconnected
 		}
@@ -391,7 +391,7 @@ func TestFailedReadCarriesStatusAndVendorCode(t *testing.T) {
 	p := bed.Connect(t, conn.Config{}, conn.Config{})
 	err := p.Client.Read(bed.Context(t), conn.Descriptor{Addr: 4096, Length: 8, Key: 0x123400}, 0, register(t, make([]byte, 8), conn.LocalWrite).All())
 	_ = wantAs[*conn.ClosedError](t, err)
-	if testenv.Device() == "siw0" {
+	if testenv.OnSIW() {
 		// siw only flushes the Read.
 		return
 	}

@@ -29,7 +29,7 @@ func pairings(t *testing.T, test func(*testing.T, verbs.Provider)) {
 		t.Fatal("this test runs only under tests/vm/run")
 	}
 	providers := map[string]verbs.Provider{"ibv": ibv.Provider{}}
-	if testenv.Device() == "siw0" {
+	if testenv.OnSIW() {
 		// ucmatose has the server send first. The delay lets siw finish reading our
 		// reply, and is long because the guest is slow.
 		providers["iwarp"] = iwarp.Provider{SendFirstAfter: time.Second}
@@ -69,7 +69,7 @@ func stockServer(t *testing.T, format string, args ...any) (server *process.Proc
 }
 
 func listens(t *testing.T, port int) bool {
-	if testenv.Device() == "siw0" {
+	if testenv.OnSIW() {
 		// The connection manager says LISTEN before siw has its socket.
 		sockets, err := os.ReadFile("/proc/net/tcp")
 		bed.Must(t, err)

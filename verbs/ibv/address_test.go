@@ -16,7 +16,7 @@ import (
 )
 
 func ipv6() string {
-	if onSIW() {
+	if testenv.OnSIW() {
 		return "2001:db8:2::1"
 	}
 	return "2001:db8:1::1"
@@ -79,7 +79,7 @@ func TestReadDepthsFollowTheHandshake(t *testing.T) {
 		t.Fatalf("request %+v, answer %+v", request, answer)
 	}
 	for _, e := range []*endpoint{client, server} {
-		if status := get(n, e.qp.Query); !onSIW() && status.RNRTimer != 12 {
+		if status := get(n, e.qp.Query); !testenv.OnSIW() && status.RNRTimer != 12 {
 			t.Errorf("the RNR timer is not the short one: %+v", status)
 		}
 	}
@@ -99,7 +99,7 @@ func TestStuckDialsDoNotStarveTeardown(t *testing.T) {
 	stuck := 0
 	for range 12 {
 		e := n.dial(netip.MustParseAddrPort(silent.Addr().String()))
-		if onSIW() {
+		if testenv.OnSIW() {
 			accepted, err := silent.Accept()
 			if err != nil {
 				t.Fatal(err)
@@ -114,7 +114,7 @@ func TestStuckDialsDoNotStarveTeardown(t *testing.T) {
 	client.says(server, "still here")
 	n.wait(client.id.Close)
 	peer.next(server.id, verbs.EventDisconnected)
-	if left := read(n, func() int { return stuck }); onSIW() && left < 9 {
+	if left := read(n, func() int { return stuck }); testenv.OnSIW() && left < 9 {
 		t.Fatalf("the teardown ended only when just %d dials were stuck", left)
 	}
 }

@@ -40,7 +40,7 @@ func start(t *testing.T, command string) (wait func()) {
 // datagramEndpoint returns nil on siw, having checked that it refuses.
 func (n *node) datagramEndpoint(port uint16) *endpoint {
 	id, _ := n.bind(verbs.Datagram, netip.AddrPortFrom(testenv.Addr(), port))
-	if !onSIW() {
+	if !testenv.OnSIW() {
 		return n.equip(id)
 	}
 	if _, err := try(n, func() (verbs.QP, error) { return id.CreateQP(nil, verbs.QPConfig{}) }); !errors.Is(err, errors.ErrUnsupported) {

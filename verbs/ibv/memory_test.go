@@ -156,7 +156,7 @@ func TestOneBatchCanBindAWindowTwice(t *testing.T) {
 	n := newNode(t)
 	client, server := pair(n, n)
 	window, err := try(n, server.pd.AllocWindow)
-	if onSIW() && errors.Is(err, errors.ErrUnsupported) {
+	if testenv.OnSIW() && errors.Is(err, errors.ErrUnsupported) {
 		return
 	}
 	mr, registerErr := n.register(server.pd, []byte("lent"), verbs.LocalWrite|verbs.BindWindows)

@@ -18,8 +18,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
 )
 
-func onSIW() bool { return testenv.Device() == "siw0" }
-
 // here is the device's address with any port.
 func here() netip.AddrPort { return netip.AddrPortFrom(testenv.Addr(), 0) }
 

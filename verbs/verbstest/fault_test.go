@@ -16,7 +16,7 @@ func TestFaultyWithoutFaultsConforms(t *testing.T) {
 	wrapped := fault.Wrap(testenv.Provider(), 1)
 	verbstest.Run(t, verbstest.Target{
 		Provider: verbstest.NewFaulty(wrapped, 1), Addr: testenv.Addr(),
-		UncheckedReads: testenv.Device() == "siw0", UncheckedWindowBounds: testenv.Device() == "rxe0",
+		UncheckedReads: testenv.OnSIW(), UncheckedWindowBounds: testenv.Device() == "rxe0",
 	})
 	if live := wrapped.Live(); live != (fault.Objects{}) || wrapped.Injected() != 0 {
 		t.Errorf("%d faults were injected, and still open are %+v", wrapped.Injected(), live)
