@@ -21,6 +21,9 @@ type DeviceInfo struct {
 	Ports        []PortInfo
 	Limits       Limits
 	Capabilities Capabilities
+	// Unusable says why the device cannot carry reliable connections, and is empty
+	// if it can.
+	Unusable string
 }
 
 // Transport is the protocol that a device speaks.
@@ -57,6 +60,9 @@ type Limits struct {
 	CompletionVectors int
 	// Bytes of private data on a reliable ID.
 	ConnectData, AcceptData, RejectData int
+	// WindowSize is the most bytes that one memory window can cover. Zero means
+	// that there is no limit.
+	WindowSize int
 }
 
 // Capabilities says what a device can do beyond Send, receive, Read and Write.
@@ -82,4 +88,7 @@ type Capabilities struct {
 	// PolledProgress means that completions appear without the loop serving any
 	// descriptor, so that polling a CQ over and over is worthwhile.
 	PolledProgress bool
+	// ReadNeedsRemoteWrite means that the memory in which a Read lands must be
+	// registered with RemoteWrite, as on iWARP adapters.
+	ReadNeedsRemoteWrite bool
 }
