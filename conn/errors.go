@@ -12,6 +12,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/pool"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -42,7 +43,7 @@ var (
 	// ErrProtocol means that the peer broke the managed protocol.
 	ErrProtocol = errors.New("protocol violation by the peer")
 	// ErrPanic means that one of the connection's callbacks panicked.
-	ErrPanic = errors.New("a callback panicked")
+	ErrPanic = loop.ErrPanic
 	// ErrHandshakeTimeout, ErrPeerSilent, ErrStalled and ErrCloseTimeout report
 	// that the matching timeout of Config passed. They wrap os.ErrDeadlineExceeded.
 	ErrHandshakeTimeout error = timeoutError("the handshake timed out")

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"time"
 
 	"go.opentelemetry.io/otel"
@@ -105,14 +104,24 @@ func (r *Reactor) Close() error {
 // Done is closed when the loop has ended and released everything.
 func (r *Reactor) Done() <-chan struct{} { return r.engine().Loop().Done() }
 
-// Shutdown is Close, and then waits for Done.
+// Shutdown is Close, and then waits for Done. What has not been sent is lost; use
+// Drain to deliver it.
 func (r *Reactor) Shutdown(ctx context.Context) error {
 	r.engine().Close()
 	return r.engine().Loop().Await(ctx, r.Done())
 }
 
+// Drain closes everything on the reactor gracefully, and waits for Done. First rpc
+// servers answer the calls that they have, then rpc clients finish theirs and
+// streams close, and last all connections, listeners and datagram endpoints
+// send what they were given and close.
+//
+// Nil means that every connection closed cleanly. If ctx ends first, Drain calls
+// Close and returns ctx's error. If Close is called first, it returns ErrClosed.
+func (r *Reactor) Drain(ctx context.Context) error { return r.engine().Drain(ctx) }
+
 // Post runs task on the loop, in order with other posted tasks. A task that
-// panics is logged.
+// panics or calls runtime.Goexit is logged, and the loop continues.
 func (r *Reactor) Post(task func()) error {
 	return r.submit(func() { r.run(task) })
 }
@@ -154,10 +163,5 @@ func (r *Reactor) submit(task func()) error {
 
 func (r *Reactor) run(task func()) {
 	r.engine().Tasks().Add(-1)
-	defer func() {
-		if value := recover(); value != nil {
-			r.engine().Loop().Logger().Error("a task panicked", "panic", value, "stack", string(debug.Stack()))
-		}
-	}()
-	task()
+	r.engine().Loop().Guard("a task", task, nil)
 }

@@ -19,9 +19,6 @@ const (
 	inlineSize = 128
 	// requestBacklog is how many peers' calls of Resolve may wait for the loop.
 	requestBacklog = 1024
-	// healthyAfter is how long a QP or membership must last for the delays to
-	// start from the beginning.
-	healthyAfter = 10 * time.Second
 )
 
 // Config describes an endpoint. The zero value of every field is a good default,

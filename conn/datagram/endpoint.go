@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -33,7 +34,7 @@ type Endpoint struct {
 	links int
 	// timer is the deadline of opening or closing, or the delay before a new link.
 	timer            verbs.Timer
-	delays           delays
+	delays           connect.Redial
 	memberships      []*membership
 	resolutions      []*resolution
 	opened, stopping bool
@@ -57,7 +58,7 @@ type Endpoint struct {
 func newEndpoint(h *home, target address.Target, cfg Config, onOpen func(*Endpoint, error)) *Endpoint {
 	e := &Endpoint{
 		home: h, cfg: cfg, target: target, onOpen: onOpen, done: make(chan struct{}),
-		cancelLookup: func() {}, groups: map[netip.Addr]*membership{},
+		delays: connect.NewRedial(h.loop, cfg.Backoff, 0), cancelLookup: func() {}, groups: map[netip.Addr]*membership{},
 	}
 	e.wake, e.timer = e.flushSoon, h.loop.NewTimer(e.timerFired)
 	return e

@@ -7,6 +7,7 @@ import (
 
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/fsm"
 )
 
@@ -80,7 +81,7 @@ func (e *Endpoint) join(parent trace.SpanContext, group netip.Addr, done func(Pe
 	if err := e.checkJoinLocked(group); err != nil {
 		return nil, fmt.Errorf("join %v: %w", group, err)
 	}
-	m := &membership{endpoint: e, group: group, done: done}
+	m := &membership{endpoint: e, group: group, done: done, delays: connect.NewRedial(e.home.loop, e.cfg.Backoff, 0)}
 	m.trace.Follow(parent)
 	e.groups[group] = m
 	e.live++

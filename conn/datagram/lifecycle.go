@@ -2,10 +2,12 @@ package datagram
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
-	"runtime/debug"
 	"slices"
+	"time"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -14,6 +16,7 @@ import (
 type member struct{ endpoint *Endpoint }
 
 func (m member) Evict() { m.endpoint.abort(reactor.ErrClosed) }
+func (m member) Drain() { _ = m.endpoint.Close() }
 
 // linked puts a link that has just become ready to work.
 func (e *Endpoint) linked(l *link) {
@@ -21,7 +24,7 @@ func (e *Endpoint) linked(l *link) {
 		return
 	}
 	e.timer.Stop()
-	e.delays.since = e.home.loop.Now()
+	e.delays.Connected()
 	if !e.opened {
 		e.opened = true
 		e.reportOpen(e, nil)
@@ -65,7 +68,7 @@ func (e *Endpoint) lost(cause error) {
 	e.down = down
 	e.mu.Unlock()
 	e.dropLink(fsm.Suspend, cause, down)
-	if delay, ok := e.delays.next(e); ok {
+	if delay, ok := e.nextDelay(&e.delays); ok {
 		e.timer.Reset(delay)
 	} else {
 		e.abort(cause)
@@ -149,16 +152,21 @@ func (e *Endpoint) linkGone() {
 
 // call runs one of the application's callbacks, which may wake a goroutine.
 func (e *Endpoint) call(callback func()) {
-	defer e.survivePanic()
-	callback()
+	e.home.loop.Guard("a callback", callback, e.callbackFailed)
 	e.home.loop.Yield()
 }
 
-// survivePanic, when deferred, turns a panic into the end of this endpoint.
-func (e *Endpoint) survivePanic() {
-	if value := recover(); value != nil {
-		e.home.loop.Logger().Error("a callback panicked", "panic", value, "stack", string(debug.Stack()))
-		e.markClosing(fmt.Errorf("%w: %v", ErrPanic, value))
-		e.home.loop.Post(e.stop)
+// callbackFailed ends the endpoint after a panic in the application's code.
+func (e *Endpoint) callbackFailed(err error) {
+	e.markClosing(err)
+	e.home.loop.Post(e.stop)
+}
+
+// nextDelay reports false when the attempts are used up.
+func (e *Endpoint) nextDelay(delays *connect.Redial) (time.Duration, bool) {
+	delay, err := delays.Next()
+	if errors.Is(err, ErrPanic) {
+		e.callbackFailed(err)
 	}
+	return delay, err == nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/tracing"
@@ -30,7 +31,7 @@ type membership struct {
 	// link is the one that has been asked to join, and is owed a Leave.
 	link    *link
 	timer   verbs.Timer
-	delays  delays
+	delays  connect.Redial
 	attempt int
 	entered time.Time
 	trace   tracing.Lifecycle
@@ -113,11 +114,12 @@ func (m *membership) enter(state fsm.State, cause error) {
 			m.link = e.link
 		}
 	case fsm.Joined:
-		m.attempt, m.delays.since = 0, m.entered
+		m.attempt = 0
+		m.delays.Connected()
 		m.report(Peer{verbs.Peer{IP: m.group}}, nil)
 	case fsm.Backoff:
 		m.detach()
-		if delay, ok := m.delays.next(e); ok {
+		if delay, ok := e.nextDelay(&m.delays); ok {
 			m.timer.Reset(delay)
 		} else {
 			m.fire(fsm.Abandon, cause)

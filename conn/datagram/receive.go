@@ -113,7 +113,6 @@ func (l *link) deliver(slot *[2]verbs.Segment, c *verbs.Completion) bool {
 
 func (e *Endpoint) handOver(m Message) {
 	if e.cfg.OnMessage != nil {
-		defer e.survivePanic()
-		e.cfg.OnMessage(e, m)
+		e.home.loop.Guard("a callback", func() { e.cfg.OnMessage(e, m) }, e.callbackFailed)
 	}
 }

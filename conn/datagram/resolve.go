@@ -11,8 +11,8 @@ import (
 
 	"github.com/cenkalti/backoff/v4"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/internal/address"
-	"github.com/rdmareactor/rdmareactor/internal/retry"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -114,7 +114,7 @@ func (r *resolution) tryNext(failure error) {
 		return
 	}
 	e, to := r.endpoint, netip.AddrPortFrom(r.untried[0], r.target.Port)
-	r.untried, r.delays = r.untried[1:], retry.Resolution()
+	r.untried, r.delays = r.untried[1:], connect.ResolutionDelays()
 	var err error
 	if r.id, err = e.newID(r); err != nil {
 		r.tryNext(err)

@@ -3,13 +3,13 @@ package rpc
 import (
 	"container/list"
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
 
-	"github.com/cenkalti/backoff/v4"
-
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -28,7 +28,7 @@ type Client struct {
 	// still to be told off the loop.
 	conns sync.WaitGroup
 	// delays paces the links. The loop alone uses it.
-	delays backoff.BackOff
+	delays connect.Redial
 
 	mu sync.Mutex
 	// links holds the current link and those that are finishing their calls.
@@ -87,6 +87,7 @@ func newClient(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, erro
 		return nil, fmt.Errorf("dial %s: %w", addr, err)
 	}
 	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, done: make(chan struct{}), links: make(map[*link]struct{})}
+	c.delays = connect.NewRedial(c.host.Loop(), cfg.Conn.Backoff, cfg.Conn.HealthyAfter)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	stop := context.AfterFunc(c.host.Lifetime(), func() { c.end(reactor.ErrClosed) })
@@ -174,4 +175,44 @@ func (c *Client) end(cause error) {
 		// The callbacks of the calls above come first.
 		c.host.post(func() { close(c.done) })
 	}()
+}
+
+// connect starts a link. If it cannot, the client ends.
+func (c *Client) connect() error {
+	c.mu.Lock()
+	err := c.ended
+	if err == nil {
+		l := c.newLink()
+		var started *conn.Conn
+		if started, err = conn.Start(context.Background(), c.reactor, c.addr, l.config(true)); err == nil {
+			l.adoptLocked(started)
+		}
+	}
+	c.mu.Unlock()
+	if err != nil {
+		c.end(err)
+	}
+	return err
+}
+
+// redial is for the loop. It always waits, so that no server can make us spin.
+func (c *Client) redial(why error) {
+	goingAway := errors.Is(why, errGoingAway)
+	if goingAway {
+		c.delays.Reset()
+	}
+	delay, err := c.delays.Next()
+	if errors.Is(err, conn.ErrPanic) {
+		why = err
+	}
+	// Calls that the server is finishing must not be failed, so one dial is left.
+	if err != nil && !goingAway {
+		c.end(why)
+		return
+	}
+	timer := c.host.Loop().NewTimer(func() { _ = c.connect() })
+	timer.Reset(delay)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.stopRedial = func() { c.host.Loop().Post(timer.Stop) }
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
@@ -22,8 +21,8 @@ type link struct {
 	// retired means that the link takes no new calls, and has a successor.
 	retired bool
 
-	// The loop alone writes these. readyAt is zero until the server says Ready.
-	readyAt                time.Time
+	// The loop alone writes these.
+	gotReady               bool
 	maxRequest, maxMessage int
 	windows                bool
 	// failure is why we aborted the connection.
@@ -82,7 +81,7 @@ func (l *link) receive(_ *conn.Conn, m conn.Message) {
 	h, rest, err := wire.Parse(m.Bytes())
 	switch {
 	case err != nil:
-	case l.readyAt.IsZero() != (h.Kind == wire.KindReady):
+	case l.gotReady == (h.Kind == wire.KindReady):
 		err = errors.New("a server must send Ready first, and once")
 	case h.Kind == wire.KindReply:
 		err = l.replied(h, rest)
@@ -113,7 +112,8 @@ func (l *link) becomeReady(maxRequest int) {
 	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if l.readyAt, l.maxRequest = c.host.Loop().Now(), maxRequest; !l.retired {
+	if l.gotReady, l.maxRequest = true, maxRequest; !l.retired {
+		c.delays.Connected()
 		c.ready = l
 		c.announceLocked()
 		c.pumpLocked()
@@ -147,9 +147,7 @@ func (l *link) retire(why error) {
 		}
 	}
 	c.mu.Unlock()
-
-	healthy := !l.readyAt.IsZero() && c.host.Loop().Now().Sub(l.readyAt) >= cmp.Or(c.cfg.Conn.HealthyAfter, 10*time.Second)
-	c.redial(why, healthy || errors.Is(why, errGoingAway))
+	c.redial(why)
 }
 
 func (l *link) closeIfDrainedLocked() {

@@ -4,9 +4,7 @@
 package engine
 
 import (
-	"container/list"
 	"context"
-	"iter"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,19 +41,12 @@ type Engine struct {
 	metrics *tracing.Metrics
 	publish verbs.Timer
 
-	members  list.List
-	ending   bool
+	membership
 	closed   atomic.Bool
 	tasks    atomic.Int32
 	locals   sync.Map
 	lifetime context.Context
 	end      context.CancelFunc
-}
-
-// Member is something that keeps an engine from ending.
-type Member interface {
-	// Evict makes the member end promptly, and then Leave.
-	Evict()
 }
 
 // New starts a loop and opens the provider on it.
@@ -86,6 +77,7 @@ func (e *Engine) open() (*device.Hub, error) {
 		e.loop.Stop()
 		return nil, err
 	}
+	e.step.Init(e.loop, loop.Settle, e.advance)
 	e.publish = e.loop.NewTimer(func() {
 		hub.UpdateCounters()
 		e.metrics.Publish()
@@ -110,71 +102,14 @@ func (e *Engine) Tracer() trace.Tracer { return e.tracer }
 // Metrics are for use on the loop.
 func (e *Engine) Metrics() *tracing.Metrics { return e.metrics }
 
-// Lifetime ends when Close is called. It may be used anywhere.
+// Lifetime ends with Close or the end of a drain. It may be used anywhere.
 func (e *Engine) Lifetime() context.Context { return e.lifetime }
 
 // Tasks counts the application's tasks that wait for the loop.
 func (e *Engine) Tasks() *atomic.Int32 { return &e.tasks }
 
-// Closed reports whether Close has been called. It may be called anywhere.
+// Closed reports whether Lifetime has ended. It may be called anywhere.
 func (e *Engine) Closed() bool { return e.closed.Load() }
-
-// Join adds a member, on the loop. It returns nil once the engine is ending.
-func (e *Engine) Join(m Member) *list.Element {
-	if e.ending {
-		return nil
-	}
-	return e.members.PushBack(m)
-}
-
-// Leave removes a member that holds nothing any more, on the loop.
-func (e *Engine) Leave(place *list.Element) {
-	e.members.Remove(place)
-	e.finishIfEmpty()
-}
-
-// Members yields the members from the oldest on. None may leave meanwhile.
-func (e *Engine) Members() iter.Seq[Member] {
-	return func(yield func(Member) bool) {
-		for at := e.members.Front(); at != nil && yield(at.Value.(Member)); {
-			at = at.Next()
-		}
-	}
-}
-
-// Close evicts every member and ends the loop. It may be called anywhere.
-func (e *Engine) Close() {
-	if e.closed.Swap(true) {
-		return
-	}
-	e.end()
-	e.loop.Post(func() {
-		e.ending = true
-		e.finishIfEmpty()
-		var all []Member
-		for m := range e.Members() {
-			all = append(all, m)
-		}
-		for _, m := range all {
-			m.Evict()
-		}
-	})
-}
-
-func (e *Engine) finishIfEmpty() {
-	if !e.ending || e.members.Len() > 0 {
-		return
-	}
-	// The last member may be in the middle of a call from its device.
-	e.loop.Defer(func() {
-		e.hub.Close(func() {
-			e.publish.Stop()
-			e.hub.UpdateCounters()
-			e.metrics.Publish()
-			e.loop.Stop()
-		})
-	})
-}
 
 // Local returns the engine's one value of type T, for a package's own state. It
 // may be called anywhere; if calls race, create may run twice.

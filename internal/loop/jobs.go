@@ -26,8 +26,9 @@ type Job struct {
 func (j *Job) Init(l *Loop, p Phase, fn func()) {
 	j.loop, j.phase = l, p
 	j.run = func() {
-		j.queued = false
+		j.queued, l.running = false, j
 		fn()
+		l.running = nil
 	}
 }
 

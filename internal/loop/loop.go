@@ -73,6 +73,10 @@ type Loop struct {
 	alarm   time.Time
 	lanes   [laneCount]lane
 	working int
+	// running is the Job under way, and exitReported means that a Guard has seen
+	// the runtime.Goexit that is ending the loop's goroutine.
+	running      *Job
+	exitReported bool
 
 	spinner  Spinner
 	spinning bool

@@ -26,10 +26,11 @@ type poller struct {
 	wakeFD, timerFD, spinFD int
 
 	// beginFunc is begin, bound once so that spinning allocates nothing.
-	beginFunc func()
-	inTurn    bool
-	active    bool
-	watchdog  watchdog
+	beginFunc    func()
+	inTurn       bool
+	active       bool
+	watchdog     watchdog
+	stopWatchdog func()
 	// These count from the epoch.
 	lastActive, rescheduled time.Duration
 

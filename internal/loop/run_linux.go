@@ -22,23 +22,56 @@ func (l *Loop) start() error {
 	}
 	started := make(chan error)
 	go func() {
-		defer close(l.done)
-		defer p.close()
 		err := pin(l.cfg.CPUs)
-		started <- err
 		if err != nil {
+			p.close()
+			started <- err
 			return
 		}
-		defer p.watchdog.start(l.cfg.Logger)()
-		// A truncated file mapping must fail one operation, not the process.
-		debug.SetPanicOnFault(true)
-		p.run()
+		p.stopWatchdog = p.watchdog.start(l.cfg.Logger)
+		started <- nil
+		p.serve()
 	}()
-	if err := <-started; err != nil {
-		<-l.done
-		return err
+	return <-started
+}
+
+// serve runs the loop to its end, or until runtime.Goexit takes its goroutine.
+func (p *poller) serve() {
+	ended := false
+	defer func() {
+		if value := recover(); value != nil {
+			panic(value)
+		}
+		if !ended {
+			go p.restart()
+		}
+	}()
+	// A truncated file mapping must fail one operation, not the process.
+	debug.SetPanicOnFault(true)
+	p.run()
+	ended = true
+	p.stopWatchdog()
+	p.close()
+	close(p.loop.done)
+}
+
+// restart continues a loop whose goroutine has exited in the middle of a turn.
+func (p *poller) restart() {
+	l := p.loop
+	if !l.exitReported {
+		l.logger.Error("runtime.Goexit was called on the loop, outside a callback")
 	}
-	return nil
+	if err := pin(l.cfg.CPUs); err != nil {
+		l.logger.Warn("the loop continues unpinned", "error", err)
+	}
+	l.resume()
+	p.inTurn = false
+	p.watchdog.reset()
+	// The rest of the poller's batch is lost, and edge-triggered events do not come
+	// again. Ringing the timer starts a turn and sets the next alarm.
+	l.alarm = l.Now()
+	p.ringAfter(0)
+	p.serve()
 }
 
 // pin never unlocks the thread, so that it ends with the loop and its affinity

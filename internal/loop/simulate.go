@@ -35,6 +35,7 @@ func (l *Loop) Step() {
 	if l.ended {
 		return
 	}
+	l.resume()
 	l.fireTimers()
 	if !l.turn() && l.tryEnd() {
 		close(l.done)

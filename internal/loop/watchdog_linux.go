@@ -25,6 +25,9 @@ func (w *watchdog) enter() {
 
 func (w *watchdog) leave() { w.enter() }
 
+// reset ends a turn that was abandoned.
+func (w *watchdog) reset() { w.edges.Add(w.edges.Load() % 2) }
+
 func (w *watchdog) start(logger *slog.Logger) (stop func()) {
 	if logger == nil {
 		return func() {}
