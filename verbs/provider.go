@@ -65,6 +65,10 @@ type ID interface {
 	Bind(netip.AddrPort) error
 	// Listen makes a bound ID raise EventConnectRequest. Backlog limits the
 	// requests that have arrived, or begun to, and are not yet reported.
+	//
+	// A client that never makes a valid request may raise EventConnectError on
+	// the listening ID, which goes on listening. The Cause is a *net.OpError
+	// whose Addr is the client's.
 	Listen(backlog int) error
 	// ResolveAddr finds the device for dst; src may be the zero Addr. It leads
 	// to EventAddrResolved or EventAddrError, after which it may be repeated.

@@ -133,6 +133,15 @@ type ReceiveLimiter interface {
 	AllowReceives(n int)
 }
 
+// ProgressReporter is implemented by QPs that see bytes move inside a request.
+// It tells a slow link from a dead peer, and may cost a system call.
+type ProgressReporter interface {
+	// Progress returns two counts that never fall: one grows when bytes arrive
+	// from the peer, and the other when the peer's transport acknowledges ours,
+	// which it may do while the peer's process is stopped. The handshake counts.
+	Progress() (received, acknowledged uint64)
+}
+
 // EarlyReceiver is implemented by IDs whose EventEstablished can be lost when
 // the first message overtakes the handshake.
 type EarlyReceiver interface {

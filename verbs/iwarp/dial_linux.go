@@ -110,7 +110,7 @@ func (id *streamID) readReply() {
 	reply, rest, whole, err := id.readHandshake(mpa.Reply)
 	switch {
 	case err != nil:
-		id.end(err)
+		id.end(id.explainNoReply(err))
 	case !whole:
 	case reply.Reject:
 		id.raise(verbs.Event{Kind: verbs.EventRejected, Status: -int(syscall.ECONNRESET), PrivateData: reply.PrivateData})
@@ -122,6 +122,20 @@ func (id *streamID) readReply() {
 	default:
 		id.establish(reply, rest)
 	}
+}
+
+// explainNoReply adds the likely reasons why a server gave no MPA reply.
+func (id *streamID) explainNoReply(err error) error {
+	const wrongKind = "another kind of server may be listening on that port"
+	switch {
+	case errors.Is(err, mpa.ErrMalformed):
+	case !errors.Is(err, syscall.ECONNRESET):
+		return err
+	case id.request.Enhanced && !id.request.PeerToPeer:
+		// Intel's E810 resets such a dial.
+		return fmt.Errorf("%w (%s, or an adapter that needs iwarp.Provider's PeerToPeer or Revision1)", err, wrongKind)
+	}
+	return fmt.Errorf("%w (%s)", err, wrongKind)
 }
 
 // establish takes the responder's terms (RFC 6581, section 9).

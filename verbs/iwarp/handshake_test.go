@@ -4,6 +4,7 @@ package iwarp_test
 
 import (
 	"errors"
+	"net"
 	"reflect"
 	"strings"
 	"syscall"
@@ -145,6 +146,28 @@ func TestInitiatorGivesUpOnAnUnusableReply(t *testing.T) {
 	}
 }
 
+func TestInitiatorSuggestsWhyThereWasNoReply(t *testing.T) {
+	for _, c := range []struct{ reply, want string }{
+		{"SSH-2.0-", "another kind of server"}, {"", "another kind of server"}, {"", "PeerToPeer or Revision1"},
+	} {
+		p, e, _ := acceptRaw(newNode(t, iwarp.Provider{}))
+		p.say([]byte(c.reply))
+		p.Close()
+		if err := await(t, e.events, "the dial's end").Err(); !strings.Contains(err.Error(), c.want) {
+			t.Errorf("after %q the error %q lacks %q", c.reply, err, c.want)
+		}
+	}
+}
+
+func (n *node) expectBadClient(p *peer, cause error) {
+	n.t.Helper()
+	e := n.expect(verbs.EventConnectError)
+	op, ok := errors.AsType[*net.OpError](e.Cause)
+	if !ok || op.Addr.String() != p.LocalAddr().String() || !errors.Is(op, cause) || n.path(e.ID).Local.String() != p.RemoteAddr().String() {
+		n.t.Errorf("got %v, want %v from %v on the listener", e.Cause, cause, p.LocalAddr())
+	}
+}
+
 func TestListenerDropsGarbageAndRejectsMarkers(t *testing.T) {
 	n := newNode(t, iwarp.Provider{})
 	addr := n.listen(8)
@@ -155,9 +178,11 @@ func TestListenerDropsGarbageAndRejectsMarkers(t *testing.T) {
 		p := dialRaw(t, addr)
 		p.say(garbage)
 		p.expectClose()
+		n.expectBadClient(p, mpa.ErrMalformed)
 	}
 	p := dialRaw(t, addr)
 	p.say(withMarkers.Append(nil, mpa.Request))
+	n.expectBadClient(p, errors.ErrUnsupported)
 	if !p.handshake(mpa.Reply).Reject || len(n.events) > 0 {
 		t.Error("a bad request was let in")
 	}
@@ -169,6 +194,7 @@ func TestSilentSocketsDoNotLockOutADialler(t *testing.T) {
 	oldest, slow := dialRaw(t, addr), dialRaw(t, addr)
 	dialRaw(t, addr)
 	oldest.expectClose()
+	n.expectBadClient(oldest, syscall.ETIMEDOUT)
 	for _, b := range enhanced.Append(nil, mpa.Request) {
 		slow.say([]byte{b})
 		n.do(func() error { return nil })

@@ -46,6 +46,10 @@ const (
 	inboxSize   = 272 << 10
 	scratchSize = 128 << 10
 
+	// turnSize is what our requests send before the peer's Reads are served, and
+	// the reverse. So a run of small messages waits for one response in all.
+	turnSize = 32 << 10
+
 	// One connection's share of a turn.
 	writeBudget  = 1<<20 + 64<<10
 	readBudget   = 20

@@ -2,6 +2,8 @@ package iwarp
 
 import (
 	"errors"
+	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -20,6 +22,12 @@ const (
 	kernelBacklog = 4096
 	// acceptPause is how long a listener rests when it cannot even refuse.
 	acceptPause = 100 * time.Millisecond
+)
+
+var (
+	errNoRequest = fmt.Errorf("the client sent no iWARP request within %v: %w", handshakeTimeout, syscall.ETIMEDOUT)
+	errEvicted   = fmt.Errorf("the client had sent no iWARP request when its place was needed: %w", syscall.ETIMEDOUT)
+	errEarlyData = fmt.Errorf("%w: it sent more before its request was answered", mpa.ErrMalformed)
 )
 
 // listener turns TCP connections into requests.
@@ -135,9 +143,9 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 		l.evict()
 	}
 	l.arriving = append(l.arriving, id)
-	id.setTimer(handshakeTimeout, id.drop)
-	if id.watchFor(verbs.Readable) != nil {
-		id.drop()
+	id.setTimer(handshakeTimeout, func() { id.dropFor(errNoRequest) })
+	if err := id.watchFor(verbs.Readable); err != nil {
+		id.dropFor(err)
 	}
 }
 
@@ -146,7 +154,7 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 func (l *listener) evict() {
 	oldest := l.arriving[0]
 	if oldest.readRequest(); oldest.state == arriving {
-		oldest.drop()
+		oldest.dropFor(errEvicted)
 	}
 }
 
@@ -173,16 +181,30 @@ func (id *streamID) drop() {
 	id.takeSocket().Close()
 }
 
+func (id *streamID) dropFor(cause error) {
+	id.listener.report(id, cause)
+	id.drop()
+}
+
+// report tells the listener's owner of a client that made no valid request.
+func (l *listener) report(client *streamID, cause error) {
+	l.id.raiseFailure(verbs.EventConnectError, &net.OpError{
+		Op: "accept", Net: "iwarp", Addr: net.TCPAddrFromAddrPort(client.remote), Err: cause,
+	})
+}
+
 func (id *streamID) readRequest() {
 	request, rest, whole, err := id.readHandshake(mpa.Request)
 	switch {
-	case err != nil, len(rest) > 0:
-		// An initiator must wait for the reply before it sends more.
-		id.drop()
+	case err != nil:
+		id.dropFor(err)
+	case len(rest) > 0:
+		id.dropFor(errEarlyData)
 	case whole:
 		parent, data := id.listener.id, request.PrivateData
 		id.request, id.request.PrivateData = request, nil
 		if id.leaveBacklog(requested); request.Markers {
+			parent.listener.report(id, errMarkers)
 			id.refuse(nil)
 			return
 		}

@@ -58,7 +58,7 @@ func (q *streamQP) beginSend() rdmap.Fault {
 		return rdmap.None
 	}
 	if in.receive == nil {
-		if in.limited && in.allowance == 0 {
+		if in.limited && in.allowance <= 0 {
 			return rdmap.NoBuffer
 		}
 		if in.receive = q.takeReceive(); in.receive == nil {

@@ -14,6 +14,8 @@ type cursor struct {
 	// if responding. Between messages, responding tells whose turn it was.
 	offset     int
 	responding bool
+	// turn counts the bytes sent since responding last changed.
+	turn int
 	// reads counts our Reads that were sent and not answered.
 	reads          uint16
 	owesEmptyWrite bool
@@ -36,8 +38,10 @@ func (q *streamQP) plan(b *batch, c *cursor) (full bool) {
 			if !request && !response {
 				return false
 			}
-			// Whole messages take turns, so that neither kind starves.
-			c.responding = response && (!request || !c.responding)
+			// The two kinds take turns of whole messages, so that neither starves.
+			if !request || !response || c.turn >= turnSize {
+				c.responding, c.turn = response && (!request || !c.responding), 0
+			}
 		}
 		w := c.request
 		if c.responding {
@@ -59,6 +63,7 @@ func (q *streamQP) plan(b *batch, c *cursor) (full bool) {
 			w.status = verbs.StatusLocalProtection
 			return true
 		}
+		c.turn = min(c.turn+n+frameOverhead, turnSize)
 		b.frames = append(b.frames, frame{b.size, w, *c})
 	}
 }

@@ -19,6 +19,8 @@ type streamQP struct {
 	// ird bounds the peer's Reads, and ord our own.
 	ird, ord uint16
 	crc      bool
+	// What Progress last returned.
+	received, acknowledged uint64
 }
 
 // Reliable QP numbers have this bit, which keeps them apart from those that
@@ -37,6 +39,8 @@ func (s *stack) nextQPNumber() uint32 {
 // start readies the QP once the handshake has settled its terms.
 func (q *streamQP) start(crc bool) {
 	q.state, q.crc = verbs.QPReady, crc
+	// A Read that serves as the ready-to-receive message is answered first.
+	q.out.turn = turnSize
 	if !crc {
 		return
 	}
@@ -60,7 +64,16 @@ func (q *streamQP) Query() (verbs.QPStatus, error) {
 
 func (q *streamQP) AllowReceives(n int) {
 	q.in.limited = true
-	q.in.allowance += max(n, 0)
+	q.in.allowance += n
+}
+
+// Progress implements [verbs.ProgressReporter].
+func (q *streamQP) Progress() (received, acknowledged uint64) {
+	// Without a socket the counts stay as they were.
+	if info, err := unix.GetsockoptTCPInfo(int(q.id.fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+		q.received, q.acknowledged = max(q.received, info.Bytes_received), max(q.acknowledged, info.Bytes_acked)
+	}
+	return q.received, q.acknowledged
 }
 
 func (q *streamQP) PostSend(requests []verbs.SendRequest) (int, error) {

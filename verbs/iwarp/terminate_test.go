@@ -87,6 +87,12 @@ var violations = []struct {
 		s.e.do(func() error { s.e.qp.(verbs.ReceiveLimiter).AllowReceives(0); return nil })
 		return s.send(1, junk)
 	}},
+	{"BeyondALoweredAllowance", rdmap.NoBuffer, verbs.StatusFlushed, func(s scene) []byte {
+		s.e.receiveInto(s.m.all())
+		limiter := s.e.qp.(verbs.ReceiveLimiter)
+		s.e.do(func() error { limiter.AllowReceives(2); limiter.AllowReceives(-3); return nil })
+		return s.send(1, junk)
+	}},
 	{"SendTooLong", rdmap.TooLong, verbs.StatusLocalLength, func(s scene) []byte { s.e.receiveInto(s.m.part(0, 3)); return s.send(1, junk) }},
 	{"SendToReadOnlyReceive", rdmap.LocalFailure, verbs.StatusLocalProtection, func(s scene) []byte { s.e.receiveInto(s.as(0).all()); return s.send(1, junk) }},
 	{"SendOutOfSequence", rdmap.BadMSN, 0, func(s scene) []byte { return s.send(2, junk) }},

@@ -19,6 +19,11 @@ const None FD = -1
 
 const socketFlags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 
+// maxUnsent bounds the bytes that wait in a TCP socket for their first
+// transmission, and so what a small message can find ahead of it. Bytes in
+// flight do not count, so a long link stays full. Accepted sockets inherit it.
+const maxUnsent = 128 << 10
+
 // Unmap gives an IPv4-mapped address its IPv4 form.
 func Unmap(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
 
@@ -39,6 +44,8 @@ func Open(socketType int, addr netip.Addr) (FD, error) {
 	}
 	if err == nil && socketType == unix.SOCK_STREAM {
 		err = fd.Set(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+		// Some sandboxes lack this option, and it only shortens delays.
+		_ = fd.Set(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)
 	}
 	return fd.Unless(err)
 }
