@@ -1,5 +1,6 @@
 // Package pool keeps registered buffers. Its memory is mapped in slabs outside
-// the Go heap, grows when it runs low, and is never remotely accessible.
+// the Go heap, grows when it runs low, shrinks after a burst, and is never
+// remotely accessible.
 // Applications need only [Config] and [Stats].
 package pool
 
@@ -37,22 +38,27 @@ type Pool struct {
 	pd      verbs.PD
 	changed func()
 
-	slabs     []slab
-	free      []verbs.Segment
-	buffers   int
+	// slabs is sorted by address, and recent is the one that was last looked up.
+	slabs  []*slab
+	recent *slab
+	added  uint64
+	// A slab with free buffers is on one of these stacks. Get takes from those that
+	// Trim has chosen to drain only when the others are used up.
+	ready, lastResort []*slab
+	// draining counts the chosen slabs.
+	draining int
+
+	buffers, free int
+	// peak is the most buffers in use since the last Trim.
+	peak      int
 	shortages uint64
 
-	growing   bool
-	failure   error
-	failedAt  time.Time
-	whenIdle  func()
-	closed    bool
-	keepAlive atomic.Int32
-}
-
-type slab struct {
-	mem []byte
-	mr  verbs.MR
+	growing, releasing bool
+	failure            error
+	failedAt           time.Time
+	whenIdle           func()
+	closed             bool
+	keepAlive          atomic.Int32
 }
 
 // New returns an empty pool for a resolved config. It calls changed after each
@@ -69,18 +75,18 @@ func (p *Pool) Stats() Stats {
 		BufferSize: p.cfg.BufferSize,
 		Buffers:    p.buffers,
 		MaxBuffers: p.cfg.MaxBytes / p.cfg.BufferSize,
-		InUse:      p.buffers - len(p.free),
+		InUse:      p.buffers - p.free,
 		Shortages:  p.shortages,
 	}
 }
 
 // Free returns the number of buffers at hand.
-func (p *Pool) Free() int { return len(p.free) }
+func (p *Pool) Free() int { return p.free }
 
 // Get takes a buffer if more than keep are free. It starts growing the pool
 // when the rest would not last a quarter of a slab.
 func (p *Pool) Get(keep int) (verbs.Segment, bool) {
-	n := len(p.free)
+	n := p.free
 	if (n-keep)*p.cfg.BufferSize <= p.cfg.SlabSize/4 {
 		// A caller that cannot do without asks Grow for the reason.
 		_ = p.Grow()
@@ -89,15 +95,47 @@ func (p *Pool) Get(keep int) (verbs.Segment, bool) {
 		p.shortages++
 		return verbs.Segment{}, false
 	}
-	buffer := p.free[n-1]
-	p.free = p.free[:n-1]
+	buffer := p.take()
+	p.peak = max(p.peak, p.buffers-p.free)
 	return buffer, true
+}
+
+func (p *Pool) take() verbs.Segment {
+	stack := &p.ready
+	if len(p.ready) == 0 {
+		stack = &p.lastResort
+	}
+	top := len(*stack) - 1
+	s := (*stack)[top]
+	last := len(s.free) - 1
+	start := s.free[last]
+	if s.free = s.free[:last]; last == 0 {
+		*stack = (*stack)[:top]
+	}
+	p.free--
+	end := start + p.cfg.BufferSize
+	return verbs.Segment{Bytes: s.mem[start:end:end], Key: s.key}
 }
 
 // Put returns a buffer, at any length.
 func (p *Pool) Put(buffer verbs.Segment) {
-	buffer.Bytes = buffer.Bytes[:p.cfg.BufferSize]
-	p.free = append(p.free, buffer)
+	s, start := p.locate(buffer)
+	p.free++
+	if s.free = append(s.free, start); len(s.free) == 1 {
+		p.offer(s)
+	}
+	if s.draining && s.unused() {
+		p.releaseUnused()
+	}
+}
+
+// offer puts a slab that has free buffers on its stack.
+func (p *Pool) offer(s *slab) {
+	if s.draining {
+		p.lastResort = append(p.lastResort, s)
+	} else {
+		p.ready = append(p.ready, s)
+	}
 }
 
 // Blocked tells why the pool cannot grow now, or returns nil.
@@ -132,10 +170,10 @@ func (p *Pool) Grow() error {
 			unmapSlab(mem)
 			_ = p.fail(size, err)
 		} else {
-			p.add(slab{mem, mr})
+			p.add(mem, mr)
 		}
 		if p.closed {
-			p.Close(p.whenIdle)
+			p.finishClose()
 			return
 		}
 		p.changed()
@@ -147,14 +185,6 @@ func (p *Pool) fail(size int, err error) error {
 	p.failure = fmt.Errorf("grow the buffer pool by %d KiB: %w", size>>10, err)
 	p.failedAt = p.host.Now()
 	return p.failure
-}
-
-func (p *Pool) add(s slab) {
-	p.slabs, p.failure = append(p.slabs, s), nil
-	for end := len(s.mem); end > 0; end -= p.cfg.BufferSize {
-		p.free = append(p.free, verbs.Segment{Bytes: s.mem[end-p.cfg.BufferSize : end : end], Key: s.mr.LocalKey()})
-		p.buffers++
-	}
 }
 
 // Pin keeps the pool's memory mapped, even after Close, until Unpin.
@@ -172,21 +202,29 @@ func (p *Pool) Unpin() {
 // Close deregisters the memory, which no queue may still use, and calls done.
 func (p *Pool) Close(done func()) {
 	p.closed, p.whenIdle = true, done
-	if !p.growing {
-		p.deregister(0)
+	p.finishClose()
+}
+
+func (p *Pool) finishClose() {
+	if !p.growing && !p.releasing {
+		p.deregisterFrom(0)
 	}
 }
 
-func (p *Pool) deregister(i int) {
+func (p *Pool) deregisterFrom(i int) {
 	if i == len(p.slabs) {
-		p.Unpin()
-		p.whenIdle()
+		// Unmapping hundreds of MiB takes too long for the loop.
+		p.host.Offload(verbs.LaneMemory, p.Unpin, p.whenIdle)
 		return
 	}
-	p.slabs[i].mr.Close(func(err error) {
+	p.deregister(p.slabs[i], func() { p.deregisterFrom(i + 1) })
+}
+
+func (p *Pool) deregister(s *slab, done func()) {
+	s.mr.Close(func(err error) {
 		if err != nil {
 			p.host.Logger().Warn("deregister a pool slab", "error", err)
 		}
-		p.deregister(i + 1)
+		done()
 	})
 }

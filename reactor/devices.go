@@ -11,11 +11,12 @@ import (
 // Devices describes the provider's devices as they are now.
 func (r *Reactor) Devices(ctx context.Context) ([]verbs.DeviceInfo, error) {
 	e := r.engine()
-	return loop.Call(ctx, e.Loop(), func() ([]verbs.DeviceInfo, error) {
+	return loop.CallAsync(ctx, e.Loop(), func(finish func([]verbs.DeviceInfo, error)) {
 		if e.Closed() {
-			return nil, ErrClosed
+			finish(nil, ErrClosed)
+			return
 		}
-		return e.Hub().Stack().Devices()
+		e.Hub().ListDevices(finish)
 	})
 }
 

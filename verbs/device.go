@@ -91,4 +91,7 @@ type Capabilities struct {
 	// ReadNeedsRemoteWrite means that the memory in which a Read lands must be
 	// registered with RemoteWrite, as on iWARP adapters.
 	ReadNeedsRemoteWrite bool
+	// PinnedQueues means that the memory of CQs, SRQs and QPs counts against the
+	// locked-memory limit, as on adapters. Connections then get shorter queues.
+	PinnedQueues bool
 }

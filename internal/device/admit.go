@@ -1,7 +1,7 @@
 package device
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -9,105 +9,190 @@ import (
 
 // Spec describes the QP that an endpoint needs.
 type Spec struct {
-	// Sizes are asked of the device. With Shared, the receive sizes apply only
-	// on a device without SRQs.
+	// Sizes are upper bounds for the depths; QP.Sizes tells what was granted. With
+	// Shared, the receive sizes apply only on a device without SRQs.
 	Sizes verbs.QPSizes
 	// Shared asks for a place on an SRQ.
 	Shared bool
 	// Buffers is the least number of pooled receives that the endpoint can work
 	// with. With zero it posts its own, through PostOwn.
 	Buffers int
-	// Refused, which Buffers requires, hears that the QP's own queue did not take
-	// them. That is usually no cause, but the symptom of a QP that has failed.
+	// Refused, which Buffers requires, is called if the QP's own queue does not
+	// take them. That usually means that the QP has failed for another reason.
 	Refused func(error)
 }
 
-// Admission is a wait for the pool to grow.
+// Admission is a wait for a QP, and for the queues and buffers that it needs.
 type Admission struct {
 	id       verbs.ID
 	spec     Spec
 	endpoint Endpoint
 	done     func(*QP, error)
+
+	// maxCQSize falls with each CQ or SRQ that could not be created, and failure
+	// is set when no smaller one is left to try.
+	maxCQSize int
+	failure   error
 }
 
-// Cancel keeps the admission's callback from running.
+// Cancel keeps the admission's callback from running. The caller must then close
+// the ID with CloseID, which also releases a QP that is being created.
 func (a *Admission) Cancel() { a.done = nil }
+
+func (a *Admission) finish(q *QP, err error) {
+	if done := a.done; done != nil {
+		a.done = nil
+		done(q, err)
+	}
+}
 
 // Admit gives a resolved or requested ID its QP, with its receives posted, or
 // tells why there is no room. Done runs on a later turn of the loop.
 func (h *Hub) Admit(id verbs.ID, spec Spec, endpoint Endpoint, done func(*QP, error)) *Admission {
-	a := &Admission{id, spec, endpoint, done}
+	a := &Admission{id: id, endpoint: endpoint, done: done, maxCQSize: maxCQSize}
 	// Admitting may poll a CQ, which the caller might be doing already.
 	h.loop.Defer(func() {
 		if a.done == nil {
 			return
 		}
-		d, err := h.device(id.Path().Device)
-		if err != nil {
-			a.done(nil, err)
-			return
-		}
-		d.admissions.Push(a)
-		d.admit()
+		h.open(id.Path().Device, func(d *Device, err error) {
+			if err != nil {
+				a.finish(nil, err)
+				return
+			}
+			a.spec = d.clamp(spec)
+			d.admissions.Push(a)
+			d.admit()
+		})
 	})
 	return a
 }
 
-var errPoolLow = errors.New("pool low")
-
+// admit serves a batch of admissions in order, until one has to wait. Whatever it
+// waits for calls admit again, perhaps from inside this call.
 func (d *Device) admit() {
-	for d.admissions.Len() > 0 {
+	if d.admitting {
+		return
+	}
+	d.admitting = true
+	defer func() { d.admitting = false }()
+	for served := 0; d.admissions.Len() > 0; served++ {
+		if served == batchSize {
+			d.admitMore.Schedule()
+			return
+		}
 		a := *d.admissions.Front()
 		if a.done == nil {
 			d.admissions.Pop()
 			continue
 		}
-		q, err := d.createQP(a)
-		if errors.Is(err, errPoolLow) {
-			if err = d.pool.Grow(); err == nil {
-				return
-			}
+		g, err := d.makeRoom(a)
+		if g == nil && err == nil {
+			return
 		}
-		d.admissions.Pop()
-		if a.done != nil {
-			a.done(q, err)
-		} else if q != nil {
-			// It was cancelled by a completion that createQP drained.
-			q.Close(func() {})
+		if d.admissions.Pop(); err != nil {
+			a.finish(nil, err)
+		} else {
+			g.createQP(a)
 		}
 	}
 }
 
-func (d *Device) createQP(a *Admission) (*QP, error) {
-	if d.retired != nil {
-		return nil, d.retired
+// makeRoom returns a group that can take the QP now. With neither a group nor an
+// error, a queue or a slab is on its way.
+func (d *Device) makeRoom(a *Admission) (*group, error) {
+	for !d.creatingQueue {
+		if err := cmp.Or(d.retired, a.failure); err != nil {
+			return nil, err
+		}
+		switch g := d.pickGroup(a); {
+		case g == nil && d.closingGroups > 0:
+			// The new CQ may need the locked memory that is about to be freed.
+			return nil, nil
+		case g == nil:
+			d.addGroup(a)
+		case a.spec.Shared && g.shared == nil:
+			g.addSRQ(a)
+		case g.lacksBuffers(a.spec):
+			return nil, d.pool.Grow()
+		default:
+			return g, nil
+		}
 	}
-	spec, limits := a.spec, d.info.Limits
-	spec.Shared = spec.Shared && d.info.Capabilities.SRQ
-	spec.Sizes.SendDepth = min(spec.Sizes.SendDepth, limits.QueueDepth)
-	spec.Sizes.ReceiveDepth = min(spec.Sizes.ReceiveDepth, limits.QueueDepth)
-	if spec.Shared {
-		spec.Sizes.ReceiveDepth = 0
+	return nil, nil
+}
+
+// pickGroup returns the first group that fits. For a place on an SRQ it prefers
+// one whose surplus covers the newcomer, because no other group can use that.
+func (d *Device) pickGroup(a *Admission) (first *group) {
+	for _, g := range d.groups {
+		if !g.fits(a) {
+			continue
+		}
+		if !a.spec.Shared || g.shared != nil && g.shared.surplus() >= a.spec.Buffers {
+			return g
+		}
+		first = cmp.Or(first, g)
 	}
-	g, err := d.groupFor(spec)
-	if err != nil {
-		return nil, err
+	return first
+}
+
+// trySmaller notes that a CQ of this size, or its SRQ, could not be created.
+func (a *Admission) trySmaller(size int, cause error) {
+	a.maxCQSize = size / cqGrowth
+	if a.maxCQSize < max(minCQSize, 2*cqEntries(a.spec.Sizes)) {
+		a.failure = cause
 	}
-	defer g.lingerIfEmpty()
-	wanted := spec.Buffers
+}
+
+func (g *group) lacksBuffers(spec Spec) bool {
+	d, wanted := g.device, spec.Buffers
 	if spec.Shared {
 		wanted -= g.shared.surplus()
 	}
-	if d.pool.Free() < d.sendReserve+wanted && (wanted > 0 || d.pool.Stats().Buffers == 0) {
-		return nil, errPoolLow
-	}
-	cfg := verbs.QPConfig{SendCQ: g.cq, ReceiveCQ: g.cq, Sizes: spec.Sizes}
-	if spec.Shared {
+	return d.pool.Free() < d.sendReserve+wanted && (wanted > 0 || d.pool.Stats().Buffers == 0)
+}
+
+// createQP reserves the QP's room and buffers first, so that many QPs can be
+// under way at once.
+func (g *group) createQP(a *Admission) {
+	d, q := g.device, g.reserve(a)
+	cfg := verbs.QPConfig{SendCQ: g.cq, ReceiveCQ: g.cq, Sizes: q.sizes}
+	if q.sharing() {
 		cfg.SRQ = g.srq
 	}
-	qp, err := a.id.CreateQP(d.pd, cfg)
-	if err != nil {
-		return nil, fmt.Errorf("create a queue pair on %s: %w", d.info.Name, err)
+	d.hub.reserved[a.id] = q
+	createQP(a.id, d.pd, cfg, func(qp verbs.QP, err error) {
+		if err != nil {
+			d.hub.unreserve(a.id)
+			a.finish(nil, fmt.Errorf("create a queue pair on %s: %w", d.info.Name, err))
+			return
+		}
+		if a.done != nil && g.byNumber[qp.Number()] != nil {
+			// The number's last owner was destroyed a moment ago, on a worker. What
+			// the CQ holds under that number is still its.
+			g.drain()
+		}
+		if err := cmp.Or(d.retired, g.failure); err != nil || a.done == nil {
+			// The QP uses the group until its ID is closed, so the reservation stays.
+			a.finish(nil, err)
+			return
+		}
+		delete(d.hub.reserved, a.id)
+		g.join(q, qp)
+		a.finish(q, nil)
+	})
+}
+
+// unreserve returns what was set aside for a QP that its endpoint never got.
+func (h *Hub) unreserve(id verbs.ID) {
+	q := h.reserved[id]
+	if q == nil {
+		return
 	}
-	return g.join(a, spec, qp), nil
+	delete(h.reserved, id)
+	if q.receives != nil {
+		q.Shrink(q.committed)
+	}
+	q.group.release(q)
 }

@@ -21,6 +21,7 @@ func (q *QP) Borrow(n int) ([]verbs.Segment, error) {
 	for i := range buffers {
 		buffers[i], _ = d.pool.Get(d.sendReserve)
 	}
+	d.owned += n
 	d.committed += n
 	return buffers, nil
 }
@@ -28,6 +29,7 @@ func (q *QP) Borrow(n int) ([]verbs.Segment, error) {
 // Return gives back what Borrow gave, once Close is done.
 func (q *QP) Return(buffers []verbs.Segment) {
 	d := q.Device()
+	d.owned -= len(buffers)
 	d.committed -= len(buffers)
 	for _, buffer := range buffers {
 		d.put(buffer)

@@ -1,14 +1,20 @@
 package device
 
 import (
+	"container/list"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/pool"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
+
+// trimPeriod is how long a slab must have been surplus before it is freed.
+const trimPeriod = 2 * time.Second
 
 // Device is one loop's share of one device.
 type Device struct {
@@ -18,42 +24,114 @@ type Device struct {
 	pd    verbs.PD
 	pool  *pool.Pool
 
-	groups     []*group
+	// opened holds those who wait for the PD.
+	opened []func(*Device, error)
+
+	groups        []*group
+	closingGroups int
+	// joined counts the QPs that have ever joined a group.
+	joined uint64
+
 	admissions fifo.Queue[*Admission]
+	admitMore  loop.Job
+	// creatingQueue means that the admissions wait for a CQ or an SRQ.
+	admitting, creatingQueue bool
+
 	// starved holds the QPs that wait for a send buffer.
-	starved fifo.Queue[*QP]
+	starved  fifo.Queue[*QP]
+	feedMore loop.Job
 	// sendReserve is the number of free buffers that receives may not take.
 	sendReserve int
-	// committed is the sum over all receive queues.
-	committed int
+	// These are sums over all receive queues.
+	owned, committed, posted, promised int
+	trimTimer                          verbs.Timer
 
 	registrations map[*Region]*Registration
-	registered    uint64
+	// byAge orders those that are still wanted, so that a simulation repeats.
+	byAge list.List
 
 	// retired is why the device takes no new work; gone means that it will
 	// never answer again.
-	retired       error
-	gone          bool
-	deregistering bool
-	tearingDown   bool
+	retired                    error
+	gone                       bool
+	deregistering, tearingDown bool
+	// checkingAddrs means that the devices are being listed after an address
+	// change, and recheckAddrs that another change came meanwhile.
+	checkingAddrs, recheckAddrs bool
 }
 
-func (h *Hub) device(of verbs.Device) (*Device, error) {
-	if of == nil {
-		return nil, errors.New("the connection id is not bound to a device")
+// open finds the loop's share of a device, or creates it. Done may run at once.
+func (h *Hub) open(of verbs.Device, done func(*Device, error)) {
+	switch d := h.live(of); {
+	case of == nil:
+		done(nil, errors.New("the connection id is not bound to a device"))
+	case h.closed:
+		done(nil, loop.ErrClosed)
+	case d == nil:
+		h.addDevice(of, done)
+	case d.pd == nil:
+		d.opened = append(d.opened, done)
+	default:
+		done(d, nil)
 	}
-	if d := h.live(of); d != nil {
-		return d, nil
-	}
+}
+
+func (h *Hub) addDevice(of verbs.Device, done func(*Device, error)) {
 	d := &Device{hub: h, verbs: of, info: of.Info(), registrations: map[*Region]*Registration{}}
-	var err error
-	if d.pd, err = of.AllocPD(); err != nil {
-		return nil, fmt.Errorf("allocate a protection domain on %s: %w", d.info.Name, err)
+	if err := checkUsable(d.info); err != nil {
+		done(nil, err)
+		return
 	}
-	d.pool = pool.New(h.cfg.Pool, h.loop, d.pd, d.poolChanged)
+	d.opened = append(d.opened, done)
+	d.admitMore.Init(h.loop, loop.Poll, d.admit)
+	d.feedMore.Init(h.loop, loop.Poll, d.feedStarved)
+	h.opening = append(h.opening, d)
+	allocPD(of, func(pd verbs.PD, err error) {
+		h.opening = slices.DeleteFunc(h.opening, func(other *Device) bool { return other == d })
+		if err != nil {
+			d.retired = fmt.Errorf("allocate a protection domain on %s: %w", d.info.Name, err)
+		} else {
+			d.start(pd)
+		}
+		waiters := d.opened
+		d.opened = nil
+		forEach(h, waiters, func(done func(*Device, error)) { done(d, d.retired) }, h.finishClose)
+	})
+}
+
+// checkUsable gives an error that ends a dial for good.
+func checkUsable(info verbs.DeviceInfo) error {
+	if info.Unusable == "" {
+		return nil
+	}
+	return fmt.Errorf("%s is unusable: %s: %w", info.Name, info.Unusable, errors.ErrUnsupported)
+}
+
+func (d *Device) start(pd verbs.PD) {
+	h := d.hub
+	d.pd, d.pool = pd, pool.New(h.cfg.Pool, h.loop, pd, d.poolChanged)
 	d.sendReserve = max(4, min(64, d.pool.Stats().MaxBuffers/8))
+	d.trimTimer = h.loop.NewTimer(d.trim)
+	d.trimTimer.Reset(trimPeriod)
 	h.devices = append(h.devices, d)
-	return d, nil
+	d.tearDownIfIdle()
+}
+
+// trim frees the slabs that the last period did not need.
+func (d *Device) trim() {
+	if d.pool.Trim(d.sendReserve) {
+		for _, g := range d.groups {
+			if g.shared != nil {
+				d.hub.loop.Schedule(loop.Poll, g.shared.relocate)
+			}
+		}
+		d.forEachQP(slices.Clone(d.groups), func(q *QP) {
+			if q.receives != nil && !q.sharing() {
+				q.receives.relocate()
+			}
+		}, nil)
+	}
+	d.trimTimer.Reset(trimPeriod)
 }
 
 // Info describes the device.
@@ -74,31 +152,11 @@ type Usage struct {
 
 // Usage counts what the loop has on the device.
 func (d *Device) Usage() Usage {
-	u := Usage{CQs: len(d.groups), Regions: len(d.registrations)}
-	add := func(r *Receives) {
-		if r != nil {
-			u.Posted += r.posted
-			u.Promised += r.promised
-		}
-	}
+	u := Usage{CQs: len(d.groups), Regions: len(d.registrations), Posted: d.posted, Promised: d.promised}
 	for _, g := range d.groups {
-		add(g.shared)
-	}
-	for _, q := range d.qps() {
-		u.QPs++
-		if !q.sharing() {
-			add(q.receives)
-		}
+		u.QPs += g.count
 	}
 	return u
-}
-
-func (d *Device) qps() []*QP {
-	var all []*QP
-	for _, g := range d.groups {
-		all = g.appendMembers(all)
-	}
-	return all
 }
 
 // roomToGrow is how many more buffers busy peers may commit. The last quarter
@@ -128,7 +186,12 @@ func (d *Device) put(buffer verbs.Segment) {
 }
 
 func (d *Device) feedStarved() {
-	for n := min(d.starved.Len(), d.pool.Free()); n > 0; n-- {
+	n := min(d.starved.Len(), d.pool.Free())
+	if n > batchSize {
+		n = batchSize
+		d.feedMore.Schedule()
+	}
+	for range n {
 		q := d.starved.Pop()
 		q.starved = false
 		q.endpoint.Wake()
@@ -141,12 +204,12 @@ func (d *Device) retire(cause error) {
 	if d.retired == nil {
 		d.retired = cause
 	}
-	for _, q := range d.qps() {
+	d.forEachQP(slices.Clone(d.groups), func(q *QP) {
 		q.endpoint.Failed(cause)
 		if d.gone {
 			q.lastWQE()
 		}
-	}
+	}, nil)
 	d.admit()
 	for _, g := range slices.Clone(d.groups) {
 		g.closeIfEmpty()
@@ -155,7 +218,7 @@ func (d *Device) retire(cause error) {
 }
 
 func (d *Device) tearDownIfIdle() {
-	if d.retired == nil || len(d.groups) > 0 || d.tearingDown {
+	if d.retired == nil || d.pd == nil || len(d.groups) > 0 || d.creatingQueue || d.tearingDown {
 		return
 	}
 	if len(d.registrations) > 0 {
@@ -163,12 +226,14 @@ func (d *Device) tearDownIfIdle() {
 		return
 	}
 	d.tearingDown = true
+	d.trimTimer.Stop()
+	h := d.hub
 	d.pool.Close(func() {
-		h := d.hub
-		h.warn("close a protection domain", d.pd.Close())
-		h.pastShortages += d.pool.Stats().Shortages
-		h.devices = slices.DeleteFunc(h.devices, func(other *Device) bool { return other == d })
-		h.finishClose()
+		h.closeObject("a protection domain", d.pd, func() {
+			h.pastShortages += d.pool.Stats().Shortages
+			h.devices = slices.DeleteFunc(h.devices, func(other *Device) bool { return other == d })
+			h.finishClose()
+		})
 	})
 }
 

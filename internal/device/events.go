@@ -26,7 +26,7 @@ func (s sink) CMEvent(ev verbs.Event) {
 
 func (s sink) DeviceEvent(ev verbs.DeviceEvent) {
 	// A retired device's QPs still wait for QPLastWQE.
-	for _, d := range slices.Clone(s.devices) {
+	for _, d := range s.allDevices() {
 		if d.verbs == ev.Device {
 			d.handle(ev)
 		}
@@ -42,7 +42,7 @@ func (d *Device) handle(ev verbs.DeviceEvent) {
 	case verbs.PortDown:
 		d.failWhere(cause, func(q *QP) bool { return q.path.Port == ev.Port })
 	case verbs.AddressChanged:
-		d.failReaddressed(cause)
+		d.checkAddresses(cause)
 	case verbs.CQError, verbs.SRQError:
 		for _, g := range d.groups {
 			if g.cq == ev.CQ || (ev.SRQ != nil && g.srq == ev.SRQ) {
@@ -76,31 +76,48 @@ func (d *Device) findQP(of verbs.QP) *QP {
 
 // failWhere fails the QPs concerned, and retires the device if that is all.
 func (d *Device) failWhere(cause error, concerned func(*QP) bool) {
-	failed, spared := 0, 0
-	for _, q := range d.qps() {
+	failed, spared, joined := 0, 0, d.joined
+	d.forEachQP(slices.Clone(d.groups), func(q *QP) {
 		if concerned(q) {
 			q.endpoint.Failed(cause)
 			failed++
 		} else {
 			spared++
 		}
-	}
-	if failed > 0 && spared == 0 {
-		d.retire(cause)
-	}
+	}, func() {
+		if failed > 0 && spared == 0 && d.joined == joined {
+			d.retire(cause)
+		}
+	})
 }
 
-// failReaddressed fails the QPs whose local address the device has lost.
-func (d *Device) failReaddressed(cause error) {
-	devices, err := d.hub.stack.Devices()
-	d.hub.warn("list devices after an address change", err)
+// checkAddresses lists the devices once or twice for a whole burst of events.
+func (d *Device) checkAddresses(cause error) {
+	if d.recheckAddrs = d.checkingAddrs; d.checkingAddrs || d.hub.closed {
+		return
+	}
+	d.checkingAddrs = true
+	joined := d.joined
+	d.hub.ListDevices(func(devices []verbs.DeviceInfo, err error) {
+		d.hub.warn("list devices after an address change", err)
+		d.checkingAddrs = false
+		d.failReaddressed(devices, joined, cause)
+		if d.recheckAddrs {
+			d.checkAddresses(cause)
+		}
+	})
+}
+
+// failReaddressed fails the QPs whose local address the device has lost. Those
+// that joined after the last one may have an address that the list lacks.
+func (d *Device) failReaddressed(devices []verbs.DeviceInfo, last uint64, cause error) {
 	i := slices.IndexFunc(devices, func(info verbs.DeviceInfo) bool { return info.Name == d.info.Name })
 	if i < 0 {
 		return
 	}
 	d.failWhere(cause, func(q *QP) bool {
 		local := q.path.Local.Addr().WithZone("")
-		if local.IsLoopback() || local.IsUnspecified() {
+		if q.order > last || local.IsLoopback() || local.IsUnspecified() {
 			return false
 		}
 		for _, port := range devices[i].Ports {

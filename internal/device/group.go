@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -9,14 +10,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-const (
-	// A device's first CQ is small, to stay within the usual locked-memory limit;
-	// each further one is four times the last.
-	firstCQDepth = 8 << 10
-	maxCQDepth   = 1 << 20
-	// groupLinger keeps an empty group for a connection that follows at once.
-	groupLinger = 100 * time.Millisecond
-)
+// groupLinger keeps an empty group for a connection that follows at once.
+const groupLinger = 100 * time.Millisecond
 
 // group is a CQ, perhaps an SRQ, and the QPs that use them. The CQ has room for
 // every request that they can hold, since a flush completes them all.
@@ -25,13 +20,14 @@ type group struct {
 	cq     verbs.CQ
 	srq    verbs.SRQ
 	shared *Receives
-	// room is the CQ depth that nothing has claimed.
-	room int
+	// depth is the part of the CQ that we use, and room what nothing has claimed.
+	depth, room int
 
 	members  []member
 	vacant   []uint16
 	byNumber map[uint32]*QP
-	count    int
+	// count includes the QPs that are being created.
+	count int
 
 	poll    loop.Job
 	armed   bool
@@ -46,97 +42,114 @@ type member struct {
 	generation uint16
 }
 
-func claim(s verbs.QPSizes) int { return s.SendDepth + s.ReceiveDepth }
-
-// groupFor finds or makes a group with room for spec.
-func (d *Device) groupFor(spec Spec) (*group, error) {
-	depth := firstCQDepth
-	for _, g := range d.groups {
-		if g.fits(spec) {
-			return g, g.prepare(spec)
-		}
-		depth = min(4*depth, maxCQDepth)
-	}
-	g, err := d.newGroup(max(depth, 2*claim(spec.Sizes)))
-	if err != nil && depth > firstCQDepth {
-		g, err = d.newGroup(max(firstCQDepth, 2*claim(spec.Sizes)))
-	}
-	if err != nil {
-		return nil, err
-	}
-	if !g.fits(spec) {
-		g.closeIfEmpty()
-		return nil, fmt.Errorf("the largest completion queue of %s, %d entries, is too small for a connection with %d: %w",
-			d.info.Name, g.room, claim(spec.Sizes), verbs.ErrQueueFull)
-	}
-	return g, g.prepare(spec)
-}
-
-func (d *Device) newGroup(depth int) (*group, error) {
+// addGroup creates a CQ for an admission that fits in no group.
+func (d *Device) addGroup(a *Admission) {
+	need := cqEntries(a.spec.Sizes)
+	size := max(min(d.nextCQSize(), a.maxCQSize), 2*need)
 	g := &group{device: d, byNumber: map[uint32]*QP{}}
 	g.poll.Init(d.hub.loop, loop.Poll, g.serve)
-	g.linger = d.hub.loop.NewTimer(g.closeIfEmpty)
-	var err error
-	g.cq, err = d.verbs.CreateCQ(verbs.CQConfig{
-		Depth:  depth,
+	g.linger = d.hub.loop.NewTimer(g.expire)
+	d.creatingQueue = true
+	createCQ(d.verbs, verbs.CQConfig{
+		Depth:  size - 1,
 		Vector: d.hub.cfg.CompletionVector % max(1, d.info.Limits.CompletionVectors),
 		Notify: func() {
 			g.armed = false
 			g.poll.Schedule()
 		},
+	}, func(cq verbs.CQ, err error) {
+		defer d.queueCreated()
+		if err != nil {
+			a.trySmaller(size, fmt.Errorf("create a completion queue on %s: %w", d.info.Name, err))
+			return
+		}
+		// Some drivers grant several times what was asked for, and need the excess.
+		g.cq, g.depth = cq, min(size-1, cq.Depth())
+		g.room = g.depth
+		d.groups = append(d.groups, g)
+		g.poll.Schedule()
+		if !g.fits(a) {
+			a.failure = fmt.Errorf("the largest completion queue of %s, %d entries, is too small for a connection with %d: %w",
+				d.info.Name, g.depth, need, verbs.ErrQueueFull)
+		}
+		g.noteIfEmpty()
 	})
-	if err != nil {
-		return nil, fmt.Errorf("create a completion queue on %s: %w", d.info.Name, err)
-	}
-	g.room = min(depth, g.cq.Depth())
-	g.poll.Schedule()
-	d.groups = append(d.groups, g)
-	return g, nil
 }
 
-func (g *group) srqDepth() int {
-	return min(g.cq.Depth()/4, maxCQDepth/4, g.device.info.Limits.SRQDepth)
+func (d *Device) queueCreated() {
+	d.creatingQueue = false
+	d.admit()
+	d.tearDownIfIdle()
 }
 
-func (g *group) fits(spec Spec) bool {
-	need := claim(spec.Sizes)
+func (g *group) srqDepth() int { return min(g.depth/srqShare, g.device.info.Limits.SRQDepth) }
+
+func (g *group) fits(a *Admission) bool {
+	need := cqEntries(a.spec.Sizes)
 	switch {
-	case g.failure != nil || g.count == maxMembers:
+	case g.failure != nil || g.closed || g.count == maxMembers:
 		return false
-	case spec.Shared && g.shared == nil:
-		return need+g.srqDepth() <= g.room && spec.Buffers <= g.srqDepth()
-	case spec.Shared:
-		return need <= g.room && g.shared.committed+spec.Buffers <= g.shared.depth
+	case a.spec.Shared && g.shared == nil:
+		return need+g.srqDepth() <= g.room && a.spec.Buffers <= g.srqDepth() && g.depth <= max(a.maxCQSize, 2*need)
+	case a.spec.Shared:
+		return need <= g.room && g.shared.committed+a.spec.Buffers <= g.shared.depth
 	}
 	return need <= g.room
 }
 
-// prepare creates the SRQ for the first member that wants it.
-func (g *group) prepare(spec Spec) error {
-	if !spec.Shared || g.shared != nil {
-		return nil
-	}
-	depth := g.srqDepth()
-	srq, err := g.device.pd.CreateSRQ(verbs.SRQConfig{Depth: depth, Segments: 1})
-	if err != nil {
-		g.lingerIfEmpty()
-		return fmt.Errorf("create a shared receive queue on %s: %w", g.device.info.Name, err)
-	}
-	g.srq = srq
-	g.shared = newReceives(g.device, srq, min(depth, srq.Depth()), sharedReceive, g.fail)
-	g.shared.shared = true
-	g.room -= depth
-	return nil
+// addSRQ creates the SRQ for the first member that wants it.
+func (g *group) addSRQ(a *Admission) {
+	d, depth := g.device, g.srqDepth()
+	d.creatingQueue = true
+	// This keeps the group open meanwhile.
+	g.count++
+	createSRQ(d.pd, verbs.SRQConfig{Depth: depth, Segments: 1}, func(srq verbs.SRQ, err error) {
+		defer d.queueCreated()
+		g.count--
+		if err != nil {
+			a.trySmaller(g.depth+1, fmt.Errorf("create a shared receive queue on %s: %w", d.info.Name, err))
+			g.closeIfEmpty()
+			return
+		}
+		g.srq, g.room = srq, g.room-depth
+		g.shared = newReceives(d, min(depth, srq.Depth()), g.fail)
+		g.shared.queue, g.shared.prefix, g.shared.shared = srq, sharedReceive, true
+		g.shared.withdrawer, _ = srq.(Withdrawer)
+		if !g.fits(a) {
+			a.failure = cmp.Or(g.failure, fmt.Errorf("the shared receive queue of %s is too short: %w", d.info.Name, verbs.ErrQueueFull))
+		}
+		g.noteIfEmpty()
+	})
 }
 
-func (g *group) join(a *Admission, spec Spec, qp verbs.QP) *QP {
-	q := &QP{QP: qp, id: a.id, path: a.id.Path(), group: g, endpoint: a.endpoint, sizes: qp.Sizes()}
-	// Use no more of the queues than the CQ has room for.
-	q.sizes.SendDepth = min(q.sizes.SendDepth, spec.Sizes.SendDepth)
-	q.sizes.ReceiveDepth = min(q.sizes.ReceiveDepth, spec.Sizes.ReceiveDepth)
-	g.room -= claim(q.sizes)
+// reserve claims room and buffers for a QP that does not exist yet.
+func (g *group) reserve(a *Admission) *QP {
+	spec := a.spec
+	q := &QP{id: a.id, path: a.id.Path(), group: g, endpoint: a.endpoint, sizes: spec.Sizes}
+	g.room -= cqEntries(q.sizes)
 	g.count++
 	g.linger.Stop()
+	if spec.Shared {
+		q.receives = g.shared
+	} else if spec.Buffers > 0 {
+		q.receives = newReceives(g.device, q.sizes.ReceiveDepth, spec.Refused)
+	}
+	if q.receives != nil {
+		q.committed = q.receives.commit(spec.Buffers)
+	}
+	return q
+}
+
+// join makes a member of a reserved QP.
+func (g *group) join(q *QP, qp verbs.QP) {
+	asked := q.sizes
+	q.QP, q.sizes = qp, qp.Sizes()
+	// Use no more of the queues than the CQ has room for.
+	q.sizes.SendDepth = min(q.sizes.SendDepth, asked.SendDepth)
+	q.sizes.ReceiveDepth = min(q.sizes.ReceiveDepth, asked.ReceiveDepth)
+	g.room += cqEntries(asked) - cqEntries(q.sizes)
+	g.device.joined++
+	q.order = g.device.joined
 
 	slot := uint16(len(g.members))
 	if n := len(g.vacant); n > 0 {
@@ -146,22 +159,13 @@ func (g *group) join(a *Admission, spec Spec, qp verbs.QP) *QP {
 	}
 	g.members[slot].qp = q
 	q.serial = serialOf(slot, g.members[slot].generation)
-
-	if spec.Shared {
-		q.receives = g.shared
-	} else if spec.Buffers > 0 {
-		q.receives = newReceives(g.device, qp, q.sizes.ReceiveDepth, privateReceive|q.serial, spec.Refused)
-	}
-	if q.receives != nil {
-		q.committed = q.receives.commit(spec.Buffers)
-	}
-	if g.byNumber[qp.Number()] != nil {
-		// The number's last owner was destroyed a moment ago, on a worker. What
-		// the CQ holds under that number is still its.
-		g.drain()
-	}
 	g.byNumber[qp.Number()] = q
-	return q
+
+	if r := q.receives; r != nil && !r.shared {
+		r.queue, r.prefix, r.depth = qp, privateReceive|q.serial, q.sizes.ReceiveDepth
+		r.withdrawer, _ = qp.(Withdrawer)
+		q.Shrink(max(0, q.committed-r.depth))
+	}
 }
 
 func (g *group) leave(q *QP, number uint32) {
@@ -171,22 +175,14 @@ func (g *group) leave(q *QP, number uint32) {
 	slot := slotOf(q.serial)
 	g.members[slot] = member{generation: g.members[slot].generation + 1}
 	g.vacant = append(g.vacant, slot)
-	g.room += claim(q.sizes)
-	g.count--
-	if g.failure != nil || g.device.retired != nil {
-		g.closeIfEmpty()
-	} else {
-		g.lingerIfEmpty()
-	}
+	g.release(q)
 }
 
-func (g *group) appendMembers(all []*QP) []*QP {
-	for _, m := range g.members {
-		if m.qp != nil {
-			all = append(all, m.qp)
-		}
-	}
-	return all
+// release undoes the claim on the CQ that reserve made.
+func (g *group) release(q *QP) {
+	g.room += cqEntries(q.sizes)
+	g.count--
+	g.noteIfEmpty()
 }
 
 // fail ends a group whose CQ or SRQ is broken.
@@ -195,14 +191,24 @@ func (g *group) fail(cause error) {
 		return
 	}
 	g.failure = cause
-	for _, q := range g.appendMembers(nil) {
-		q.endpoint.Failed(cause)
+	g.device.forEachQP([]*group{g}, func(q *QP) { q.endpoint.Failed(cause) }, nil)
+}
+
+// noteIfEmpty closes an empty group: after a while if it is still usable.
+func (g *group) noteIfEmpty() {
+	if g.failure != nil || g.device.retired != nil {
+		g.closeIfEmpty()
+	} else if g.count == 0 {
+		g.linger.Reset(groupLinger)
 	}
 }
 
-func (g *group) lingerIfEmpty() {
-	if g.count == 0 && !g.closed {
-		g.linger.Reset(groupLinger)
+func (g *group) expire() {
+	if g.device.admissions.Len() > 0 {
+		// One of them may be waiting for a slab before it joins.
+		g.noteIfEmpty()
+	} else {
+		g.closeIfEmpty()
 	}
 }
 
@@ -214,12 +220,21 @@ func (g *group) closeIfEmpty() {
 	}
 	g.closed = true
 	g.linger.Stop()
-	d := g.device
-	if g.srq != nil {
-		d.hub.warn("close a shared receive queue", g.srq.Close())
-		g.shared.close()
+	g.device.closingGroups++
+	if g.srq == nil {
+		g.closeCQ()
+		return
 	}
-	d.hub.warn("close a completion queue", g.cq.Close())
-	d.groups = slices.DeleteFunc(d.groups, func(other *group) bool { return other == g })
-	d.tearDownIfIdle()
+	g.shared.closed = true
+	g.device.hub.closeObject("a shared receive queue", g.srq, func() { g.shared.close(g.closeCQ) })
+}
+
+func (g *group) closeCQ() {
+	d := g.device
+	d.hub.closeObject("a completion queue", g.cq, func() {
+		d.closingGroups--
+		d.groups = slices.DeleteFunc(d.groups, func(other *group) bool { return other == g })
+		d.admitMore.Schedule()
+		d.tearDownIfIdle()
+	})
 }

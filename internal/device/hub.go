@@ -36,8 +36,11 @@ type Hub struct {
 	stack   verbs.Stack
 
 	owners map[verbs.ID]Owner
-	// devices holds retired ones too, until they are torn down.
-	devices []*Device
+	// reserved holds the QPs that their endpoints have not been given.
+	reserved map[verbs.ID]*QP
+	// devices holds retired ones too, until they are torn down, and opening those
+	// that have no PD yet.
+	devices, opening []*Device
 	// unarmed holds the groups that a spinning loop polls.
 	unarmed []*group
 	// batch and requests are scratch space for polling and refilling.
@@ -46,13 +49,15 @@ type Hub struct {
 	// pastShortages belongs to pools that are gone.
 	pastShortages uint64
 
-	closingIDs int
-	onClosed   func()
+	// pending counts the unfinished calls that keep the stack open.
+	pending  int
+	closed   bool
+	onClosed func()
 }
 
 // Open starts the provider on the loop.
 func Open(l *loop.Loop, provider verbs.Provider, cfg Config, metrics *tracing.Metrics) (*Hub, error) {
-	h := &Hub{loop: l, cfg: cfg, metrics: metrics, owners: map[verbs.ID]Owner{}}
+	h := &Hub{loop: l, cfg: cfg, metrics: metrics, owners: map[verbs.ID]Owner{}, reserved: map[verbs.ID]*QP{}}
 	var err error
 	if h.stack, err = provider.Open(l, sink{h}); err != nil {
 		return nil, err
@@ -77,17 +82,36 @@ func (h *Hub) NewID(service verbs.Service, owner Owner) (verbs.ID, error) {
 // Own sends the events of a requested or adopted ID to owner.
 func (h *Hub) Own(id verbs.ID, owner Owner) { h.owners[id] = owner }
 
-// CloseID closes an ID that has no QP. Done may be nil.
+// CloseID closes an ID whose owner has no QP. Done may be nil.
 func (h *Hub) CloseID(id verbs.ID, done func()) {
 	delete(h.owners, id)
-	h.closingIDs++
+	h.pending++
 	id.Close(func() {
+		h.unreserve(id)
 		if done != nil {
 			done()
 		}
-		h.closingIDs--
-		h.finishClose()
+		h.callFinished()
 	})
+}
+
+// ListDevices describes the provider's devices without blocking the loop. Done
+// may run at once.
+func (h *Hub) ListDevices(done func([]verbs.DeviceInfo, error)) {
+	if h.closed {
+		done(nil, loop.ErrClosed)
+		return
+	}
+	h.pending++
+	listDevices(h.stack, func(all []verbs.DeviceInfo, err error) {
+		defer h.callFinished()
+		done(all, err)
+	})
+}
+
+func (h *Hub) callFinished() {
+	h.pending--
+	h.finishClose()
 }
 
 // Devices returns the devices in use.
@@ -107,22 +131,25 @@ func (h *Hub) UpdateCounters() {
 
 // Close tears down every device and the stack, once all IDs have been closed.
 func (h *Hub) Close(done func()) {
-	h.onClosed = done
-	for _, d := range slices.Clone(h.devices) {
+	h.onClosed, h.closed = done, true
+	for _, d := range h.allDevices() {
 		d.retire(loop.ErrClosed)
 	}
 	h.finishClose()
 }
 
 func (h *Hub) finishClose() {
-	if done := h.onClosed; done != nil && len(h.devices) == 0 && h.closingIDs == 0 {
+	if done := h.onClosed; done != nil && len(h.devices)+len(h.opening)+h.pending == 0 {
 		h.onClosed = nil
 		h.stack.Close(done)
 	}
 }
 
+// allDevices returns a copy, which the caller's loop cannot disturb.
+func (h *Hub) allDevices() []*Device { return slices.Concat(h.devices, h.opening) }
+
 func (h *Hub) live(of verbs.Device) *Device {
-	for _, d := range h.devices {
+	for _, d := range h.allDevices() {
 		if d.verbs == of && d.retired == nil {
 			return d
 		}

@@ -37,6 +37,8 @@ type QP struct {
 	receives *Receives
 	sizes    verbs.QPSizes
 	serial   uint64
+	// order counts the device's QPs as they join.
+	order uint64
 
 	committed, promised, sendBuffers int
 	starved, quiet                   bool
@@ -124,9 +126,16 @@ func (q *QP) Drain() { q.group.drain() }
 // more shared receives and its completions have been delivered. Destroying it
 // sooner can lose an SRQ's buffers.
 func (q *QP) Quiesce(done func()) {
+	if q.Device().gone {
+		done()
+		return
+	}
+	failQP(q.QP, func(err error) { q.awaitLastWQE(err == nil, done) })
+}
+
+func (q *QP) awaitLastWQE(failed bool, done func()) {
 	d := q.Device()
-	failed := !d.gone && q.Fail() == nil
-	if q.quiet || !failed || !q.sharing() || !d.info.Capabilities.LastWQE {
+	if q.quiet || d.gone || !failed || !q.sharing() || !d.info.Capabilities.LastWQE {
 		q.Drain()
 		done()
 		return
@@ -153,17 +162,26 @@ func (q *QP) lastWQE() {
 // commitment to nothing.
 func (q *QP) Close(done func()) {
 	g, number := q.group, q.Number()
+	if q.receives != nil && !q.sharing() {
+		// A worker may be destroying the queue from here on.
+		q.receives.closed = true
+	}
 	g.device.hub.CloseID(q.id, func() {
 		// Some drivers leave a destroyed QP's completions in the CQ.
 		g.drain()
-		if q.sharing() {
-			q.receives.promise(-q.promised)
-		} else if q.receives != nil {
-			q.receives.close()
+		finish := func() {
+			done()
+			g.leave(q, number)
+			g.device.feedStarved()
 		}
-		q.promised = 0
-		done()
-		g.leave(q, number)
-		g.device.feedStarved()
+		if q.receives != nil {
+			q.receives.promise(-q.promised)
+			q.promised = 0
+		}
+		if q.receives == nil || q.sharing() {
+			finish()
+		} else {
+			q.receives.close(finish)
+		}
 	})
 }

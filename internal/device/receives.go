@@ -2,6 +2,7 @@ package device
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -11,6 +12,14 @@ import (
 // promise needs them sooner.
 const refillBatch = 16
 
+// Withdrawer is implemented by an SRQ or a QP that can give posted receives back, which
+// no adapter can. On the others, a surplus lasts until messages have filled it.
+type Withdrawer interface {
+	// WithdrawReceives offers up to n posted receives to take, by their IDs. Those
+	// that it takes never complete. Those that it leaves are offered last next time.
+	WithdrawReceives(n int, take func(id uint64) bool)
+}
+
 // Receives keeps an SRQ, or one QP's receive queue, stocked from the pool.
 //
 // Members commit to a number of buffers, which the queue then owns: each is
@@ -19,9 +28,11 @@ const refillBatch = 16
 type Receives struct {
 	device *Device
 	queue  verbs.ReceiveQueue
-	depth  int
-	prefix uint64
-	failed func(error)
+	// withdrawer is the queue, if it is one.
+	withdrawer Withdrawer
+	depth      int
+	prefix     uint64
+	failed     func(error)
 
 	// slots holds the posted buffers, by the tags of their requests.
 	slots   []verbs.Segment
@@ -30,17 +41,24 @@ type Receives struct {
 	refill  loop.Job
 
 	owned, committed, posted, promised int
-	shared, closed                     bool
+	shared, closed, relocating         bool
 }
 
-func newReceives(d *Device, queue verbs.ReceiveQueue, depth int, prefix uint64, failed func(error)) *Receives {
-	r := &Receives{device: d, queue: queue, depth: depth, prefix: prefix, failed: failed}
+func newReceives(d *Device, depth int, failed func(error)) *Receives {
+	r := &Receives{device: d, depth: depth, failed: failed}
 	r.refill.Init(d.hub.loop, loop.Settle, r.post)
 	return r
 }
 
-// surplus is what departed members left posted, which cannot be taken back.
+// surplus counts the posted buffers that members have given up.
 func (r *Receives) surplus() int { return r.owned - r.committed }
+
+// put gives one of the queue's buffers back to the pool.
+func (r *Receives) put(buffer verbs.Segment) {
+	r.owned--
+	r.device.owned--
+	r.device.put(buffer)
+}
 
 // commit adds up to n buffers to the commitment, and returns how many.
 func (r *Receives) commit(n int) int {
@@ -54,6 +72,7 @@ func (r *Receives) commit(n int) int {
 		}
 		r.waiting = append(r.waiting, buffer)
 		r.owned++
+		d.owned++
 	}
 	r.committed += n
 	d.committed += n
@@ -62,7 +81,11 @@ func (r *Receives) commit(n int) int {
 
 // grow is commit for a member that wants more than its minimum.
 func (r *Receives) grow(n int) int {
-	n = min(n, r.device.roomToGrow())
+	d := r.device
+	// Another queue's surplus is neither committed nor in the pool.
+	elsewhere := d.owned - d.committed - r.surplus()
+	room := d.roomToGrow()
+	n = min(n, room, max(room-elsewhere, r.surplus()))
 	if r.shared {
 		n = min(n, r.depth*3/4-r.committed)
 	}
@@ -73,13 +96,19 @@ func (r *Receives) uncommit(n int) {
 	r.committed -= n
 	r.device.committed -= n
 	for last := len(r.waiting) - 1; last >= 0 && r.surplus() > 0; last-- {
-		r.owned--
-		r.device.put(r.waiting[last])
+		r.put(r.waiting[last])
 		r.waiting = r.waiting[:last]
+	}
+	if spare := min(r.surplus(), r.posted-r.promised); spare > 0 && r.withdrawer != nil && !r.closed {
+		r.withdrawer.WithdrawReceives(spare, func(id uint64) bool {
+			r.put(r.vacate(uint32(id)))
+			return true
+		})
 	}
 }
 
 func (r *Receives) promise(change int) {
+	r.device.promised += change
 	if r.promised += change; r.promised > r.posted {
 		r.post()
 	}
@@ -87,14 +116,49 @@ func (r *Receives) promise(change int) {
 
 func (r *Receives) release(buffer verbs.Segment) {
 	if r.closed || r.surplus() > 0 {
-		r.owned--
-		r.device.put(buffer)
+		r.put(buffer)
 		return
 	}
 	buffer.Bytes = buffer.Bytes[:cap(buffer.Bytes)]
+	buffer, _ = r.device.pool.Relocate(buffer)
 	if r.waiting = append(r.waiting, buffer); len(r.waiting) >= refillBatch {
 		r.refill.Schedule()
 	}
+}
+
+// relocate moves the queue's buffers out of the slabs that the pool wants to free.
+// Posted ones that cannot be withdrawn move when they are released.
+func (r *Receives) relocate() {
+	if r.relocating || r.closed {
+		return
+	}
+	pool := r.device.pool
+	for i := range r.waiting {
+		r.waiting[i], _ = pool.Relocate(r.waiting[i])
+	}
+	if r.withdrawer == nil {
+		return
+	}
+	r.relocating = true
+	left := r.posted
+	r.device.hub.inBatches(func() bool {
+		if r.closed || left <= 0 {
+			return false
+		}
+		left -= refillBatch
+		r.withdrawer.WithdrawReceives(refillBatch, func(id uint64) bool {
+			buffer, moved := pool.Relocate(r.slots[uint32(id)])
+			if moved {
+				r.vacate(uint32(id))
+				r.waiting = append(r.waiting, buffer)
+			}
+			return moved
+		})
+		// What we post now may be offered again before the rest.
+		left += len(r.waiting)
+		r.post()
+		return true
+	}, func() { r.relocating = false })
 }
 
 func (r *Receives) post() {
@@ -116,6 +180,7 @@ func (r *Receives) post() {
 	h.requests = requests
 	// Buffers that were refused stay in their slots until the queue is closed.
 	r.posted += len(requests)
+	r.device.posted += len(requests)
 	_, err := r.queue.PostReceive(requests)
 	r.waiting = r.waiting[:0]
 	if err != nil {
@@ -128,16 +193,14 @@ func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion) {
 	if int(tag) >= len(r.slots) || r.slots[tag].Bytes == nil {
 		return
 	}
-	buffer := r.slots[tag]
-	r.slots[tag] = verbs.Segment{}
-	r.vacant = append(r.vacant, tag)
-	r.posted--
+	buffer := r.vacate(tag)
 	if q == nil || q.promised == 0 {
 		// This buffer was promised to someone else, so it must go back at once.
 		r.refill.Schedule()
 	} else {
 		q.promised--
 		r.promised--
+		r.device.promised--
 	}
 	if q == nil {
 		r.release(buffer)
@@ -147,13 +210,26 @@ func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion) {
 	q.endpoint.Received(buffer, c)
 }
 
-// close returns the buffers of a queue that the device no longer has.
-func (r *Receives) close() {
-	r.closed = true
-	for _, buffer := range append(r.waiting, r.slots...) {
-		if buffer.Bytes != nil {
-			r.release(buffer)
+// vacate takes a buffer that the device no longer has out of its slot.
+func (r *Receives) vacate(tag uint32) verbs.Segment {
+	buffer := r.slots[tag]
+	r.slots[tag] = verbs.Segment{}
+	r.vacant = append(r.vacant, tag)
+	r.posted--
+	r.device.posted--
+	return buffer
+}
+
+// close returns the buffers of a queue that has been destroyed. Done may run at once.
+func (r *Receives) close(done func()) {
+	buffers := append(r.slots, r.waiting...)
+	r.device.posted -= r.posted
+	r.slots, r.waiting, r.posted, r.closed = nil, nil, 0, true
+	forEach(r.device.hub, slices.Collect(slices.Chunk(buffers, refillBatch)), func(chunk []verbs.Segment) {
+		for _, buffer := range chunk {
+			if buffer.Bytes != nil {
+				r.put(buffer)
+			}
 		}
-	}
-	r.slots, r.waiting, r.posted = nil, nil, 0
+	}, done)
 }

@@ -20,10 +20,13 @@ type Region struct {
 	released bool
 	finished bool
 	devices  []*Device
-	loans    []Loan
+	// loans holds those not yet recalled, and loanIndex their positions.
+	loans     []Loan
+	loanIndex map[Loan]int
 }
 
-// Loan is a use of a region that lasts until it is revoked.
+// Loan is a use of a registered region that lasts until it is revoked. Values must
+// be comparable.
 type Loan interface {
 	// Recall starts to end the use. It may be called anywhere.
 	Recall()
@@ -61,8 +64,14 @@ func (r *Region) Drop() {
 // AddLoan has Release recall a user's loan, at once if it came first.
 func (r *Region) AddLoan(l Loan) {
 	r.mu.Lock()
-	r.loans = append(r.loans, l)
 	released := r.released
+	if !released {
+		if r.loanIndex == nil {
+			r.loanIndex = map[Loan]int{}
+		}
+		r.loanIndex[l] = len(r.loans)
+		r.loans = append(r.loans, l)
+	}
 	r.mu.Unlock()
 	if released {
 		l.Recall()
@@ -73,21 +82,46 @@ func (r *Region) AddLoan(l Loan) {
 func (r *Region) RemoveLoan(l Loan) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if i := slices.Index(r.loans, l); i >= 0 {
-		r.loans = slices.Delete(r.loans, i, i+1)
+	r.removeLoan(l)
+}
+
+func (r *Region) removeLoan(l Loan) {
+	i, ok := r.loanIndex[l]
+	if !ok {
+		return
 	}
+	last := len(r.loans) - 1
+	r.loans[i], r.loanIndex[r.loans[last]] = r.loans[last], i
+	r.loans[last], r.loans = nil, r.loans[:last]
+	delete(r.loanIndex, l)
 }
 
 // Release refuses new users, and deregisters the memory when the last has gone.
 func (r *Region) Release() {
 	r.mu.Lock()
-	loans := slices.Clone(r.loans)
-	if !r.released {
-		r.released = true
+	first := !r.released
+	if r.released = true; first {
 		r.deregisterIfUnused()
 	}
 	r.mu.Unlock()
-	for _, l := range loans {
+	if first {
+		r.recallLoans()
+	}
+}
+
+// recallLoans recalls a batch of loans, and leaves the rest to one of the loops
+// that have the region, since the caller may be a loop itself.
+func (r *Region) recallLoans() {
+	r.mu.Lock()
+	batch := slices.Clone(r.loans[max(0, len(r.loans)-batchSize):])
+	for _, l := range slices.Backward(batch) {
+		r.removeLoan(l)
+	}
+	if len(r.loans) > 0 && len(r.devices) > 0 {
+		r.devices[0].hub.loop.Post(r.recallLoans)
+	}
+	r.mu.Unlock()
+	for _, l := range batch {
 		l.Recall()
 	}
 }

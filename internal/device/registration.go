@@ -1,11 +1,9 @@
 package device
 
 import (
-	"cmp"
+	"container/list"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -18,7 +16,7 @@ type Registration struct {
 	Lendable bool
 
 	region   *Region
-	order    uint64
+	place    *list.Element
 	waiters  []func(error)
 	unwanted bool
 }
@@ -31,14 +29,14 @@ func (d *Device) Registered(r *Region) *Registration {
 	return nil
 }
 
-// Register registers a region that is not Registered, for a caller that has a
-// QP on the device and has acquired the region. Done runs later.
+// Register registers a region that is not Registered, for a caller that has
+// acquired it. Unless the caller has a QP on the device, that must not be retired.
+// Done runs later.
 func (d *Device) Register(r *Region, done func(error)) {
 	reg := d.registrations[r]
 	if reg == nil {
-		d.registered++
-		reg = &Registration{region: r, order: d.registered, Lendable: d.info.Capabilities.Windows}
-		d.registrations[r] = reg
+		reg = &Registration{region: r, Lendable: d.info.Capabilities.Windows}
+		d.registrations[r], reg.place = reg, d.byAge.PushBack(reg)
 		r.addDevice(d)
 		d.register(reg)
 	}
@@ -65,32 +63,32 @@ func (d *Device) register(reg *Registration) {
 		}
 		waiters := reg.waiters
 		reg.waiters = nil
-		for _, done := range waiters {
-			done(err)
-		}
+		forEach(d.hub, waiters, func(done func(error)) { done(err) }, nil)
 	})
 }
 
 func (d *Device) deregister(r *Region) {
 	if reg := d.registrations[r]; reg != nil && !reg.unwanted {
 		reg.unwanted = true
+		d.byAge.Remove(reg.place)
 		if reg.MR != nil {
 			d.closeMR(reg)
 		}
 	}
 }
 
-// deregisterAll keeps to the order of registration, so that a simulation repeats.
 func (d *Device) deregisterAll() {
 	if d.deregistering {
 		return
 	}
 	d.deregistering = true
-	for _, reg := range slices.SortedFunc(maps.Values(d.registrations), func(a, b *Registration) int {
-		return cmp.Compare(a.order, b.order)
-	}) {
-		d.deregister(reg.region)
-	}
+	d.hub.inBatches(func() bool {
+		oldest := d.byAge.Front()
+		if oldest != nil {
+			d.deregister(oldest.Value.(*Registration).region)
+		}
+		return oldest != nil
+	}, nil)
 }
 
 func (d *Device) closeMR(reg *Registration) {
@@ -102,6 +100,7 @@ func (d *Device) closeMR(reg *Registration) {
 
 func (d *Device) forget(reg *Registration) {
 	delete(d.registrations, reg.region)
+	d.byAge.Remove(reg.place)
 	reg.region.removeDevice(d)
 	d.tearDownIfIdle()
 }

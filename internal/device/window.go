@@ -14,13 +14,5 @@ func (d *Device) AllocWindow(done func(verbs.Window, error)) {
 
 // CloseWindow destroys a memory window, on the same terms as AllocWindow.
 func (d *Device) CloseWindow(w verbs.Window, done func()) {
-	finish := func(err error) {
-		d.hub.warn("close a memory window", err)
-		done()
-	}
-	if async, ok := w.(verbs.AsyncCloser); ok {
-		async.CloseAsync(finish)
-		return
-	}
-	finish(w.Close())
+	d.hub.closeObject("a memory window", w, done)
 }

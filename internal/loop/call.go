@@ -12,15 +12,22 @@ var ErrClosed = fmt.Errorf("reactor closed: %w", net.ErrClosed)
 // Call runs fn on the loop and waits for its result. If ctx ends first, fn may
 // still run. It must not be called on the loop.
 func Call[T any](ctx context.Context, l *Loop, fn func() (T, error)) (T, error) {
+	return CallAsync(ctx, l, func(finish func(T, error)) { finish(fn()) })
+}
+
+// CallAsync is Call for work that reports its result later, once and on the loop.
+func CallAsync[T any](ctx context.Context, l *Loop, start func(finish func(T, error))) (T, error) {
 	var (
 		result, zero T
 		failure      error
 		done         = make(chan struct{})
 	)
 	if !l.Post(func() {
-		result, failure = fn()
-		close(done)
-		l.Yield()
+		start(func(value T, err error) {
+			result, failure = value, err
+			close(done)
+			l.Yield()
+		})
 	}) {
 		return zero, ErrClosed
 	}

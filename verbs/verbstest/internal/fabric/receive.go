@@ -109,3 +109,17 @@ func (s *srq) Close() error {
 	}
 	return err
 }
+
+// WithdrawReceives implements device.Withdrawer, as the embedded provider does.
+func (r *receiveQueue) WithdrawReceives(n int, take func(id uint64) bool) {
+	for range min(n, r.posted.Len()) {
+		if request := r.posted.Pop(); take(request.ID) {
+			r.owner.pin(request.Segments, -1)
+		} else {
+			r.posted.Push(request)
+		}
+	}
+}
+
+// WithdrawReceives is for a QP that has a receive queue of its own.
+func (q *qp) WithdrawReceives(n int, take func(id uint64) bool) { q.receives.WithdrawReceives(n, take) }

@@ -1,0 +1,83 @@
+package device
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Pin registers a region, which the caller has acquired, with every device that
+// can carry a connection now. Done may run at once.
+func (h *Hub) Pin(r *Region, done func(error)) {
+	h.ListDevices(func(all []verbs.DeviceInfo, err error) {
+		if err != nil {
+			done(err)
+			return
+		}
+		var (
+			found   []verbs.Device
+			skipped []error
+		)
+		for _, info := range all {
+			if device, err := h.findDevice(info); err != nil {
+				skipped = append(skipped, err)
+			} else {
+				found = append(found, device)
+			}
+		}
+		if len(found) == 0 {
+			done(fmt.Errorf("no device can carry a connection: %w", cmp.Or(errors.Join(skipped...), verbs.ErrNoDevice)))
+			return
+		}
+		h.pinOn(found, r, done)
+	})
+}
+
+// findDevice binds an ID to one of a device's addresses, which is the only way to
+// get from its description to the device.
+func (h *Hub) findDevice(info verbs.DeviceInfo) (verbs.Device, error) {
+	if err := checkUsable(info); err != nil {
+		return nil, err
+	}
+	failure := errors.New("it has no address")
+	for _, port := range info.Ports {
+		for _, addr := range port.Addrs {
+			id, err := h.stack.NewID(verbs.Reliable)
+			if err != nil {
+				return nil, fmt.Errorf("create a connection id: %w", err)
+			}
+			err = id.Bind(netip.AddrPortFrom(addr, 0))
+			device := id.Path().Device
+			h.CloseID(id, nil)
+			if err == nil && device != nil && device.Info().Name == info.Name {
+				return device, nil
+			}
+			failure = cmp.Or(err, fmt.Errorf("its address %v leads to another device", addr))
+		}
+	}
+	return nil, fmt.Errorf("%s: %w", info.Name, failure)
+}
+
+func (h *Hub) pinOn(devices []verbs.Device, r *Region, done func(error)) {
+	if len(devices) == 0 {
+		done(nil)
+		return
+	}
+	next := func(err error) {
+		if err != nil {
+			done(err)
+		} else {
+			h.pinOn(devices[1:], r, done)
+		}
+	}
+	h.open(devices[0], func(d *Device, err error) {
+		if err != nil || d.Registered(r) != nil {
+			next(err)
+		} else {
+			d.Register(r, next)
+		}
+	})
+}

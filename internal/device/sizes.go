@@ -1,0 +1,61 @@
+package device
+
+import "github.com/rdmareactor/rdmareactor/verbs"
+
+// Each further CQ of a device is cqGrowth times the size of the last, and after
+// a failure we try one that much smaller. Drivers add a spare entry and round up
+// to a power of two, so we ask for one entry less than such a size.
+const (
+	cqGrowth    = 4
+	minCQSize   = 1 << 10
+	firstCQSize = 1 << 13
+	maxCQSize   = 1 << 20
+
+	// Where queues are pinned, the first CQ serves all the connections that fit in
+	// the usual locked-memory limit, and none takes more than a few MiB.
+	firstPinnedCQSize = 1 << 14
+	maxPinnedCQSize   = 1 << 16
+
+	// An SRQ may claim one part in srqShare of its CQ.
+	srqShare = 4
+)
+
+// pinnedSendQueue is the most bytes that a pinned send queue should take.
+const pinnedSendQueue = 16 << 10
+
+// sendSlotSize is the memory that one request takes in mlx5's send queue. No
+// attribute reports it, and other drivers' slots are smaller or about the same.
+func sendSlotSize(s verbs.QPSizes) int {
+	const overhead, segment, inlineHeader, block = 192, 16, 4, 64
+	size := overhead + max(segment*s.SendSegments, inlineHeader+s.Inline)
+	return (size + block - 1) / block * block
+}
+
+// clamp fits a spec to the device.
+func (d *Device) clamp(spec Spec) Spec {
+	sizes, can := &spec.Sizes, d.info.Capabilities
+	sizes.SendDepth = min(sizes.SendDepth, d.info.Limits.QueueDepth)
+	sizes.ReceiveDepth = min(sizes.ReceiveDepth, d.info.Limits.QueueDepth)
+	if can.PinnedQueues {
+		sizes.SendDepth = min(sizes.SendDepth, pinnedSendQueue/sendSlotSize(*sizes))
+	}
+	if spec.Shared = spec.Shared && can.SRQ; spec.Shared {
+		sizes.ReceiveDepth = 0
+	}
+	return spec
+}
+
+// nextCQSize is the size of the CQ that the device should get next.
+func (d *Device) nextCQSize() int {
+	size, limit := firstCQSize, maxCQSize
+	if d.info.Capabilities.PinnedQueues {
+		size, limit = firstPinnedCQSize, maxPinnedCQSize
+	}
+	for range d.groups {
+		size = min(cqGrowth*size, limit)
+	}
+	return size
+}
+
+// cqEntries is the room that a QP needs in its CQ.
+func cqEntries(s verbs.QPSizes) int { return s.SendDepth + s.ReceiveDepth }
