@@ -10,16 +10,16 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // lateLastWQE raises the event at moments up to and past the end of the wait for it.
-func lateLastWQE(server *side) fault.Script {
+func lateLastWQE(server *side) faulttest.Script {
 	random := rand.New(rand.NewPCG(1, 2))
-	return withoutLastWQE(fault.Script{Call: func(s *fault.Stack, name string, id verbs.ID) error {
+	return withoutLastWQE(faulttest.Script{Call: func(s *faulttest.Stack, name string, id verbs.ID) error {
 		if name == "Fail" {
 			ev := verbs.DeviceEvent{Kind: verbs.QPLastWQE, QP: s.QP(id)}
 			_, _ = server.AfterFunc(time.Duration(random.IntN(300))*time.Millisecond, func() { s.InjectDevice(ev) })
@@ -29,20 +29,20 @@ func lateLastWQE(server *side) fault.Script {
 }
 
 // earlyLastWQE raises it ahead of the disconnect.
-func earlyLastWQE(*side) fault.Script {
-	return withoutLastWQE(fault.Script{Event: func(s *fault.Stack, ev *verbs.Event) fault.Fate {
+func earlyLastWQE(*side) faulttest.Script {
+	return withoutLastWQE(faulttest.Script{Event: func(s *faulttest.Stack, ev *verbs.Event) faulttest.Action {
 		if ev.Kind == verbs.EventDisconnected && s.QP(ev.ID).Fail() == nil {
 			s.InjectDevice(verbs.DeviceEvent{Kind: verbs.QPLastWQE, QP: s.QP(ev.ID)})
 		}
-		return fault.Pass
+		return faulttest.Pass
 	}})
 }
 
 func TestChurnReturnsEveryQPAndBuffer(t *testing.T) {
 	testenv.CheckLeaks(t)
-	for name, lastWQE := range map[string]func(*side) fault.Script{
-		"as the device has it": func(*side) fault.Script { return fault.Script{} },
-		"absent":               func(*side) fault.Script { return withoutLastWQE(fault.Script{}) },
+	for name, lastWQE := range map[string]func(*side) faulttest.Script{
+		"as the device has it": func(*side) faulttest.Script { return faulttest.Script{} },
+		"absent":               func(*side) faulttest.Script { return withoutLastWQE(faulttest.Script{}) },
 		"late":                 lateLastWQE,
 		"early":                earlyLastWQE,
 	} {
@@ -52,7 +52,7 @@ func TestChurnReturnsEveryQPAndBuffer(t *testing.T) {
 			}
 			client, server := plainSide(t), plainSide(t)
 			script := lastWQE(&server)
-			receives := watchStock(&script)
+			receives := watchSRQ(&script)
 			// With short queues, two waves fit the anchor's CQ and SRQ.
 			describe := script.Describe
 			script.Describe = func(info *verbs.DeviceInfo) {
@@ -109,7 +109,7 @@ func TestFailedConnectionsAreFreedWithoutACall(t *testing.T) {
 	cfg := conn.Config{HeartbeatTimeout: brief(1000)}
 	serverCfg := cfg
 	serverCfg.OnOpen = (*conn.Conn).Pause
-	dialled, accepted := keepLedger(t, &cfg), keepLedger(t, &serverCfg)
+	dialled, accepted := countOpens(t, &cfg), countOpens(t, &serverCfg)
 	ln := bed.Listen(t, server.Reactor, serverCfg)
 	source := register(t, make([]byte, 100_000), 0)
 	for range bed.Scale(50, 5) {
@@ -120,7 +120,7 @@ func TestFailedConnectionsAreFreedWithoutACall(t *testing.T) {
 		}
 	}
 	// Some devices say nothing of a QP that fails while it has nothing posted.
-	client.do(t, func(s *fault.Stack) {
+	client.do(t, func(s *faulttest.Stack) {
 		for _, id := range s.IDs() {
 			_ = s.QP(id).Fail()
 		}

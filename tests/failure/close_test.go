@@ -13,7 +13,7 @@ import (
 	"github.com/cenkalti/backoff/v4"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -36,7 +36,7 @@ type tour struct {
 	visit  func(callback string)
 }
 
-func (w *tour) start(t *testing.T) (dialled, accepted *ledger) {
+func (w *tour) start(t *testing.T) (dialled, accepted *openCount) {
 	// Any one operation fills this backlog, even during its own callback.
 	described := false
 	client := conn.Config{
@@ -63,7 +63,7 @@ func (w *tour) start(t *testing.T) (dialled, accepted *ledger) {
 		OnMessage:   func(c *conn.Conn, m conn.Message) { w.visit("OnMessage"); bed.Echo(c, m) },
 		OnPeerClose: func(c *conn.Conn) { w.visit("OnPeerClose"); _ = c.Close() },
 	}
-	dialled, accepted = keepLedger(t, &client), keepLedger(t, &server)
+	dialled, accepted = countOpens(t, &client), countOpens(t, &server)
 	bed.Must(t, conn.ListenFunc(w.r, testenv.HostPort(0), server, func(ln *conn.Listener, err error) {
 		if w.ln = ln; err != nil {
 			t.Error(err)
@@ -198,7 +198,7 @@ func TestClosedReactorTellsItsPeersAndFailsItsHandles(t *testing.T) {
 
 func TestClosedHandleCannotReachTheHeirOfItsQP(t *testing.T) {
 	var lastSend atomic.Uint64
-	client, server := newSide(t, fault.Script{
+	client, server := newSide(t, faulttest.Script{
 		ReuseNumbers: true,
 		Posted:       func(_ verbs.QP, requests []verbs.SendRequest) { lastSend.Store(requests[0].ID) },
 	}), plainSide(t)
@@ -207,7 +207,7 @@ func TestClosedHandleCannotReachTheHeirOfItsQP(t *testing.T) {
 	identify := func(p *bed.Pair) (number uint32, slot uint16) {
 		bed.Must(t, p.Client.Send([]byte("hello")))
 		p.Server.Expect(t, []byte("hello"))
-		client.do(t, func(s *fault.Stack) { number = s.QP(newest(s)).Number() })
+		client.do(t, func(s *faulttest.Stack) { number = s.QP(newest(s)).Number() })
 		return number, uint16(lastSend.Load() >> 32)
 	}
 	old := connect(t, client, server, conn.Config{}, conn.Config{})

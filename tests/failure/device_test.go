@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -24,7 +24,7 @@ type load struct {
 	client, server    side
 	listener          *conn.Listener
 	conns             []*conn.Conn
-	dialled, accepted *ledger
+	dialled, accepted *openCount
 	// causes has why each connection of either side first ended.
 	causes chan error
 	// unfinished counts the operations whose Done is still due.
@@ -68,7 +68,7 @@ func startLoad(t *testing.T, client, server side, host netip.Addr, cfg conn.Conf
 		}
 		send(c, len(m.Bytes()))
 	}
-	l.dialled, l.accepted = keepLedger(t, &cfg), keepLedger(t, &serverCfg)
+	l.dialled, l.accepted = countOpens(t, &cfg), countOpens(t, &serverCfg)
 	var err error
 	l.listener, err = conn.Listen(server.Reactor, netip.AddrPortFrom(host, 0).String(), serverCfg)
 	bed.Must(t, err)
@@ -89,7 +89,7 @@ func (l *load) flows(t *testing.T) {
 }
 
 // fails waits until both ends of every connection have closed, and counts those
-// that blame the device's event. The others may have heard from their peer first.
+// that blame the device's event. The others may have received from their peer first.
 func (l *load) fails(t *testing.T, event verbs.DeviceEventKind) (blamed int) {
 	t.Helper()
 	for range cap(l.causes) {
@@ -120,7 +120,7 @@ func (l *load) leavesTheDevice(t *testing.T) {
 	for _, s := range []side{l.client, l.server} {
 		bed.Until(t, "all is released", func() bool {
 			live := s.faults.Live()
-			return live == fault.Objects{Stacks: 1, IDs: live.IDs}
+			return live == faulttest.Objects{Stacks: 1, IDs: live.IDs}
 		})
 	}
 }
@@ -143,7 +143,7 @@ func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
 	for _, event := range []verbs.DeviceEventKind{verbs.DeviceRemoved, verbs.DeviceFatal, verbs.PortDown, verbs.AddressChanged} {
 		t.Run(event.String(), func(t *testing.T) {
 			l := startLoad(t, plainSide(t), plainSide(t), testenv.Addr(), conn.Config{})
-			away := fault.Script{Call: func(_ *fault.Stack, name string, _ verbs.ID) error {
+			away := faulttest.Script{Call: func(_ *faulttest.Stack, name string, _ verbs.ID) error {
 				if name == "Bind" || name == "ResolveAddr" {
 					return syscall.ENODEV
 				}
@@ -154,7 +154,7 @@ func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
 			struck.Add(2)
 			for _, s := range []side{l.client, l.server} {
 				s.faults.SetScript(away)
-				s.faults.Post(func(stack *fault.Stack) {
+				s.faults.Post(func(stack *faulttest.Stack) {
 					lose(stack, event)
 					struck.Done()
 					struck.Wait()
@@ -167,8 +167,8 @@ func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
 			if event != verbs.AddressChanged {
 				l.leavesTheDevice(t)
 			}
-			l.client.faults.SetScript(fault.Script{})
-			l.server.faults.SetScript(fault.Script{})
+			l.client.faults.SetScript(faulttest.Script{})
+			l.server.faults.SetScript(faulttest.Script{})
 			l.flows(t)
 			l.finish(t)
 		})
@@ -176,7 +176,7 @@ func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
 }
 
 // lose raises what the kernel does for an event.
-func lose(s *fault.Stack, event verbs.DeviceEventKind) {
+func lose(s *faulttest.Stack, event verbs.DeviceEventKind) {
 	s.InjectDevice(verbs.DeviceEvent{Kind: event, Port: 1})
 	kind, alsoOnIDs := map[verbs.DeviceEventKind]verbs.EventKind{
 		verbs.DeviceRemoved: verbs.EventDeviceRemoval, verbs.AddressChanged: verbs.EventAddrChange,
@@ -190,17 +190,17 @@ func lose(s *fault.Stack, event verbs.DeviceEventKind) {
 
 func TestDeviceEventReachesOnlyTheReactorThatOwnsItsQueue(t *testing.T) {
 	// Every device raises an SRQ's limit on demand. Made fatal, it shows who got it.
-	script := fault.Script{DeviceEvent: func(_ *fault.Stack, ev *verbs.DeviceEvent) fault.Fate {
+	script := faulttest.Script{DeviceEvent: func(_ *faulttest.Stack, ev *verbs.DeviceEvent) faulttest.Action {
 		if ev.Kind == verbs.SRQLimit {
 			ev.Kind = verbs.SRQError
 		}
-		return fault.Pass
+		return faulttest.Pass
 	}}
 	client, servers := plainSide(t), []side{newSide(t, script), newSide(t, script)}
 	for n, owner := range servers {
 		struck, spared := connect(t, client, owner, conn.Config{}, echo), connect(t, client, servers[1-n], conn.Config{}, echo)
 		posted := bed.Usage(t, owner.Reactor).Posted
-		owner.do(t, func(s *fault.Stack) {
+		owner.do(t, func(s *faulttest.Stack) {
 			if err := s.SRQs()[0].SetLimit(posted); err != nil {
 				t.Error(err)
 			}

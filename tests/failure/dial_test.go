@@ -17,7 +17,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/fsm"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -43,7 +43,7 @@ func TestDialsOfASilentPeerHoldUpNoOtherConnection(t *testing.T) {
 	client := plainSide(t)
 	p := connect(t, client, plainSide(t), conn.Config{}, echo)
 	addr, hangUp := silentPeer(t, p.Client.Info().Transport)
-	client.faults.SetScript(fault.Script{Call: func(_ *fault.Stack, name string, _ verbs.ID) error {
+	client.faults.SetScript(faulttest.Script{Call: func(_ *faulttest.Stack, name string, _ verbs.ID) error {
 		if name == "Connect" {
 			connects.Add(1)
 		}
@@ -106,7 +106,7 @@ func TestBackoffGrowsWhileConnectionsFailTheirFirstMessage(t *testing.T) {
 			Backoff: func() backoff.BackOff { return &stepping{delays: delays} },
 			OnOpen:  func(c *conn.Conn) { _ = c.Send([]byte("first")) },
 		}
-		connections := keepLedger(t, &cfg)
+		connections := countOpens(t, &cfg)
 		end := dial(t, plainSide(t), ln.Addr().String(), cfg)
 		for round := range time.Duration(rounds) {
 			want := time.Millisecond
@@ -137,18 +137,18 @@ func retriedWithAFreshID(t *testing.T, failure verbs.Event) {
 	t.Helper()
 	const failures = 2
 	tried := map[verbs.ID]int{}
-	client := newSide(t, fault.Script{Event: func(_ *fault.Stack, ev *verbs.Event) fault.Fate {
+	client := newSide(t, faulttest.Script{Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
 		if ev.Kind == verbs.EventEstablished {
 			if tried[ev.ID]++; len(tried) <= failures {
 				failure.ID = ev.ID
 				*ev = failure
 			}
 		}
-		return fault.Pass
+		return faulttest.Pass
 	}})
 	ln := bed.Listen(t, plainSide(t).Reactor, echo)
 	stillEchoes(t, dial(t, client, ln.Addr().String(), conn.Config{}))
-	client.do(t, func(*fault.Stack) {
+	client.do(t, func(*faulttest.Stack) {
 		if live := client.faults.Live(); len(tried) != failures+1 || live.IDs != 1 {
 			t.Errorf("%d IDs were tried, and %d are open", len(tried), live.IDs)
 		}
@@ -156,7 +156,7 @@ func retriedWithAFreshID(t *testing.T, failure verbs.Event) {
 }
 
 type footprint struct {
-	objects                          fault.Objects
+	objects                          faulttest.Objects
 	buffers, descriptors, goroutines int
 }
 

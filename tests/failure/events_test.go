@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -29,29 +29,29 @@ type stray struct {
 	struck  map[verbs.ID]bool
 }
 
-func (s *stray) strike(stack *fault.Stack, id verbs.ID) {
+func (s *stray) strike(stack *faulttest.Stack, id verbs.ID) {
 	if !s.struck[id] {
 		s.struck[id] = true
 		stack.Inject(verbs.Event{Kind: verbs.EventKind((s.raised.Add(1) - 1) % eventKinds), ID: id})
 	}
 }
 
-func (s *stray) script() fault.Script {
+func (s *stray) script() faulttest.Script {
 	s.struck = map[verbs.ID]bool{}
-	return fault.Script{
-		Call: func(stack *fault.Stack, name string, id verbs.ID) error {
+	return faulttest.Script{
+		Call: func(stack *faulttest.Stack, name string, id verbs.ID) error {
 			if name == s.stage {
 				s.strike(stack, id)
 			}
 			return nil
 		},
-		Event: func(_ *fault.Stack, ev *verbs.Event) fault.Fate {
+		Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
 			if id := ev.ID; s.stage == "" && ev.Kind == verbs.EventConnectRequest {
-				s.side.faults.Post(func(stack *fault.Stack) { s.strike(stack, id) })
+				s.side.faults.Post(func(stack *faulttest.Stack) { s.strike(stack, id) })
 			} else if s.silence && s.struck[id] {
-				return fault.Drop
+				return faulttest.Drop
 			}
-			return fault.Pass
+			return faulttest.Pass
 		},
 	}
 }
@@ -87,7 +87,7 @@ func TestAnyEventAtAnyStageEndsInTimeAndLeaksNothing(t *testing.T) {
 					serverCfg.OnRequest = func(*conn.Request) {}
 				}
 				cfg.OnOpen = func(c *conn.Conn) { _ = c.Close() }
-				dialled, accepted := keepLedger(t, &cfg), keepLedger(t, &serverCfg)
+				dialled, accepted := countOpens(t, &cfg), countOpens(t, &serverCfg)
 				ln := bed.Listen(t, server.Reactor, serverCfg)
 				s.side.faults.SetScript(s.script())
 
@@ -117,7 +117,7 @@ func TestAnyEventOnAListenerLeavesItListening(t *testing.T) {
 	client, server := plainSide(t), plainSide(t)
 	ln := bed.Listen(t, server.Reactor, echo)
 	for kind := range verbs.EventKind(eventKinds) {
-		server.do(t, func(s *fault.Stack) {
+		server.do(t, func(s *faulttest.Stack) {
 			for _, id := range s.IDs() {
 				s.Inject(verbs.Event{Kind: kind, ID: id})
 			}
@@ -131,13 +131,13 @@ func TestAnyEventOnAListenerLeavesItListening(t *testing.T) {
 }
 
 // withoutLastWQE makes a failed connection wait for an event that never comes.
-func withoutLastWQE(script fault.Script) fault.Script {
+func withoutLastWQE(script faulttest.Script) faulttest.Script {
 	script.Describe = func(info *verbs.DeviceInfo) { info.Capabilities.LastWQE = true }
-	script.DeviceEvent = func(_ *fault.Stack, ev *verbs.DeviceEvent) fault.Fate {
+	script.DeviceEvent = func(_ *faulttest.Stack, ev *verbs.DeviceEvent) faulttest.Action {
 		if ev.Kind == verbs.QPLastWQE {
-			return fault.Drop
+			return faulttest.Drop
 		}
-		return fault.Pass
+		return faulttest.Pass
 	}
 	return script
 }
@@ -145,25 +145,25 @@ func withoutLastWQE(script fault.Script) fault.Script {
 func TestFailuresInAnyOrderCloseOnce(t *testing.T) {
 	spoilt := make(chan struct{}, 1)
 	client := plainSide(t)
-	server := newSide(t, withoutLastWQE(fault.Script{Completion: func(_ *fault.Stack, c *verbs.Completion) fault.Fate {
+	server := newSide(t, withoutLastWQE(faulttest.Script{Completion: func(_ *faulttest.Stack, c *verbs.Completion) faulttest.Action {
 		if !isReceive(c) {
-			return fault.Pass
+			return faulttest.Pass
 		}
 		*c = verbs.Completion{ID: c.ID, QP: c.QP, Status: verbs.StatusRetryExceeded}
 		select {
 		case spoilt <- struct{}{}:
 		default:
 		}
-		return fault.Hold
+		return faulttest.Hold
 	}}))
 	for _, order := range []string{"CDU", "CUD", "DCU", "DUC", "UCD", "UDC"} {
 		p := connect(t, client, server, conn.Config{HeartbeatTimeout: -1}, conn.Config{HeartbeatTimeout: -1})
 		bed.Must(t, p.Client.Send([]byte("doomed")))
 		bed.Receive(t, spoilt)
 		var id verbs.ID
-		server.do(t, func(s *fault.Stack) { id = newest(s) })
+		server.do(t, func(s *faulttest.Stack) { id = newest(s) })
 		for _, step := range order {
-			server.do(t, func(s *fault.Stack) {
+			server.do(t, func(s *faulttest.Stack) {
 				switch step {
 				case 'C':
 					s.ReleaseCompletions()
@@ -194,13 +194,13 @@ func TestMessagesComeBeforeADisconnectThatOvertookThem(t *testing.T) {
 	for name, raw := range map[string]*conn.RawConfig{"managed": nil, "raw": {}} {
 		t.Run(name, func(t *testing.T) {
 			var held atomic.Int32
-			client, server := plainSide(t), newSide(t, fault.Script{
-				Completion: func(*fault.Stack, *verbs.Completion) fault.Fate { held.Add(1); return fault.Hold },
-				Event: func(_ *fault.Stack, ev *verbs.Event) fault.Fate {
+			client, server := plainSide(t), newSide(t, faulttest.Script{
+				Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action { held.Add(1); return faulttest.Hold },
+				Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
 					if ev.Kind == verbs.EventTimewaitExit {
-						return fault.Drop
+						return faulttest.Drop
 					}
-					return fault.Pass
+					return faulttest.Pass
 				},
 			})
 			story := make(chan string, 2*messages)
@@ -233,9 +233,9 @@ func TestMessagesComeBeforeADisconnectThatOvertookThem(t *testing.T) {
 
 func TestCompletionBetweenTheLastPollAndArmingIsDelivered(t *testing.T) {
 	holding, slipped := false, make(chan struct{}, 1)
-	server := newSide(t, fault.Script{
-		Completion: func(*fault.Stack, *verbs.Completion) fault.Fate { holding = true; return fault.Hold },
-		Call: func(s *fault.Stack, name string, _ verbs.ID) error {
+	server := newSide(t, faulttest.Script{
+		Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action { holding = true; return faulttest.Hold },
+		Call: func(s *faulttest.Stack, name string, _ verbs.ID) error {
 			if name == "Arm" && holding {
 				// The CQ is not armed yet, so this notifies nobody.
 				holding = false
@@ -253,5 +253,5 @@ func TestCompletionBetweenTheLastPollAndArmingIsDelivered(t *testing.T) {
 		bed.Receive(t, slipped)
 		p.Server.Expect(t, numbered(n))
 	}
-	server.faults.SetScript(fault.Script{})
+	server.faults.SetScript(faulttest.Script{})
 }

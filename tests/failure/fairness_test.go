@@ -25,7 +25,7 @@ func TestServerThatKeepsItsBacklogFullStillHearsItsPeer(t *testing.T) {
 		},
 	})
 	bed.Must(t, errors.Join(p.Client.Send([]byte("start")), p.Client.Send([]byte("stop"))))
-	bed.Until(t, "the server has heard", stopped.Load)
+	bed.Until(t, "the server has received", stopped.Load)
 	p.Finish(t)
 }
 

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/pool"
@@ -65,8 +65,8 @@ func TestFrozenPeerHoldsOneBacklogUntilTheCloseGivesUp(t *testing.T) {
 func TestTinyPoolIsWholeAfterPeersAreKilledInMidTransfer(t *testing.T) {
 	testenv.CheckLeaks(t)
 	const buffers, conns = 64, 3
-	var script fault.Script
-	receives := watchStock(&script)
+	var script faulttest.Script
+	receives := watchSRQ(&script)
 	client := newSideWith(t, script, reactor.Config{Pool: pool.Config{MaxBytes: buffers * 4096}})
 	anchor := connect(t, client, plainSide(t), conn.Config{MaxWindow: 4}, echo)
 	message := bed.Payload(1, 100_000)

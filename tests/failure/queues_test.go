@@ -13,7 +13,7 @@ import (
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -31,7 +31,7 @@ type sendQueues struct {
 	owner map[uint32]verbs.QP
 }
 
-func watchSendQueues(t *testing.T, script *fault.Script) *sendQueues {
+func watchSendQueues(t *testing.T, script *faulttest.Script) *sendQueues {
 	q := &sendQueues{taken: map[uint32][]uint64{}, owner: map[uint32]verbs.QP{}}
 	script.Posted = func(qp verbs.QP, requests []verbs.SendRequest) {
 		q.mu.Lock()
@@ -67,20 +67,20 @@ func (q *sendQueues) holding(slots int) (queues int) {
 	return queues
 }
 
-func holdCompletions(of verbs.Opcode) fault.Script {
-	return fault.Script{Completion: func(_ *fault.Stack, c *verbs.Completion) fault.Fate {
+func holdCompletions(of verbs.Opcode) faulttest.Script {
+	return faulttest.Script{Completion: func(_ *faulttest.Stack, c *verbs.Completion) faulttest.Action {
 		if c.Status == verbs.StatusOK && c.Op == of {
-			return fault.Hold
+			return faulttest.Hold
 		}
-		return fault.Pass
+		return faulttest.Pass
 	}}
 }
 
 // talker sends numbered messages whenever it can, and checks those that it gets.
 type talker struct {
-	sent    int
-	heard   atomic.Int32
-	stopped atomic.Bool
+	sent     int
+	received atomic.Int32
+	stopped  atomic.Bool
 }
 
 func (k *talker) config(t *testing.T) conn.Config {
@@ -91,7 +91,7 @@ func (k *talker) config(t *testing.T) conn.Config {
 		}
 	}
 	return conn.Config{MaxBacklog: 8 * size, MaxWindow: 8, OnOpen: talk, OnWritable: talk, OnMessage: func(_ *conn.Conn, m conn.Message) {
-		if n := int(k.heard.Add(1)) - 1; !bytes.Equal(m.Bytes(), bed.Payload(n, size)) {
+		if n := int(k.received.Add(1)) - 1; !bytes.Equal(m.Bytes(), bed.Payload(n, size)) {
 			t.Errorf("message %d is not the one that was sent", n)
 		}
 	}}
@@ -107,19 +107,19 @@ func TestWithheldCompletionsNeverOverfillTheSendQueue(t *testing.T) {
 	for range bed.Scale(10, 2) {
 		// Data stops short of the end, and the peer's need of credits takes the rest.
 		bed.Until(t, "control frames have filled the queue", func() bool { return queues.holding(sendDepth) == 1 })
-		client.do(t, (*fault.Stack).ReleaseCompletions)
-		heard := theirs.heard.Load()
-		bed.Until(t, "sending has resumed", func() bool { return theirs.heard.Load() > heard })
+		client.do(t, (*faulttest.Stack).ReleaseCompletions)
+		received := theirs.received.Load()
+		bed.Until(t, "sending has resumed", func() bool { return theirs.received.Load() > received })
 	}
 	ours.stopped.Store(true)
 	theirs.stopped.Store(true)
 	script.Completion = nil
 	client.faults.SetScript(script)
-	client.do(t, (*fault.Stack).ReleaseCompletions)
+	client.do(t, (*faulttest.Stack).ReleaseCompletions)
 	bed.Must(t, end.Close())
 	bed.Must(t, bed.Receive(t, end.Closed))
-	if s := end.Stats(); s.MessagesSent != uint64(theirs.heard.Load()) {
-		t.Errorf("%d of %d messages arrived", theirs.heard.Load(), s.MessagesSent)
+	if s := end.Stats(); s.MessagesSent != uint64(theirs.received.Load()) {
+		t.Errorf("%d of %d messages arrived", theirs.received.Load(), s.MessagesSent)
 	}
 }
 
@@ -197,8 +197,8 @@ func startsLate(t *testing.T, reader, peer side) (started <-chan struct{}, finis
 	}
 	reader.faults.SetScript(script)
 	finish = sync.OnceFunc(func() {
-		reader.faults.SetScript(fault.Script{})
-		reader.faults.Post((*fault.Stack).ReleaseCompletions)
+		reader.faults.SetScript(faulttest.Script{})
+		reader.faults.Post((*faulttest.Stack).ReleaseCompletions)
 		close(gate)
 	})
 	t.Cleanup(finish)

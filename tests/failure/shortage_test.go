@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -27,7 +27,7 @@ func dialOnce(t *testing.T, from side, ln *conn.Listener) error {
 func TestFullCQIsJoinedByAnotherOrNewcomersAreRefused(t *testing.T) {
 	testenv.CheckLeaks(t)
 	const perCQ = 6
-	client, server := plainSide(t), newSide(t, fault.Script{Describe: smallCQs})
+	client, server := plainSide(t), newSide(t, faulttest.Script{Describe: smallCQs})
 	ln := bed.Listen(t, server.Reactor, echo)
 	var ends []bed.End
 	for range 2 * perCQ {
@@ -37,7 +37,7 @@ func TestFullCQIsJoinedByAnotherOrNewcomersAreRefused(t *testing.T) {
 		t.Fatalf("%d connections have %d CQs", len(ends), live.CQs)
 	}
 	for _, lacking := range []string{"CreateCQ", "CreateSRQ", "CreateQP"} {
-		server.faults.SetScript(fault.Script{Call: func(_ *fault.Stack, name string, _ verbs.ID) error {
+		server.faults.SetScript(faulttest.Script{Call: func(_ *faulttest.Stack, name string, _ verbs.ID) error {
 			if name == lacking {
 				return syscall.ENOMEM
 			}
@@ -49,7 +49,7 @@ func TestFullCQIsJoinedByAnotherOrNewcomersAreRefused(t *testing.T) {
 		}
 		stillEchoes(t, ends[0], ends[perCQ])
 	}
-	server.faults.SetScript(fault.Script{})
+	server.faults.SetScript(faulttest.Script{})
 	ends = append(ends, dial(t, client, ln.Addr().String(), conn.Config{NoRetry: true}))
 	stillEchoes(t, ends...)
 	bed.Must(t, ln.Shutdown(bed.Context(t)))

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -23,17 +23,19 @@ var echo = conn.Config{OnMessage: bed.Echo}
 // the reactor leaves anything open when it ends.
 type side struct {
 	*reactor.Reactor
-	faults *fault.Provider
+	faults *faulttest.Provider
 }
 
-func newSide(t *testing.T, script fault.Script) side { return newSideWith(t, script, reactor.Config{}) }
+func newSide(t *testing.T, script faulttest.Script) side {
+	return newSideWith(t, script, reactor.Config{})
+}
 
-func newSideWith(t *testing.T, script fault.Script, cfg reactor.Config) side {
+func newSideWith(t *testing.T, script faulttest.Script, cfg reactor.Config) side {
 	t.Helper()
-	faults := fault.Wrap(testenv.Provider(), 1)
+	faults := faulttest.Wrap(testenv.Provider(), 1)
 	faults.SetScript(script)
 	t.Cleanup(func() {
-		if live := faults.Live(); live != (fault.Objects{}) {
+		if live := faults.Live(); live != (faulttest.Objects{}) {
 			t.Errorf("the reactor ended with %+v open", live)
 		}
 	})
@@ -41,13 +43,13 @@ func newSideWith(t *testing.T, script fault.Script, cfg reactor.Config) side {
 	return side{bed.Reactor(t, cfg), faults}
 }
 
-func plainSide(t *testing.T) side { return newSide(t, fault.Script{}) }
+func plainSide(t *testing.T) side { return newSide(t, faulttest.Script{}) }
 
 // do runs act on the loop, and waits for it.
-func (s side) do(t *testing.T, act func(*fault.Stack)) {
+func (s side) do(t *testing.T, act func(*faulttest.Stack)) {
 	t.Helper()
 	done := make(chan struct{})
-	s.faults.Post(func(stack *fault.Stack) {
+	s.faults.Post(func(stack *faulttest.Stack) {
 		act(stack)
 		close(done)
 	})
@@ -73,7 +75,7 @@ func (s side) idle(t *testing.T, listeners int) {
 }
 
 // newest returns the latest ID that has a QP.
-func newest(s *fault.Stack) (found verbs.ID) {
+func newest(s *faulttest.Stack) (found verbs.ID) {
 	for _, id := range s.IDs() {
 		if s.QP(id) != nil {
 			found = id
@@ -107,11 +109,11 @@ func stillEchoes(t *testing.T, ends ...bed.End) {
 	}
 }
 
-// ledger checks that a connection's opens and closes take turns.
-type ledger struct{ opens, closes atomic.Int32 }
+// openCount checks that a connection's opens and closes take turns.
+type openCount struct{ opens, closes atomic.Int32 }
 
-func keepLedger(t *testing.T, cfg *conn.Config) *ledger {
-	l, onOpen, onClose := new(ledger), cfg.OnOpen, cfg.OnClose
+func countOpens(t *testing.T, cfg *conn.Config) *openCount {
+	l, onOpen, onClose := new(openCount), cfg.OnOpen, cfg.OnClose
 	cfg.OnOpen = func(c *conn.Conn) {
 		if c.Value() == true {
 			t.Error("a connection opened twice")
@@ -133,7 +135,7 @@ func keepLedger(t *testing.T, cfg *conn.Config) *ledger {
 	return l
 }
 
-func (l *ledger) balances(t *testing.T) {
+func (l *openCount) balances(t *testing.T) {
 	t.Helper()
 	bed.Until(t, "every open has had its close", func() bool { return l.opens.Load() == l.closes.Load() })
 }

@@ -5,14 +5,14 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // ErrInjected is wrapped by the errors of the calls and events that a [Faulty]
 // made fail.
-var ErrInjected = fault.ErrInjected
+var ErrInjected = faulttest.ErrInjected
 
 // Faults says how often a [Faulty] misbehaves, in probabilities from 0 to 1. The
 // zero value is no faults.
@@ -54,7 +54,7 @@ type Chances struct {
 // simulated fabric a run repeats exactly. Its methods may be called anywhere.
 type Faulty struct {
 	wrapped
-	faults *fault.Provider
+	faults *faulttest.Provider
 }
 
 // wrapped passes on a provider's simulator without showing it.
@@ -62,7 +62,7 @@ type wrapped = loop.Simulated
 
 // NewFaulty wraps a provider. It has no faults until Set is called.
 func NewFaulty(provider verbs.Provider, seed uint64) *Faulty {
-	faults := fault.Wrap(provider, seed)
+	faults := faulttest.Wrap(provider, seed)
 	return &Faulty{faults, faults}
 }
 
@@ -77,9 +77,9 @@ func (f *Faulty) Set(faults Faults) error {
 	if faults.MaxDelay < 0 {
 		return fmt.Errorf("verbstest: Faults.MaxDelay is %v; it cannot be negative", faults.MaxDelay)
 	}
-	f.faults.SetOdds(fault.Odds{
+	f.faults.SetOdds(faulttest.Odds{
 		Calls: faults.Calls, Posts: faults.Posts, MaxDelay: faults.MaxDelay,
-		Events: fault.Chances(faults.Events), Completions: fault.Chances(faults.Completions),
+		Events: faulttest.Chances(faults.Events), Completions: faulttest.Chances(faults.Completions),
 	})
 	return nil
 }

@@ -7,18 +7,18 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
 func TestFaultyWithoutFaultsConforms(t *testing.T) {
-	wrapped := fault.Wrap(testenv.Provider(), 1)
+	wrapped := faulttest.Wrap(testenv.Provider(), 1)
 	verbstest.Run(t, verbstest.Target{
 		Provider: verbstest.NewFaulty(wrapped, 1), Addr: testenv.Addr(),
 		UncheckedReads: testenv.OnSIW(), UncheckedWindowBounds: testenv.Device() == "rxe0",
 	})
-	if live := wrapped.Live(); live != (fault.Objects{}) || wrapped.Injected() != 0 {
+	if live := wrapped.Live(); live != (faulttest.Objects{}) || wrapped.Injected() != 0 {
 		t.Errorf("%d faults were injected, and still open are %+v", wrapped.Injected(), live)
 	}
 }

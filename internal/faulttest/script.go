@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"cmp"
@@ -12,14 +12,14 @@ import (
 // ErrInjected is the cause of the calls and events that fail by chance.
 var ErrInjected = errors.New("injected fault")
 
-// Fate is what becomes of one event or completion.
-type Fate uint8
+// Action is what becomes of one event or completion.
+type Action uint8
 
-// The fates. Whatever waits keeps back what follows it on the same ID or work
+// The actions. Whatever waits keeps back what follows it on the same ID or work
 // queue, except a reordered event.
 const (
 	// Pass leaves it to the odds.
-	Pass Fate = iota
+	Pass Action = iota
 	// Fail turns a success into its failure. A failed completion fails its QP.
 	Fail
 	Drop
@@ -32,7 +32,7 @@ const (
 	Hold
 )
 
-// Chances are the probabilities of each fate. Their sum is at most 1.
+// Chances are the probabilities of each action. Their sum is at most 1.
 type Chances struct {
 	Fail, Drop, Delay, Duplicate, Reorder float64
 }
@@ -51,19 +51,19 @@ type Odds struct {
 type Script struct {
 	// Call runs before a method that can fail, which then fails with its error.
 	// The name is the method's, such as "Connect", and id is nil unless the
-	// method belongs to an ID or its QP. It also hears of an ID's "Close" and a
+	// method belongs to an ID or its QP. It also sees an ID's "Close" and a
 	// QP's "Fail", which it cannot stop.
 	Call func(s *Stack, name string, id verbs.ID) error
-	// These pick the fate of what the wrapped provider reports, and may change it.
-	Event       func(*Stack, *verbs.Event) Fate
-	DeviceEvent func(*Stack, *verbs.DeviceEvent) Fate
-	Completion  func(*Stack, *verbs.Completion) Fate
+	// These pick the action of what the wrapped provider reports, and may change it.
+	Event       func(*Stack, *verbs.Event) Action
+	DeviceEvent func(*Stack, *verbs.DeviceEvent) Action
+	Completion  func(*Stack, *verbs.Completion) Action
 	// Posted sees the requests that a send queue is offered, and Polled each
 	// completion as it is handed out.
 	Posted func(verbs.QP, []verbs.SendRequest)
 	Polled func(verbs.Completion)
-	// Stocked sees the requests that an SRQ is offered, and says whether it gets them.
-	Stocked func([]verbs.ReceiveRequest) bool
+	// PostedShared sees the requests that an SRQ is offered, and says whether it gets them.
+	PostedShared func([]verbs.ReceiveRequest) bool
 	// Describe changes what a device claims. Queues are then clamped to its
 	// limits, and SRQs, windows and resizing are refused if it lacks them.
 	Describe func(*verbs.DeviceInfo)
@@ -92,38 +92,38 @@ func (s *Stack) ask(name string, id verbs.ID, chance float64) (err error) {
 }
 
 // decide asks the script, and then the odds.
-func decide[T any](s *Stack, scripted func(*Stack, *T) Fate, subject *T, chances Chances) Fate {
-	fate := Pass
+func decide[T any](s *Stack, scripted func(*Stack, *T) Action, subject *T, chances Chances) Action {
+	action := Pass
 	if scripted != nil {
-		fate = scripted(s, subject)
+		action = scripted(s, subject)
 	}
-	if fate == Pass && chances != (Chances{}) {
-		fate = chances.pick(s.random.Float64())
+	if action == Pass && chances != (Chances{}) {
+		action = chances.pick(s.random.Float64())
 	}
-	if fate != Pass {
+	if action != Pass {
 		s.provider.injected.Add(1)
 	}
-	return fate
+	return action
 }
 
-func (c Chances) pick(roll float64) Fate {
-	for fate, chance := range [...]float64{Fail: c.Fail, Drop: c.Drop, Delay: c.Delay, Duplicate: c.Duplicate, Reorder: c.Reorder} {
+func (c Chances) pick(roll float64) Action {
+	for action, chance := range [...]float64{Fail: c.Fail, Drop: c.Drop, Delay: c.Delay, Duplicate: c.Duplicate, Reorder: c.Reorder} {
 		if roll -= chance; roll < 0 {
-			return Fate(fate)
+			return Action(action)
 		}
 	}
 	return Pass
 }
 
-// gateFor says how long a fate keeps something waiting.
-func (s *Stack) gateFor(fate Fate) gate {
+// gateFor says how long an action keeps something waiting.
+func (s *Stack) gateFor(action Action) gate {
 	longest := cmp.Or(s.odds().MaxDelay, 10*time.Millisecond)
-	switch fate {
+	switch action {
 	case Delay:
 		return gate{due: s.host.Now().Add(1 + time.Duration(s.random.Int64N(int64(longest))))}
 	case Reorder:
 		return gate{due: s.host.Now().Add(longest), yields: true}
 	default:
-		return gate{held: fate == Hold}
+		return gate{held: action == Hold}
 	}
 }

@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"fmt"
@@ -15,8 +15,8 @@ type qp struct {
 	cqs                 []*cq
 	number, innerNumber uint32
 	renumbered          bool
-	// spoilt means that a completion was made to fail, so all later ones must.
-	spoilt bool
+	// failed means that a completion was made to fail, so all later ones must.
+	failed bool
 }
 
 type wrappedQP interface{ wrapper() *qp }
@@ -104,7 +104,7 @@ func (q *qp) takeNumber() {
 func (q *qp) retire() {
 	delete(q.id.stack.qps, q.QP)
 	for _, c := range q.cqs {
-		c.line.open(func(it *item[*qp, verbs.Completion]) bool { return it.owner == q })
+		c.queue.open(func(it *item[*qp, verbs.Completion]) bool { return it.owner == q })
 	}
 }
 

@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"errors"
@@ -159,7 +159,7 @@ func (q *srq) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 	if err := q.stack.post("PostReceive", nil); err != nil {
 		return 0, err
 	}
-	if stocked := q.stack.script().Stocked; stocked != nil && !stocked(requests) {
+	if posted := q.stack.script().PostedShared; posted != nil && !posted(requests) {
 		return len(requests), nil
 	}
 	return q.SRQ.PostReceive(requests)

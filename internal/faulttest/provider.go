@@ -1,7 +1,7 @@
-// Package fault wraps a provider and makes it misbehave, by chance or by script.
+// Package faulttest wraps a provider and makes it misbehave, by chance or by script.
 // It uses only its host's clock and timers, so on a simulated provider a run
 // follows from its seeds. Package verbstest exports the part that goes by chance.
-package fault
+package faulttest
 
 import (
 	"math/rand/v2"

@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"cmp"
@@ -16,7 +16,7 @@ type Stack struct {
 	host     verbs.Host
 	sink     verbs.Sink
 	random   *rand.Rand
-	events   *line[*id, event]
+	events   *delayQueue[*id, event]
 
 	// The wrappers, by what they wrap.
 	devices []*device
@@ -40,7 +40,7 @@ func newStack(p *Provider, host verbs.Host, sink verbs.Sink, random *rand.Rand) 
 		provider: p, host: host, sink: sink, random: random,
 		ids: map[verbs.ID]*id{}, qps: map[verbs.QP]*qp{}, srqs: map[verbs.SRQ]*srq{}, numbers: map[uint32]bool{},
 	}
-	s.events = newLine[*id, event](host, s.deliverSoon)
+	s.events = newDelayQueue[*id, event](host, s.deliverSoon)
 	return s
 }
 
@@ -77,7 +77,7 @@ func (s *Stack) ReleaseEvents() { s.events.openAll() }
 // ReleaseCompletions lets go of every completion that is waiting.
 func (s *Stack) ReleaseCompletions() {
 	for _, c := range s.cqs {
-		c.line.openAll()
+		c.queue.openAll()
 	}
 }
 
@@ -144,7 +144,7 @@ func (s *Stack) closeIfDiscarded() {
 	}
 }
 
-// discard closes a request that the stack's user has not heard of.
+// discard closes a request that the stack's user has not been told of.
 func (s *Stack) discard(request *id) {
 	if request.closed || request.listener == nil {
 		return

@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"time"
@@ -32,8 +32,8 @@ type item[K comparable, T any] struct {
 	gate
 }
 
-// line keeps items back until their gates open.
-type line[K comparable, T any] struct {
+// delayQueue keeps items back until their gates open.
+type delayQueue[K comparable, T any] struct {
 	host    verbs.Host
 	timer   verbs.Timer
 	waiting []item[K, T]
@@ -45,15 +45,15 @@ type line[K comparable, T any] struct {
 	wake func()
 }
 
-func newLine[K comparable, T any](host verbs.Host, wake func()) *line[K, T] {
-	l := &line[K, T]{host: host, blocked: map[K]lanes{}, wake: wake}
+func newDelayQueue[K comparable, T any](host verbs.Host, wake func()) *delayQueue[K, T] {
+	l := &delayQueue[K, T]{host: host, blocked: map[K]lanes{}, wake: wake}
 	l.timer = host.NewTimer(l.advance)
 	return l
 }
 
-func (l *line[K, T]) len() int { return len(l.waiting) + l.ready.Len() }
+func (l *delayQueue[K, T]) len() int { return len(l.waiting) + l.ready.Len() }
 
-func (l *line[K, T]) push(it item[K, T]) {
+func (l *delayQueue[K, T]) push(it item[K, T]) {
 	if it.gate == (gate{}) && l.blocked[it.owner]&it.lanes == 0 {
 		if l.ready.Push(it.value); l.yielding {
 			l.yielding = false
@@ -70,7 +70,7 @@ func (l *line[K, T]) push(it item[K, T]) {
 }
 
 // open opens the gates of the chosen items.
-func (l *line[K, T]) open(chosen func(*item[K, T]) bool) {
+func (l *delayQueue[K, T]) open(chosen func(*item[K, T]) bool) {
 	for i := range l.waiting {
 		if chosen(&l.waiting[i]) {
 			l.waiting[i].gate = gate{}
@@ -79,9 +79,9 @@ func (l *line[K, T]) open(chosen func(*item[K, T]) bool) {
 	l.advance()
 }
 
-func (l *line[K, T]) openAll() { l.open(func(*item[K, T]) bool { return true }) }
+func (l *delayQueue[K, T]) openAll() { l.open(func(*item[K, T]) bool { return true }) }
 
-func (l *line[K, T]) advance() {
+func (l *delayQueue[K, T]) advance() {
 	now, before := l.host.Now(), l.ready.Len()
 	var next time.Time
 	clear(l.blocked)

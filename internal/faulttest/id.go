@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"net/netip"
@@ -16,10 +16,10 @@ type id struct {
 	qp      *qp
 	// listener is set on a request until it has been reported.
 	listener *id
-	// owed is a success that was reported as a failure. The wrapped ID has moved
+	// withheld is a success that was reported as a failure. The wrapped ID has moved
 	// on, so it answers the repeated call.
-	owed   *verbs.Event
-	closed bool
+	withheld *verbs.Event
+	closed   bool
 }
 
 type wrappedID interface{ wrapper() *id }
@@ -68,11 +68,11 @@ func (i *id) ResolveRoute() error {
 
 func (i *id) resolve(name string, success verbs.EventKind, call func() error) error {
 	return i.try(name, func() error {
-		if i.owed == nil || i.owed.Kind != success {
+		if i.withheld == nil || i.withheld.Kind != success {
 			return call()
 		}
-		ev := *i.owed
-		ev.ID, i.owed = i.ID, nil
+		ev := *i.withheld
+		ev.ID, i.withheld = i.ID, nil
 		i.stack.host.Defer(func() { interceptor{i.stack}.CMEvent(ev) })
 		return nil
 	})

@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"slices"
@@ -11,7 +11,7 @@ const pullBatch = 64
 type cq struct {
 	verbs.CQ
 	device *device
-	line   *line[*qp, verbs.Completion]
+	queue  *delayQueue[*qp, verbs.Completion]
 	// qps goes by the wrapped provider's numbers.
 	qps    map[uint32]*qp
 	batch  [pullBatch]verbs.Completion
@@ -27,7 +27,7 @@ func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
 		return nil, err
 	}
 	c := &cq{device: d, qps: map[uint32]*qp{}, notify: cfg.Notify}
-	c.line = newLine[*qp, verbs.Completion](s.host, c.wake)
+	c.queue = newDelayQueue[*qp, verbs.Completion](s.host, c.wake)
 	cfg.Depth, cfg.Notify = min(cfg.Depth, d.claims.Limits.CQDepth), c.wake
 	var err error
 	if c.CQ, err = d.inner.CreateCQ(cfg); err != nil {
@@ -59,7 +59,7 @@ func (c *cq) Arm(mode verbs.ArmMode) error {
 }
 
 func (c *cq) Poll(batch []verbs.Completion) (int, error) {
-	s, ready := c.device.stack, &c.line.ready
+	s, ready := c.device.stack, &c.queue.ready
 	if err := s.ask("Poll", nil, 0); err != nil {
 		return 0, err
 	}
@@ -88,7 +88,7 @@ func (c *cq) pull(limit int) bool {
 		c.admit(completion)
 	}
 	// What waits here would have taken up room in the device's queue.
-	if c.line.len() > c.Depth() && len(c.line.waiting) > 0 && !c.overrun {
+	if c.queue.len() > c.Depth() && len(c.queue.waiting) > 0 && !c.overrun {
 		c.overrun = true
 		c.device.stack.InjectDevice(verbs.DeviceEvent{Kind: verbs.CQError, Device: c.device, CQ: c})
 	}
@@ -104,32 +104,32 @@ func (c *cq) pullAll() {
 func (c *cq) admit(completion verbs.Completion) {
 	s, q := c.device.stack, c.qps[completion.QP]
 	if q == nil {
-		c.line.ready.Push(completion)
+		c.queue.ready.Push(completion)
 		return
 	}
-	if completion.QP = q.number; q.spoilt {
-		completion = failed(completion, verbs.StatusFlushed)
+	if completion.QP = q.number; q.failed {
+		completion = withStatus(completion, verbs.StatusFlushed)
 	}
-	fate := Pass
+	action := Pass
 	if !q.id.closed {
-		fate = decide(s, s.script().Completion, &completion, s.odds().Completions)
+		action = decide(s, s.script().Completion, &completion, s.odds().Completions)
 	}
-	if fate == Fail && completion.Status == verbs.StatusOK {
-		completion, q.spoilt = failed(completion, verbs.StatusGeneral), true
+	if action == Fail && completion.Status == verbs.StatusOK {
+		completion, q.failed = withStatus(completion, verbs.StatusGeneral), true
 		// If this fails, the QP has failed already.
 		_ = q.QP.Fail()
 	}
 	in := lanesOf(completion)
-	it := item[*qp, verbs.Completion]{completion, q, in, in, s.gateFor(fate)}
-	if fate != Drop {
-		c.line.push(it)
+	it := item[*qp, verbs.Completion]{completion, q, in, in, s.gateFor(action)}
+	if action != Drop {
+		c.queue.push(it)
 	}
-	if fate == Duplicate {
-		c.line.push(it)
+	if action == Duplicate {
+		c.queue.push(it)
 	}
 }
 
-func failed(c verbs.Completion, status verbs.Status) verbs.Completion {
+func withStatus(c verbs.Completion, status verbs.Status) verbs.Completion {
 	return verbs.Completion{ID: c.ID, QP: c.QP, Status: status}
 }
 
@@ -156,7 +156,7 @@ func (c *cq) Close() error {
 	err := c.CQ.Close()
 	if err == nil {
 		c.closed, c.armed = true, false
-		c.line.timer.Stop()
+		c.queue.timer.Stop()
 		s.cqs = slices.DeleteFunc(s.cqs, func(other *cq) bool { return other == c })
 	}
 	return s.provider.countClose(&s.provider.live.CQs, err)

@@ -1,4 +1,4 @@
-package fault
+package faulttest
 
 import (
 	"syscall"
@@ -29,39 +29,39 @@ func (s interceptor) CMEvent(ev verbs.Event) {
 		return
 	}
 	ev.ID = subject.self
-	fate := decide(s.Stack, s.script().Event, &ev, s.eventChances(ev.Kind == verbs.EventDeviceRemoval))
+	action := decide(s.Stack, s.script().Event, &ev, s.eventChances(ev.Kind == verbs.EventDeviceRemoval))
 	request := ev.Kind == verbs.EventConnectRequest
-	if request && (fate == Fail || fate == Drop) {
+	if request && (action == Fail || action == Drop) {
 		s.discard(subject)
 		return
 	}
-	if fate == Fail {
-		ev = subject.spoil(ev)
+	if action == Fail {
+		ev = subject.toFailure(ev)
 	}
-	it := item[*id, event]{event{subject: subject, cm: ev}, subject, allLanes, allLanes, s.gateFor(fate)}
-	if fate == Reorder && !request {
+	it := item[*id, event]{event{subject: subject, cm: ev}, subject, allLanes, allLanes, s.gateFor(action)}
+	if action == Reorder && !request {
 		it.blocks = 0
 	}
-	s.enqueue(it, fate)
+	s.enqueue(it, action)
 }
 
 func (s *Stack) eventChances(removal bool) Chances {
 	chances := s.odds().Events
 	if removal {
-		// The kernel waits for ever for a process that has not heard of a removal.
+		// The kernel waits for ever for a process that has not been told of a removal.
 		chances.Drop = 0
 	}
 	return chances
 }
 
-// spoil turns an event that reports success into the one for failure.
-func (i *id) spoil(ev verbs.Event) verbs.Event {
+// toFailure turns an event that reports success into the one for failure.
+func (i *id) toFailure(ev verbs.Event) verbs.Event {
 	failure := verbs.Event{ID: ev.ID, Group: ev.Group, Status: -int(syscall.EIO), Cause: ErrInjected}
 	switch ev.Kind {
 	case verbs.EventAddrResolved:
-		failure.Kind, i.owed = verbs.EventAddrError, &ev
+		failure.Kind, i.withheld = verbs.EventAddrError, &ev
 	case verbs.EventRouteResolved:
-		failure.Kind, i.owed = verbs.EventRouteError, &ev
+		failure.Kind, i.withheld = verbs.EventRouteError, &ev
 	case verbs.EventEstablished:
 		failure.Kind = verbs.EventConnectError
 	case verbs.EventMulticastJoin:
@@ -89,15 +89,15 @@ func (s interceptor) DeviceEvent(ev verbs.DeviceEvent) {
 	}
 	chances := s.eventChances(ev.Kind == verbs.DeviceRemoved)
 	chances.Fail = 0
-	fate := decide(s.Stack, s.script().DeviceEvent, &outer, chances)
-	s.enqueue(item[*id, event]{value: event{device: outer}, gate: s.gateFor(fate)}, fate)
+	action := decide(s.Stack, s.script().DeviceEvent, &outer, chances)
+	s.enqueue(item[*id, event]{value: event{device: outer}, gate: s.gateFor(action)}, action)
 }
 
-func (s *Stack) enqueue(it item[*id, event], fate Fate) {
-	if fate != Drop {
+func (s *Stack) enqueue(it item[*id, event], action Action) {
+	if action != Drop {
 		s.events.push(it)
 	}
-	if fate == Duplicate {
+	if action == Duplicate {
 		s.events.push(it)
 	}
 	s.deliver()

@@ -6,22 +6,22 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/rdmareactor/rdmareactor/internal/fault"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// stock follows the receives on a side's one SRQ. Closing the SRQ returns them
+// srqWatch follows the receives on a side's one SRQ. Closing the SRQ returns them
 // all, and so would hide one that a dead QP took and never completed.
-type stock struct {
+type srqWatch struct {
 	mu      sync.Mutex
 	posted  map[uint64]bool
 	starved bool
 }
 
-func watchStock(script *fault.Script) *stock {
-	s := &stock{posted: map[uint64]bool{}}
-	script.Stocked = func(requests []verbs.ReceiveRequest) bool {
+func watchSRQ(script *faulttest.Script) *srqWatch {
+	s := &srqWatch{posted: map[uint64]bool{}}
+	script.PostedShared = func(requests []verbs.ReceiveRequest) bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.starved {
@@ -41,7 +41,7 @@ func watchStock(script *fault.Script) *stock {
 }
 
 // starve keeps further receives from the device, and counts those that it has.
-func (s *stock) starve() int {
+func (s *srqWatch) starve() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.starved = true
@@ -50,7 +50,7 @@ func (s *stock) starve() int {
 
 // whole has the SRQ's last user echo until the queue is empty, and aborts it. A
 // receive that is lost makes the queue run out too soon.
-func (s *stock) whole(t *testing.T, last bed.End) {
+func (s *srqWatch) whole(t *testing.T, last bed.End) {
 	t.Helper()
 	defer last.Abort()
 	for left := s.starve(); left > 0; left = s.starve() {
