@@ -134,12 +134,15 @@ type ReceiveLimiter interface {
 }
 
 // ProgressReporter is implemented by QPs that see bytes move inside a request.
-// It tells a slow link from a dead peer, and may cost a system call.
+// It tells a slow link from a dead peer. Its counts never fall.
 type ProgressReporter interface {
-	// Progress returns two counts that never fall: one grows when bytes arrive
-	// from the peer, and the other when the peer's transport acknowledges ours,
-	// which it may do while the peer's process is stopped. The handshake counts.
-	Progress() (received, acknowledged uint64)
+	// BytesReceived counts what has been read from the peer since the handshake.
+	// It costs no system call.
+	BytesReceived() uint64
+	// BytesAcknowledged counts what the peer's transport has acknowledged, with
+	// the handshake. That goes on for a while after the peer's process has
+	// stopped. It may cost a system call.
+	BytesAcknowledged() uint64
 }
 
 // EarlyReceiver is implemented by IDs whose EventEstablished can be lost when

@@ -19,7 +19,8 @@ type progress struct{ received, acknowledged uint64 }
 func (e *end) progressReaches(want progress) (p progress) {
 	e.t.Helper()
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		e.do(func() error { p.received, p.acknowledged = e.qp.(verbs.ProgressReporter).Progress(); return nil })
+		r := e.qp.(verbs.ProgressReporter)
+		p = get(e.node, func() (progress, error) { return progress{r.BytesReceived(), r.BytesAcknowledged()}, nil })
 		if p.received >= want.received && p.acknowledged >= want.acknowledged {
 			return p
 		}

@@ -19,7 +19,7 @@ type streamQP struct {
 	// ird bounds the peer's Reads, and ord our own.
 	ird, ord uint16
 	crc      bool
-	// What Progress last returned.
+	// These count bytes, and outlive the socket.
 	received, acknowledged uint64
 }
 
@@ -67,13 +67,16 @@ func (q *streamQP) AllowReceives(n int) {
 	q.in.allowance += n
 }
 
-// Progress implements [verbs.ProgressReporter].
-func (q *streamQP) Progress() (received, acknowledged uint64) {
-	// Without a socket the counts stay as they were.
+// BytesReceived implements [verbs.ProgressReporter].
+func (q *streamQP) BytesReceived() uint64 { return q.received }
+
+// BytesAcknowledged implements [verbs.ProgressReporter].
+func (q *streamQP) BytesAcknowledged() uint64 {
+	// Without a socket the count stays as it was.
 	if info, err := unix.GetsockoptTCPInfo(int(q.id.fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-		q.received, q.acknowledged = max(q.received, info.Bytes_received), max(q.acknowledged, info.Bytes_acked)
+		q.acknowledged = max(q.acknowledged, info.Bytes_acked)
 	}
-	return q.received, q.acknowledged
+	return q.acknowledged
 }
 
 func (q *streamQP) PostSend(requests []verbs.SendRequest) (int, error) {

@@ -71,6 +71,7 @@ func (q *streamQP) receive() {
 			return
 		}
 		q.id.watch.Favour()
+		q.received += uint64(n)
 		in.placed += min(n, direct)
 		q.feed(inbox[:max(0, n-direct)])
 		if n < direct+len(inbox) || len(inbox) > peekSize && !in.bulky || q.state != verbs.QPReady {
