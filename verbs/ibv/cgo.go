@@ -2,14 +2,16 @@
 
 package ibv
 
-// #cgo LDFLAGS: -lrdmacm -libverbs
+// #cgo LDFLAGS: -ldl
 // #include <stdlib.h>
+// #include "library.h"
 import "C"
 
 import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -19,6 +21,16 @@ import (
 )
 
 var errClosed = fmt.Errorf("the RDMA object is closed: %w", net.ErrClosed)
+
+// load binds rdma-core's functions, once for the process.
+var load = sync.OnceValue(func() error {
+	text := C.rr_load()
+	if text == nil {
+		return nil
+	}
+	defer C.free(unsafe.Pointer(text))
+	return fmt.Errorf("%w: %s", errNoLibraries, C.GoString(text))
+})
 
 // check takes the two results of a C call that returns zero on success. The
 // libraries report failure as errno, as -errno, or as -1 with errno set.

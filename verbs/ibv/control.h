@@ -2,7 +2,6 @@
 #pragma once
 
 #include <errno.h>
-#include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,5 +91,5 @@ static inline int rr_query_port(struct ibv_context *context, uint8_t port, struc
 }
 
 static inline struct ibv_mr *rr_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access) {
-	return ibv_reg_mr(pd, (void *)addr, length, access);
+	return ibv_reg_mr_iova2(pd, (void *)addr, length, addr, access);
 }

@@ -43,6 +43,9 @@ func deviceList() (devices []*C.struct_ibv_device, free func()) {
 }
 
 func listDevices() ([]verbs.DeviceInfo, error) {
+	if err := load(); err != nil {
+		return nil, noneUsable(err)
+	}
 	devices, free := deviceList()
 	defer free()
 	if len(devices) == 0 {

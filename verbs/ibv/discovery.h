@@ -7,7 +7,7 @@
 // devices when one comes or goes, and then deadlocks on its own mutex.
 #pragma once
 
-#include <rdma/rdma_cma.h>
+#include "library.h"
 
 struct ibv_device **rr_get_device_list(int *count);
 struct ibv_context **rr_get_devices(void);

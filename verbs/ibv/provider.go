@@ -1,7 +1,8 @@
 // Package ibv is the provider for the kernel's RDMA devices: InfiniBand, RoCE
 // and iWARP adapters, Soft-RoCE and siw. It calls rdma-core's libibverbs and
 // librdmacm through cgo, so it is built only with -tags ibverbs; without the
-// tag the package compiles and Open says what is missing.
+// tag the package compiles and Open says what is missing. The libraries are
+// loaded at the first use, so a program built with the tag starts without them.
 //
 // Each loop opens its own context on a device. So it has its own doorbells and
 // hears its own asynchronous events, whatever other loops and libraries in the
@@ -34,6 +35,9 @@ import (
 var ErrNotBuilt = errors.New("the ibv provider is not built in " +
 	"(on Linux, install libibverbs-dev and librdmacm-dev, and build with cgo and -tags ibverbs)")
 
+var errNoLibraries = errors.New("cannot load rdma-core 32 or later (install libibverbs1, librdmacm1 and " +
+	"ibverbs-providers on Debian and Ubuntu, or libibverbs and librdmacm on Red Hat)")
+
 // Provider is the rdma-core provider.
 type Provider struct{}
 
@@ -63,7 +67,7 @@ func noneUsable(cause error) error {
 	if len(entries) == 0 {
 		absent := fmt.Errorf("%w in %s (load the adapter's driver, or make one with `rdma link add`)",
 			verbs.ErrNoDevice, deviceClass)
-		if errors.Is(cause, ErrNotBuilt) {
+		if errors.Is(cause, ErrNotBuilt) || errors.Is(cause, errNoLibraries) {
 			return fmt.Errorf("%w, and there is %w", cause, absent)
 		}
 		return absent

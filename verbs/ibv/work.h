@@ -5,8 +5,9 @@
 
 #include <endian.h>
 #include <errno.h>
-#include <infiniband/verbs.h>
 #include <stdlib.h>
+
+#include "library.h"
 
 // A rr_send holds C pointers as integers, which spares Go its write barriers.
 struct rr_send {

@@ -1,0 +1,60 @@
+//go:build rdmavm && ibverbs
+
+package ibv_test
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/ibv"
+)
+
+const childVariable = "RDMAREACTOR_TEST_CHILD"
+
+func inChild() bool { return os.Getenv(childVariable) != "" }
+
+// runChild runs the test again in a new process, behind the given command.
+func runChild(t *testing.T, command ...string) {
+	t.Helper()
+	only := "-test.run=^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
+	child := exec.CommandContext(t.Context(), command[0], append(command[1:], os.Args[0], "-test.v", only)...)
+	child.Env = append(os.Environ(), childVariable+"=1")
+	output, err := child.CombinedOutput()
+	if t.Logf("%s", output); err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
+		t.Fatalf("the child process failed: %v", err)
+	}
+}
+
+func TestAProgramStartsWithoutRDMACore(t *testing.T) {
+	described := func() error { _, err := ibv.Devices(); return err }
+	if !inChild() {
+		// Both the system's libraries and those in use must go.
+		err := described()
+		maps, readErr := os.ReadFile("/proc/self/maps")
+		if err := errors.Join(err, readErr); err != nil {
+			t.Fatal(err)
+		}
+		inUse := regexp.MustCompile(`/\S*/lib(ibverbs|rdmacm)\.so\S*`).FindAllString(string(maps), -1)
+		hide := "for f in " + strings.Join(inUse, " ") + " /usr/lib/*/lib{ibverbs,rdmacm}.so.1; do mount --bind /dev/null $f || exit; done"
+		runChild(t, "unshare", "--mount", "bash", "-c", hide+`; exec "$@"`, "-")
+		return
+	}
+	if err := described(); err == nil || errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "libibverbs1") {
+		t.Errorf("beside devices: %v", err)
+	}
+	run(t, "mount -t tmpfs tmpfs /sys/class/infiniband")
+	if err := described(); !errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "libibverbs1") {
+		t.Errorf("without devices: %v", err)
+	}
+	r, err := reactor.New(reactor.Config{})
+	if err != nil {
+		t.Fatalf("a reactor does not fall back to the embedded provider: %v", err)
+	}
+	_ = r.Close()
+}
