@@ -2,13 +2,16 @@ package reactor
 
 import (
 	"context"
+	"errors"
+	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/pool"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// Devices describes the provider's devices as they are now.
+// Devices describes the provider's devices as they are now, those that are
+// unusable included.
 func (r *Reactor) Devices(ctx context.Context) ([]verbs.DeviceInfo, error) {
 	e := r.engine()
 	return loop.CallAsync(ctx, e.Loop(), func(finish func([]verbs.DeviceInfo, error)) {
@@ -18,6 +21,20 @@ func (r *Reactor) Devices(ctx context.Context) ([]verbs.DeviceInfo, error) {
 		}
 		e.Hub().ListDevices(finish)
 	})
+}
+
+// checkUsable fails if the provider has devices and none can carry connections.
+func (r *Reactor) checkUsable() error {
+	// A provider that cannot list its devices may still be able to connect.
+	devices, _ := r.Devices(context.Background())
+	var reasons []error
+	for _, d := range devices {
+		if d.Unusable == "" {
+			return nil
+		}
+		reasons = append(reasons, fmt.Errorf("%s is unusable: %s", d.Name, d.Unusable))
+	}
+	return errors.Join(reasons...)
 }
 
 // Usage is what a reactor holds on one device.

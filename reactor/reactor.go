@@ -37,7 +37,7 @@ var (
 type Config struct {
 	// Provider is the RDMA implementation. Nil means rdma-core on a machine
 	// that has an RDMA device and the embedded iWARP provider on one that has
-	// none. With a device that cannot be used, New fails and says why.
+	// none. If there are devices and none can be used, New fails and says why.
 	Provider verbs.Provider
 	// Spin is how long the loop polls without sleeping after its last activity,
 	// trading a core for latency. Zero, or GOMAXPROCS=1, means never.
@@ -56,7 +56,7 @@ type Config struct {
 	// global provider.
 	TracerProvider trace.TracerProvider
 	MeterProvider  metric.MeterProvider
-	// Logger hears of stalls, panics and failures. Nil means silence.
+	// Logger is told of stalls, panics and failures. Nil means silence.
 	Logger *slog.Logger
 }
 
@@ -86,7 +86,12 @@ func New(cfg Config) (*Reactor, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reactor: %w", err)
 	}
-	return (*Reactor)(e), nil
+	r := (*Reactor)(e)
+	if err := r.checkUsable(); err != nil {
+		_ = r.Shutdown(context.Background())
+		return nil, fmt.Errorf("reactor: %w", err)
+	}
+	return r, nil
 }
 
 func (r *Reactor) engine() *engine.Engine { return (*engine.Engine)(r) }

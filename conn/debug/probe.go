@@ -24,7 +24,7 @@ type probe struct {
 	// asking holds a token while a question is in the loop's queue, so that they
 	// cannot pile up on one that is stuck.
 	asking chan struct{}
-	// counted is the number of connections at the last census.
+	// counted is the number of connections at the last listing.
 	counted atomic.Int64
 }
 
@@ -72,38 +72,42 @@ func describe[T any](ctx context.Context, p *probe, conns []status.Connector, lo
 	return all, nil
 }
 
-// census is what one pass over a reactor's members finds.
-type census struct {
+// members is what one pass over a reactor's members finds.
+type members struct {
 	conns     []status.Connector
 	listeners []listener
 	dials     []status.FailedDial
 }
 
-// prepareCensus returns the task that takes one. That cannot be split into
-// batches, so its memory is allocated here, off the loop.
-func (p *probe) prepareCensus() func() census {
-	room := make([]status.Connector, 0, p.counted.Load()+batchSize)
-	return func() census { return p.takeCensus(room) }
+// listMembers allocates the list here, so that the loop rarely has to grow it.
+func (p *probe) listMembers(ctx context.Context) (*members, error) {
+	e, done := p.engine(), make(chan struct{})
+	found := &members{conns: make([]status.Connector, 0, p.counted.Load()+batchSize)}
+	if !e.Loop().Post(func() {
+		found.dials = status.Dials(e).Recent()
+		e.Walk(found.add, func() { close(done) })
+	}) {
+		return nil, reactor.ErrClosed
+	}
+	if err := e.Loop().Await(ctx, done); err != nil {
+		return nil, err
+	}
+	p.counted.Store(int64(len(found.conns)))
+	return found, nil
 }
 
-func (p *probe) takeCensus(room []status.Connector) census {
-	c := census{conns: room}
-	for m := range p.engine().Members() {
-		switch m := m.(type) {
-		case status.Connector:
-			c.conns = append(c.conns, m)
-		case status.Acceptor:
-			c.listeners = append(c.listeners, listener(m.Listener()))
-		}
+func (found *members) add(m engine.Member) {
+	switch m := m.(type) {
+	case status.Connector:
+		found.conns = append(found.conns, m)
+	case status.Acceptor:
+		found.listeners = append(found.listeners, listener(m.Listener()))
 	}
-	p.counted.Store(int64(len(c.conns)))
-	c.dials = status.Dials(p.engine()).Recent()
-	return c
 }
 
 // survey fills in a reactor's report, and returns its connections with their briefs.
 func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connector, []status.Brief, error) {
-	found, err := onLoop(ctx, p, p.prepareCensus())
+	found, err := ask(ctx, p, p.listMembers)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -126,7 +130,7 @@ func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connecto
 
 	devices, err := ask(ctx, p, p.reactor.Devices)
 	if errors.Is(err, context.DeadlineExceeded) {
-		return nil, nil, err
+		r.Error = "The devices were not listed within " + p.patience.String() + ". Their driver may be stuck."
 	} else if err != nil {
 		// The connections matter all the more when the devices are in trouble.
 		r.Error = "The devices cannot be listed: " + err.Error()

@@ -43,6 +43,7 @@ type device struct {
 	Name      string          `json:"name"`
 	Transport verbs.Transport `json:"transport"`
 	Ports     []port          `json:"ports"`
+	Unusable  string          `json:"unusable,omitempty"`
 }
 
 type port struct {
@@ -118,7 +119,7 @@ type transition struct {
 }
 
 func deviceOf(info verbs.DeviceInfo) device {
-	d := device{Name: info.Name, Transport: info.Transport, Ports: []port{}}
+	d := device{Name: info.Name, Transport: info.Transport, Ports: []port{}, Unusable: info.Unusable}
 	for _, p := range info.Ports {
 		d.Ports = append(d.Ports, port{p.Number, p.Active, p.MTU, p.Interface, p.Addrs})
 	}

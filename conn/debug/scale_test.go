@@ -101,7 +101,7 @@ func TestRequestsAtOnceWhileConnectionsComeAndGo(t *testing.T) {
 }
 
 // BenchmarkPage serves a loop of 10,000 established connections. It also reports
-// the two kinds of task that a request puts on that loop, which hold up its traffic.
+// the longest kind of task that a request puts on that loop, which holds up its traffic.
 func BenchmarkPage(b *testing.B) {
 	r := bed.Reactor(b, reactor.Config{})
 	quiet := conn.Config{HeartbeatTimeout: -1}
@@ -121,14 +121,8 @@ func BenchmarkPage(b *testing.B) {
 	}
 
 	p := h.probes[0]
-	all, err := onLoop(b.Context(), p, p.prepareCensus())
+	all, err := p.listMembers(b.Context())
 	bed.Must(b, err)
-	b.Run("listing", func(b *testing.B) {
-		timeOnLoop(b, p, func(int) func() {
-			take := p.prepareCensus()
-			return func() { take() }
-		})
-	})
 	batches := slices.Collect(slices.Chunk(all.conns, batchSize))
 	b.Run("batch", func(b *testing.B) {
 		timeOnLoop(b, p, func(round int) func() {

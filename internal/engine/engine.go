@@ -4,6 +4,7 @@
 package engine
 
 import (
+	"container/list"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -77,6 +78,7 @@ func (e *Engine) open() (*device.Hub, error) {
 		e.loop.Stop()
 		return nil, err
 	}
+	e.cursors = map[**list.Element]struct{}{}
 	e.step.Init(e.loop, loop.Settle, e.advance)
 	e.publish = e.loop.NewTimer(func() {
 		hub.UpdateCounters()

@@ -37,8 +37,11 @@ const (
 	stages
 )
 
-// membersPerStep is how many members are told to end before other work runs.
-const membersPerStep = 64
+// How many members are told to end, or visited, before other work runs.
+const (
+	membersPerStep = 64
+	visitsPerStep  = 1024
+)
 
 // membership is an engine's members and the progress of its end. It is for the
 // loop alone.
@@ -49,6 +52,8 @@ type membership struct {
 	told Stage
 	next *list.Element
 	step loop.Job
+	// cursors point to the next member of each Walk under way.
+	cursors map[**list.Element]struct{}
 
 	draining, evicting, finished bool
 	// failures counts the members that a drain could not end cleanly.
@@ -74,6 +79,11 @@ func (e *Engine) JoinAt(stage Stage, m Member) *list.Element {
 func (e *Engine) Leave(place *list.Element) {
 	if e.next == place {
 		e.next = place.Next()
+	}
+	for cursor := range e.cursors {
+		if *cursor == place {
+			*cursor = place.Next()
+		}
 	}
 	for stage := range e.members {
 		// A list ignores the elements of another.
@@ -103,6 +113,28 @@ func (e *Engine) Members() iter.Seq[Member] {
 	}
 }
 
+// Walk visits the Transports from the oldest on, a few in each round of the loop,
+// and then calls done. Members may come and go meanwhile.
+func (e *Engine) Walk(visit func(Member), done func()) {
+	cursor := e.members[Transports].Front()
+	e.cursors[&cursor] = struct{}{}
+	var step func()
+	step = func() {
+		for range visitsPerStep {
+			if cursor == nil {
+				delete(e.cursors, &cursor)
+				done()
+				return
+			}
+			m := cursor.Value.(Member)
+			cursor = cursor.Next()
+			visit(m)
+		}
+		e.loop.Post(step)
+	}
+	step()
+}
+
 // Close evicts every member and ends the loop. It may be called anywhere.
 func (e *Engine) Close() {
 	if e.closed.Swap(true) {
@@ -129,7 +161,7 @@ func (e *Engine) Drain(ctx context.Context) error {
 	case !e.drained:
 		return loop.ErrClosed
 	case e.failures > 0:
-		return fmt.Errorf("%d of the reactor's connections did not close cleanly; the first: %w", e.failures, e.firstFailure)
+		return fmt.Errorf("%d of the reactor's connections and endpoints did not close cleanly; the first: %w", e.failures, e.firstFailure)
 	}
 	return nil
 }

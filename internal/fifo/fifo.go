@@ -48,8 +48,11 @@ func (q *Queue[T]) Front() *T { return q.At(0) }
 func (q *Queue[T]) Back() *T { return q.At(int(q.count) - 1) }
 
 // Trim gives up the memory of an empty queue.
-func (q *Queue[T]) Trim() {
-	if q.count == 0 {
+func (q *Queue[T]) Trim() { q.Shrink(0) }
+
+// Shrink is Trim for a queue that has grown past keep elements.
+func (q *Queue[T]) Shrink(keep int) {
+	if q.count == 0 && len(q.ring) > keep {
 		q.ring = nil
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"runtime"
 )
 
 // ErrClosed is returned for work that an ended loop will never do.
@@ -35,4 +36,22 @@ func CallAsync[T any](ctx context.Context, l *Loop, start func(finish func(T, er
 		return zero, err
 	}
 	return result, failure
+}
+
+// OnLoop reports whether the caller is the loop's goroutine, which in a simulation
+// it always is. It may be called anywhere, and takes microseconds.
+func (l *Loop) OnLoop() bool {
+	return l.cfg.Simulator != nil || l.goroutine.Load() == goroutineNumber()
+}
+
+// goroutineNumber reads the start of a stack trace, "goroutine 12 [running]:".
+func goroutineNumber() (n uint64) {
+	var trace [40]byte
+	for _, digit := range trace[len("goroutine "):runtime.Stack(trace[:], false)] {
+		if digit < '0' || digit > '9' {
+			break
+		}
+		n = 10*n + uint64(digit-'0')
+	}
+	return n
 }

@@ -69,12 +69,18 @@ func TestTheLoopSurvivesGoexitInEveryKindOfWork(t *testing.T) {
 					if set := affinity(); len(cfg.CPUs) > 0 && set.Count() != 1 {
 						t.Error("the new goroutine is not pinned")
 					}
+					if !l.OnLoop() {
+						t.Error("the new goroutine does not count as the loop")
+					}
 					close(done)
 				}).Reset(10 * time.Millisecond)
 			})
 			l.Post(exit("task"))
 			l.Post(func() { l.Offload(0, func() {}, func() { job.Schedule(); exit("worker")() }) })
 			await(t, l, done)
+			if l.OnLoop() {
+				t.Error("the test's goroutine counts as the loop")
+			}
 			if want := []string{"task", "worker", "job", "timer", "timer"}; !slices.Equal(failed, want) {
 				t.Errorf("failures: got %v, want %v", failed, want)
 			}

@@ -1,17 +1,53 @@
 package loop
 
-import "github.com/rdmareactor/rdmareactor/internal/fifo"
+import (
+	"time"
 
-type jobQueue struct{ queue fifo.Queue[func()] }
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
+)
 
-func (q *jobQueue) push(fn func()) { q.queue.Push(fn) }
-func (q *jobQueue) len() int       { return q.queue.Len() }
+// keptQueueSize is the largest queue whose memory is kept once it is empty.
+const keptQueueSize = 16 << 10
 
 // run leaves the jobs that its own jobs add for the next round.
-func (q *jobQueue) run() {
-	for n := min(q.len(), jobsPerRound); n > 0; n-- {
-		q.queue.Pop()()
+func (l *Loop) run(jobs *fifo.Queue[func()]) {
+	if jobs.Len() == 0 {
+		return
 	}
+	var b budget
+	for n := jobs.Len(); n > 0 && b.spend(l); n-- {
+		jobs.Pop()()
+	}
+	jobs.Shrink(keptQueueSize)
+}
+
+// budget limits one run of jobs, tasks or timers, by number and by time.
+type budget struct {
+	spent    int
+	deadline time.Duration
+}
+
+// spend reports whether one more may run. If time is up, it also ends the turn.
+func (b *budget) spend(l *Loop) bool {
+	b.spent++
+	return b.spent == 1 || b.spent%jobsPerClockRead != 1 || b.check(l)
+}
+
+func (b *budget) check(l *Loop) bool {
+	if b.spent > jobsPerRound {
+		return false
+	}
+	if l.cfg.Simulator != nil {
+		return true
+	}
+	now := time.Since(epoch)
+	if b.deadline == 0 {
+		b.deadline = now + timePerPhase
+	} else if now > b.deadline {
+		l.overtime = true
+		return false
+	}
+	return true
 }
 
 // Job is work that is scheduled many times and queued at most once.

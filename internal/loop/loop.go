@@ -12,6 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
 // Phase is a step of a round.
@@ -34,7 +36,11 @@ const (
 	// Going back to the poller costs two system calls, or many small rounds.
 	roundsPerTurn = 3
 	turnExtension = 20 * time.Microsecond
-	jobsPerRound  = 256
+	// Each phase of a round runs up to jobsPerRound jobs, and stops early after
+	// timePerPhase. A short queue never pays for reading the clock.
+	jobsPerRound     = 256
+	timePerPhase     = 500 * time.Microsecond
+	jobsPerClockRead = 8
 )
 
 // Config describes a loop. Its zero value is usable.
@@ -43,7 +49,7 @@ type Config struct {
 	Spin time.Duration
 	// CPUs, if not empty, are those that the loop's thread may run on.
 	CPUs []int
-	// Logger hears of stalls. Nil is silent.
+	// Logger is told of stalls. Nil is silent.
 	Logger *slog.Logger
 	// Lag, if not nil, is told how late the loop served its timers.
 	Lag func(time.Duration)
@@ -67,8 +73,8 @@ type Loop struct {
 	random *rand.Rand
 	poller *poller
 
-	jobs    [phases]jobQueue
-	tasks   jobQueue
+	jobs    [phases]fifo.Queue[func()]
+	tasks   fifo.Queue[func()]
 	timers  timerHeap
 	alarm   time.Time
 	lanes   [laneCount]lane
@@ -81,13 +87,17 @@ type Loop struct {
 	spinner  Spinner
 	spinning bool
 	stopping bool
+	// overtime means that a phase of this turn has used up its time.
+	overtime bool
 	yield    atomic.Bool
+	// goroutine is the number of the goroutine that runs the loop.
+	goroutine atomic.Uint64
 
 	// asleep is set while a poster must wake the poller.
 	asleep    atomic.Bool
 	hasPosted atomic.Bool
 	mu        sync.Mutex
-	posted    []func()
+	posted    fifo.Queue[func()]
 	ended     bool
 	done      chan struct{}
 }
@@ -116,10 +126,10 @@ func (l *Loop) Logger() *slog.Logger { return l.logger }
 func (l *Loop) Random() *rand.Rand { return l.random }
 
 // Schedule runs fn in the given phase of this round or a later one.
-func (l *Loop) Schedule(p Phase, fn func()) { l.jobs[p].push(fn) }
+func (l *Loop) Schedule(p Phase, fn func()) { l.jobs[p].Push(fn) }
 
 // Defer implements [verbs.Host].
-func (l *Loop) Defer(fn func()) { l.jobs[Settle].push(fn) }
+func (l *Loop) Defer(fn func()) { l.jobs[Settle].Push(fn) }
 
 // Post runs fn on the loop, in order with other posts, and reports false if the
 // loop has ended. It may be called anywhere. Callers bound what they post.
@@ -129,8 +139,8 @@ func (l *Loop) Post(fn func()) bool {
 	if l.ended {
 		return false
 	}
-	l.posted = append(l.posted, fn)
-	if len(l.posted) == 1 {
+	l.posted.Push(fn)
+	if l.posted.Len() == 1 {
 		l.hasPosted.Store(true)
 		if l.asleep.Load() && l.asleep.CompareAndSwap(true, false) {
 			l.poller.wake()
@@ -166,14 +176,12 @@ func (l *Loop) Done() <-chan struct{} { return l.done }
 
 // turn runs the phases and reports whether work is left.
 func (l *Loop) turn() bool {
-	if !l.rounds() {
-		return false
-	}
-	if l.cfg.Simulator != nil {
-		return true
+	l.overtime = false
+	if more := l.rounds(); !more || l.overtime || l.cfg.Simulator != nil {
+		return more
 	}
 	for limit := time.Since(epoch) + turnExtension; l.rounds(); {
-		if time.Since(epoch) > limit {
+		if l.overtime || time.Since(epoch) > limit {
 			return true
 		}
 	}
@@ -185,32 +193,29 @@ var epoch = time.Now()
 
 func (l *Loop) rounds() bool {
 	for range roundsPerTurn {
-		l.jobs[Poll].run()
-		if l.hasPosted.Load() {
+		l.run(&l.jobs[Poll])
+		if l.tasks.Len() == 0 && l.hasPosted.Load() {
 			l.takePosted()
 		}
-		l.tasks.run()
-		l.jobs[Flush].run()
-		l.jobs[Settle].run()
-		if !l.busy() {
-			return false
+		l.run(&l.tasks)
+		l.run(&l.jobs[Flush])
+		l.run(&l.jobs[Settle])
+		if more := l.busy(); !more || l.overtime {
+			return more
 		}
 	}
 	return true
 }
 
 func (l *Loop) busy() bool {
-	return l.jobs[Poll].len()+l.jobs[Flush].len()+l.jobs[Settle].len()+l.tasks.len() > 0 || l.hasPosted.Load()
+	return l.jobs[Poll].Len()+l.jobs[Flush].Len()+l.jobs[Settle].Len()+l.tasks.Len() > 0 || l.hasPosted.Load()
 }
 
+// takePosted swaps the queues, so its cost does not depend on their length.
 func (l *Loop) takePosted() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, fn := range l.posted {
-		l.tasks.push(fn)
-	}
-	clear(l.posted)
-	l.posted = l.posted[:0]
+	l.tasks, l.posted = l.posted, l.tasks
 	l.hasPosted.Store(false)
 }
 

@@ -46,6 +46,7 @@ func (p *poller) serve() {
 			go p.restart()
 		}
 	}()
+	p.loop.goroutine.Store(goroutineNumber())
 	// A truncated file mapping must fail one operation, not the process.
 	debug.SetPanicOnFault(true)
 	p.run()

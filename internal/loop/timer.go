@@ -56,9 +56,9 @@ func (l *Loop) setAlarm() {
 
 func (l *Loop) fireTimers() {
 	now := l.Now()
-	for fired := 0; fired < jobsPerRound && len(l.timers) > 0 && !l.timers[0].when.After(now); fired++ {
+	for b := (budget{}); len(l.timers) > 0 && !l.timers[0].when.After(now) && b.spend(l); {
 		t := l.timers[0]
-		if fired == 0 && l.cfg.Lag != nil {
+		if b.spent == 1 && l.cfg.Lag != nil {
 			l.cfg.Lag(now.Sub(t.when))
 		}
 		t.Stop()
