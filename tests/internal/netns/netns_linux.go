@@ -70,12 +70,15 @@ func run(t testing.TB, format string, args ...any) {
 }
 
 // Limit slows loopback to a rate that both directions share, headers included.
+// Connections made after it get equal shares, and lose no packet.
 func Limit(t testing.TB, bitsPerSecond int) {
 	t.Helper()
-	// The bucket holds 5 ms and the queue 50 ms, but each at least a few packets.
+	// Reno without segmentation offload keeps about three packets of a connection in
+	// the queue. With BBR or a queue that overflows, some starve for seconds.
+	run(t, "ip link set lo gso_max_segs 1")
+	bed.Must(t, os.WriteFile("/proc/sys/net/ipv4/tcp_congestion_control", []byte("reno"), 0))
 	const packet = 1514
-	burst, queue := max(2*packet, bitsPerSecond/8/200), max(8*packet, bitsPerSecond/8/20)
-	run(t, "tc qdisc replace dev lo root tbf rate %dbit burst %d limit %d", bitsPerSecond, burst, queue)
+	run(t, "tc qdisc replace dev lo root tbf rate %dbit burst %d limit 64mb", bitsPerSecond, max(2*packet, bitsPerSecond/8/200))
 }
 
 // Cut makes loopback drop every packet, so that each peer looks dead to the other.
