@@ -10,32 +10,67 @@ const pullBatch = 64
 
 type cq struct {
 	verbs.CQ
+	self   verbs.CQ
 	device *device
+	memory pinned
 	queue  *delayQueue[*qp, verbs.Completion]
 	// qps goes by the wrapped provider's numbers.
-	qps    map[uint32]*qp
-	batch  [pullBatch]verbs.Completion
-	notify func()
+	qps   map[uint32]*qp
+	batch [pullBatch]verbs.Completion
+	// current is the completion that a script is looking at.
+	current verbs.Completion
+	notify  func()
 	// failure is what the wrapped CQ last said, kept for Poll to report.
 	failure                error
 	armed, overrun, closed bool
 }
 
+func (c *cq) wrapper() *cq { return c }
+
 func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
-	s := d.stack
+	return now(d.stack, "CreateCQ", d.createCQ(cfg))
+}
+
+func (d *device) createCQ(cfg verbs.CQConfig) body[verbs.CQ] {
+	return func(async bool, done func(verbs.CQ, error)) {
+		s := d.stack
+		c := &cq{device: d, qps: map[uint32]*qp{}, notify: cfg.Notify}
+		c.queue = newDelayQueue[*qp, verbs.Completion](s.host, c.wake)
+		finish := func(inner verbs.CQ, err error) {
+			if err != nil {
+				s.provider.unpin(c.memory)
+				done(nil, err)
+				return
+			}
+			if c.CQ, c.self = inner, c; offers[verbs.AsyncCloser](s, inner) {
+				c.self = asyncCQ{c}
+			}
+			s.cqs = append(s.cqs, c)
+			s.provider.count(&s.provider.live.CQs, 1)
+			done(c.self, nil)
+		}
+		if err := c.plan(&cfg); err != nil {
+			done(nil, err)
+		} else if inner, ok := d.inner.(verbs.AsyncDevice); ok && async {
+			inner.CreateCQAsync(cfg, finish)
+		} else {
+			finish(d.inner.CreateCQ(cfg))
+		}
+	}
+}
+
+// plan turns what was asked for into what to ask of the wrapped device, and pins it.
+func (c *cq) plan(cfg *verbs.CQConfig) error {
+	s := c.device.stack
 	if err := s.setUp("CreateCQ", nil); err != nil {
-		return nil, err
+		return err
 	}
-	c := &cq{device: d, qps: map[uint32]*qp{}, notify: cfg.Notify}
-	c.queue = newDelayQueue[*qp, verbs.Completion](s.host, c.wake)
-	cfg.Depth, cfg.Notify = min(cfg.Depth, d.claims.Limits.CQDepth), c.wake
-	var err error
-	if c.CQ, err = d.inner.CreateCQ(cfg); err != nil {
-		return nil, err
+	cfg.Depth, cfg.Notify = min(cfg.Depth, c.device.claims.Limits.CQDepth), c.wake
+	if profile := s.provider.profile; profile != nil {
+		granted, bytes := profile.cq(cfg.Depth)
+		cfg.Depth, c.memory = granted, pinnedQueue(bytes)
 	}
-	s.cqs = append(s.cqs, c)
-	s.provider.count(&s.provider.live.CQs, 1)
-	return c, nil
+	return s.provider.pin(c.memory)
 }
 
 func (c *cq) wake() {
@@ -90,7 +125,7 @@ func (c *cq) pull(limit int) bool {
 	// What waits here would have taken up room in the device's queue.
 	if c.queue.len() > c.Depth() && len(c.queue.waiting) > 0 && !c.overrun {
 		c.overrun = true
-		c.device.stack.InjectDevice(verbs.DeviceEvent{Kind: verbs.CQError, Device: c.device, CQ: c})
+		c.device.stack.InjectDevice(verbs.DeviceEvent{Kind: verbs.CQError, Device: c.device.self, CQ: c.self})
 	}
 	return n == limit
 }
@@ -112,12 +147,13 @@ func (c *cq) admit(completion verbs.Completion) {
 	}
 	action := Pass
 	if !q.id.closed {
-		action = decide(s, s.script().Completion, &completion, s.odds().Completions)
+		c.current = completion
+		action = decide(s, s.script().Completion, &c.current, s.odds().Completions)
+		completion = c.current
 	}
 	if action == Fail && completion.Status == verbs.StatusOK {
 		completion, q.failed = withStatus(completion, verbs.StatusGeneral), true
-		// If this fails, the QP has failed already.
-		_ = q.QP.Fail()
+		q.failInner()
 	}
 	in := lanesOf(completion)
 	it := item[*qp, verbs.Completion]{completion, q, in, in, s.gateFor(action)}
@@ -151,15 +187,19 @@ func (c *cq) Resize(depth int) error {
 	return c.CQ.Resize(depth)
 }
 
-func (c *cq) Close() error {
+func (c *cq) Close() error { return procedure(c.close).now(c.device.stack, "CQ.Close") }
+
+func (c *cq) close(async bool, done func(error)) {
 	s := c.device.stack
-	err := c.CQ.Close()
-	if err == nil {
-		c.closed, c.armed = true, false
-		c.queue.timer.Stop()
-		s.cqs = slices.DeleteFunc(s.cqs, func(other *cq) bool { return other == c })
-	}
-	return s.provider.countClose(&s.provider.live.CQs, err)
+	closeInner(c.CQ, async, func(err error) {
+		if err == nil {
+			c.closed, c.armed = true, false
+			c.queue.timer.Stop()
+			s.cqs = slices.DeleteFunc(s.cqs, func(other *cq) bool { return other == c })
+			s.provider.unpin(c.memory)
+		}
+		done(s.provider.countClose(&s.provider.live.CQs, err))
+	})
 }
 
 // Depth keeps to the claimed limit, which a device may have rounded up.

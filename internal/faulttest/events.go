@@ -80,11 +80,11 @@ func (s interceptor) DeviceEvent(ev verbs.DeviceEvent) {
 		return
 	}
 	if shared := s.srqs[ev.SRQ]; shared != nil {
-		outer.SRQ = shared
+		outer.SRQ = shared.self
 	}
 	for _, c := range s.cqs {
 		if c.CQ == ev.CQ {
-			outer.CQ = c
+			outer.CQ = c.self
 		}
 	}
 	chances := s.eventChances(ev.Kind == verbs.DeviceRemoved)
@@ -104,7 +104,7 @@ func (s *Stack) enqueue(it item[*id, event], action Action) {
 }
 
 // Inject raises a CM event on one of the stack's IDs, ahead of any that are held.
-func (s *Stack) Inject(ev verbs.Event) { s.inject(event{subject: ev.ID.(wrappedID).wrapper(), cm: ev}) }
+func (s *Stack) Inject(ev verbs.Event) { s.inject(event{subject: unwrap[id](ev.ID), cm: ev}) }
 
 // InjectDevice raises a device event: without a Device, on each that has a PD.
 func (s *Stack) InjectDevice(ev verbs.DeviceEvent) {
@@ -113,7 +113,7 @@ func (s *Stack) InjectDevice(ev verbs.DeviceEvent) {
 		return
 	}
 	for _, d := range s.devices {
-		if ev.Device = d; d.pds > 0 {
+		if ev.Device = d.self; d.pds > 0 {
 			s.inject(event{device: ev})
 		}
 	}
@@ -145,11 +145,11 @@ func (s *Stack) deliver() {
 func concernsClosed(ev verbs.DeviceEvent) bool {
 	switch {
 	case ev.QP != nil:
-		return ev.QP.(wrappedQP).wrapper().id.closed
+		return unwrap[qp](ev.QP).id.closed
 	case ev.CQ != nil:
-		return ev.CQ.(*cq).closed
+		return unwrap[cq](ev.CQ).closed
 	case ev.SRQ != nil:
-		return ev.SRQ.(*srq).closed
+		return unwrap[srq](ev.SRQ).closed
 	}
 	return false
 }

@@ -20,24 +20,40 @@ type id struct {
 	// on, so it answers the repeated call.
 	withheld *verbs.Event
 	closed   bool
+	// afterCreating finishes a Close that overtook CreateQPAsync.
+	creating      bool
+	afterCreating func()
 }
-
-type wrappedID interface{ wrapper() *id }
 
 func (i *id) wrapper() *id { return i }
 
-type earlyID struct {
-	*id
-	verbs.EarlyReceiver
+func (i *id) withOptionalMethods() verbs.ID {
+	early, isEarly := i.ID.(verbs.EarlyReceiver)
+	switch async := offers[verbs.AsyncID](i.stack, i.ID); {
+	case isEarly && async:
+		return &struct {
+			*id
+			verbs.EarlyReceiver
+			verbs.AsyncID
+		}{i, early, qpCreator{i}}
+	case isEarly:
+		return &struct {
+			*id
+			verbs.EarlyReceiver
+		}{i, early}
+	case async:
+		return &struct {
+			*id
+			verbs.AsyncID
+		}{i, qpCreator{i}}
+	}
+	return i
 }
 
 func (s *Stack) wrapID(inner verbs.ID, service verbs.Service) *id {
 	s.made++
 	i := &id{ID: inner, stack: s, service: service, order: s.made}
-	i.self = i
-	if early, ok := inner.(verbs.EarlyReceiver); ok {
-		i.self = &earlyID{i, early}
-	}
+	i.self = i.withOptionalMethods()
 	s.ids[inner] = i
 	s.provider.count(&s.provider.live.IDs, 1)
 	return i
@@ -130,12 +146,19 @@ func (i *id) close(done func()) {
 	if i.qp != nil {
 		i.qp.retire()
 	}
-	i.ID.Close(func() {
+	finish := func() {
 		if i.qp != nil {
 			i.qp.destroyed()
 		}
 		i.stack.provider.count(&i.stack.provider.live.IDs, -1)
 		done()
+	}
+	i.ID.Close(func() {
+		if i.creating {
+			i.afterCreating = finish
+		} else {
+			finish()
+		}
 	})
 }
 

@@ -1,6 +1,7 @@
-// Package faulttest wraps a provider and makes it misbehave, by chance or by script.
+// Package faulttest wraps a provider and makes it misbehave, by chance or by script,
+// or keep to the rules of one adapter's driver.
 // It uses only its host's clock and timers, so on a simulated provider a run
-// follows from its seeds. Package verbstest exports the part that goes by chance.
+// follows from its seeds. Package verbstest exports all but the scripts.
 package faulttest
 
 import (
@@ -21,7 +22,14 @@ type Provider struct {
 	script   atomic.Pointer[Script]
 	injected atomic.Int64
 
+	// These are set only by Strict.
+	profile      *Profile
+	lockedMemory int
+	report       func(error)
+	breaches     atomic.Int64
+
 	mu     sync.Mutex
+	pinned pinned
 	opened uint64
 	stacks []*Stack
 	live   Objects
@@ -111,6 +119,9 @@ func (p *Provider) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	defer p.mu.Unlock()
 	p.stacks = append(p.stacks, s)
 	p.live.Stacks++
+	if offers[verbs.AsyncStack](s, s.inner) {
+		return asyncStack{s}, nil
+	}
 	return s, nil
 }
 

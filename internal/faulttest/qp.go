@@ -1,7 +1,10 @@
 package faulttest
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -10,8 +13,12 @@ import (
 type qp struct {
 	verbs.QP
 	// self is what the user holds: the qp, with the inner one's optional methods.
-	self                verbs.QP
-	id                  *id
+	self   verbs.QP
+	id     *id
+	pd     *pd
+	memory pinned
+	// failing counts the unfinished calls of FailAsync.
+	failing             int
 	cqs                 []*cq
 	number, innerNumber uint32
 	renumbered          bool
@@ -19,47 +26,92 @@ type qp struct {
 	failed bool
 }
 
-type wrappedQP interface{ wrapper() *qp }
-
 func (q *qp) wrapper() *qp { return q }
 
 func (i *id) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	s := i.stack
-	if err := s.setUp("CreateQP", i.self); err != nil {
-		return nil, err
+	return now(i.stack, "CreateQP", i.createQP(domain, cfg))
+}
+
+func (i *id) createQP(domain verbs.PD, cfg verbs.QPConfig) body[verbs.QP] {
+	return func(async bool, done func(verbs.QP, error)) {
+		s, q := i.stack, &qp{id: i, pd: unwrap[pd](domain)}
+		finish := func(inner verbs.QP, err error) {
+			if err != nil {
+				s.provider.unpin(q.memory)
+				done(nil, err)
+				return
+			}
+			q.QP = inner
+			q.self, i.qp, s.qps[inner] = q.withOptionalMethods(), q, q
+			q.takeNumber()
+			s.provider.count(&s.provider.live.QPs, 1)
+			done(q.self, nil)
+		}
+		if err := q.plan(&cfg); err != nil {
+			done(nil, err)
+		} else if inner, ok := i.ID.(verbs.AsyncID); ok && async {
+			inner.CreateQPAsync(q.pd.PD, cfg, finish)
+		} else {
+			finish(i.ID.CreateQP(q.pd.PD, cfg))
+		}
 	}
-	q := &qp{id: i}
+}
+
+// plan turns what was asked for into what to ask of the wrapped device, and pins it.
+func (q *qp) plan(cfg *verbs.QPConfig) error {
+	s := q.id.stack
+	if q.id.closed && q.id.creating {
+		return errClosedMeanwhile
+	}
+	if err := s.setUp("CreateQP", q.id.self); err != nil {
+		return err
+	}
+	if q.pd == nil {
+		return fmt.Errorf("a queue pair needs a PD of its own provider: %w", syscall.EINVAL)
+	}
 	for _, field := range []*verbs.CQ{&cfg.SendCQ, &cfg.ReceiveCQ} {
-		if c, ok := (*field).(*cq); ok {
+		if c := unwrap[cq](*field); c != nil {
 			*field, q.cqs = c.CQ, append(q.cqs, c)
 		}
 	}
-	if shared, ok := cfg.SRQ.(*srq); ok {
-		cfg.SRQ = shared.SRQ
+	info, sizes := &q.pd.device.claims, &cfg.Sizes
+	if len(s.qps) >= info.Limits.QPs {
+		return fmt.Errorf("the device has all its %d queue pairs: %w", info.Limits.QPs, syscall.ENOMEM)
 	}
-	if p, ok := domain.(*pd); ok {
-		limits := p.device.claims.Limits
-		if len(s.qps) >= limits.QPs {
-			return nil, fmt.Errorf("the device has all its %d queue pairs: %w", limits.QPs, syscall.ENOMEM)
+	sizes.SendDepth = min(sizes.SendDepth, info.Limits.QueueDepth)
+	sizes.ReceiveDepth = min(sizes.ReceiveDepth, info.Limits.QueueDepth)
+	sizes.SendSegments = min(sizes.SendSegments, info.Limits.Segments)
+	sizes.ReceiveSegments = min(sizes.ReceiveSegments, info.Limits.Segments)
+	if shared := unwrap[srq](cfg.SRQ); shared != nil {
+		cfg.SRQ, sizes.ReceiveDepth = shared.SRQ, 0
+	}
+	if p := s.provider; p.profile != nil {
+		if info.Unusable != "" {
+			return p.breach("a queue pair was created although %s: %w", info.Unusable, errors.ErrUnsupported)
 		}
-		domain = p.PD
-		cfg.Sizes.SendDepth = min(cfg.Sizes.SendDepth, limits.QueueDepth)
-		cfg.Sizes.ReceiveDepth = min(cfg.Sizes.ReceiveDepth, limits.QueueDepth)
+		sizes.Inline = min(sizes.Inline, p.profile.inline)
+		granted, bytes := p.profile.qp(*sizes)
+		*sizes, q.memory = granted, pinnedQueue(bytes)
 	}
-	var err error
-	if q.QP, err = i.ID.CreateQP(domain, cfg); err != nil {
-		return nil, err
-	}
-	q.self, i.qp, s.qps[q.QP] = q.withOptionalMethods(), q, q
-	q.takeNumber()
-	s.provider.count(&s.provider.live.QPs, 1)
-	return q.self, nil
+	return s.provider.pin(q.memory)
 }
 
+// withOptionalMethods prefers FailAsync to a quota on receives, which no adapter has.
 func (q *qp) withOptionalMethods() verbs.QP {
 	limiter, limits := q.QP.(verbs.ReceiveLimiter)
 	counter, counts := q.QP.(verbs.DropCounter)
-	switch {
+	switch async := offers[verbs.AsyncQP](q.id.stack, q.QP); {
+	case async && counts:
+		return &struct {
+			*qp
+			verbs.AsyncQP
+			verbs.DropCounter
+		}{q, qpFailer{q}, counter}
+	case async:
+		return &struct {
+			*qp
+			verbs.AsyncQP
+		}{q, qpFailer{q}}
 	case limits && counts:
 		return &struct {
 			*qp
@@ -102,6 +154,9 @@ func (q *qp) takeNumber() {
 // retire puts the QP's waiting completions into its CQs, where a device that is
 // destroying a QP would have them.
 func (q *qp) retire() {
+	if p := q.id.stack.provider; p.profile != nil && q.failing > 0 {
+		_ = p.breach("an ID was closed while FailAsync was unfinished")
+	}
 	delete(q.id.stack.qps, q.QP)
 	for _, c := range q.cqs {
 		c.queue.open(func(it *item[*qp, verbs.Completion]) bool { return it.owner == q })
@@ -119,21 +174,41 @@ func (q *qp) destroyed() {
 	if q.renumbered {
 		delete(s.numbers, q.number)
 	}
+	s.provider.unpin(q.memory)
 	s.provider.count(&s.provider.live.QPs, -1)
 }
 
 func (q *qp) Number() uint32 { return q.number }
 
-func (q *qp) Fail() error {
+func (q *qp) Fail() error { return procedure(q.fail).now(q.id.stack, "Fail") }
+
+func (q *qp) fail(async bool, done func(error)) {
 	q.id.announce("Fail")
-	return q.QP.Fail()
+	if inner, ok := q.QP.(verbs.AsyncQP); ok && async {
+		inner.FailAsync(done)
+	} else {
+		done(q.QP.Fail())
+	}
 }
+
+// failInner fails the QP as its device would: at once, and not by a call of its
+// user's, which a profile underneath would take for a breach.
+func (q *qp) failInner() {
+	if inner := unwrap[qp](q.QP); inner != nil {
+		inner.failInner()
+		return
+	}
+	// If this fails, the QP has failed already.
+	_ = q.QP.Fail()
+}
+
+func (q *qp) WithdrawReceives(n int, take func(id uint64) bool) { q.id.stack.withdraw(q.QP, n, take) }
 
 func (q *qp) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 	if err := q.id.stack.post("PostReceive", q.id.self); err != nil {
 		return 0, err
 	}
-	return q.QP.PostReceive(requests)
+	return q.id.stack.provider.checkPosted(q.QP.PostReceive(requests))
 }
 
 func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
@@ -144,26 +219,35 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	if posted := s.script().Posted; posted != nil {
 		posted(q.self, requests)
 	}
-	inner := make([]verbs.SendRequest, len(requests))
-	for n, request := range requests {
-		inner[n] = unwrapRequest(request)
+	var refusal error
+	s.requests, s.bindings = s.requests[:0], slices.Grow(s.bindings[:0], len(requests))
+	for n := range requests {
+		if s.provider.profile != nil {
+			if refusal = q.checkSend(&requests[n]); refusal != nil {
+				break
+			}
+		}
+		s.requests = append(s.requests, s.unwrapRequest(requests[n]))
 	}
-	return q.QP.PostSend(inner)
+	n, err := s.provider.checkPosted(q.QP.PostSend(s.requests))
+	clear(s.requests)
+	clear(s.bindings)
+	return n, cmp.Or(err, refusal)
 }
 
-func unwrapRequest(request verbs.SendRequest) verbs.SendRequest {
+func (s *Stack) unwrapRequest(request verbs.SendRequest) verbs.SendRequest {
 	if to, ok := request.To.(*address); ok {
 		request.To = to.Address
 	}
 	if request.Bind != nil {
-		binding := *request.Bind
-		if w, ok := binding.Window.(*window); ok {
-			binding.Window = w.Window
+		s.bindings = append(s.bindings, *request.Bind)
+		request.Bind = &s.bindings[len(s.bindings)-1]
+		if w := unwrap[window](request.Bind.Window); w != nil {
+			request.Bind.Window = w.Window
 		}
-		if r, ok := binding.Region.(*region); ok {
-			binding.Region = r.MR
+		if r, ok := request.Bind.Region.(*region); ok {
+			request.Bind.Region = r.MR
 		}
-		request.Bind = &binding
 	}
 	return request
 }

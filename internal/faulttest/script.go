@@ -67,6 +67,8 @@ type Script struct {
 	// Describe changes what a device claims. Queues are then clamped to its
 	// limits, and SRQs, windows and resizing are refused if it lacks them.
 	Describe func(*verbs.DeviceInfo)
+	// Synchronous hides the asynchronous calls of the objects made from now on.
+	Synchronous bool
 	// ReuseNumbers gives each reliable QP the lowest number that is free.
 	ReuseNumbers bool
 }

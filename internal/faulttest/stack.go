@@ -27,6 +27,9 @@ type Stack struct {
 	// numbers holds those that ReuseNumbers has given out.
 	numbers map[uint32]bool
 	made    int
+	// requests and bindings are scratch space for PostSend.
+	requests []verbs.SendRequest
+	bindings []verbs.Binding
 
 	// discarding counts the requests that are being closed unreported, which
 	// afterDiscards waits for.
@@ -57,7 +60,7 @@ func (s *Stack) IDs() []verbs.ID {
 
 // QP returns the queue pair of an ID, or nil.
 func (s *Stack) QP(of verbs.ID) verbs.QP {
-	if q := of.(wrappedID).wrapper().qp; q != nil {
+	if q := unwrap[id](of).qp; q != nil {
 		return q.self
 	}
 	return nil
@@ -66,7 +69,7 @@ func (s *Stack) QP(of verbs.ID) verbs.QP {
 // SRQs lists the open shared receive queues, in no order.
 func (s *Stack) SRQs() (all []verbs.SRQ) {
 	for _, q := range s.srqs {
-		all = append(all, q)
+		all = append(all, q.self)
 	}
 	return all
 }
@@ -82,16 +85,27 @@ func (s *Stack) ReleaseCompletions() {
 }
 
 // Devices implements [verbs.Stack].
-func (s *Stack) Devices() ([]verbs.DeviceInfo, error) {
-	all, err := s.inner.Devices()
-	all = slices.Clone(all)
-	for i := range all {
-		all[i] = s.describe(all[i])
+func (s *Stack) Devices() ([]verbs.DeviceInfo, error) { return now(s, "Devices", s.listDevices) }
+
+func (s *Stack) listDevices(async bool, done func([]verbs.DeviceInfo, error)) {
+	finish := func(all []verbs.DeviceInfo, err error) {
+		all = slices.Clone(all)
+		for i := range all {
+			all[i] = s.describe(all[i])
+		}
+		done(all, err)
 	}
-	return all, err
+	if inner, ok := s.inner.(verbs.AsyncStack); ok && async {
+		inner.DevicesAsync(finish)
+	} else {
+		finish(s.inner.Devices())
+	}
 }
 
 func (s *Stack) describe(info verbs.DeviceInfo) verbs.DeviceInfo {
+	if profile := s.provider.profile; profile != nil {
+		profile.restrict(&info)
+	}
 	if change := s.script().Describe; change != nil {
 		info.Ports = slices.Clone(info.Ports)
 		change(&info)

@@ -5,12 +5,14 @@ package testbed
 import (
 	"context"
 	"math/rand/v2"
+	"os"
 	"testing"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
 // Context ends when a test has run out of patience.
@@ -20,12 +22,16 @@ func Context(t testing.TB) context.Context {
 	return ctx
 }
 
-// Reactor starts a reactor, by default on the provider under test. The test fails
-// unless it ends when the test does.
+// Reactor starts a reactor, by default on the provider under test, held to the
+// profile that RDMAREACTOR_TEST_PROFILE names. The test fails unless the reactor
+// ends when the test does.
 func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 	t.Helper()
 	if cfg.Provider == nil {
 		cfg.Provider = testenv.Provider()
+		if profile := os.Getenv("RDMAREACTOR_TEST_PROFILE"); profile != "" {
+			cfg.Provider = verbstest.NewStrict(t, cfg.Provider, verbstest.Profile(profile), 0)
+		}
 	}
 	r, err := reactor.New(cfg)
 	Must(t, err)

@@ -69,7 +69,8 @@ func (f *Fabric) Err() error { return f.inner.Err() }
 type Node struct{ inner *fabric.Node }
 
 // AddNode adds a machine that has a device at each address. InfiniBand and RoCE
-// devices behave like mlx5. iWARP ones behave like siw: they have no windows,
+// devices have windows, atomics and immediate data, and retry a send that finds no
+// receive. iWARP ones behave like siw: they have no windows,
 // atomics or immediate data, complete a send before it arrives, and end the
 // connection if it finds no receive. None has datagrams.
 func (f *Fabric) AddNode(transport verbs.Transport, addrs ...netip.Addr) *Node {

@@ -52,6 +52,9 @@ func (s simulator) Now() time.Time                { return s.fabric.now }
 func (s simulator) Go(worker func())              { s.fabric.soon(worker) }
 func (s simulator) RunUntil(finished func() bool) { s.fabric.RunUntil(Forever, finished) }
 
+// Sleep lets time pass inside a step, as a call that blocks its loop does.
+func (s simulator) Sleep(d time.Duration) { s.fabric.now = s.fabric.now.Add(d) }
+
 func (s simulator) Attach(l *loop.Loop) *rand.Rand {
 	f := s.fabric
 	f.loops = append(f.loops, attached{l, s.Node})
