@@ -169,6 +169,9 @@ func (r *region) Close(done func(error)) {
 			p.unpin(r.memory)
 		} else {
 			r.pd.rights[key] = rights
+			if p.profile != nil {
+				err = p.breach("a region was closed too soon, which an adapter may not notice: %w", err)
+			}
 		}
 		done(p.countClose(&p.live.Regions, err))
 	})

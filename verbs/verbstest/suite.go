@@ -23,6 +23,9 @@ type Target struct {
 	// FixedReadDepths admits a handshake that has no field for Read depths, as in
 	// revision 1 of iWARP's MPA. Each side must then keep its own.
 	FixedReadDepths bool
+	// UnheldRegions admits a device that may deregister a region while a window is
+	// bound to it. On mlx5 that is left to the firmware.
+	UnheldRegions bool
 }
 
 // Run checks the target against the contract of package verbs, one subtest for

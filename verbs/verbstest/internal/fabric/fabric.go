@@ -34,7 +34,7 @@ type Fabric struct {
 
 	random    *rand.Rand
 	now       time.Time
-	agenda    agenda
+	schedule  schedule
 	scheduled uint64
 	loops     []attached
 	runnable  []*loop.Loop
@@ -99,13 +99,13 @@ func (f *Fabric) Step(deadline time.Time) bool {
 		f.findRunnable()
 	}
 	choices := len(f.runnable)
-	if len(f.agenda) > 0 && !f.agenda[0].when.After(f.now) {
+	if len(f.schedule) > 0 && !f.schedule[0].when.After(f.now) {
 		choices++
 	}
 	if choice := f.random.IntN(choices); choice < len(f.runnable) {
 		f.turn(f.runnable[choice])
 	} else {
-		heap.Pop(&f.agenda).(*entry).run()
+		heap.Pop(&f.schedule).(*entry).run()
 	}
 	return true
 }
@@ -113,8 +113,8 @@ func (f *Fabric) Step(deadline time.Time) bool {
 // findRunnable lists the loops that have work now, and returns when anything has.
 func (f *Fabric) findRunnable() time.Time {
 	next := Forever
-	if len(f.agenda) > 0 {
-		next = f.agenda[0].when
+	if len(f.schedule) > 0 {
+		next = f.schedule[0].when
 	}
 	f.runnable = f.runnable[:0]
 	for _, l := range f.loops {
@@ -186,5 +186,5 @@ func (f *Fabric) soon(run func()) { f.after(f.latency(), run) }
 
 func (f *Fabric) after(d time.Duration, run func()) {
 	f.scheduled++
-	heap.Push(&f.agenda, &entry{f.now.Add(d), f.scheduled, run})
+	heap.Push(&f.schedule, &entry{f.now.Add(d), f.scheduled, run})
 }

@@ -41,8 +41,8 @@ type qp struct {
 	// The serials of the last request, and of the last whose slot is free.
 	posted, freed  int
 	rung, watching bool
-	// heard is when the peer last answered, or was first waited for.
-	heard time.Time
+	// lastAnswer is when the peer last answered, or was first waited for.
+	lastAnswer time.Time
 }
 
 func (i *id) CreateQP(p verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {

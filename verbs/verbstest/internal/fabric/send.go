@@ -96,7 +96,7 @@ func (q *qp) transmit() {
 			return
 		}
 		if q.started++; q.started == 1 {
-			q.heard = q.fabric.now
+			q.lastAnswer = q.fabric.now
 		}
 		q.start(r)
 	}
@@ -143,7 +143,7 @@ func (q *qp) watch() {
 	}
 	s := q.status()
 	patience := max(4096*time.Nanosecond<<s.ACKTimeout*time.Duration(s.RetryCount+1), 2*maxPause)
-	left := patience - q.fabric.now.Sub(q.heard)
+	left := patience - q.fabric.now.Sub(q.lastAnswer)
 	if left <= 0 {
 		q.finish(*q.unfinished.Front(), verbs.StatusRetryExceeded)
 		return
@@ -160,7 +160,7 @@ func (q *qp) answered(r *request, status verbs.Status, data []byte) {
 	if !q.working() || r.done {
 		return
 	}
-	q.heard = q.fabric.now
+	q.lastAnswer = q.fabric.now
 	if r.fetches() && status == verbs.StatusOK {
 		if status = statusUnless(q.pd.allows(r.Segments, verbs.LocalWrite), verbs.StatusLocalProtection); status == verbs.StatusOK {
 			scatter(r.Segments, data)

@@ -48,7 +48,7 @@ func (q *qp) miss(from *qp, r *request) bool {
 		q.failWith(verbs.QPFatal)
 		return true
 	}
-	from.heard = q.fabric.now
+	from.lastAnswer = q.fabric.now
 	if retries := int(from.status().RNRRetryCount); retries != endlessRNR && r.misses > retries {
 		from.finish(r, verbs.StatusRNRRetryExceeded)
 	}

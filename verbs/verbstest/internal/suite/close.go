@@ -35,7 +35,7 @@ func (w *world) disconnects(first, second *endpoint) {
 	for _, e := range ends {
 		e.receives.ends(0, verbs.StatusFlushed)
 		e.receives.ends(1, verbs.StatusFlushed)
-		e.n.never("second DISCONNECTED", func() bool { return e.heard(verbs.EventDisconnected) })
+		e.n.never("second DISCONNECTED", func() bool { return e.hasEvent(verbs.EventDisconnected) })
 	}
 }
 

@@ -132,7 +132,7 @@ func wildcardListener(w *world) {
 		client := w.dialler(addr).connect(terms(nil))
 		server, _ := listener.request()
 		path := server.path()
-		w.require(path.Local == addr && path.Remote.Addr() == w.Addr, "a request to %v, heard on %v, has the path %+v", addr, wildcard, path)
+		w.require(path.Local == addr && path.Remote.Addr() == w.Addr, "a request to %v, hasEvent on %v, has the path %+v", addr, wildcard, path)
 		w.establish(client, server.createQP(shape{}), terms(nil))
 		listener.close()
 	}
@@ -227,7 +227,7 @@ func receivesPostedBeforeAccept(w *world) {
 		w.server.do(early.NoteEarlyReceive)
 	}
 	server.expect(verbs.EventEstablished)
-	w.server.never("second ESTABLISHED", func() bool { return server.heard(verbs.EventEstablished) })
+	w.server.never("second ESTABLISHED", func() bool { return server.hasEvent(verbs.EventEstablished) })
 	w.wantBytes("the first message", sink.contents(), source.mem)
 }
 
@@ -247,7 +247,7 @@ func requestMovesBetweenLoops(w *world) {
 	client, request := w.pending()
 	before := request.path()
 	ticket := request.detach()
-	// The request must not depend on the stack that first heard it.
+	// The request must not depend on the stack that first hasEvent it.
 	w.server.closeAll()
 	server := other.ownID(get(other, "Adopt", func() (verbs.ID, error) { return other.stack.Adopt(ticket) }))
 	after := server.path()

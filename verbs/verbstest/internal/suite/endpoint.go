@@ -47,8 +47,8 @@ func (e *endpoint) expect(kinds ...verbs.EventKind) (event verbs.Event) {
 	return event
 }
 
-// heard reports, on the loop, whether an event of the kind waits to be taken.
-func (e *endpoint) heard(kind verbs.EventKind) bool {
+// hasEvent reports, on the loop, whether an event of the kind waits to be taken.
+func (e *endpoint) hasEvent(kind verbs.EventKind) bool {
 	return slices.ContainsFunc(e.n.events, func(v verbs.Event) bool { return v.ID == e.id && v.Kind == kind })
 }
 
@@ -160,7 +160,7 @@ func (e *endpoint) accept(p verbs.ConnParams) {
 	e.n.must("Accept", func() error { p := lend(p); defer clear(p.PrivateData); return e.id.Accept(p) })
 }
 
-// lend copies the private data, so that it can be spoiled after the call.
+// lend copies the private data, so that it can be overwritten after the call.
 func lend(p verbs.ConnParams) verbs.ConnParams {
 	p.PrivateData = slices.Clone(p.PrivateData)
 	return p
@@ -214,6 +214,6 @@ func (e *endpoint) breaks() {
 	e.w.Helper()
 	e.n.await("the connection to end", func() bool {
 		status, err := e.qp.Query()
-		return e.heard(verbs.EventDisconnected) || err == nil && status.State == verbs.QPFailed
+		return e.hasEvent(verbs.EventDisconnected) || err == nil && status.State == verbs.QPFailed
 	})
 }

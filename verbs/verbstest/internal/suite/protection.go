@@ -6,8 +6,8 @@ import (
 
 const guardedSize = 64
 
-// trespass is a request for memory that was not lent.
-type trespass struct {
+// badAccess is a request for memory that was not lent.
+type badAccess struct {
 	w *world
 	// mem is all that the target region might be confused with.
 	mem     []byte
@@ -15,8 +15,8 @@ type trespass struct {
 	request verbs.SendRequest
 }
 
-// relend replaces the target with a registration of the same bytes.
-func (t *trespass) relend(pd verbs.PD, access verbs.Access) {
+// reregister replaces the target with a registration of the same bytes.
+func (t *badAccess) reregister(pd verbs.PD, access verbs.Access) {
 	t.target = t.w.server.registerIn(pd, t.mem[guardedSize:2*guardedSize], access)
 	t.request.Key, t.request.RemoteAddr = t.target.remoteKey, t.target.addr
 }
@@ -38,30 +38,30 @@ func protectionCases() []Case {
 		{"ReceiveWithoutLocalWrite", receiveWithoutLocalWrite},
 	}
 	for _, o := range operations {
-		add := func(name string, spoil func(*trespass)) {
-			cases = append(cases, Case{o.name + name, func(w *world) { trespasses(w, o.op, o.right, spoil) }})
+		add := func(name string, corrupt func(*badAccess)) {
+			cases = append(cases, Case{o.name + name, func(w *world) { checkBadAccess(w, o.op, o.right, corrupt) }})
 		}
-		add("WithWrongKey", func(t *trespass) { t.request.Key ^= 0x5500 })
-		add("BeforeTheStart", func(t *trespass) { t.request.RemoteAddr -= 8 })
-		add("PastTheEnd", func(t *trespass) { t.request.RemoteAddr += guardedSize + 8 - uint64(len(t.request.Segments[0].Bytes)) })
-		add("ThatWrapsAround", func(t *trespass) { t.request.RemoteAddr = ^uint64(7) })
-		add("InAnotherPD", func(t *trespass) { t.relend(t.w.server.allocPD(), verbs.LocalWrite|o.right) })
-		add("AfterDeregistration", func(t *trespass) { t.target.close() })
-		add("WithoutTheRight", func(t *trespass) {
+		add("WithWrongKey", func(t *badAccess) { t.request.Key ^= 0x5500 })
+		add("BeforeTheStart", func(t *badAccess) { t.request.RemoteAddr -= 8 })
+		add("PastTheEnd", func(t *badAccess) { t.request.RemoteAddr += guardedSize + 8 - uint64(len(t.request.Segments[0].Bytes)) })
+		add("ThatWrapsAround", func(t *badAccess) { t.request.RemoteAddr = ^uint64(7) })
+		add("InAnotherPD", func(t *badAccess) { t.reregister(t.w.server.allocPD(), verbs.LocalWrite|o.right) })
+		add("AfterDeregistration", func(t *badAccess) { t.target.close() })
+		add("WithoutTheRight", func(t *badAccess) {
 			if o.op == verbs.OpRead && t.w.UncheckedReads {
 				t.request.Key ^= 0x5500
 				return
 			}
-			t.relend(t.w.server.pd, readWrite&^o.right)
+			t.reregister(t.w.server.pd, readWrite&^o.right)
 		})
 	}
 	return cases
 }
 
-func trespasses(w *world, op verbs.Opcode, right verbs.Access, spoil func(*trespass)) {
+func checkBadAccess(w *world, op verbs.Opcode, right verbs.Access, corrupt func(*badAccess)) {
 	client, server := w.pair()
-	local := w.client.register(pattern(16, 2), verbs.LocalWrite)
-	t := &trespass{w: w, mem: pattern(3*guardedSize, 1), request: send(1, local.whole())}
+	local := w.client.register(pattern(16, 2), w.sinkAccess())
+	t := &badAccess{w: w, mem: pattern(3*guardedSize, 1), request: send(1, local.whole())}
 	t.request.Op, t.request.Operand = op, 1
 	if op == verbs.OpFetchAdd {
 		t.request.Segments = local.span(0, 8)
@@ -71,8 +71,8 @@ func trespasses(w *world, op verbs.Opcode, right verbs.Access, spoil func(*tresp
 		}
 	}
 	bystander, itsPeer := w.pair()
-	t.relend(w.server.pd, verbs.LocalWrite|right)
-	spoil(t)
+	t.reregister(w.server.pd, verbs.LocalWrite|right)
+	corrupt(t)
 	w.isRefused(client, t.request)
 	server.breaks()
 	w.server.do(func() { t.mem = append([]byte(nil), t.mem...) })
@@ -97,12 +97,12 @@ func (w *world) isRefused(e *endpoint, r verbs.SendRequest) {
 	e.breaks()
 }
 
-func badLocalSegment(w *world, spoil func(*verbs.Segment)) {
+func badLocalSegment(w *world, corrupt func(*verbs.Segment)) {
 	client, server := w.pair()
 	sink := w.server.blank(128)
 	server.receive(1, sink.whole())
 	r := send(1, w.client.register(pattern(128, 1)[:64], 0).whole())
-	spoil(&r.Segments[0])
+	corrupt(&r.Segments[0])
 	if taken, _ := client.offer(r); taken == 1 {
 		client.sends.ends(1)
 	}

@@ -124,7 +124,15 @@ func (n *node) registerIn(pd verbs.PD, mem []byte, access verbs.Access) *region 
 // blank registers zeros that the local device may write.
 func (n *node) blank(size int) *region {
 	n.w.Helper()
-	return n.register(make([]byte, size), verbs.LocalWrite)
+	return n.register(make([]byte, size), n.w.sinkAccess())
+}
+
+// sinkAccess is the least that memory needs for a Read to land in it.
+func (w *world) sinkAccess() verbs.Access {
+	if w.can.ReadNeedsRemoteWrite {
+		return verbs.LocalWrite | verbs.RemoteWrite
+	}
+	return verbs.LocalWrite
 }
 
 func (r *region) span(offset, length int) []verbs.Segment {

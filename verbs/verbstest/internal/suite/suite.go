@@ -20,6 +20,7 @@ type Target struct {
 	UncheckedReads        bool
 	UncheckedWindowBounds bool
 	FixedReadDepths       bool
+	UnheldRegions         bool
 }
 
 // Case checks one promise of the contract.
@@ -40,6 +41,7 @@ func Cases() []Case {
 		group("Remote", remoteCases),
 		group("Protection", protectionCases()),
 		group("Window", windowCases),
+		group("Async", asyncCases),
 		group("Datagram", datagramCases),
 	)
 }

@@ -42,7 +42,7 @@ func withWindow(check func(*loan)) func(*world) {
 		l.borrower, l.owner = w.pair()
 		w.carries(l.borrower, l.owner, 1)
 		l.region = w.server.register(pattern(loanRegion, 1), verbs.LocalWrite|verbs.BindWindows)
-		l.local = w.client.register(pattern(loanLength, 2), verbs.LocalWrite)
+		l.local = w.client.register(pattern(loanLength, 2), w.sinkAccess())
 		l.binding = verbs.Binding{Window: window, Region: l.region.mr, Offset: loanOffset, Length: loanLength, Access: remoteRights}
 		l.owner.perform(l.bind())
 		check(l)
@@ -123,7 +123,7 @@ func windowMustBeInvalidated(l *loan) {
 }
 
 func windowHoldsItsRegion(l *loan) {
-	l.require(l.region.tryClose() != nil, "closed a region that has a bound window")
+	l.require(l.UnheldRegions || l.region.tryClose() != nil, "closed a region that has a bound window")
 	l.readsBack()
 	l.invalidate()
 	l.region.close()

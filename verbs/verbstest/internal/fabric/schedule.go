@@ -9,19 +9,19 @@ type entry struct {
 	run   func()
 }
 
-// agenda is a heap of entries, the earliest first.
-type agenda []*entry
+// schedule is a heap of entries, the earliest first.
+type schedule []*entry
 
-func (a *agenda) Len() int      { return len(*a) }
-func (a *agenda) Swap(i, j int) { (*a)[i], (*a)[j] = (*a)[j], (*a)[i] }
-func (a *agenda) Push(x any)    { *a = append(*a, x.(*entry)) }
+func (a *schedule) Len() int      { return len(*a) }
+func (a *schedule) Swap(i, j int) { (*a)[i], (*a)[j] = (*a)[j], (*a)[i] }
+func (a *schedule) Push(x any)    { *a = append(*a, x.(*entry)) }
 
-func (a *agenda) Less(i, j int) bool {
+func (a *schedule) Less(i, j int) bool {
 	x, y := (*a)[i], (*a)[j]
 	return x.when.Before(y.when) || x.when.Equal(y.when) && x.order < y.order
 }
 
-func (a *agenda) Pop() any {
+func (a *schedule) Pop() any {
 	s := *a
 	last := s[len(s)-1]
 	s[len(s)-1], *a = nil, s[:len(s)-1]
