@@ -15,6 +15,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/rdmareactor/rdmareactor/tests/internal/release"
 )
 
 const (
@@ -107,8 +109,9 @@ func ibSendLat(ctx context.Context, length time.Duration) (float64, error) {
 }
 
 // runInGuest builds this program with the ibv provider and runs it beside Soft-RoCE.
-func runInGuest(ctx context.Context, args ...string) ([]byte, error) {
-	module, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}").Output()
+// The guest has no compiler, so the release is built here too if it is needed.
+func runInGuest(ctx context.Context, withRelease bool, args ...string) ([]byte, error) {
+	tree, err := release.Current(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("run this from a checkout: %w", err)
 	}
@@ -117,20 +120,22 @@ func runInGuest(ctx context.Context, args ...string) ([]byte, error) {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	program := filepath.Join(dir, "bench")
+	if _, err := tree.Run(ctx, "tests/vm/guest", "-prepare"); err != nil {
+		return nil, fmt.Errorf("the guest needs Debian 12, and root once to install QEMU and perftest: %w", err)
+	}
+	program, old := filepath.Join(dir, "bench"), ""
+	if err = build(ctx, tree, program, "ibverbs"); err == nil && withRelease {
+		old, err = buildRelease(ctx, dir, "ibverbs")
+	}
+	if err != nil {
+		return nil, err
+	}
 	fmt.Fprintln(os.Stderr, "starting the guest")
 	var output bytes.Buffer
-	for _, words := range [][]string{
-		{"tests/vm/guest", "-prepare"},
-		{"go", "build", "-tags", "ibverbs", "-o", program, "./tests/bench"},
-		append([]string{"tests/vm/guest", "env", guestVariable + "=1", program}, args...),
-	} {
-		cmd := exec.CommandContext(ctx, words[0], words[1:]...)
-		output.Reset()
-		cmd.Dir, cmd.Stderr, cmd.Stdout = strings.TrimSpace(string(module)), os.Stderr, progress{&output}
-		if err := cmd.Run(); err != nil {
-			return nil, fmt.Errorf("%s (the guest needs Debian 12, and root once to install QEMU and perftest): %w\n%s", words[0], err, &output)
-		}
+	cmd := exec.CommandContext(ctx, "tests/vm/guest", append([]string{"env", guestVariable + "=1", releaseVariable + "=" + old, program}, args...)...)
+	cmd.Dir, cmd.Stderr, cmd.Stdout = string(tree), os.Stderr, progress{&output}
+	if err := cmd.Run(); err != nil {
+		return nil, fmt.Errorf("the run in the guest failed: %w", err)
 	}
 	return output.Bytes(), nil
 }
@@ -143,8 +148,9 @@ func (p progress) Write(b []byte) (int, error) {
 	return p.kept.Write(b)
 }
 
-func measureInGuest(ctx context.Context, name string, rounds int, length time.Duration) (result, error) {
-	output, err := runInGuest(ctx, "-json", "-only", name, "-rounds", strconv.Itoa(rounds), "-time", length.String())
+func measureInGuest(ctx context.Context, r row, rounds int, length time.Duration) (result, error) {
+	args := []string{"-json", "-only", r.name, "-rounds", strconv.Itoa(rounds), "-time", length.String(), "-release=" + strconv.FormatBool(r.release)}
+	output, err := runInGuest(ctx, r.release, args...)
 	if err != nil {
 		return result{}, err
 	}
@@ -154,5 +160,5 @@ func measureInGuest(ctx context.Context, name string, rounds int, length time.Du
 		return result{}, errors.New("the guest gave no result")
 	}
 	err = json.Unmarshal(output[start:], &results)
-	return results[name], err
+	return results[r.name], err
 }

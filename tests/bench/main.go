@@ -1,8 +1,8 @@
 //go:build linux
 
-// Bench compares rdmareactor with what users would pick instead. Client and server
-// are separate processes, ours and the peer's alternate, and each figure is the
-// median of the rounds. docs/performance.md has the method.
+// Bench compares rdmareactor with what users would pick instead, or with its own
+// release. Client and server are separate processes, ours and the peer's alternate,
+// and each figure is the median of the rounds. docs/performance.md has the method.
 package main
 
 import (
@@ -53,9 +53,13 @@ func run(ctx context.Context) error {
 	rounds := flag.Int("rounds", 5, "rounds for each side, at least 5")
 	length := flag.Duration("time", time.Second, "length of one round")
 	scale := flag.Bool("scale", false, "report on idle connections, fairness and message sizes instead")
+	againstRelease := flag.Bool("release", false, "compare each row with the release, built from git history, in place of its peer")
 	flag.Parse()
 	if *rounds < 5 || *length <= 0 || flag.NArg() > 0 {
 		return errors.New("use at least 5 -rounds, a positive -time and no other arguments")
+	}
+	if *scale && *againstRelease {
+		return errors.New("-scale and -release cannot be combined")
 	}
 	if *scale {
 		return reportScale(ctx, *only, *rounds, *length)
@@ -63,6 +67,16 @@ func run(ctx context.Context) error {
 	chosen, err := choose(*only, rows, func(r row) string { return r.name })
 	if err != nil {
 		return err
+	}
+	if *againstRelease {
+		dir, err := os.MkdirTemp("", "bench")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(dir)
+		if chosen, err = withReleaseAsPeer(ctx, dir, chosen); err != nil {
+			return err
+		}
 	}
 	results, failures := map[string]result{}, []error(nil)
 	for _, r := range chosen {

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -36,6 +37,9 @@ type job struct {
 	// These are for -scale.
 	Idle, ReadThreshold int
 	NoHeartbeat, Flood  bool
+
+	// program plays both ends. Empty means this one.
+	program string
 }
 
 // outcome is what a client reports.
@@ -60,6 +64,7 @@ var kinds = map[string]ends{
 	"idle":        {serveEcho, driveIdle},
 	"connect":     {serveEcho, driveConnect},
 	"connect-tcp": {serveTCP, driveConnectTCP},
+	"batched-tcp": {serveBatchedTCP, driveBatchedTCP},
 	"poller":      {servePoller, drivePoller},
 	"rpc":         {serveRPC, driveRPC},
 	"grpc":        {serveGRPC, driveGRPC},
@@ -101,7 +106,7 @@ func play(encoded string) error {
 
 func (j job) command(ctx context.Context) *exec.Cmd {
 	encoded, _ := json.Marshal(j)
-	cmd := exec.CommandContext(ctx, "/proc/self/exe")
+	cmd := exec.CommandContext(ctx, cmp.Or(j.program, "/proc/self/exe"))
 	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+string(encoded)), os.Stderr
 	return cmd
 }

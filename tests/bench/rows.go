@@ -24,36 +24,42 @@ type contender func(ctx context.Context, length time.Duration) (float64, error)
 type row struct {
 	name, unit string
 	// target is the most that a ratio of times may be, and the least of rates.
-	target     float64
-	ours, peer contender
-	peerName   string
-	inGuest    bool
+	target   float64
+	ours     job
+	peer     contender
+	peerName string
+	// release means that the peer is the release, doing our job.
+	release bool
 }
 
 var rows = []row{
 	{name: "rtt-spin", unit: microseconds, target: 1.2, peerName: "UCX ucp_am_lat",
-		ours: pair(job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin}), peer: ucx("ucp_am_lat", smallSize, 80_000, 0.5)},
+		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin}, peer: ucx("ucp_am_lat", smallSize, 80_000, 0.5)},
 	{name: "rtt-sleep", unit: microseconds, target: 1.2, peerName: "bare TCP on gnet's poller",
-		ours: pair(job{Kind: "echo", Size: smallSize, Width: 1}), peer: pair(job{Kind: "poller", Size: smallSize})},
+		ours: job{Kind: "echo", Size: smallSize, Width: 1}, peer: pair(job{Kind: "poller", Size: smallSize})},
 	{name: "rate", unit: "messages/s", target: 5, peerName: "UCX ucp_am_bw",
-		ours: pair(job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}), peer: ucx("ucp_am_bw", smallSize, 150_000, 1)},
+		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: ucx("ucp_am_bw", smallSize, 150_000, 1)},
+	{name: "rate-tcp", unit: "messages/s", target: 0.8, peerName: "TCP batched with bufio",
+		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: pair(job{Kind: "batched-tcp", Size: smallSize, Width: concurrency})},
 	{name: "bulk", unit: "bytes/s", target: 0.8, peerName: "UCX ucp_am_bw",
-		ours: pair(job{Kind: "bulk", Size: bulkSize, Spin: spin}), peer: ucx("ucp_am_bw", bulkSize, 3000, 1)},
+		ours: job{Kind: "bulk", Size: bulkSize, Spin: spin}, peer: ucx("ucp_am_bw", bulkSize, 3000, 1)},
 	{name: "rpc-rtt", unit: microseconds, target: 0.5, peerName: "grpc-go over TCP",
-		ours: pair(job{Kind: "rpc", Size: smallSize, Width: 1, Spin: spin}), peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: 1})},
+		ours: job{Kind: "rpc", Size: smallSize, Width: 1, Spin: spin}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: 1})},
+	{name: "rpc-rtt-sleep", unit: microseconds, target: 0.5, peerName: "grpc-go over TCP",
+		ours: job{Kind: "rpc", Size: smallSize, Width: 1}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: 1})},
 	{name: "rpc-rate", unit: "calls/s", target: 6, peerName: "grpc-go over TCP",
-		ours: pair(job{Kind: "rpc", Size: smallSize, Width: concurrency}), peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: concurrency})},
+		ours: job{Kind: "rpc", Size: smallSize, Width: concurrency}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: concurrency})},
 	{name: "grpc", unit: "calls/s", target: 0.8, peerName: "grpc-go over TCP",
-		ours: pair(job{Kind: "grpc", Size: smallSize, Width: concurrency}), peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: concurrency})},
+		ours: job{Kind: "grpc", Size: smallSize, Width: concurrency}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: concurrency})},
 	{name: "connect", unit: "connections/s", target: 0.4, peerName: "package net",
-		ours: pair(job{Kind: "connect", Size: smallSize}), peer: pair(job{Kind: "connect-tcp", Size: smallSize})},
-	{name: "ibv-rtt", unit: microseconds, target: 1.5, peerName: "ib_send_lat", inGuest: true,
-		ours: pair(job{Kind: "echo", Size: smallSize, Width: 1, Spin: time.Second, Kernel: true}), peer: ibSendLat},
+		ours: job{Kind: "connect", Size: smallSize}, peer: pair(job{Kind: "connect-tcp", Size: smallSize})},
+	{name: "ibv-rtt", unit: microseconds, target: 1.5, peerName: "ib_send_lat",
+		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: time.Second, Kernel: true}, peer: ibSendLat},
 }
 
 func (r row) measure(ctx context.Context, rounds int, length time.Duration) (result, error) {
-	if r.inGuest && os.Getenv(guestVariable) == "" {
-		return measureInGuest(ctx, r.name, rounds, length)
+	if r.ours.Kernel && os.Getenv(guestVariable) == "" {
+		return measureInGuest(ctx, r, rounds, length)
 	}
 	var ours, peer []float64
 	for round := range rounds {
@@ -62,12 +68,12 @@ func (r row) measure(ctx context.Context, rounds int, length time.Duration) (res
 		if err != nil {
 			return result{}, err
 		}
-		mine, err := r.ours(ctx, length)
+		mine, err := pair(r.ours)(ctx, length)
 		if err != nil {
 			return result{}, err
 		}
 		ours, peer = append(ours, r.inUnit(mine)), append(peer, r.inUnit(theirs))
-		fmt.Fprintf(os.Stderr, "%-9s round %d/%d: ours %.4g, peer %.4g %s\n", r.name, round+1, rounds, ours[round], peer[round], r.unit)
+		fmt.Fprintf(os.Stderr, "%-13s round %d/%d: ours %.4g, peer %.4g %s\n", r.name, round+1, rounds, ours[round], peer[round], r.unit)
 	}
 	got := result{Unit: r.unit}
 	got.Ours, got.OursSpread = summarize(ours)

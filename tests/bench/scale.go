@@ -103,7 +103,7 @@ func reportThreshold(s sampler) error {
 
 func reportLocked(s sampler) error {
 	if os.Getenv(guestVariable) == "" {
-		_, err := runInGuest(s.ctx, "-scale", "-only", "locked", "-rounds", strconv.Itoa(s.rounds))
+		_, err := runInGuest(s.ctx, false, "-scale", "-only", "locked", "-rounds", strconv.Itoa(s.rounds))
 		return err
 	}
 	fmt.Println("Locked memory on ibv over Soft-RoCE")

@@ -3,6 +3,8 @@
 package main
 
 import (
+	"bufio"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net"
@@ -45,6 +47,48 @@ func driveConnectTCP(j job) (outcome, error) {
 		_, readErr := io.ReadFull(c, message)
 		return errors.Join(writeErr, readErr, c.Close())
 	}).measure(j.Length)
+}
+
+// echoBatched answers each length-prefixed message, after sending first of its own.
+// It writes only when it has no more input, so messages share system calls.
+func echoBatched(c net.Conn, m *meter, size, first int) error {
+	const prefix = 2
+	in, out := bufio.NewReaderSize(c, 64<<10), bufio.NewWriterSize(c, 64<<10)
+	message := make([]byte, prefix+size)
+	binary.BigEndian.PutUint16(message, uint16(size))
+	// A bufio.Writer keeps its error for Flush.
+	for range first {
+		_, _ = out.Write(message)
+	}
+	for {
+		if in.Buffered() < len(message) {
+			if err := out.Flush(); err != nil {
+				return err
+			}
+		}
+		if _, err := io.ReadFull(in, message[:prefix]); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(in, message[prefix:][:binary.BigEndian.Uint16(message)]); err != nil {
+			return err
+		}
+		m.done.Add(1)
+		_, _ = out.Write(message)
+	}
+}
+
+func serveBatchedTCP(j job) (string, error) {
+	return serveEach(func(c net.Conn) { _ = echoBatched(c, newMeter(), j.Size, 0) })
+}
+
+func driveBatchedTCP(j job) (outcome, error) {
+	c, err := net.Dial("tcp", j.Addr)
+	if err != nil {
+		return outcome{}, err
+	}
+	m := newMeter()
+	go func() { m.check(echoBatched(c, m, j.Size, j.Width)) }()
+	return m.measure(j.Length)
 }
 
 // bounce writes back whatever arrives on a socket, on gnet's poller and nothing else.

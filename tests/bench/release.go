@@ -1,0 +1,78 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/tests/internal/release"
+)
+
+const (
+	// releaseVariable names this program as built against the release, in the guest.
+	releaseVariable = "RDMAREACTOR_BENCH_RELEASE"
+	// tolerance is how much worse than the release a row may be.
+	tolerance = 0.1
+)
+
+// withReleaseAsPeer pits each row's job against the same job on the release, which it
+// builds in dir. Rows that differed only in their peer become one.
+func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []row, err error) {
+	program := os.Getenv(releaseVariable)
+	if program == "" {
+		if program, err = buildRelease(ctx, dir, buildTags()); err != nil {
+			return nil, err
+		}
+	}
+	for _, r := range rows {
+		if slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
+			continue
+		}
+		old := r.ours
+		old.program = program
+		r.release, r.peer, r.peerName = true, pair(old), "release "+release.Commit[:7]
+		if r.target = 1 - tolerance; r.unit == microseconds {
+			r.target = 1 + tolerance
+		}
+		compared = append(compared, r)
+	}
+	return compared, nil
+}
+
+// buildRelease builds this program's source against the release's library, so that
+// the library is the only difference. The source may use only what that exports.
+func buildRelease(ctx context.Context, dir, tags string) (program string, err error) {
+	fmt.Fprintln(os.Stderr, "building the release")
+	current, err := release.Current(ctx)
+	if err != nil {
+		return "", err
+	}
+	old, err := current.Extract(ctx, filepath.Join(dir, "release"), "tests/bench", "tests/internal/release")
+	if err != nil {
+		return "", err
+	}
+	program = filepath.Join(dir, "bench-release")
+	return program, build(ctx, old, program, tags)
+}
+
+func build(ctx context.Context, tree release.Tree, program, tags string) error {
+	_, err := tree.Run(ctx, "go", "build", "-tags="+tags, "-o", program, "./tests/bench")
+	return err
+}
+
+// buildTags returns those that this program was built with.
+func buildTags() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, setting := range info.Settings {
+			if setting.Key == "-tags" {
+				return setting.Value
+			}
+		}
+	}
+	return ""
+}
