@@ -50,7 +50,9 @@ type Pool struct {
 
 	buffers, free int
 	// peak is the most buffers in use since the last Trim.
-	peak      int
+	peak int
+	// spare is how many free buffers must remain when a slab is released.
+	spare     int
 	shortages uint64
 
 	growing, releasing bool

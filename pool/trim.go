@@ -13,7 +13,8 @@ import (
 // Trim reports whether a draining slab has buffers in use; see [Pool.Relocate].
 func (p *Pool) Trim(reserve int) (waiting bool) {
 	// Get starts to grow the pool when a quarter of a slab is left.
-	needed := p.peak + p.peak/4 + reserve + p.cfg.SlabSize/4/p.cfg.BufferSize + 1
+	p.spare = reserve + p.cfg.SlabSize/4/p.cfg.BufferSize + 1
+	needed := p.peak + p.peak/4 + p.spare
 	p.peak = p.buffers - p.free
 	if p.closed || p.draining == 0 && (len(p.slabs) <= 1 || p.buffers <= needed) {
 		return false
@@ -65,7 +66,8 @@ func (p *Pool) releaseUnused() {
 
 func (p *Pool) releaseNext() {
 	i := slices.IndexFunc(p.lastResort, (*slab).unused)
-	if i < 0 || p.closed {
+	// Demand may have come back since Trim chose the slab.
+	if i < 0 || p.closed || p.free-p.lastResort[i].buffers < p.spare {
 		if p.releasing = false; p.closed {
 			p.finishClose()
 		}

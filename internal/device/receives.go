@@ -222,10 +222,11 @@ func (r *Receives) vacate(tag uint32) verbs.Segment {
 
 // close returns the buffers of a queue that has been destroyed. Done may run at once.
 func (r *Receives) close(done func()) {
-	buffers := append(r.slots, r.waiting...)
+	r.slots = append(r.slots, r.waiting...)
+	chunks := slices.Collect(slices.Chunk(r.slots, refillBatch))
 	r.device.posted -= r.posted
 	r.slots, r.waiting, r.posted, r.closed = nil, nil, 0, true
-	forEach(r.device.hub, slices.Collect(slices.Chunk(buffers, refillBatch)), func(chunk []verbs.Segment) {
+	forEach(r.device.hub, chunks, func(chunk []verbs.Segment) {
 		for _, buffer := range chunk {
 			if buffer.Bytes != nil {
 				r.put(buffer)

@@ -24,7 +24,7 @@ const (
 const pinnedSendQueue = 16 << 10
 
 // sendSlotSize is the memory that one request takes in mlx5's send queue. No
-// attribute reports it, and other drivers' slots are smaller or about the same.
+// attribute reports it, and the other drivers' slots are smaller.
 func sendSlotSize(s verbs.QPSizes) int {
 	const overhead, segment, inlineHeader, block = 192, 16, 4, 64
 	size := overhead + max(segment*s.SendSegments, inlineHeader+s.Inline)

@@ -98,6 +98,7 @@ func TestPoolShrinksOnAnAdapter(t *testing.T) {
 				n.Advance(100 * time.Millisecond)
 			}
 		},
+		"heartbeats": func(n *network, _ []*client) { n.Advance(25 * time.Minute) },
 		"closed": func(n *network, clients []*client) {
 			for _, c := range clients {
 				bed.Must(n.t, c.Close())
