@@ -89,8 +89,10 @@ func Cut(t testing.TB) {
 
 // The two ends of the link that NewHost makes.
 const (
-	NearAddr, NearDevice = "192.168.77.1", "near0"
-	FarAddr, FarDevice   = "192.168.77.2", "far0"
+	NearAddr   = "192.168.77.1"
+	NearDevice = "near0"
+	FarAddr    = "192.168.77.2"
+	FarDevice  = "far0"
 )
 
 // Host is a second namespace, joined to the test's by a veth pair.

@@ -70,7 +70,7 @@ func (t Tree) Extract(ctx context.Context, dir string, programs ...string) (Tree
 func untar(dir string, archive []byte) error {
 	for files := tar.NewReader(bytes.NewReader(archive)); ; {
 		header, err := files.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
