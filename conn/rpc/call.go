@@ -60,7 +60,7 @@ func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
 		select {
 		case <-k.signal:
 		case <-ended:
-			k.abandon(ctx.Err())
+			k.cancel(ctx.Err())
 			<-k.signal
 		}
 	}
@@ -117,7 +117,7 @@ func (k *call) encode(ctx context.Context, given *Call) error {
 		// The descriptor is filled in when there is one.
 		k.loan, header.Buffer.Length = &loan{call: k, slice: given.Buffer, free: make(chan struct{})}, 1
 	}
-	k.frame = newFrame()
+	k.frame = newFrame(headerRoom + len(given.Method) + len(given.Body))
 	k.frame.bytes = header.Append(k.frame.bytes, given.Method, given.Body)
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -27,20 +28,30 @@ type Client struct {
 	// conns counts the retired connections that have not ended, and the callers
 	// still to be told off the loop.
 	conns sync.WaitGroup
-	// delays paces the links. The loop alone uses it.
+	// The loop alone uses these. delays spaces out the links.
 	delays connect.Redial
+	member member
 
 	mu sync.Mutex
 	// links holds the current link and those that are finishing their calls.
 	links map[*link]struct{}
-	// ready is the link that takes new calls, if there is one.
-	ready *link
+	// ready is the link that takes new calls, if there is one, and dialling the
+	// connection that is to become the next.
+	ready    *link
+	dialling *conn.Conn
 	// changed, if not nil, is closed when the client becomes ready or ends.
 	changed chan struct{}
-	// trouble is why the last link was lost, and ended why the client has.
-	trouble, ended error
-	// queue holds each *call that waits for a link, or for room on it.
-	queue       list.List
+	// lost is why the last link was lost, and ended why the client has ended.
+	lost, ended error
+	// draining means that the client ends as soon as its calls have finished.
+	draining bool
+	// queue holds each *call that waits for a link, or for room on it. failFast
+	// holds those among them that do not have WaitForReady.
+	queue    list.List
+	failFast map[*call]struct{}
+	watches  map[<-chan struct{}]*contextWatch
+	// pumping means that a task to send more of the queue has been posted.
+	pumping     bool
 	queuedBytes int
 	// unfinished counts the calls in the queue and on the links.
 	unfinished          int
@@ -86,12 +97,15 @@ func newClient(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, erro
 	if err := cfg.resolve(); err != nil {
 		return nil, fmt.Errorf("dial %s: %w", addr, err)
 	}
-	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, done: make(chan struct{}), links: make(map[*link]struct{})}
+	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, done: make(chan struct{})}
+	c.links, c.failFast = make(map[*link]struct{}), make(map[*call]struct{})
+	c.watches = make(map[<-chan struct{}]*contextWatch)
 	c.delays = connect.NewRedial(c.host.Loop(), cfg.Conn.Backoff, cfg.Conn.HealthyAfter)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	stop := context.AfterFunc(c.host.Lifetime(), func() { c.end(reactor.ErrClosed) })
 	c.unwatch, c.stopRedial = func() { stop() }, func() {}
+	c.host.Loop().Post(func() { c.member.join(c.host, engine.Sessions, c.drain) })
 	return c, nil
 }
 
@@ -125,11 +139,25 @@ func (c *Client) WaitReady(ctx context.Context) error {
 }
 
 func (c *Client) notReadyLocked() error {
-	if c.trouble == nil {
-		return fmt.Errorf("%w: %s has not answered yet", ErrNotReady, c.addr)
+	return fmt.Errorf("%w: %s", ErrNotReady, c.whyNotReadyLocked())
+}
+
+// whyNotReadyLocked gives text, because the causes may match errors that mean other
+// things for a call.
+func (c *Client) whyNotReadyLocked() string {
+	var failure error
+	if c.dialling != nil {
+		failure = c.dialling.LastDialError()
 	}
-	// The trouble is not wrapped: it may match errors that mean other things here.
-	return fmt.Errorf("%w: reconnecting to %s after: %s", ErrNotReady, c.addr, c.trouble.Error())
+	switch {
+	case c.lost == nil && failure == nil:
+		return c.addr + " has not answered yet"
+	case c.lost == nil:
+		return fmt.Sprintf("connecting to %s; the last attempt failed: %v", c.addr, failure)
+	case failure == nil:
+		return fmt.Sprintf("reconnecting to %s after: %v", c.addr, c.lost)
+	}
+	return fmt.Sprintf("reconnecting to %s after: %v; the last attempt failed: %v", c.addr, c.lost, failure)
 }
 
 func (c *Client) announceLocked() {
@@ -138,43 +166,6 @@ func (c *Client) announceLocked() {
 		c.changed = nil
 		c.host.Loop().Yield()
 	}
-}
-
-// Close fails the unfinished calls with conn.ErrClosed, which cancels them on the
-// server, and closes the connection. It does not wait.
-func (c *Client) Close() error {
-	c.end(conn.ErrClosed)
-	return nil
-}
-
-// Done is closed when the client has ended and its connections are gone.
-func (c *Client) Done() <-chan struct{} { return c.done }
-
-func (c *Client) end(cause error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ended != nil {
-		return
-	}
-	c.ended, c.ready = cause, nil
-	c.unwatch()
-	c.stopRedial()
-	c.announceLocked()
-	for c.queue.Len() > 0 {
-		c.queue.Front().Value.(*call).abandonLocked(cause)
-	}
-	for l := range c.links {
-		l.markRetiredLocked()
-		for _, k := range l.calls {
-			k.abandonLocked(cause)
-		}
-		_ = l.out.conn.Close()
-	}
-	go func() {
-		c.conns.Wait()
-		// The callbacks of the calls above come first.
-		c.host.post(func() { close(c.done) })
-	}()
 }
 
 // connect starts a link. If it cannot, the client ends.
@@ -186,6 +177,7 @@ func (c *Client) connect() error {
 		var started *conn.Conn
 		if started, err = conn.Start(context.Background(), c.reactor, c.addr, l.config(true)); err == nil {
 			l.adoptLocked(started)
+			c.dialling = started
 		}
 	}
 	c.mu.Unlock()

@@ -19,7 +19,8 @@ var (
 	ErrOverloaded = errors.New("overloaded")
 	// ErrUnknownMethod means that the server has no handler of that name.
 	ErrUnknownMethod = errors.New("unknown method")
-	// ErrHandlerPanic means that the handler panicked; the server logs how.
+	// ErrHandlerPanic means that the handler panicked or called runtime.Goexit; the
+	// server logs how.
 	ErrHandlerPanic = errors.New("the handler panicked")
 )
 
@@ -36,13 +37,13 @@ type CallError struct {
 }
 
 func (e *CallError) Error() string {
-	fate := "did not run"
+	outcome := "did not run"
 	if _, answered := e.Err.(*RemoteError); answered { //nolint:errorlint // Only the direct cause is this handler's word.
-		fate = "failed"
+		outcome = "failed"
 	} else if e.MayHaveRun {
-		fate = "may have run"
+		outcome = "may have run"
 	}
-	return fmt.Sprintf("call %q %s: %v", e.Method, fate, e.Err)
+	return fmt.Sprintf("call %q %s: %v", e.Method, outcome, e.Err)
 }
 
 func (e *CallError) Unwrap() error { return e.Err }

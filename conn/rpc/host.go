@@ -1,9 +1,9 @@
 package rpc
 
 import (
+	"container/list"
 	"context"
 	"net"
-	"runtime/debug"
 	"strconv"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -19,16 +19,38 @@ type host struct{ *engine.Engine }
 
 func hostOf(r *reactor.Reactor) host { return host{(*engine.Engine)(r)} }
 
-// survivePanic is deferred around a callback that concerns one call alone.
-func (h host) survivePanic() {
-	if value := recover(); value != nil {
-		h.logPanic("a call's callback panicked", value)
+// stepSize is how many calls or frames are handled before the loop does other work.
+const stepSize = 256
+
+// member lets a reactor's drain wait for a server, a session or a client. It is
+// for the loop alone.
+type member struct {
+	engine *engine.Engine
+	place  *list.Element
+	drain  func()
+}
+
+// join calls drain when the reactor is drained, which may be at once.
+func (m *member) join(h host, stage engine.Stage, drain func()) {
+	m.engine, m.drain = h.Engine, drain
+	if m.place = h.JoinAt(stage, m); m.place == nil {
+		drain()
 	}
 }
 
-func (h host) logPanic(message string, value any, args ...any) {
-	h.Loop().Logger().Error(message, append(args, "panic", value, "stack", string(debug.Stack()))...)
+func (m *member) leave() {
+	if m.place != nil {
+		m.engine.Leave(m.place)
+		m.place = nil
+	}
 }
+
+// Drain implements engine.Drainer.
+func (m *member) Drain() { m.drain() }
+
+// Evict implements engine.Member. A reactor that is closed waits for no handler;
+// servers and clients end with its Lifetime.
+func (m *member) Evict() { m.leave() }
 
 // startSpan starts a child of ctx's span. The peer is the other end's HOST:PORT.
 func (h host) startSpan(ctx context.Context, kind trace.SpanKind, method, peer string) trace.Span {

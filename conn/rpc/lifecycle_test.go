@@ -201,3 +201,65 @@ func TestBadConfigs(t *testing.T) {
 	_, err := rpc.Start(r, testbed.VacantAddr(t, r), rpc.ClientConfig{Conn: conn.Config{OnOpen: func(*conn.Conn) {}}})
 	expectError(t, err, conn.ErrInvalid, "callbacks")
 }
+
+func drainAside(t *testing.T, r *reactor.Reactor) <-chan error {
+	drained := make(chan error, 1)
+	go func() { drained <- r.Drain(testbed.Context(t)) }()
+	return drained
+}
+
+func TestDrainFinishesCalls(t *testing.T) {
+	for _, side := range []string{"client", "server", "spread"} {
+		t.Run(side, func(t *testing.T) {
+			testenv.CheckLeaks(t)
+			reactors := map[string]*reactor.Reactor{}
+			for _, name := range []string{"client", "server", "spread"} {
+				reactors[name] = testbed.Reactor(t, reactor.Config{})
+			}
+			ctx, held := testbed.Context(t), make(chan rpc.Request, 1)
+			server := listen(t, reactors["server"], testenv.HostPort(0), rpc.ServerConfig{
+				Conn:    conn.Config{Spread: []*reactor.Reactor{reactors["spread"]}},
+				Methods: map[string]rpc.Handler{"hold": rpc.OnLoop(func(r rpc.Request) { held <- r })},
+			})
+			client := dial(t, reactors["client"], server, rpc.ClientConfig{})
+			absent, err := rpc.Start(reactors[side], testbed.VacantAddr(t, reactors[side]), rpc.ClientConfig{})
+			testbed.Must(t, err)
+			unsent := start(ctx, absent, rpc.Call{Method: "hold", WaitForReady: true})
+			slow := start(ctx, client, rpc.Call{Method: "hold"})
+			r := testbed.Receive(t, held)
+
+			drained := drainAside(t, reactors[side])
+			testbed.Until(t, "new calls are refused", func() bool {
+				_, err := client.Call(ctx, "missing", nil)
+				return errors.Is(err, rpc.ErrNotReady) || errors.Is(err, reactor.ErrClosed)
+			})
+			reply := testbed.Payload(1, 1<<20)
+			testbed.Must(t, r.Reply(reply))
+			expectReply(t, slow, reply)
+			testbed.Must(t, testbed.Receive(t, drained))
+			expectFailure(t, testbed.Receive(t, unsent).err, reactor.ErrClosed, didNotRun)
+		})
+	}
+}
+
+func TestDrainLetsAHandlerCallOut(t *testing.T) {
+	testenv.CheckLeaks(t)
+	middle, ends, ctx := testbed.Reactor(t, reactor.Config{}), testbed.Reactor(t, reactor.Config{}), testbed.Context(t)
+	backend := dial(t, middle, listen(t, ends, testenv.HostPort(0), rpc.ServerConfig{Methods: map[string]rpc.Handler{"echo": rpc.OnLoop(echo)}}), rpc.ClientConfig{})
+	started, proceed := make(chan struct{}), make(chan struct{})
+	client := dial(t, ends, listen(t, middle, testenv.HostPort(0), rpc.ServerConfig{Methods: map[string]rpc.Handler{
+		"relay": rpc.OnWorker(func(r rpc.Request) {
+			close(started)
+			<-proceed
+			reply, _ := backend.Call(ctx, "echo", r.Body())
+			_ = r.Reply(reply)
+		}),
+	}}), rpc.ClientConfig{})
+	relayed := start(ctx, client, rpc.Call{Method: "relay", Body: []byte("hello")})
+	testbed.Receive(t, started)
+	drained := drainAside(t, middle)
+	testbed.Until(t, "the client is told", func() bool { return !client.Ready() })
+	close(proceed)
+	expectReply(t, relayed, []byte("hello"))
+	testbed.Must(t, testbed.Receive(t, drained))
+}

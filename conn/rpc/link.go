@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
 // link is a client's side of one connection. A lost one is replaced, never
@@ -114,18 +115,24 @@ func (l *link) becomeReady(maxRequest int) {
 	defer c.mu.Unlock()
 	if l.gotReady, l.maxRequest = true, maxRequest; !l.retired {
 		c.delays.Connected()
-		c.ready = l
+		c.ready, c.dialling = l, nil
 		c.announceLocked()
 		c.pumpLocked()
 	}
 }
 
-func (l *link) writable(*conn.Conn) {
+func (l *link) writable(nc *conn.Conn) {
 	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l.out.flush()
-	c.pumpLocked()
+	for range stepSize {
+		// A client's frames have no Done.
+		if moved, _, _ := l.out.postNext(); !moved {
+			c.pumpLocked()
+			return
+		}
+	}
+	c.host.Loop().Post(func() { l.writable(nc) })
 }
 
 // retire stops new calls and starts the successor. Closing once the old calls are
@@ -138,14 +145,9 @@ func (l *link) retire(why error) {
 		return
 	}
 	l.markRetiredLocked()
-	c.ready, c.trouble = nil, why
+	c.ready, c.dialling, c.lost = nil, nil, why
 	l.closeIfDrainedLocked()
-	for at := c.queue.Front(); at != nil; {
-		k := at.Value.(*call)
-		if at = at.Next(); !k.waitForReady {
-			k.abandonLocked(c.notReadyLocked())
-		}
-	}
+	c.failQueueLocked()
 	c.mu.Unlock()
 	c.redial(why)
 }
@@ -164,12 +166,15 @@ func (l *link) closed(nc *conn.Conn, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.links, l)
-	l.out.flush()
-	for _, k := range l.calls {
-		if k.loan != nil {
-			k.loan.releaseLocked()
+	l.out.held = fifo.Queue[conn.Op]{}
+	c.sweepLocked(len(l.calls), func(step func()) {
+		for _, k := range l.calls {
+			if k.loan != nil {
+				k.loan.releaseLocked()
+			}
+			k.detachLocked()
+			k.abandonLocked(err)
+			step()
 		}
-		k.detachLocked()
-		k.abandonLocked(err)
-	}
+	})
 }

@@ -23,8 +23,8 @@ type loan struct {
 	// free is closed when the server has let go.
 	free           chan struct{}
 	sent, answered bool
-	// patience is set on the loop, once the call has been abandoned.
-	patience verbs.Timer
+	// stallTimer limits how long the server may keep the buffer of an abandoned call.
+	stallTimer verbs.Timer
 }
 
 func (n *loan) beginLocked(l *link) error {
@@ -106,11 +106,10 @@ func (n *loan) takeBackAndUnlock(a answer) {
 	}
 }
 
-// releaseLocked is for the loop.
 func (n *loan) releaseLocked() {
 	close(n.free)
-	if n.patience != nil {
-		n.patience.Stop()
+	if n.stallTimer != nil {
+		n.call.client.host.Loop().Post(n.stallTimer.Stop)
 	}
 }
 
@@ -125,10 +124,15 @@ func (n *loan) outliveLocked(cause error) error {
 		if n.call.link == nil {
 			return
 		}
-		n.patience = c.host.Loop().NewTimer(func() {
-			l.abort(fmt.Errorf("%w: the server kept a cancelled call's buffer for %v", conn.ErrStalled, limit))
+		n.stallTimer = c.host.Loop().NewTimer(func() {
+			c.mu.Lock()
+			kept := n.call.link != nil
+			c.mu.Unlock()
+			if kept {
+				l.abort(fmt.Errorf("%w: the server kept a cancelled call's buffer for %v", conn.ErrStalled, limit))
+			}
 		})
-		n.patience.Reset(limit)
+		n.stallTimer.Reset(limit)
 	})
 	return &conn.InFlightError{Err: cause, Done: n.free}
 }

@@ -3,34 +3,18 @@ package rpc
 import (
 	"bytes"
 	"errors"
-	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
-// maxPooledFrame keeps a rare huge frame from being held for small ones.
-const maxPooledFrame = 8 << 20
-
-// frame is room to encode in.
-type frame struct{ bytes []byte }
-
-var frames = sync.Pool{New: func() any { return new(frame) }}
-
-func newFrame() *frame { return frames.Get().(*frame) }
-
-func (f *frame) free() {
-	if cap(f.bytes) <= maxPooledFrame {
-		f.bytes = f.bytes[:0]
-		frames.Put(f)
-	}
-}
-
 // outbox keeps, in order, what must be sent although the backlog is full. That is
-// a frame or two for each call in flight, which bounds it. Its owner locks it.
+// a frame or two for each call in flight. Its owner locks it.
 type outbox struct {
 	conn *conn.Conn
 	held fifo.Queue[conn.Op]
+	// holding, if not nil, is told when held stops being empty, and when it is again.
+	holding func(bool)
 }
 
 func (o *outbox) send(message []byte) error {
@@ -50,22 +34,27 @@ func (o *outbox) post(op conn.Op) error {
 		}
 	}
 	op.Header = bytes.Clone(op.Header)
-	o.held.Push(op)
+	if o.held.Push(op); o.held.Len() == 1 && o.holding != nil {
+		o.holding(true)
+	}
 	return nil
 }
 
-// flush posts what the connection takes; one that has ended refuses all. It
-// returns the reports of the refused, to be run without the lock.
-func (o *outbox) flush() (reports []func()) {
-	for o.held.Len() > 0 {
-		err := o.conn.Post(*o.held.Front())
-		if errors.Is(err, conn.ErrBacklogFull) {
-			return reports
-		}
-		if done := o.held.Pop().Done; err != nil && done != nil {
-			reports = append(reports, func() { done(err) })
-		}
+// postNext moves the oldest op to the connection, and reports false if there is
+// none or no room. A connection that has ended refuses the op, whose Done is then
+// returned with the error, to be called without the lock.
+func (o *outbox) postNext() (moved bool, done func(error), err error) {
+	if o.held.Len() == 0 {
+		return false, nil, nil
 	}
-	o.held.Trim()
-	return reports
+	if err = o.conn.Post(*o.held.Front()); errors.Is(err, conn.ErrBacklogFull) {
+		return false, nil, nil
+	}
+	if op := o.held.Pop(); err != nil {
+		done = op.Done
+	}
+	if o.held.Trim(); o.held.Len() == 0 && o.holding != nil {
+		o.holding(false)
+	}
+	return true, done, err
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
 // call is a call on its way through a client: in the queue, then on a link.
@@ -31,20 +32,21 @@ type call struct {
 	into         []byte
 	span         trace.Span
 	loan         *loan
-	// done is nil for Do. unwatch stops watching the context of Go.
-	done    func(Reply, error)
-	unwatch func() bool
+	// done is nil for Do.
+	done func(Reply, error)
 
 	// Client.mu guards these. Whoever sets over tells the caller.
 	frame            *frame
 	place            *list.Element
 	link             *link
+	watch            *contextWatch
+	watchPlace       *list.Element
 	mayHaveRun, over bool
 }
 
 var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1)} }}
 
-// recycle is for a call that succeeded, and that its caller has heard of.
+// recycle is for a call that succeeded, and whose caller has been told.
 func (k *call) recycle() {
 	if k.loan == nil {
 		*k = call{signal: k.signal}
@@ -66,6 +68,8 @@ func (c *Client) submit(ctx context.Context, k *call) error {
 	switch {
 	case c.ended != nil:
 		return c.ended
+	case c.draining:
+		return reactor.ErrClosed
 	case c.ready == nil && !k.waitForReady:
 		return c.notReadyLocked()
 	case c.unfinished >= c.cfg.MaxCalls:
@@ -84,19 +88,25 @@ func (c *Client) submit(ctx context.Context, k *call) error {
 		if k.done != nil && c.queuedBytes+len(k.frame.bytes) > maxQueuedBytes {
 			return fmt.Errorf("%w: the client has %d bytes of calls unsent", ErrOverloaded, c.queuedBytes)
 		}
-		k.place = c.queue.PushBack(k)
+		if k.place = c.queue.PushBack(k); !k.waitForReady {
+			c.failFast[k] = struct{}{}
+		}
 		c.queuedBytes += len(k.frame.bytes)
 	}
 	c.unfinished++
 	if k.done != nil && ctx.Done() != nil {
-		k.unwatch = context.AfterFunc(ctx, func() { k.abandon(ctx.Err()) })
+		k.watchLocked(ctx)
 	}
 	return nil
 }
 
 // pumpLocked sends queued calls while the link takes them.
 func (c *Client) pumpLocked() {
-	for c.ready != nil && c.queue.Len() > 0 {
+	for n := 0; c.ready != nil && c.queue.Len() > 0 && !c.pumping; n++ {
+		if n == stepSize {
+			c.pumping = c.host.Loop().Post(c.pumpAgain)
+			return
+		}
 		k := c.queue.Front().Value.(*call)
 		size := len(k.frame.bytes)
 		k.refreshTimeout()
@@ -111,6 +121,13 @@ func (c *Client) pumpLocked() {
 	}
 }
 
+func (c *Client) pumpAgain() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pumping = false
+	c.pumpLocked()
+}
+
 func (k *call) refreshTimeout() {
 	if !k.deadline.IsZero() {
 		wire.SetTimeout(k.frame.bytes, time.Until(k.deadline))
@@ -119,6 +136,7 @@ func (k *call) refreshTimeout() {
 
 func (k *call) dequeueLocked(size int) {
 	k.client.queue.Remove(k.place)
+	delete(k.client.failFast, k)
 	k.client.queuedBytes -= size
 	k.place = nil
 }
@@ -165,15 +183,10 @@ func (k *call) detachLocked() {
 	default:
 		return
 	}
+	k.unwatchLocked()
 	k.dropFrame()
 	k.client.unfinished--
-}
-
-func (k *call) abandon(cause error) {
-	c := k.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	k.abandonLocked(cause)
+	k.client.endIfDrainedLocked()
 }
 
 // abandonLocked fails a call that has no answer, unless it is over.
@@ -182,6 +195,7 @@ func (k *call) abandonLocked(cause error) {
 		return
 	}
 	k.over = true
+	k.unwatchLocked()
 	if l := k.link; l != nil && k.mayHaveRun {
 		// If this fails the connection is ending, which cancels the call too.
 		_ = l.out.send(wire.AppendCancel(nil, k.id, errors.Is(cause, context.DeadlineExceeded)))
@@ -196,7 +210,7 @@ func (k *call) abandonLocked(cause error) {
 		k.finish(Reply{}, cause)
 	case k.done == nil || !loop.Post(func() { k.finish(Reply{}, cause) }):
 		// The application's code, or its tracer's, must not run under the lock.
-		k.client.conns.Go(func() { k.finish(Reply{}, cause) })
+		k.client.conns.Go(func() { k.finishOffLoop(cause) })
 	}
 }
 
@@ -209,7 +223,18 @@ func (k *call) conclude(err error) error {
 	return err
 }
 
-// finish tells the caller. The reply's body is valid until it returns.
+// finishOffLoop fails a call on another goroutine than the loop's.
+func (k *call) finishOffLoop(err error) {
+	if k.done == nil {
+		k.finish(Reply{}, err)
+		return
+	}
+	err = k.conclude(err)
+	k.client.host.Loop().GuardOffLoop("a call's callback", func() { k.done(Reply{}, err) }, nil)
+}
+
+// finish tells the caller, which for Go must be on the loop. The reply's body is
+// valid until it returns.
 func (k *call) finish(reply Reply, err error) {
 	err = k.conclude(err)
 	h, done := k.client.host, k.done
@@ -222,9 +247,8 @@ func (k *call) finish(reply Reply, err error) {
 		h.Loop().Yield()
 		return
 	}
-	if (k.unwatch == nil || k.unwatch()) && err == nil {
+	if err == nil {
 		k.recycle()
 	}
-	defer h.survivePanic()
-	done(reply, err)
+	h.Loop().Guard("a call's callback", func() { done(reply, err) }, nil)
 }

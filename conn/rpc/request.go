@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"time"
 
@@ -62,7 +63,7 @@ func (r Request) BufferSize() int {
 
 // Reply answers with a copy of body.
 func (r Request) Reply(body []byte) error {
-	f := newFrame()
+	f := newFrame(headerRoom + len(body))
 	defer f.free()
 	f.bytes = wire.AppendReply(f.bytes, r.id, 0, body)
 	if err := r.checkSize(len(f.bytes)); err != nil {
@@ -120,24 +121,22 @@ func (r Request) answer(message []byte, outcome error) error {
 }
 
 func (r Request) serve() {
-	returned := false
-	defer func() {
-		if returned {
-			return
-		}
-		// The value is nil after runtime.Goexit. It stays here, as it may be secret.
-		r.task.session.host.logPanic("a handler panicked", recover(), "method", r.method.name)
-		_ = r.fail(wire.Failure{Status: wire.Panicked})
-	}()
-	r.method.serve(r)
-	returned = true
+	l, name := r.task.session.host.Loop(), slog.String("method", r.method.name)
+	handle := func() { r.method.serve(r) }
+	// The panic's value is not sent, because it may be secret.
+	failed := func(error) { _ = r.fail(wire.Failure{Status: wire.Panicked}) }
+	if r.method.onWorker {
+		l.GuardOffLoop("a handler", handle, failed, name)
+	} else {
+		l.Guard("a handler", handle, failed, name)
+	}
 }
 
 // serveIfWanted is serve for a request that has waited.
 func (r Request) serveIfWanted() {
 	s := r.task.session
 	s.mu.Lock()
-	interrupted, deadline := r.task.interrupted, r.task.deadline
+	interrupted, deadline := r.task.interruptionLocked(), r.task.deadline
 	s.mu.Unlock()
 	switch {
 	case interrupted != nil:

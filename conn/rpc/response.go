@@ -94,8 +94,7 @@ func (x *transfer) written(err error) {
 func (x *transfer) sent(err error) {
 	x.conclude(err)
 	if x.done != nil {
-		defer x.session.host.survivePanic()
-		x.done(err)
+		x.session.host.Loop().Guard("a call's callback", func() { x.done(err) }, nil)
 	}
 }
 

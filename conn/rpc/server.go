@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -26,6 +28,8 @@ type Server struct {
 	aborted context.Context
 	abort   context.CancelFunc
 	done    chan struct{}
+	host    host
+	member  member
 
 	// mu orders the start of a session with that of the shutdown.
 	mu       sync.Mutex
@@ -43,7 +47,7 @@ func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) 
 	if err := cfg.resolve(); err != nil {
 		return nil, fmt.Errorf("listen %s: %w", addr, err)
 	}
-	s := &Server{cfg: cfg, methods: make(map[string]*method), done: make(chan struct{})}
+	s := &Server{host: hostOf(r), cfg: cfg, methods: make(map[string]*method), done: make(chan struct{})}
 	for name, handler := range cfg.Methods {
 		s.methods[name] = &method{name, handler}
 	}
@@ -53,14 +57,16 @@ func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) 
 	inner.PrivateData = []byte(wire.Greeting)
 	inner.OnRequest, inner.OnOpen, inner.OnClose = s.requested, s.opened, s.closed
 	inner.OnMessage = func(c *conn.Conn, m conn.Message) { s.sessionOf(c).receive(m.Bytes()) }
-	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).flush() }
+	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).flushing.Schedule() }
 	inner.OnPeerClose = func(c *conn.Conn) { s.sessionOf(c).close(conn.ErrClosed) }
+	s.aborted, s.abort = context.WithCancel(context.Background())
 	var err error
 	if s.listener, err = conn.Listen(r, addr, inner); err != nil {
+		s.abort()
 		return nil, err
 	}
-	s.aborted, s.abort = context.WithCancel(context.Background())
-	unwatch := context.AfterFunc(hostOf(r).Lifetime(), func() { _ = s.Close() })
+	s.host.Loop().Post(func() { s.member.join(s.host, engine.Servers, s.drain) })
+	unwatch := context.AfterFunc(s.host.Lifetime(), func() { _ = s.Close() })
 	context.AfterFunc(s.aborted, func() { unwatch() })
 	return s, nil
 }
@@ -87,9 +93,6 @@ func (s *Server) Shutdown(ctx context.Context) error {
 func (s *Server) Close() error {
 	s.abort()
 	s.drain()
-	for _, each := range s.sessions.Range {
-		each.(*session).out.conn.Abort()
-	}
 	return nil
 }
 
@@ -105,20 +108,28 @@ func (s *Server) drain() {
 	}
 	s.draining = true
 	_ = s.listener.Close()
-	for _, each := range s.sessions.Range {
-		each.(*session).send(wire.AppendGoAway(nil))
-	}
 	go s.finish()
 }
 
+// finish visits the sessions, however many, away from the loop and its locks.
 func (s *Server) finish() {
+	for _, each := range s.sessions.Range {
+		each.(*session).goAway()
+	}
+	stop := context.AfterFunc(s.aborted, func() {
+		for _, each := range s.sessions.Range {
+			each.(*session).out.conn.Abort()
+		}
+	})
 	s.open.Wait()
+	stop()
 	// What is left was in its handshake, and has not been told Ready.
 	_ = s.listener.Shutdown(s.aborted)
 	<-s.listener.Done()
 	s.workers.running.Wait()
 	s.abort()
 	close(s.done)
+	s.host.Loop().Post(s.member.leave)
 }
 
 func (s *Server) requested(r *conn.Request) {
@@ -141,7 +152,10 @@ func (s *Server) opened(c *conn.Conn) {
 		session.send(wire.AppendReady(nil, s.cfg.MaxRequestSize))
 	}
 	s.mu.Unlock()
-	if !session.counted {
+	if session.counted {
+		// With Spread, this reactor can be drained without the listener's.
+		session.member.join(session.host, engine.Servers, session.goAway)
+	} else {
 		session.close(conn.ErrClosed)
 	}
 	if s.cfg.Conn.OnOpen != nil {
@@ -152,20 +166,17 @@ func (s *Server) opened(c *conn.Conn) {
 func (s *Server) closed(c *conn.Conn, err error) {
 	session := s.sessionOf(c)
 	s.sessions.Delete(c)
-	if session.counted {
-		defer s.open.Done()
-	}
 	if session.violation != nil {
 		err = &conn.ClosedError{Cause: session.violation}
 	}
-	if err == nil {
-		session.close(conn.ErrClosed)
-	} else {
-		session.close(err)
-	}
-	if s.cfg.Conn.OnClose != nil {
-		s.cfg.Conn.OnClose(c, err)
-	}
+	// This is deferred because a Response.Done may call runtime.Goexit.
+	defer func() {
+		session.ended = true
+		if s.cfg.Conn.OnClose != nil {
+			s.cfg.Conn.OnClose(c, err)
+		}
+	}()
+	session.close(cmp.Or(err, conn.ErrClosed))
 }
 
 func (s *Server) sessionOf(c *conn.Conn) *session {

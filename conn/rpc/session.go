@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
 // maxSpareTasks bounds what a connection keeps after a burst.
@@ -23,26 +25,48 @@ type session struct {
 	maxMessage int
 
 	// The loop alone uses these. counted means that the server's shutdown waits
-	// for the session.
-	counted, closed bool
-	violation       error
+	// for the session, and ended that OnClose has run.
+	counted, ended bool
+	violation      error
+	member         member
+	flushing       loop.Job
+
+	// workers.mu guards queue.
+	queue jobQueue
 
 	mu    sync.Mutex
 	out   outbox
 	tasks map[uint64]*task
 	spare []*task
+	// closed is why the session takes no more calls. Only the loop sets it.
+	closed     error
+	sentGoAway bool
 }
 
-func newSession(s *Server, c *conn.Conn) *session {
+func newSession(server *Server, c *conn.Conn) *session {
 	info := c.Info()
-	return &session{
-		server: s, host: hostOf(c.Reactor()), remote: info.Remote.String(), maxMessage: info.MaxMessageSize,
-		out: outbox{conn: c}, tasks: make(map[uint64]*task),
+	s := &session{
+		server: server, host: hostOf(c.Reactor()), remote: info.Remote.String(), maxMessage: info.MaxMessageSize,
+		tasks: make(map[uint64]*task),
 	}
+	s.out = outbox{conn: c, holding: s.setBlocked}
+	s.flushing.Init(s.host.Loop(), loop.Poll, s.flush)
+	return s
+}
+
+// setBlocked starts no more handlers while replies are waiting behind a full
+// backlog, which bounds them.
+func (s *session) setBlocked(blocked bool) {
+	if blocked {
+		s.out.conn.Pause()
+	} else {
+		s.out.conn.Resume()
+	}
+	s.server.workers.setBlocked(&s.queue, blocked)
 }
 
 func (s *session) receive(message []byte) {
-	if s.closed {
+	if s.closed != nil || s.server.aborted.Err() != nil {
 		return
 	}
 	h, rest, err := wire.Parse(message)
@@ -122,8 +146,8 @@ func (s *session) dispatch(r Request, call *wire.Call) {
 	}
 	if !r.method.onWorker {
 		r.serve()
-	} else if !s.server.workers.submit(r) {
-		_ = r.fail(wire.Failure{Status: wire.Overloaded, Text: "every worker is busy and their queue is full"})
+	} else {
+		s.server.workers.submit(r)
 	}
 }
 
@@ -144,24 +168,40 @@ func (s *session) cancelled(h wire.Header) {
 	t.interrupted = cause
 	s.mu.Unlock()
 	s.send(wire.Failure{Status: status}.Append(nil, h.ID))
-	t.interrupt()
+	t.interrupt(cause)
 }
 
 // close interrupts the unanswered calls, and ends our direction.
 func (s *session) close(cause error) {
-	s.closed = true
 	s.mu.Lock()
 	tasks := s.tasks
-	s.tasks = nil
-	for _, t := range tasks {
-		t.interrupted = cause
-	}
+	s.tasks, s.closed = nil, cmp.Or(s.closed, cause)
 	s.mu.Unlock()
 	_ = s.out.conn.Close()
-	for _, t := range tasks {
-		t.interrupt()
+	s.server.workers.discard(&s.queue)
+	interrupt := func() {
+		for _, t := range tasks {
+			t.interrupt(cause)
+		}
 	}
+	if len(tasks) > stepSize {
+		s.server.workers.running.Go(interrupt)
+	} else {
+		interrupt()
+	}
+	// The job finishes the flush if a Response.Done calls runtime.Goexit.
+	s.flushing.Schedule()
 	s.flush()
+}
+
+// goAway tells the client to send no more calls.
+func (s *session) goAway() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.sentGoAway {
+		s.sentGoAway = true
+		_ = s.out.send(wire.AppendGoAway(nil))
+	}
 }
 
 // send is for frames that can fail only if the connection is ending.
@@ -171,11 +211,27 @@ func (s *session) send(message []byte) {
 	_ = s.out.send(message)
 }
 
+// flush empties the outbox as far as it can, and then releases a session that has
+// ended. It is for the loop.
 func (s *session) flush() {
-	s.mu.Lock()
-	reports := s.out.flush()
-	s.mu.Unlock()
-	for _, report := range reports {
-		report()
+	for range stepSize {
+		s.mu.Lock()
+		moved, done, err := s.out.postNext()
+		s.mu.Unlock()
+		if done != nil {
+			done(err)
+		} else if !moved {
+			s.releaseIfEnded()
+			return
+		}
+	}
+	s.flushing.Schedule()
+}
+
+func (s *session) releaseIfEnded() {
+	if s.ended && s.counted {
+		s.counted = false
+		s.member.leave()
+		s.server.open.Done()
 	}
 }

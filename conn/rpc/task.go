@@ -39,10 +39,18 @@ func (r Request) checkLocked() error {
 	switch t := r.task; {
 	case t.use != r.use:
 		return ErrAnswered
-	case t.interrupted != nil:
-		return fmt.Errorf("the caller of %q no longer waits: %w", r.method.name, t.interrupted)
+	case t.interruptionLocked() != nil:
+		return fmt.Errorf("the caller of %q no longer waits: %w", r.method.name, t.interruptionLocked())
 	}
 	return nil
+}
+
+// interruptionLocked also covers a task that its session's close has yet to reach.
+func (t *task) interruptionLocked() error {
+	if t.interrupted != nil {
+		return t.interrupted
+	}
+	return t.session.closed
 }
 
 // ending is what is left to do for an answered call, without the lock.
@@ -107,9 +115,10 @@ func (t *task) aboutToExpire() bool {
 	return t.interrupted == context.DeadlineExceeded && !t.deadline.IsZero() && time.Until(t.deadline) < deadlineSkew //nolint:errorlint // Only a Cancel sets this very value.
 }
 
-// interrupt follows the setting of interrupted, without the lock.
-func (t *task) interrupt() {
+// interrupt ends a task that has been taken out of its session's table.
+func (t *task) interrupt(cause error) {
 	t.session.mu.Lock()
+	t.interrupted = cause
 	cancel := t.cancel
 	t.session.mu.Unlock()
 	if cancel != nil && !t.aboutToExpire() {

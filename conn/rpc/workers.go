@@ -1,20 +1,34 @@
 package rpc
 
 import (
+	"container/list"
 	"sync"
 
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
 // workers run the handlers that may block. A worker lives while it has work.
+//
+// The connections that have calls waiting take turns. One that is not taking its
+// replies gets no turn, so it is owed at most one more reply for each worker.
 type workers struct {
 	limit, maxQueue int
 	running         sync.WaitGroup
 
-	mu          sync.Mutex
-	busy        int
-	queue       fifo.Queue[job]
-	queuedBytes int
+	mu   sync.Mutex
+	busy int
+	// Each *jobQueue that is not empty is in one of these lists.
+	ready, blocked      list.List
+	queued, queuedBytes int
+}
+
+// jobQueue is one connection's calls that wait for a worker. workers.mu guards it.
+type jobQueue struct {
+	jobs    fifo.Queue[job]
+	bytes   int
+	blocked bool
+	place   *list.Element
 }
 
 // job is a request with the copy of its body.
@@ -23,28 +37,101 @@ type job struct {
 	copied *frame
 }
 
-// submit reports whether there was room. It is called on the request's loop.
-func (w *workers) submit(r Request) bool {
-	j := job{r, newFrame()}
+// submit runs, queues or refuses a request. It is called on the request's loop.
+func (w *workers) submit(r Request) {
+	j := job{r, newFrame(len(r.body))}
 	j.copied.bytes = append(j.copied.bytes, r.body...)
 	j.body = j.copied.bytes
 
+	s := r.task.session
+	var refused []job
+	w.mu.Lock()
+	if w.busy < w.limit && s.queue.jobs.Len() == 0 {
+		w.startLocked(j)
+		s.host.Loop().Yield()
+	} else {
+		refused = w.enqueueLocked(&s.queue, j)
+	}
+	w.mu.Unlock()
+	for _, j := range refused {
+		j.copied.free()
+		_ = j.fail(wire.Failure{Status: wire.Overloaded, Text: "every worker is busy and their queue is full"})
+	}
+}
+
+// enqueueLocked makes room, if need be, at the expense of blocked connections.
+func (w *workers) enqueueLocked(q *jobQueue, j job) (refused []job) {
+	for w.queued >= w.maxQueue || w.queuedBytes+len(j.body) > maxQueuedBytes {
+		if w.blocked.Len() == 0 || q.blocked || len(refused) == stepSize {
+			return append(refused, j)
+		}
+		refused = append(refused, w.popLocked(&w.blocked))
+	}
+	q.jobs.Push(j)
+	w.countLocked(q, 1, len(j.body))
+	if q.place == nil {
+		q.place = w.listOf(q).PushBack(q)
+	}
+	return refused
+}
+
+// popLocked takes a job from the first queue of a list, which then goes last.
+func (w *workers) popLocked(from *list.List) job {
+	q := from.Front().Value.(*jobQueue)
+	j := q.jobs.Pop()
+	w.countLocked(q, -1, -len(j.body))
+	if q.jobs.Len() > 0 {
+		from.MoveToBack(q.place)
+	} else {
+		from.Remove(q.place)
+		q.place = nil
+		q.jobs.Shrink(maxSpareTasks)
+	}
+	return j
+}
+
+func (w *workers) countLocked(q *jobQueue, jobs, bytes int) {
+	w.queued += jobs
+	w.queuedBytes += bytes
+	q.bytes += bytes
+}
+
+func (w *workers) listOf(q *jobQueue) *list.List {
+	if q.blocked {
+		return &w.blocked
+	}
+	return &w.ready
+}
+
+// setBlocked holds back a connection's calls, or lets them run again.
+func (w *workers) setBlocked(q *jobQueue, blocked bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	switch {
-	case w.busy < w.limit:
-		w.busy++
-		w.running.Add(1)
-		go w.work(j)
-		r.task.session.host.Loop().Yield()
-	case w.queue.Len() < w.maxQueue && w.queuedBytes+len(j.body) <= maxQueuedBytes:
-		w.queue.Push(j)
-		w.queuedBytes += len(j.body)
-	default:
-		j.copied.free()
-		return false
+	before := w.listOf(q)
+	if q.blocked = blocked; q.place != nil {
+		before.Remove(q.place)
+		q.place = w.listOf(q).PushBack(q)
 	}
-	return true
+	for w.busy < w.limit && w.ready.Len() > 0 {
+		w.startLocked(w.popLocked(&w.ready))
+	}
+}
+
+// discard drops the calls of a connection that has ended.
+func (w *workers) discard(q *jobQueue) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if q.place != nil {
+		w.listOf(q).Remove(q.place)
+		w.countLocked(q, -q.jobs.Len(), -q.bytes)
+		q.jobs, q.place = fifo.Queue[job]{}, nil
+	}
+}
+
+func (w *workers) startLocked(j job) {
+	w.busy++
+	w.running.Add(1)
+	go w.work(j)
 }
 
 func (w *workers) work(j job) {
@@ -69,11 +156,9 @@ func (w *workers) work(j job) {
 func (w *workers) next() (job, bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.queue.Len() == 0 {
+	if w.ready.Len() == 0 {
 		w.busy--
 		return job{}, false
 	}
-	j := w.queue.Pop()
-	w.queuedBytes -= len(j.body)
-	return j, true
+	return w.popLocked(&w.ready), true
 }

@@ -1,0 +1,193 @@
+//go:build linux
+
+package rpc_test
+
+import (
+	"context"
+	"errors"
+	"net"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
+)
+
+func TestAClientThatDoesNotReadIsOwedFewReplies(t *testing.T) {
+	const calls, workers, size, backlog = 200, 4, 256 << 10, 1 << 20
+	// The client's window holds at most one more.
+	const most = backlog/size + 1 + workers + 1
+	for name, on := range map[string]func(func(rpc.Request)) rpc.Handler{"OnWorker": rpc.OnWorker, "OnLoop": rpc.OnLoop} {
+		t.Run(name, func(t *testing.T) {
+			var answered atomic.Int64
+			reply, proceed := make([]byte, size), make(chan struct{})
+			b := newBed(t, rpc.ServerConfig{
+				Workers: workers, MaxQueue: calls, Conn: conn.Config{MaxBacklog: backlog, ReadThreshold: -1},
+				Methods: map[string]rpc.Handler{
+					"work": rpc.OnWorker(echo),
+					"large": on(func(r rpc.Request) {
+						if name == "OnWorker" {
+							<-proceed
+						}
+						answered.Add(1)
+						_ = r.Reply(reply)
+					}),
+				},
+			}, rpc.ClientConfig{})
+
+			// This client takes one message for each Resume.
+			received := make(chan struct{}, 1)
+			slow, err := conn.Dial(testbed.Context(t), b.clientSide, b.server.Addr().String(), conn.Config{
+				PrivateData: []byte(greeting), MaxWindow: 16,
+				OnMessage: func(c *conn.Conn, _ conn.Message) { c.Pause(); received <- struct{}{} },
+			})
+			testbed.Must(t, err)
+			defer slow.Abort()
+			testbed.Receive(t, received)
+			for id := range uint64(calls) {
+				testbed.Must(t, slow.Send((&wire.Call{ID: id}).Append(nil, "large", nil)))
+			}
+			if name == "OnWorker" {
+				testbed.Must(t, slow.Send((&wire.Call{ID: calls}).Append(nil, "hold", nil)))
+				testbed.Receive(t, b.held)
+			}
+			close(proceed)
+			for read := range int64(calls) {
+				// Another client is served meanwhile, which also lets the server run ahead.
+				if _, err := b.client.Call(testbed.Context(t), "work", nil); err != nil {
+					t.Fatal(err)
+				}
+				if owed := answered.Load() - read; owed > most {
+					t.Fatalf("the server holds %d replies, and may hold %d", owed, most)
+				}
+				slow.Resume()
+				testbed.Receive(t, received)
+			}
+		})
+	}
+}
+
+func TestAClientThatDoesNotReadGivesUpItsRoomInTheQueue(t *testing.T) {
+	const queue = 8
+	proceed, busy := make(chan struct{}), make(chan struct{}, 1)
+	b := newBed(t, rpc.ServerConfig{Workers: 1, MaxQueue: queue, Conn: conn.Config{MaxBacklog: 1, ReadThreshold: -1}, Methods: map[string]rpc.Handler{
+		"block": rpc.OnWorker(func(r rpc.Request) { busy <- struct{}{}; <-proceed; echo(r) }),
+		"work":  rpc.OnWorker(echo),
+	}}, rpc.ClientConfig{})
+	ctx := testbed.Context(t)
+	first := start(ctx, b.client, rpc.Call{Method: "block"})
+	testbed.Receive(t, busy)
+
+	stuck := b.mockClient(t, greeting)
+	stuck.Pause()
+	for id := range uint64(queue + 3) {
+		method := "work"
+		if id >= queue {
+			method = "hold"
+		}
+		testbed.Must(t, stuck.Send((&wire.Call{ID: id}).Append(nil, method, nil)))
+	}
+	held := []rpc.Request{testbed.Receive(t, b.held), testbed.Receive(t, b.held), testbed.Receive(t, b.held)}
+	for _, r := range held {
+		testbed.Must(t, r.Reply(make([]byte, 8<<20)))
+	}
+	second := start(ctx, b.client, rpc.Call{Method: "work"})
+	works(t, b.client)
+	close(proceed)
+	expectReply(t, first, nil)
+	expectReply(t, second, nil)
+}
+
+func TestConnectionsTakeTurnsAtTheWorkers(t *testing.T) {
+	order, proceed := make(chan string, 16), make(chan struct{})
+	b := newBed(t, rpc.ServerConfig{Workers: 1, Methods: map[string]rpc.Handler{
+		"work": rpc.OnWorker(func(r rpc.Request) { <-proceed; order <- string(r.Body()); echo(r) }),
+	}}, rpc.ClientConfig{})
+	other := dial(t, b.clientSide, b.server, rpc.ClientConfig{})
+	for range 5 {
+		start(testbed.Context(t), b.client, rpc.Call{Method: "work", Body: []byte("a")})
+	}
+	works(t, b.client)
+	start(testbed.Context(t), other, rpc.Call{Method: "work", Body: []byte("b")})
+	works(t, other)
+	close(proceed)
+	got := ""
+	for range 6 {
+		got += testbed.Receive(t, order)
+	}
+	if got != "aabaaa" {
+		t.Errorf("the calls ran in the order %s", got)
+	}
+}
+
+func TestAGreatManyCallsAllEnd(t *testing.T) {
+	calls := testbed.Scale(100_000, 3000)
+	for name, c := range map[string]struct {
+		end  func(*bed, context.CancelFunc)
+		want error
+	}{
+		"cancelled":     {func(_ *bed, cancel context.CancelFunc) { cancel() }, context.Canceled},
+		"client closed": {func(b *bed, _ context.CancelFunc) { _ = b.client.Close() }, conn.ErrClosed},
+		"server closed": {func(b *bed, _ context.CancelFunc) { _ = b.server.Close() }, net.ErrClosed},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var contexts []context.Context
+			arrived := make(chan struct{})
+			b := newBed(t, rpc.ServerConfig{MaxCalls: calls, Methods: map[string]rpc.Handler{
+				"wait": rpc.OnLoop(func(r rpc.Request) {
+					if contexts = append(contexts, r.Context()); len(contexts) == calls {
+						close(arrived)
+					}
+				}),
+			}}, rpc.ClientConfig{MaxCalls: calls})
+			ctx, cancel := context.WithCancel(context.Background())
+			defer cancel()
+			var wrong error
+			failed, finished := 0, make(chan struct{})
+			for range calls {
+				testbed.Must(t, b.client.Go(ctx, rpc.Call{Method: "wait"}, func(_ rpc.Reply, err error) {
+					if !errors.Is(err, c.want) {
+						wrong = errors.Join(errors.New("unexpected result"), err)
+					}
+					if failed++; failed == calls {
+						close(finished)
+					}
+				}))
+			}
+			testbed.Receive(t, arrived)
+			c.end(b, cancel)
+			testbed.Receive(t, finished)
+			testbed.Must(t, wrong)
+			testbed.Must(t, b.server.Shutdown(testbed.Context(t)))
+			for _, ctx := range contexts {
+				if ctx.Err() == nil {
+					t.Fatal("a handler's context outlives the server")
+				}
+			}
+		})
+	}
+}
+
+func TestNotReadySaysWhyTheDialsFail(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	testbed.Must(t, b.server.Shutdown(testbed.Context(t)))
+	b.listen(t, b.server.Addr().String(), rpc.ServerConfig{Conn: conn.Config{OnRequest: func(r *conn.Request) { _ = r.RejectForNow("warming up") }}})
+	fresh, err := rpc.Start(b.clientSide, b.server.Addr().String(), rpc.ClientConfig{})
+	testbed.Must(t, err)
+	closeAfter(t, fresh)
+	for c, state := range map[*rpc.Client]string{b.client: "after: the server is shutting down", fresh: "connecting to"} {
+		testbed.Until(t, "a call names the rejection", func() bool {
+			_, err = c.Call(testbed.Context(t), "echo", nil)
+			return strings.Contains(err.Error(), "warming up")
+		})
+		expectFailure(t, err, rpc.ErrNotReady, didNotRun, state)
+		ctx, cancel := context.WithCancel(testbed.Context(t))
+		waiting := start(ctx, c, rpc.Call{Method: "echo", WaitForReady: true})
+		cancel()
+		expectFailure(t, testbed.Receive(t, waiting).err, context.Canceled, didNotRun, "warming up")
+		expectError(t, c.WaitReady(ctx), rpc.ErrNotReady, "warming up")
+	}
+}
