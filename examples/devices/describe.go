@@ -3,9 +3,9 @@ package main
 import (
 	"fmt"
 	"io"
-	"math"
 	"strings"
 
+	"github.com/rdmareactor/rdmareactor/internal/hostcheck"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -33,7 +33,10 @@ func describe(w io.Writer, d verbs.DeviceInfo) {
 	line("Reads", "%d out, %d in", l.InitiatorDepth, l.ResponderResources)
 	line("private data", "%d bytes to connect, %d to accept, %d to reject", l.ConnectData, l.AcceptData, l.RejectData)
 	line("vectors", "%d", l.CompletionVectors)
-	has, lacks := capabilities(d.Capabilities)
+	if l.WindowSize > 0 {
+		line("windows", "up to %d bytes each", l.WindowSize)
+	}
+	has, lacks := hostcheck.Capabilities(d.Capabilities)
 	if len(has) > 0 {
 		line("has", "%s", strings.Join(has, ", "))
 	}
@@ -41,42 +44,4 @@ func describe(w io.Writer, d verbs.DeviceInfo) {
 		line("lacks", "%s", strings.Join(lacks, ", "))
 	}
 	fmt.Fprintln(w)
-}
-
-func capabilities(c verbs.Capabilities) (has, lacks []string) {
-	for _, f := range []struct {
-		name    string
-		present bool
-	}{
-		{"SRQ", c.SRQ},
-		{"windows", c.Windows},
-		{"Send with Invalidate", c.SendInvalidate},
-		{"immediate data", c.Immediate},
-		{"atomics", c.Atomics},
-		{"solicited arming", c.SolicitedArming},
-		{"CQ resize", c.CQResize},
-		{"CQ moderation", c.CQModeration},
-		{"datagrams", c.Datagrams},
-		{"multicast", c.Multicast},
-		{"RNR retry", c.RNRRetry},
-	} {
-		if f.present {
-			has = append(has, f.name)
-		} else {
-			lacks = append(lacks, f.name)
-		}
-	}
-	return has, lacks
-}
-
-const unlimited = math.MaxUint64
-
-func sizeText(bytes uint64) string {
-	switch {
-	case bytes == unlimited:
-		return "unlimited"
-	case bytes >= 1<<20 && bytes%(1<<20) == 0:
-		return fmt.Sprint(bytes>>20, " MiB")
-	}
-	return fmt.Sprint(bytes>>10, " KiB")
 }

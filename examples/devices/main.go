@@ -11,32 +11,35 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
+	"github.com/rdmareactor/rdmareactor/internal/hostcheck"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
-func main() { cli.Main("devices", run) }
+func main() { cmdline.Main("devices", run) }
 
 func run(ctx context.Context, args []string) error {
 	flags := flag.NewFlagSet("devices", flag.ContinueOnError)
 	options := cli.AddFlags(flags)
 	to := flags.String("to", "", "show the route to `HOST:PORT`, without connecting")
 	timeout := flags.Duration("timeout", 10*time.Second, "give up finding the route after `D`")
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	if *timeout <= 0 {
-		return cli.Usagef("-timeout is %v; it must be positive", *timeout)
+		return cmdline.Usagef("-timeout is %v; it must be positive", *timeout)
 	}
 	if *to != "" {
 		return options.Run(ctx, func(r *reactor.Reactor) error { return showRoute(ctx, r, *to, *timeout) })
 	}
 
 	asked := options.Reactor.Provider
+	var host hostcheck.Host
 	if asked != (iwarp.Provider{}) {
-		listKernelDevices()
+		host = listKernelDevices()
 	}
 	if asked != (ibv.Provider{}) {
 		embedded := *options
@@ -48,28 +51,26 @@ func run(ctx context.Context, args []string) error {
 	// The exit status tells whether a program with the same -provider would start.
 	r, err := reactor.New(options.Reactor)
 	if err != nil {
-		return fmt.Errorf("RDMA is not usable: %w", err)
+		return fmt.Errorf("RDMA is not usable: %w", host.Explain(err))
 	}
 	fmt.Printf("Programs will use the provider %s.\n", r.Provider())
 	return r.Shutdown(ctx)
 }
 
-func listKernelDevices() {
+func listKernelDevices() hostcheck.Host {
 	fmt.Print("Provider ibv: the kernel's devices\n\n")
 	// This needs no reactor, which would not start with every port down.
-	devices, err := ibv.Devices()
-	for _, d := range devices {
+	host := hostcheck.Inspect()
+	for _, d := range host.Devices {
 		describe(os.Stdout, d)
 	}
-	found := problems(devices, err)
-	if !errors.Is(err, verbs.ErrNoDevice) {
-		limit := lockedMemoryLimit()
-		fmt.Printf("  locked memory  %s\n\n", sizeText(limit))
-		found = append(found, memoryProblems(limit)...)
+	if !errors.Is(host.Err, verbs.ErrNoDevice) {
+		fmt.Printf("  locked memory  %s\n\n", hostcheck.Size(host.LockedMemory))
 	}
-	for _, problem := range found {
-		fmt.Printf("  ! %s\n\n", problem)
+	for _, problem := range hostcheck.Problems(host.Findings()) {
+		fmt.Printf("  ! %v\n\n", problem)
 	}
+	return host
 }
 
 func listEmbedded(ctx context.Context, r *reactor.Reactor) error {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -36,25 +37,25 @@ func runClient(ctx context.Context, args []string) error {
 		asJSON  = flags.Bool("json", false, "print the result as one JSON object")
 		stdin   = flags.Bool("stdin", false, "send standard input through the server to standard output")
 	)
-	err := cli.Parse(flags, args)
+	err := cmdline.Parse(flags, args)
 	if err != nil {
 		return err
 	}
 	flags.Visit(func(f *flag.Flag) {
 		if *stdin && slices.Contains([]string{"n", "size", "conns", "inflight", "json"}, f.Name) {
-			err = cli.Usagef("-%s does not go with -stdin", f.Name)
+			err = cmdline.Usagef("-%s does not go with -stdin", f.Name)
 		}
 	})
 	switch {
 	case err != nil:
 		return err
 	case *timeout <= 0:
-		return cli.Usagef("-timeout is %v; it must be positive", *timeout)
+		return cmdline.Usagef("-timeout is %v; it must be positive", *timeout)
 	case *hold < 0:
-		return cli.Usagef("-hold is %v; it cannot be negative", *hold)
+		return cmdline.Usagef("-hold is %v; it cannot be negative", *hold)
 	}
 	if err := p.check(); err != nil {
-		return cli.Usagef("%w", err)
+		return cmdline.Usagef("%w", err)
 	}
 
 	// The client reports its first failure itself, rather than one per connection.

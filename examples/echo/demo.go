@@ -13,6 +13,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
 	"github.com/rdmareactor/rdmareactor/examples/internal/waterfall"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
@@ -29,7 +30,7 @@ var demoPlan = plan{messages: 1000, size: 64, conns: 1, inflight: 1}
 // runDemo runs a server and a client on one reactor, and draws their trace.
 func runDemo(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("echo", usage)
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	var fallback string

@@ -6,7 +6,7 @@ import (
 	"context"
 	"strings"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
 const defaultAddr = "127.0.0.1:7471"
@@ -20,7 +20,7 @@ Flags of %q:
 `
 
 func main() {
-	cli.Main("echo", func(ctx context.Context, args []string) error {
+	cmdline.Main("echo", func(ctx context.Context, args []string) error {
 		if len(args) == 0 || strings.HasPrefix(args[0], "-") {
 			return runDemo(ctx, args)
 		}
@@ -30,6 +30,6 @@ func main() {
 		case "client":
 			return runClient(ctx, args[1:])
 		}
-		return cli.Usagef("unknown command %q; use server, client or none", args[0])
+		return cmdline.Usagef("unknown command %q; use server, client or none", args[0])
 	})
 }

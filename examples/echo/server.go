@@ -10,6 +10,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/debug"
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -29,7 +30,7 @@ func runServer(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("echo server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	debugAddr := flags.String("debug", "", "serve the status page over HTTP on `HOST:PORT`")
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -32,11 +33,11 @@ type plan struct {
 func (p *plan) parse(flags *flag.FlagSet, args []string) error {
 	flags.IntVar(&p.calls, "calls", 100, "make `N` unary calls")
 	flags.DurationVar(&p.budget, "budget", 500*time.Millisecond, "fall back to TCP when RDMA has not connected in this `DURATION`")
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	if p.calls < 1 || p.budget <= 0 || p.budget > maxBudget {
-		return cli.Usagef("-calls must be 1 or more, and -budget above 0 and at most %v", maxBudget)
+		return cmdline.Usagef("-calls must be 1 or more, and -budget above 0 and at most %v", maxBudget)
 	}
 	return nil
 }
@@ -59,7 +60,7 @@ func runClient(ctx context.Context, args []string) error {
 		_ = addServer(defaultAddr)
 	}
 	if err := tryReactor(options.Reactor); err != nil {
-		cli.Warnf("falling back to TCP for every server: %v", err)
+		cmdline.Warnf("falling back to TCP for every server: %v", err)
 		return p.run(ctx, nil)
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error { return p.run(ctx, r) })
@@ -128,7 +129,7 @@ func (p plan) warmUp(ctx context.Context, client pb.TestServiceClient) error {
 			return err
 		}
 		if time.Now().After(end) {
-			cli.Warnf("going on with %d of %d servers", len(answered), len(p.servers))
+			cmdline.Warnf("going on with %d of %d servers", len(answered), len(p.servers))
 			return nil
 		}
 	}

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/stream"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -36,7 +36,7 @@ func (d *dialer) dial(ctx context.Context, addr string) (net.Conn, error) {
 		return nil, errors.Join(rdmaErr, tcpErr)
 	}
 	// A quiet fallback would look healthy, and be slow for ever.
-	cli.Warnf("falling back to TCP at %s: %v", d.tcp[addr], rdmaErr)
+	cmdline.Warnf("falling back to TCP at %s: %v", d.tcp[addr], rdmaErr)
 	return tcp, nil
 }
 

@@ -7,7 +7,7 @@ import (
 	"context"
 	"strings"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
 const usage = `Usage:
@@ -19,7 +19,7 @@ Flags of %q:
 `
 
 func main() {
-	cli.Main("grpc", func(ctx context.Context, args []string) error {
+	cmdline.Main("grpc", func(ctx context.Context, args []string) error {
 		if len(args) == 0 || strings.HasPrefix(args[0], "-") {
 			return runDemo(ctx, args)
 		}
@@ -29,6 +29,6 @@ func main() {
 		case "client":
 			return runClient(ctx, args[1:])
 		}
-		return cli.Usagef("unknown command %q; use server, client or none", args[0])
+		return cmdline.Usagef("unknown command %q; use server, client or none", args[0])
 	})
 }

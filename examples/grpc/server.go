@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -55,12 +56,12 @@ func (s *server) stop() error {
 func runServer(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("grpc server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT[,HOST:PORT]`, for RDMA and for TCP; TCP defaults to the next port")
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	at, err := parseEndpoint(*addr)
 	if err != nil {
-		return cli.Usagef("-addr: %w", err)
+		return cmdline.Usagef("-addr: %w", err)
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {
 		s, err := startServer(r, at)

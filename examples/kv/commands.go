@@ -11,6 +11,7 @@ import (
 	"go.opentelemetry.io/otel"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -47,9 +48,9 @@ func (cmd command) run(ctx context.Context, name string, args []string) error {
 	case err != nil:
 		return err
 	case len(operands) < cmd.least || len(operands) > cmd.most:
-		return cli.Usagef("%s takes %s, and got %q", name, cmd.operands, operands)
+		return cmdline.Usagef("%s takes %s, and got %q", name, cmd.operands, operands)
 	case *timeout <= 0:
-		return cli.Usagef("-timeout is %v; use a positive duration", *timeout)
+		return cmdline.Usagef("-timeout is %v; use a positive duration", *timeout)
 	}
 	key, value, err := cmd.input(ctx, operands)
 	if err != nil {
@@ -78,7 +79,7 @@ func parseMixed(flags *flag.FlagSet, args []string) (operands []string, err erro
 	flags.SetOutput(io.Discard)
 	for len(args) > 0 {
 		if flags.Parse(args) != nil {
-			return nil, cli.Parse(flags, args)
+			return nil, cmdline.Parse(flags, args)
 		}
 		rest := flags.Args()
 		if parsed := len(args) - len(rest); len(rest) == 0 || (parsed > 0 && args[parsed-1] == "--") {
@@ -94,7 +95,7 @@ func (cmd command) input(ctx context.Context, operands []string) (key string, va
 		return "", nil, nil
 	}
 	if err := checkKey(operands[0]); err != nil {
-		return "", nil, cli.Usagef("%w", err)
+		return "", nil, cmdline.Usagef("%w", err)
 	}
 	if len(operands) == 2 {
 		value = []byte(operands[1])

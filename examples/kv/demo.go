@@ -11,6 +11,7 @@ import (
 	"go.opentelemetry.io/otel"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -20,7 +21,7 @@ const demoTimeout = 30 * time.Second
 func runDemo(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("kv", usage)
 	addr := flags.String("addr", "127.0.0.1:0", "listen on `HOST:PORT`")
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {

@@ -7,7 +7,7 @@ import (
 	"context"
 	"strings"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
 const defaultAddr = "127.0.0.1:7473"
@@ -24,7 +24,7 @@ Flags of %q:
 `
 
 func main() {
-	cli.Main("kv", func(ctx context.Context, args []string) error {
+	cmdline.Main("kv", func(ctx context.Context, args []string) error {
 		if len(args) == 0 || strings.HasPrefix(args[0], "-") {
 			return runDemo(ctx, args)
 		}
@@ -35,6 +35,6 @@ func main() {
 		if c, ok := commands[name]; ok {
 			return c.run(ctx, name, args[1:])
 		}
-		return cli.Usagef("unknown command %q; use server, put, get, delete, stats or none", args[0])
+		return cmdline.Usagef("unknown command %q; use server, put, get, delete, stats or none", args[0])
 	})
 }

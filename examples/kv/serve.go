@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -19,13 +20,13 @@ func runServer(ctx context.Context, args []string) error {
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	mib := flags.Int("max-mib", defaultLimits.bytes>>20, "keep up to `N` MiB of keys and values")
 	lease := flags.Duration("lease", defaultLimits.lease, "give a client this `DURATION` to Read a large value")
-	switch err := cli.Parse(flags, args); {
+	switch err := cmdline.Parse(flags, args); {
 	case err != nil:
 		return err
 	case *mib < 1 || *mib > math.MaxInt>>20:
-		return cli.Usagef("-max-mib is %d; use 1 to %d", *mib, math.MaxInt>>20)
+		return cmdline.Usagef("-max-mib is %d; use 1 to %d", *mib, math.MaxInt>>20)
 	case *lease <= 0:
-		return cli.Usagef("-lease is %v; use a positive duration", *lease)
+		return cmdline.Usagef("-lease is %v; use a positive duration", *lease)
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {
 		s, err := listen(r, *addr, limits{bytes: *mib << 20, lease: *lease})

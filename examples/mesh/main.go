@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/debug"
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -24,7 +25,7 @@ const usage = `Usage:
 Flags:
 `
 
-func main() { cli.Main("mesh", run) }
+func main() { cmdline.Main("mesh", run) }
 
 func run(ctx context.Context, args []string) error {
 	flags := flag.NewFlagSet("mesh", flag.ContinueOnError)

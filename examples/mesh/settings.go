@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
 // The default groups are of local scope. They are joined only on the interface of
@@ -32,17 +32,17 @@ func (s *settings) parse(flags *flag.FlagSet, args []string) error {
 	flags.Func("group", "meet in the multicast group at this `ADDRESS` (default "+defaultGroup4.String()+" or "+defaultGroup6.String()+")", s.setGroup)
 	flags.DurationVar(&s.interval, "interval", time.Second, "send a hello and an update every `DURATION`")
 	flags.DurationVar(&s.timeout, "timeout", 5*time.Second, "give up on a node that is silent for this `DURATION`")
-	if err := cli.Parse(flags, args); err != nil {
+	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
 	s.name = strings.TrimSpace(s.name)
 	switch {
 	case !validName(s.name):
-		return cli.Usagef("-name is %q; use 1 to %d bytes of printable text", s.name, maxName)
+		return cmdline.Usagef("-name is %q; use 1 to %d bytes of printable text", s.name, maxName)
 	case s.timeout < 300*time.Millisecond || s.timeout > time.Hour:
-		return cli.Usagef("-timeout is %v; use 300ms to 1h", s.timeout)
+		return cmdline.Usagef("-timeout is %v; use 300ms to 1h", s.timeout)
 	case s.interval < time.Millisecond || s.interval > s.timeout/3:
-		return cli.Usagef("-interval is %v; use 1ms to a third of -timeout, which is %v", s.interval, s.timeout)
+		return cmdline.Usagef("-interval is %v; use 1ms to a third of -timeout, which is %v", s.interval, s.timeout)
 	}
 	return nil
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -35,7 +36,7 @@ type settings struct {
 }
 
 func main() {
-	cli.Main("rping", func(ctx context.Context, args []string) error {
+	cmdline.Main("rping", func(ctx context.Context, args []string) error {
 		s, err := parse(args)
 		if err != nil {
 			return err
@@ -87,16 +88,16 @@ func parse(args []string) (s settings, err error) {
 	case errors.Is(err, pflag.ErrHelp):
 		return s, flag.ErrHelp
 	case err != nil:
-		return s, cli.Usagef("%w", err)
+		return s, cmdline.Usagef("%w", err)
 	case flags.NArg() > 0:
-		return s, cli.Usagef("unexpected argument %q", flags.Arg(0))
+		return s, cmdline.Usagef("unexpected argument %q", flags.Arg(0))
 	case s.server == s.client:
-		return s, cli.Usagef("give one of -s (server) and -c (client)")
+		return s, cmdline.Usagef("give one of -s (server) and -c (client)")
 	case s.size < minSize || s.size > maxSize:
-		return s, cli.Usagef("-S is %d; use %d to %d", s.size, minSize, maxSize)
+		return s, cmdline.Usagef("-S is %d; use %d to %d", s.size, minSize, maxSize)
 	}
 	if _, _, err := net.SplitHostPort(*host); err == nil {
-		return s, cli.Usagef("-a is %q; give the host alone, and the port with -p", *host)
+		return s, cmdline.Usagef("-a is %q; give the host alone, and the port with -p", *host)
 	}
 	s.addr = net.JoinHostPort(strings.Trim(*host, "[] "), strconv.Itoa(int(*port)))
 	return s, nil

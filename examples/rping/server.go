@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -51,7 +51,7 @@ func runServer(ctx context.Context, r *reactor.Reactor, s settings) error {
 			}
 			serving.Go(func() {
 				if err := serve(ctx, client, s); err != nil {
-					cli.Warnf("client %v: %v", client.Info().Remote, err)
+					cmdline.Warnf("client %v: %v", client.Info().Remote, err)
 				}
 			})
 		}

@@ -58,6 +58,27 @@ func TestHiddenDevices(t *testing.T) {
 	})
 }
 
+// A container has its own /dev and network, and sees the host's devices in sysfs.
+func TestDevicesInAContainer(t *testing.T) {
+	const marked = "export container=test; "
+	t.Run("without nodes", func(t *testing.T) {
+		p := confined(t, marked+"mount -t tmpfs none /dev/infiniband; exec", "devices")
+		p.Fails(1, "--device /dev/infiniband")
+		process.Contains(t, p.Out.String(), "--device /dev/infiniband")
+		for _, forAHost := range []string{"ibverbs-providers", "ib_uverbs", "ip link set"} {
+			if all := p.Out.String() + p.Err.String(); strings.Contains(all, forAHost) {
+				t.Errorf("the advice has %q:\n%s", forAHost, all)
+			}
+		}
+	})
+	t.Run("without the interface", func(t *testing.T) {
+		out := confined(t, marked+"exec unshare --net", "devices").Succeeds()
+		if process.Contains(t, out, "rxe0 port 1 has no network interface in this container", "--network host"); strings.Contains(out, "ip addr add") {
+			t.Errorf("the advice is to add an address:\n%s", out)
+		}
+	})
+}
+
 func TestLockedMemoryLimit(t *testing.T) {
 	const limited = "ulimit -l 64; exec setpriv --bounding-set -ipc_lock"
 	_, addr := echoServer(t)

@@ -1,3 +1,4 @@
+// Package cli gives the example programs their common flags, reactor and telemetry.
 package cli
 
 import (

@@ -16,6 +16,8 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/resource"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
 // flushLimit bounds how long a collector that does not answer delays the exit.
@@ -24,9 +26,9 @@ const flushLimit = 5 * time.Second
 // startTelemetry installs the SDK for each signal that has somewhere to go. The
 // SDK itself reads the OTEL_* variables for sampling, batching and limits.
 func (o *Options) startTelemetry(ctx context.Context) (flush func() error, err error) {
-	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) { Warnf("telemetry: %v", err) }))
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) { cmdline.Warnf("telemetry: %v", err) }))
 	otel.SetTextMapPropagator(propagation.TraceContext{})
-	service, err := resource.New(ctx, resource.WithAttributes(attribute.String("service.name", program)),
+	service, err := resource.New(ctx, resource.WithAttributes(attribute.String("service.name", cmdline.Program())),
 		resource.WithTelemetrySDK(), resource.WithProcessPID(), resource.WithFromEnv())
 	if err != nil {
 		otel.Handle(err)

@@ -13,12 +13,12 @@ import (
 	"os"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
 	"github.com/rdmareactor/rdmareactor/examples/internal/waterfall"
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
 func main() {
-	cli.Main("tracesvg", func(context.Context, []string) error {
+	cmdline.Main("tracesvg", func(context.Context, []string) error {
 		spans, err := read(os.Stdin)
 		if err != nil {
 			return fmt.Errorf("reading the trace: %w", err)

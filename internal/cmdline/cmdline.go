@@ -1,17 +1,6 @@
-// Package cli is what the example programs share: their common flags, signals,
-// exit status, reactor and telemetry.
-//
-//	func main() {
-//		cli.Main("demo", func(ctx context.Context, args []string) error {
-//			flags := flag.NewFlagSet("demo", flag.ContinueOnError)
-//			options := cli.AddFlags(flags)
-//			if err := cli.Parse(flags, args); err != nil {
-//				return err
-//			}
-//			return options.Run(ctx, func(r *reactor.Reactor) error { ... })
-//		})
-//	}
-package cli
+// Package cmdline is what the module's programs share: signals, exit status and
+// the parsing of flags.
+package cmdline
 
 import (
 	"context"
@@ -24,8 +13,10 @@ import (
 	"syscall"
 )
 
-// program starts every message, and is the default service name in telemetry.
 var program = "example"
+
+// Program returns the name that Main was given, which starts every message.
+func Program() string { return program }
 
 // Main calls run with the command line, and exits with 0, with 2 after an error
 // of Usagef, or with 1 after any other. The first SIGINT or SIGTERM ends run's

@@ -1,8 +1,9 @@
-package main
+package hostcheck
 
 import "golang.org/x/sys/unix"
 
-func lockedMemoryLimit() uint64 {
+// LockedMemory returns the process's limit in bytes, or Unlimited.
+func LockedMemory() uint64 {
 	var limit unix.Rlimit
 	// This fails only for an unknown resource.
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)

@@ -1,0 +1,171 @@
+package hostcheck
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/ibv"
+)
+
+// Topic is what a finding is about.
+type Topic string
+
+// The topics.
+const (
+	TopicDevice       Topic = "device"
+	TopicPort         Topic = "port"
+	TopicGID          Topic = "GID"
+	TopicNodes        Topic = "device nodes"
+	TopicLockedMemory Topic = "locked memory"
+	TopicInterface    Topic = "interface"
+)
+
+// Finding is one fact about a host.
+type Finding struct {
+	Topic Topic
+	Fact  string
+	// Advice says what to change, and is empty if all is well.
+	Advice string
+}
+
+func (f Finding) String() string {
+	if f.Advice == "" {
+		return f.Fact
+	}
+	return f.Fact + ": " + f.Advice
+}
+
+// Problems keeps the findings that have advice.
+func Problems(found []Finding) []Finding {
+	return slices.DeleteFunc(slices.Clone(found), func(f Finding) bool { return f.Advice == "" })
+}
+
+// Findings describes the kernel's devices and what a program needs to use them.
+func (h Host) Findings() (found []Finding) {
+	if errors.Is(h.Err, verbs.ErrNoDevice) {
+		return []Finding{{TopicDevice, "there is no RDMA device", h.noDeviceAdvice()}}
+	}
+	nodes := h.nodes()
+	found = append(found, nodes)
+	switch {
+	case errors.Is(h.Err, ibv.ErrNotBuilt):
+		found = append(found, Finding{TopicDevice, "cannot use RDMA device " + strings.Join(h.list(deviceClass), ", "), ibv.ErrNotBuilt.Error()})
+	case h.Err != nil && nodes.Advice == "":
+		// With the nodes in order, the library is the likely cause.
+		found = append(found, Finding{TopicDevice, h.Err.Error(), "check that the package ibverbs-providers, or the vendor's own, supports this adapter"})
+	}
+	for _, d := range h.Devices {
+		found = append(found, h.device(d)...)
+	}
+	return append(found, h.Memory())
+}
+
+func (h Host) noDeviceAdvice() string {
+	advice := "load the adapter's driver, or make a software device with `rdma link add rxe0 type rxe netdev INTERFACE`"
+	if h.Container {
+		advice = "on the container's host, " + advice + "; if the host has a device, share its network or move the device here with `rdma dev set DEVICE netns NAME`"
+	}
+	if errors.Is(h.Err, ibv.ErrNotBuilt) {
+		advice += "; also, " + ibv.ErrNotBuilt.Error()
+	}
+	return advice
+}
+
+// onHost adds where a command has to run, if that is not here.
+func (h Host) onHost(command string) string {
+	if h.Container {
+		return "`" + command + "` on the container's host"
+	}
+	return "`" + command + "`"
+}
+
+func (h Host) device(d verbs.DeviceInfo) []Finding {
+	if d.Unusable != "" {
+		// No change to its ports or addresses would help.
+		return []Finding{{TopicDevice, d.Name + " is unusable", d.Unusable}}
+	}
+	fact := fmt.Sprintf("%s (%s)", d.Name, d.Transport)
+	for _, detail := range [][2]string{{"model", "hca_type"}, {"board", "board_id"}, {"firmware", "fw_ver"}} {
+		if value := h.read(deviceClass, d.Name, detail[1]); value != "" {
+			fact += ", " + detail[0] + " " + value
+		}
+	}
+	found := []Finding{{Topic: TopicDevice, Fact: fact}}
+	for _, p := range d.Ports {
+		port := h.port(d, p)
+		if found = append(found, port); port.Advice == "" {
+			found = append(found, h.gid(d, p)...)
+		}
+	}
+	return found
+}
+
+func (h Host) port(d verbs.DeviceInfo, p verbs.PortInfo) Finding {
+	link := h.interfaceOf(d, p)
+	var fact, advice string
+	switch {
+	case !p.Active && d.Transport == verbs.InfiniBand:
+		fact, advice = "is down", "check its cable, and that a subnet manager such as opensm runs"
+	case !p.Active:
+		fact, advice = "is down", "check its cable, and run "+h.onHost("ip link set "+link+" up")
+	case len(p.Addrs) == 0 && p.Interface == "" && h.Container:
+		fact = "has no network interface in this container, which connecting needs"
+		advice = "share the host's network (docker's --network host, or hostNetwork in Kubernetes), or give the container a macvlan or SR-IOV interface on that port"
+	case len(p.Addrs) == 0:
+		fact, advice = "has no IP address, which connecting needs", "run `ip addr add ADDRESS/PREFIX dev "+link+"`"
+		if d.Transport == verbs.InfiniBand && p.Interface == "" {
+			advice = "run `modprobe ib_ipoib` to give it an interface, and then " + advice
+		}
+	default:
+		fact = fmt.Sprintf("is active, MTU %d", p.MTU)
+		if p.Interface != "" {
+			fact += ", interface " + p.Interface
+		}
+		if rate := h.read(portFolder(d, p), "rate"); rate != "" {
+			fact += ", " + rate
+		}
+	}
+	return Finding{TopicPort, fmt.Sprintf("%s port %d %s", d.Name, p.Number, fact), advice}
+}
+
+// gid checks that an active port can be addressed. iWARP has no use for GIDs.
+func (h Host) gid(d verbs.DeviceInfo, p verbs.PortInfo) []Finding {
+	table, known := h.gids(d, p)
+	if !known || d.Transport == verbs.IWARP {
+		return nil
+	}
+	finding := func(fact, advice string) []Finding {
+		return []Finding{{TopicGID, fmt.Sprintf("%s port %d has %s", d.Name, p.Number, fact), advice}}
+	}
+	if d.Transport == verbs.InfiniBand {
+		if len(table) == 0 {
+			return finding("no GID", "check that a subnet manager such as opensm runs")
+		}
+		return finding("the GID "+table[0].value.String(), "")
+	}
+	var listed []string
+	for _, addr := range p.Addrs {
+		addr = addr.WithZone("")
+		at := slices.IndexFunc(table, func(g gid) bool { return g.value == addr && g.roceV2 })
+		switch {
+		case at >= 0:
+			listed = append(listed, fmt.Sprintf("%v at index %s", addr, table[at].index))
+		case isLinkLocal6(addr):
+			// Every interface has one, and few connections use it.
+		case slices.ContainsFunc(table, func(g gid) bool { return g.value == addr }):
+			return finding("only a RoCE v1 GID for "+addr.String(), "that crosses no router and reaches no RoCE v2 peer; switch the adapter to RoCE v2 if it can")
+		default:
+			return finding("no GID for "+addr.String(), "its GID table is full or stale; remove the addresses that it does not need, and add this one again")
+		}
+	}
+	if len(listed) == 0 {
+		return finding("no GID for its addresses", "run `ip addr add ADDRESS/PREFIX dev "+h.interfaceOf(d, p)+"`")
+	}
+	return finding("RoCE v2 GIDs for "+strings.Join(listed, ", "), "")
+}
+
+func isLinkLocal6(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
