@@ -1,0 +1,162 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strings"
+
+	"github.com/rdmareactor/rdmareactor/internal/hostcheck"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
+)
+
+// host is this machine with its provider open.
+type host struct {
+	settings
+	hostcheck.Host
+	r       *reactor.Reactor
+	devices []verbs.DeviceInfo
+	rows    []row
+}
+
+// openHost checks this machine and starts a reactor. The host's rows tell why if
+// that fails. What the host checks find is only a warning, because a machine may
+// have ports that nobody uses; the checks that follow fail if it matters.
+func openHost(ctx context.Context, s settings) (h *host, ok bool) {
+	// The calls to the driver take no context, and one that hangs is left behind.
+	opened := make(chan *host, 1)
+	ctx, cancel := s.within(ctx, 0)
+	defer cancel()
+	go func() {
+		h := &host{settings: s}
+		h.open(ctx)
+		opened <- h
+	}()
+	select {
+	case h = <-opened:
+		return h, h.r != nil
+	case <-ctx.Done():
+		return &host{settings: s, rows: []row{system(), {Name: "provider", Status: statusFail,
+			Detail: "opening the devices: " + context.Cause(ctx).Error(), Advice: "look for the driver's errors with `dmesg`"}}}, false
+	}
+}
+
+// inspect leaves the kernel's devices alone if the embedded provider was asked for.
+func (s settings) inspect() (found hostcheck.Host, rows []row) {
+	rows = []row{system()}
+	if s.reactor.Provider != (iwarp.Provider{}) {
+		found = hostcheck.Inspect()
+		for _, f := range found.Findings() {
+			rows = append(rows, findingRow(f, statusWarn))
+		}
+	}
+	return found, rows
+}
+
+func (h *host) open(ctx context.Context) {
+	h.Host, h.rows = h.inspect()
+	r, err := reactor.New(h.reactor)
+	if err == nil {
+		if h.devices, err = r.Devices(ctx); err != nil {
+			_ = r.Close()
+		}
+	}
+	if err != nil {
+		failure := row{Name: "provider", Status: statusFail, Detail: h.Explain(err).Error()}
+		if slices.ContainsFunc(h.rows, func(x row) bool { return x.Status == statusWarn }) {
+			failure.Advice = "follow the advice above, or give both ends -provider iwarp, which needs no device"
+		}
+		h.rows = append(h.rows, failure)
+		return
+	}
+	h.r = r
+	h.rows = append(h.rows, h.providerRows(h.devices)...)
+}
+
+func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
+	rows := []row{{Name: "provider", Status: statusOK, Detail: h.r.Provider()}}
+	if h.embedded() {
+		rows[0].Detail += ", which is embedded, runs over TCP and uses no adapter"
+	}
+	for _, d := range devices {
+		if d.Unusable == "" {
+			has, _ := hostcheck.Capabilities(d.Capabilities)
+			rows = append(rows, row{Name: "claims", Status: statusOK, Detail: d.Name + ": " + strings.Join(has, ", ")})
+		}
+	}
+	return rows
+}
+
+func (h *host) embedded() bool { return h.r.Provider() == iwarp.Provider{}.Name() }
+
+// close waits until the reactor has released everything, even after a signal.
+func (h *host) close() error {
+	ctx, cancel := h.within(context.Background(), 0)
+	defer cancel()
+	if h.r.Shutdown(ctx) != nil {
+		return fmt.Errorf("releasing the devices: %w", context.Cause(ctx))
+	}
+	return nil
+}
+
+func system() row {
+	release := "of an unknown version"
+	if build, ok := debug.ReadBuildInfo(); ok {
+		release = build.Main.Version
+	}
+	return row{Name: "system", Status: statusOK, Detail: fmt.Sprintf("%s/%s %s, %d CPUs, rdmacheck %s, %s",
+		runtime.GOOS, runtime.GOARCH, hostcheck.Kernel(), runtime.NumCPU(), release, runtime.Version())}
+}
+
+func findingRow(f hostcheck.Finding, ifProblem status) row {
+	x := row{Name: string(f.Topic), Status: statusOK, Detail: f.Fact, Advice: f.Advice}
+	if f.Advice != "" {
+		x.Status = ifProblem
+	}
+	return x
+}
+
+// endpoint is the port by which one end reaches the other, and what the other end
+// has to know about it.
+type endpoint struct {
+	Device    string
+	Port      int
+	Transport verbs.Transport
+	// MTU is the port's, and InterfaceMTU that of its network interface.
+	MTU, InterfaceMTU int
+	Windows           bool `json:",omitzero"`
+	SendInvalidate    bool `json:",omitzero"`
+	Atomics           bool `json:",omitzero"`
+	WindowSize        int  `json:",omitzero"`
+	// LockedMemory is the limit that applies to the device.
+	LockedMemory uint64
+}
+
+func (e endpoint) String() string {
+	return fmt.Sprintf("%s port %d (%s)", printable(e.Device, maxName), e.Port, printable(string(e.Transport), maxName))
+}
+
+// endpoint describes a port that has the address local. Where a connection has
+// told them, a device's name and a port's number say which.
+func (h *host) endpoint(devices []verbs.DeviceInfo, local netip.Addr, device string, port int) (e endpoint) {
+	for _, d := range devices {
+		for _, p := range d.Ports {
+			has := slices.ContainsFunc(p.Addrs, func(a netip.Addr) bool { return a.WithZone("") == local.Unmap().WithZone("") })
+			if d.Name == device && p.Number == port || device == "" && has && d.Unusable == "" {
+				ifc, _ := hostcheck.InterfaceFor(local)
+				c := d.Capabilities
+				e = endpoint{d.Name, p.Number, d.Transport, p.MTU, ifc.MTU, c.Windows, c.SendInvalidate, c.Atomics, d.Limits.WindowSize, h.LockedMemory}
+				if h.embedded() {
+					e.LockedMemory = hostcheck.Unlimited
+				}
+				return e
+			}
+		}
+	}
+	return e
+}
