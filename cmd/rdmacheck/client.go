@@ -35,7 +35,6 @@ type check struct {
 // The checks that need a connection. Those that register memory or make queues come
 // before large messages, which for a while keep whatever locked memory is left.
 var checks = []check{
-	{"register", (*client).checkRegister},
 	{"Write", (*client).checkWrite},
 	{"Read", (*client).checkRead},
 	{"windows", (*client).checkWindows},
@@ -65,8 +64,8 @@ func runChecks(ctx context.Context, s settings, rep *report) {
 	if rep.add(sectionLocal, h.rows...); !ok {
 		return
 	}
-	released := func(close func() error) {
-		if err := close(); err != nil {
+	release := func(shutdown func() error) {
+		if err := shutdown(); err != nil {
 			rep.add(sectionLocal, row{Name: "shutdown", Status: statusFail, Detail: err.Error(), Advice: adviceReport})
 		}
 	}
@@ -75,14 +74,14 @@ func runChecks(ctx context.Context, s settings, rep *report) {
 		if !ok {
 			return
 		}
-		defer released(srv.close)
+		defer release(srv.close)
 		s.addr = srv.listening()
 		if h, ok = openHost(ctx, s); !ok {
 			rep.add(sectionLocal, h.rows[len(h.rows)-1])
 			return
 		}
 	}
-	defer released(h.close)
+	defer release(h.close)
 	(&client{host: h, report: rep}).run(ctx)
 }
 

@@ -14,13 +14,16 @@ import (
 )
 
 func (c *client) checkRoute(ctx context.Context) (string, error) {
-	limited, cancel := c.within(ctx, 0)
-	defer cancel()
-	route, err := conn.FindRoute(limited, c.r, c.addr.String(), conn.Config{HandshakeTimeout: c.timeout})
-	// A down interface has no route, so the way to its subnet may lead somewhere else.
-	if down, ok := hostcheck.DownInterface(c.destination(route)); ok && (err != nil || !c.isReached(ctx)) {
-		return "", &verdict{statusFail, down.Fact, down.Advice}
+	// The subnet of an interface that is down has no route, or the default one.
+	addr, _ := netip.ParseAddr(c.addr.host)
+	if down, ok := hostcheck.DownInterface(addr); ok {
+		if _, err := c.askOverTCP(ctx, c.addr.tcp()); err != nil {
+			return "", &verdict{statusFail, down.Fact, down.Advice}
+		}
 	}
+	ctx, cancel := c.within(ctx, 0)
+	defer cancel()
+	route, err := conn.FindRoute(ctx, c.r, c.addr.String(), conn.Config{HandshakeTimeout: c.timeout})
 	if err != nil {
 		return "", &verdict{statusFail, err.Error(), c.routeAdvice(err)}
 	}
@@ -28,25 +31,12 @@ func (c *client) checkRoute(ctx context.Context) (string, error) {
 	return fmt.Sprintf("from %v on %v to %v", route.Source, c.local, route.Destination), nil
 }
 
-// destination is the server's IP address, as far as that is known.
-func (c *client) destination(route conn.Route) netip.Addr {
-	if addr, err := netip.ParseAddr(c.addr.host); err == nil {
-		return addr
-	}
-	return route.Destination.Addr()
-}
-
-func (c *client) isReached(ctx context.Context) bool {
-	_, err := c.askOverTCP(ctx, c.addr.tcp())
-	return err == nil
-}
-
 func (c *client) routeAdvice(err error) string {
 	switch {
 	case errors.As(err, new(*net.DNSError)), errors.Is(err, conn.ErrAddress):
 		return "check the name, or give -addr the IP address of the server's RDMA interface"
 	case c.embedded():
-		return "check the address, and that `ip route get` finds a way to it"
+		return "check the address, that `ip route get` finds a way to it, and that `ip link` shows that interface up"
 	}
 	return "give -addr the server's address on the RDMA network, which `ip route get` must reach through an RDMA interface here; " +
 		"check that the server's port is up, and follow any advice above about this host's ports"
@@ -101,7 +91,7 @@ func (c *client) connectAdvice(ctx context.Context, err error) string {
 		return fmt.Sprintf("port %d is the server's TCP port; give -addr port %d", c.addr.port, a.Port)
 	}
 	switch {
-	case rejected, errors.Is(err, conn.ErrProtocol):
+	case rejected, errors.Is(err, conn.ErrProtocol), errors.Is(err, syscall.EPROTO):
 		return otherProgram
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return fmt.Sprintf("nothing listens on port %d; check the port, and that `rdmacheck server -addr %v` is running there", c.addr.port, c.addr)

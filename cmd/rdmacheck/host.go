@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/hostcheck"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -41,8 +43,11 @@ func openHost(ctx context.Context, s settings) (h *host, ok bool) {
 	case h = <-opened:
 		return h, h.r != nil
 	case <-ctx.Done():
-		return &host{settings: s, rows: []row{system(), {Name: "provider", Status: statusFail,
-			Detail: "opening the devices: " + context.Cause(ctx).Error(), Advice: "look for the driver's errors with `dmesg`"}}}, false
+		failure := row{Name: "provider", Status: statusFail, Detail: "opening the devices: " + context.Cause(ctx).Error()}
+		if errors.Is(context.Cause(ctx), errNoAnswer) {
+			failure.Advice = "look for the driver's errors with `dmesg`; on a slow machine, raise -timeout"
+		}
+		return &host{settings: s, rows: []row{system(), failure}}, false
 	}
 }
 
@@ -76,6 +81,34 @@ func (h *host) open(ctx context.Context) {
 	}
 	h.r = r
 	h.rows = append(h.rows, h.providerRows(h.devices)...)
+	if h.embedded() {
+		return
+	}
+	registered := h.checkRegister(ctx)
+	if h.rows = append(h.rows, registered); registered.Status == statusFail {
+		_ = h.close()
+		h.r = nil
+	}
+}
+
+// minLocked is the pool's first slab and the scratch memory.
+const minLocked = 1<<20 + scratchSize
+
+// checkRegister tries the locked-memory limit, which some users and devices are
+// exempt from. Each device counts the region again, and so gets only its share.
+func (h *host) checkRegister(ctx context.Context) row {
+	probe, err := conn.Register(make([]byte, minLocked/max(1, len(h.devices))), conn.LocalWrite)
+	if err == nil {
+		err = errors.Join(probe.Pin(ctx, h.r), probe.Release(ctx))
+	}
+	switch {
+	case errors.Is(err, verbs.ErrLockedMemory):
+		return row{Name: "register", Status: statusFail, Detail: err.Error(), Advice: h.RaiseLimit()}
+	case err != nil:
+		// The device may be one that the checks do not use.
+		return row{Name: "register", Status: statusWarn, Detail: err.Error(), Advice: adviceReport}
+	}
+	return row{Name: "register", Status: statusOK, Detail: "memory can be registered with every device that has an address"}
 }
 
 func (h *host) providerRows(devices []verbs.DeviceInfo) []row {

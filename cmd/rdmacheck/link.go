@@ -132,7 +132,7 @@ func (l *link) callWith(ctx context.Context, q request, op conn.Op) (a reply, er
 	if err := l.Post(op); err != nil {
 		return a, err
 	}
-	err = l.receive(ctx, int(q.Memory.Length), func(b []byte) error { return a.decode(b) })
+	err = l.receive(ctx, int(q.Memory.Length), a.decode)
 	return a, err
 }
 

@@ -55,11 +55,6 @@ func (c *client) register(ctx context.Context) (_ *memory, err error) {
 	return m, err
 }
 
-func (c *client) checkRegister(ctx context.Context) (string, error) {
-	_, err := c.register(ctx)
-	return hostcheck.Size(scratchSize) + " at each end", err
-}
-
 // span is a range of the scratch memory.
 type span struct{ offset, length int }
 

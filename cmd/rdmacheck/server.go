@@ -16,7 +16,6 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/hostcheck"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // What clients can make a server hold.
@@ -106,8 +105,6 @@ func (s *server) listenAdvice(err error) string {
 		return "the server needs the port and the next one; give -addr another"
 	case errors.Is(err, syscall.EACCES):
 		return "give -addr a port from 1024 on"
-	case errors.Is(err, verbs.ErrLockedMemory):
-		return s.RaiseLimit()
 	}
 	return "give -addr an address of this host's RDMA interface; `rdma link` names the interface, and `ip addr` its addresses"
 }

@@ -16,6 +16,7 @@ type Topic string
 
 // The topics.
 const (
+	TopicBuild        Topic = "build"
 	TopicDevice       Topic = "device"
 	TopicPort         Topic = "port"
 	TopicGID          Topic = "GID"
@@ -46,17 +47,19 @@ func Problems(found []Finding) []Finding {
 
 // Findings describes the kernel's devices and what a program needs to use them.
 func (h Host) Findings() (found []Finding) {
+	built := !errors.Is(h.Err, ibv.ErrNotBuilt)
+	if !built {
+		found = append(found, Finding{TopicBuild, "the ibv provider is not built in, so no adapter can be used",
+			"on Linux, install libibverbs-dev and librdmacm-dev, and build with cgo and -tags ibverbs"})
+	}
 	if errors.Is(h.Err, verbs.ErrNoDevice) {
-		return []Finding{{TopicDevice, "there is no RDMA device", h.noDeviceAdvice()}}
+		return append(found, Finding{TopicDevice, "there is no RDMA device", h.noDeviceAdvice()})
 	}
 	nodes := h.nodes()
 	found = append(found, nodes)
-	switch {
-	case errors.Is(h.Err, ibv.ErrNotBuilt):
-		found = append(found, Finding{TopicDevice, "cannot use RDMA device " + strings.Join(h.list(deviceClass), ", "), ibv.ErrNotBuilt.Error()})
-	case h.Err != nil && nodes.Advice == "":
+	if h.Err != nil && built && nodes.Advice == "" {
 		// With the nodes in order, the library is the likely cause.
-		found = append(found, Finding{TopicDevice, h.Err.Error(), "check that the package ibverbs-providers, or the vendor's own, supports this adapter"})
+		found = append(found, Finding{TopicDevice, h.Err.Error(), "check that rdma-core is installed, with a provider for this adapter (Debian's ibverbs-providers)"})
 	}
 	for _, d := range h.Devices {
 		found = append(found, h.device(d)...)
@@ -68,9 +71,6 @@ func (h Host) noDeviceAdvice() string {
 	advice := "load the adapter's driver, or make a software device with `rdma link add rxe0 type rxe netdev INTERFACE`"
 	if h.Container {
 		advice = "on the container's host, " + advice + "; if the host has a device, share its network or move the device here with `rdma dev set DEVICE netns NAME`"
-	}
-	if errors.Is(h.Err, ibv.ErrNotBuilt) {
-		advice += "; also, " + ibv.ErrNotBuilt.Error()
 	}
 	return advice
 }

@@ -16,7 +16,7 @@ func InterfaceFor(addr netip.Addr) (found net.Interface, ok bool) {
 		addrs, _ := ifc.Addrs()
 		for _, entry := range addrs {
 			switch prefix, _ := netip.ParsePrefix(entry.String()); {
-			case prefix.Addr() == addr:
+			case addr.IsValid() && prefix.Addr() == addr:
 				return ifc, true
 			case prefix.Contains(addr) && found.Flags&net.FlagRunning == 0:
 				found, ok = ifc, true

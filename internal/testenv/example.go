@@ -12,11 +12,12 @@ import (
 // examples maps a name to the function that builds it once.
 var examples sync.Map
 
-// Example returns the path of the program built from examples/name.
+// Example returns the path of the program built from examples/name, or from name
+// itself if that begins with "cmd/".
 func Example(t testing.TB, name string) string {
 	t.Helper()
 	if dir := os.Getenv("RDMAREACTOR_TEST_BIN"); dir != "" {
-		path := filepath.Join(dir, name)
+		path := filepath.Join(dir, filepath.Base(name))
 		if _, err := os.Stat(path); err != nil {
 			t.Fatalf("example %s was not built: %v", name, err)
 		}
@@ -39,7 +40,10 @@ func buildExample(name string) (string, error) {
 	if Provider().Name() == "ibv" {
 		args = append(args, "-tags", "ibverbs")
 	}
-	args = append(args, "github.com/rdmareactor/rdmareactor/examples/"+name)
+	if !strings.HasPrefix(name, "cmd/") {
+		name = "examples/" + name
+	}
+	args = append(args, "github.com/rdmareactor/rdmareactor/"+name)
 	if output, err := exec.Command("go", args...).CombinedOutput(); err != nil {
 		return string(output), err
 	}

@@ -1,0 +1,177 @@
+//go:build linux
+
+// Package rdmacheck tests the program from outside, as its users run it.
+package rdmacheck
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/process"
+)
+
+var provider = testenv.Provider().Name()
+
+// impatient is the -timeout of a client whose server will never answer.
+var impatient = fmt.Sprint(bed.Scale(3, 6), "s")
+
+// words is a command line for the provider under test, with a timeout that a busy
+// machine does not reach. Later flags override both.
+func words(t *testing.T, form string, args ...string) []string {
+	t.Helper()
+	all := append([]string{testenv.Example(t, "cmd/rdmacheck")}, strings.Fields(form)...)
+	return append(append(all, "-provider", provider, "-timeout", testenv.Patience.String()), args...)
+}
+
+func start(t *testing.T, words []string) *process.Process {
+	t.Helper()
+	return process.New(t, words[0], words[1:]...).Start()
+}
+
+func server(t *testing.T) (*process.Process, netip.AddrPort) {
+	t.Helper()
+	p := start(t, words(t, "server", "-addr", testenv.HostPort(0)))
+	return p, netip.MustParseAddrPort(p.Listening())
+}
+
+func client(t *testing.T, addr any, args ...string) *process.Process {
+	t.Helper()
+	return start(t, words(t, "client", append([]string{"-addr", fmt.Sprint(addr)}, args...)...))
+}
+
+func stop(p *process.Process) {
+	p.Signal(syscall.SIGTERM)
+	p.Succeeds()
+}
+
+// fails wants exit status 1, and a table that ends in failure and has each phrase.
+func fails(t *testing.T, p *process.Process, phrases ...string) {
+	t.Helper()
+	p.Fails(1, "rdmacheck: failed: ")
+	process.Contains(t, p.Out.String(), append(phrases, "  FAIL  ")...)
+}
+
+// passes wants the JSON of a run in which everything that the device has was tried.
+func passes(t *testing.T, p *process.Process) {
+	t.Helper()
+	var report struct {
+		OK           bool
+		Checks       []struct{ Section, Name, Status, Detail string }
+		Measurements []struct {
+			Name      string
+			RDMA, TCP float64
+		}
+	}
+	bed.Must(t, json.Unmarshal([]byte(p.Succeeds()), &report))
+	got := map[string]string{}
+	for _, c := range report.Checks {
+		got[c.Section+": "+c.Name] = c.Status
+	}
+	want := map[string]string{"this host: provider": "ok", "server: provider": "ok"}
+	for name := range strings.SplitSeq("route,connect,MTU,Write,Read,windows,atomics,connections,close,abort,messages,TCP,round trip,rate,bandwidth", ",") {
+		want["between them: "+name] = "ok"
+	}
+	if testenv.OnSIW() {
+		want["between them: windows"] = "skip"
+	}
+	if testenv.OnSIW() || provider == "iwarp" {
+		want["between them: atomics"] = "skip"
+	}
+	if provider == "ibv" {
+		for _, name := range []string{"device nodes", "port", "GID", "register"} {
+			want["this host: "+name] = "ok"
+		}
+	}
+	for name, status := range want {
+		if got[name] != status {
+			t.Errorf("%s is %q, want %s", name, got[name], status)
+		}
+	}
+	if !report.OK || len(report.Measurements) != 6 {
+		t.Errorf("ok is %v, with %d measurements", report.OK, len(report.Measurements))
+	}
+	for _, m := range report.Measurements {
+		if m.RDMA <= 0 || m.TCP <= 0 {
+			t.Errorf("nothing was measured: %+v", m)
+		}
+	}
+}
+
+func TestServerOutlivesAKilledClientAndPasses(t *testing.T) {
+	s, addr := server(t)
+	killed := client(t, addr)
+	killed.Await(&killed.Err, "checking Read")
+	killed.Signal(syscall.SIGKILL)
+	passes(t, client(t, fmt.Sprintf(" %v ", addr), "-quick", "-json"))
+	stop(s)
+	process.Contains(t, s.Out.String(), "16 MiB of scratch memory", "checked by "+addr.Addr().String())
+}
+
+func TestBothEndsHere(t *testing.T) {
+	p := start(t, words(t, "", "-quick"))
+	process.Contains(t, p.Succeeds(), "ok    messages", "round trip, median", "\nPASS: ")
+	process.Contains(t, p.Err.String(), "checking bandwidth (12 of 12)")
+}
+
+func TestWrongPort(t *testing.T) {
+	t.Run("vacant", func(t *testing.T) {
+		t.Parallel()
+		addr := netip.AddrPortFrom(testenv.Addr(), 1)
+		fails(t, client(t, addr), "nothing listens on port 1;", "rdmacheck server -addr "+addr.String())
+	})
+	t.Run("the server's TCP port", func(t *testing.T) {
+		t.Parallel()
+		_, addr := server(t)
+		fails(t, client(t, netip.AddrPortFrom(addr.Addr(), addr.Port()+1)), fmt.Sprint("the server's TCP port; give -addr port ", addr.Port()))
+	})
+}
+
+func TestAnotherProgramsPort(t *testing.T) {
+	ln := bed.Listen(t, bed.Reactor(t, reactor.Config{}), conn.Config{OnMessage: bed.Echo})
+	fails(t, client(t, ln.Addr()), "the peer is not rdmacheck", "another program has that port")
+}
+
+func TestSilentPeer(t *testing.T) {
+	t.Parallel()
+	s, addr := server(t)
+	s.Signal(syscall.SIGSTOP)
+	fails(t, client(t, addr, "-timeout", impatient), "no rdmacheck server answers", "12 checks were not run")
+}
+
+func TestServerLostHalfWay(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		t.Run(signal.String(), func(t *testing.T) {
+			t.Parallel()
+			s, addr := server(t)
+			// The measurements alone keep this client busy for eight seconds.
+			c := client(t, addr, "-timeout", impatient)
+			c.Await(&c.Err, "checking Read")
+			s.Signal(signal)
+			fails(t, c, "ok    connect", "the server has gone or is cut off", "checks were not run")
+		})
+	}
+}
+
+func TestInterruptedClientReports(t *testing.T) {
+	_, addr := server(t)
+	c := client(t, addr)
+	c.Await(&c.Err, "checking Read")
+	c.Signal(syscall.SIGINT)
+	fails(t, c, "ok    Write", "interrupted")
+}
+
+func TestServerNeedsTheNextPort(t *testing.T) {
+	taken, err := net.Listen("tcp", testenv.HostPort(0))
+	bed.Must(t, err)
+	defer taken.Close()
+	fails(t, start(t, words(t, "server", "-addr", testenv.HostPort(taken.Addr().(*net.TCPAddr).Port-1))), "needs the port and the next one")
+}
