@@ -62,7 +62,7 @@ func runClient(ctx context.Context, args []string) error {
 	options.Reactor.Logger = nil
 	return options.Run(ctx, func(r *reactor.Reactor) error {
 		s := newSession(ctx, r, *addr, *timeout)
-		defer s.abandon()
+		defer s.cleanup()
 		if *stdin {
 			err = pipe(s, os.Stdin, os.Stdout)
 		} else {

@@ -54,7 +54,7 @@ func runDemo(ctx context.Context, args []string) error {
 			return err
 		}
 		s := newSession(ctx, r, ln.Addr().String(), demoTimeout)
-		defer s.abandon()
+		defer s.cleanup()
 		res, err := runLoad(s, demoPlan)
 		if err != nil {
 			return err

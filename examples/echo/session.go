@@ -15,8 +15,8 @@ import (
 const (
 	// silenceLimit ends a run whose server is alive but does not echo.
 	silenceLimit = time.Minute
-	// abandonLimit is how long a run that has failed tries to close gracefully.
-	abandonLimit = time.Second
+	// cleanupLimit is how long a run that has failed tries to close gracefully.
+	cleanupLimit = time.Second
 	tick         = 200 * time.Millisecond
 )
 
@@ -120,11 +120,11 @@ func (s *session) finish(hold time.Duration) error {
 	return nil
 }
 
-// abandon gives the connections that are left a moment to close.
-func (s *session) abandon() {
+// cleanup gives the connections that are left a moment to close.
+func (s *session) cleanup() {
 	s.fail(nil)
 	s.close()
-	limit := time.After(abandonLimit)
+	limit := time.After(cleanupLimit)
 	for _, c := range s.conns {
 		select {
 		case <-c.Done():

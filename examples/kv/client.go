@@ -19,15 +19,6 @@ func dial(ctx context.Context, r *reactor.Reactor, addr string) (client, error) 
 	return client{calls}, err
 }
 
-// close waits, so that the server sees a graceful close.
-func (c client) close(ctx context.Context) {
-	_ = c.calls.Close()
-	select {
-	case <-c.calls.Done():
-	case <-ctx.Done():
-	}
-}
-
 func (c client) put(ctx context.Context, key string, value []byte) error {
 	if err := checkKey(key); err != nil {
 		return err
@@ -56,7 +47,7 @@ func (c client) get(ctx context.Context, key string) (value []byte, byRead bool,
 
 // fetch Reads a leased value, on the connection that brought the lease.
 func (c client) fetch(ctx context.Context, from *conn.Conn, l lease) ([]byte, error) {
-	sink, err := conn.Register(make([]byte, l.Memory.Length), conn.LocalWrite)
+	sink, err := conn.Register(make([]byte, l.Memory.Length), sinkAccess(from))
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +61,20 @@ func (c client) fetch(ctx context.Context, from *conn.Conn, l lease) ([]byte, er
 	if _, err := c.calls.Call(ctx, methodRelease, l.ID[:]); err != nil {
 		return nil, err
 	}
+	// The server may have the sink's key, so the value is safe only once that is void.
+	if err := sink.Release(ctx); err != nil {
+		return nil, err
+	}
 	return sink.Bytes(), nil
+}
+
+// sinkAccess is the least that lets a Read land. An iWARP adapter takes the answer
+// to a Read as if the peer wrote it.
+func sinkAccess(c *conn.Conn) conn.Access {
+	if c.Info().Capabilities.ReadNeedsRemoteWrite {
+		return conn.RemoteWrite
+	}
+	return conn.LocalWrite
 }
 
 func (c client) delete(ctx context.Context, key string) error {

@@ -67,8 +67,12 @@ func (cmd command) run(ctx context.Context, name string, args []string) error {
 			return err
 		}
 		output, err := cmd.do(ctx, c, key, value)
-		if c.close(ctx); err == nil {
+		if err == nil {
 			_, err = os.Stdout.Write(output)
+		}
+		if err != nil {
+			// Run drains only after a success, and the server should see a clean close anyway.
+			_ = r.Drain(ctx)
 		}
 		return err
 	})

@@ -38,9 +38,7 @@ func runDemo(ctx context.Context, args []string) error {
 			return err
 		}
 		fmt.Printf("serving on %v with the provider %s\n", s.Addr(), r.Provider())
-		err = errors.Join(storeAndFetch(ctx, c, "small", 100), storeAndFetch(ctx, c, "large", 1<<20))
-		c.close(ctx)
-		return errors.Join(err, drain(s))
+		return errors.Join(storeAndFetch(ctx, c, "small", 100), storeAndFetch(ctx, c, "large", 1<<20))
 	})
 }
 

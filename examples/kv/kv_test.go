@@ -16,6 +16,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
 // size is that of a large value, and cost what one takes under a one-letter key.
@@ -106,7 +107,7 @@ func TestOverwriteInTheMiddleOfAReadTearsNothing(t *testing.T) {
 	b := newBed(t, defaultLimits)
 	testbed.Must(t, b.put(b.ctx, "k", filled(1)))
 	c, l := b.lease(b.client, "k")
-	sink, err := conn.Register(make([]byte, size), conn.LocalWrite)
+	sink, err := conn.Register(make([]byte, size), sinkAccess(c))
 	testbed.Must(t, err)
 	defer sink.Close()
 
@@ -238,4 +239,10 @@ func TestMalformedReplies(t *testing.T) {
 			t.Errorf("%q gave %v", reply, err)
 		}
 	}
+}
+
+func TestLargeValuesOnAnIWARPAdapter(t *testing.T) {
+	t.Setenv("RDMAREACTOR_TEST_PROFILE", string(verbstest.IRDMA))
+	b := newBed(t, defaultLimits)
+	testbed.Must(t, storeAndFetch(b.ctx, b.client, "k", size))
 }

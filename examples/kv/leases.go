@@ -17,17 +17,17 @@ type leases struct {
 	reactor *reactor.Reactor
 	store   *store
 	limit   time.Duration
-	held    map[*conn.Conn]map[leaseID]hold
+	granted map[*conn.Conn]map[leaseID]grant
 	count   int
 }
 
-type hold struct {
+type grant struct {
 	value     *value
 	stopTimer func()
 }
 
 func (l *leases) grant(c *conn.Conn, v *value) (id leaseID, err error) {
-	if len(l.held[c]) == maxLeases {
+	if len(l.granted[c]) == maxLeases {
 		return id, errBusy
 	}
 	_, _ = rand.Read(id[:])
@@ -35,29 +35,29 @@ func (l *leases) grant(c *conn.Conn, v *value) (id leaseID, err error) {
 	if err != nil {
 		return id, err
 	}
-	if l.held[c] == nil {
-		l.held[c] = make(map[leaseID]hold)
+	if l.granted[c] == nil {
+		l.granted[c] = make(map[leaseID]grant)
 	}
-	l.held[c][id] = hold{v, stop}
-	v.holders++
+	l.granted[c][id] = grant{v, stop}
+	v.refs++
 	l.count++
 	return id, nil
 }
 
 func (l *leases) end(c *conn.Conn, id leaseID) (found bool) {
-	h, found := l.held[c][id]
+	g, found := l.granted[c][id]
 	if found {
-		delete(l.held[c], id)
-		h.stopTimer()
-		l.store.drop(h.value)
+		delete(l.granted[c], id)
+		g.stopTimer()
+		l.store.drop(g.value)
 		l.count--
 	}
 	return found
 }
 
 func (l *leases) endAll(c *conn.Conn) {
-	for id := range l.held[c] {
+	for id := range l.granted[c] {
 		l.end(c, id)
 	}
-	delete(l.held, c)
+	delete(l.granted, c)
 }

@@ -25,7 +25,7 @@ type server struct {
 
 func listen(r *reactor.Reactor, addr string, limits limits) (*rpc.Server, error) {
 	values := &store{values: make(map[string]*value), limit: limits.bytes}
-	s := server{values, &leases{reactor: r, store: values, limit: limits.lease, held: make(map[*conn.Conn]map[leaseID]hold)}}
+	s := server{values, &leases{reactor: r, store: values, limit: limits.lease, granted: make(map[*conn.Conn]map[leaseID]grant)}}
 	return rpc.Listen(r, addr, rpc.ServerConfig{
 		Methods: map[string]rpc.Handler{
 			methodPut: rpc.OnLoop(s.put), methodGet: rpc.OnLoop(s.get), methodRelease: rpc.OnLoop(s.release),

@@ -16,8 +16,8 @@ type value struct {
 	// any value.
 	region *conn.Region
 	cost   int
-	// holders counts the store, while the value is current, and the leases.
-	holders int
+	// refs counts the store, while the value is current, and the leases.
+	refs int
 }
 
 // store maps keys to values, within a limit on their memory.
@@ -27,9 +27,9 @@ type store struct {
 }
 
 func (s *store) put(key string, data []byte) error {
-	v := &value{cost: entryCost + len(key) + len(data), holders: 1}
+	v := &value{cost: entryCost + len(key) + len(data), refs: 1}
 	room := s.limit - s.used
-	if old := s.values[key]; old != nil && old.holders == 1 {
+	if old := s.values[key]; old != nil && old.refs == 1 {
 		room += old.cost
 	}
 	if v.cost > room {
@@ -56,9 +56,9 @@ func (s *store) delete(key string) (found bool) {
 	return found
 }
 
-// drop frees a value when its last holder lets go.
+// drop frees a value when nothing refers to it any more.
 func (s *store) drop(v *value) {
-	if v.holders--; v.holders > 0 {
+	if v.refs--; v.refs > 0 {
 		return
 	}
 	s.used -= v.cost

@@ -23,7 +23,7 @@ type link struct {
 	open bool
 	// expected is the deadline of the member's dial, once we have accepted it.
 	expected time.Time
-	// failure is why the last dial failed, so that it is told only once.
+	// failure is why the last dial failed, so that it is logged only once.
 	failure string
 }
 
@@ -44,7 +44,7 @@ func (n *node) connect(m *member) {
 	cfg.PrivateData, cfg.Source, cfg.NoRetry = introduction(n.self.ID, m.ID), n.self.Addr.Addr().String(), true
 	c, err := conn.Start(context.Background(), n.reactor, m.Addr.String(), cfg)
 	if err != nil {
-		n.tellFailure(m, err)
+		n.logFailure(m, err)
 		return
 	}
 	// We are on the loop, so no callback can come first.
@@ -85,7 +85,7 @@ func (n *node) onOpen(c *conn.Conn) {
 		return
 	}
 	m.link = link{conn: c, open: true}
-	n.tell("%v is connected", m)
+	n.logf("%v is connected", m)
 }
 
 func (n *node) onClose(c *conn.Conn, err error) {
@@ -94,9 +94,9 @@ func (n *node) onClose(c *conn.Conn, err error) {
 		return
 	}
 	if m.link = (link{}); err != nil {
-		n.tell("%v is disconnected: %v", m, err)
+		n.logf("%v is disconnected: %v", m, err)
 	} else {
-		n.tell("%v has closed its connection", m)
+		n.logf("%v has closed its connection", m)
 	}
 }
 
@@ -108,13 +108,13 @@ func (n *node) onDialError(c *conn.Conn, err *conn.DialError) {
 	m.conn = nil
 	// A node's own refusal is part of the plan.
 	if rejected, ok := errors.AsType[*conn.RejectedError](err); !ok || !rejected.Final {
-		n.tellFailure(m, err)
+		n.logFailure(m, err)
 	}
 }
 
-func (n *node) tellFailure(m *member, err error) {
+func (n *node) logFailure(m *member, err error) {
 	if m.failure != err.Error() {
 		m.failure = err.Error()
-		n.tell("%v cannot be dialled: %v", m, err)
+		n.logf("%v cannot be dialled: %v", m, err)
 	}
 }

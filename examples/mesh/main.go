@@ -60,14 +60,14 @@ func run(ctx context.Context, args []string) error {
 	})
 }
 
-// serve gives a node its ticks and prints its news, until ctx ends.
+// serve gives a node its ticks and prints its log, until ctx ends.
 func serve(ctx context.Context, n *node) error {
 	fmt.Printf("%v is in group %v, listening on %v\n", n.self, n.everyone, n.self.Addr)
 	ticker := time.NewTicker(n.interval)
 	defer ticker.Stop()
 	for {
 		select {
-		case line := <-n.news:
+		case line := <-n.log:
 			fmt.Println(line)
 		case <-ticker.C:
 			if err := n.reactor.Post(n.tick); err != nil {

@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	maxMembers = 256
-	maxNews    = 1024
+	maxMembers  = 256
+	maxLogLines = 1024
 )
 
 // node is this process's part in the mesh. Once it is running, only the reactor's
@@ -25,8 +25,8 @@ type node struct {
 	listener *conn.Listener
 	endpoint *datagram.Endpoint
 	everyone datagram.Peer
-	// news carries lines to print away from the loop, which must not block.
-	news chan string
+	// log carries lines to print away from the loop, which must not block.
+	log chan string
 
 	running bool
 	members map[uint64]*member
@@ -38,16 +38,16 @@ type member struct {
 	identity
 	link
 	// peer is where its latest datagram came from.
-	peer  datagram.Peer
-	heard time.Time
-	// count is its latest update, and way how that came.
+	peer     datagram.Peer
+	lastSeen time.Time
+	// count is its latest update, and via names how that came.
 	count uint64
-	way   string
+	via   string
 }
 
 // start makes a node and says hello. After an error, the reactor's end tidies up.
 func start(ctx context.Context, r *reactor.Reactor, s settings) (n *node, err error) {
-	n = &node{settings: s, reactor: r, news: make(chan string, maxNews), members: map[uint64]*member{}}
+	n = &node{settings: s, reactor: r, log: make(chan string, maxLogLines), members: map[uint64]*member{}}
 	// Datagrams and connections have separate ports, so both can take one address.
 	if n.endpoint, err = datagram.Open(ctx, r, s.addr, datagram.Config{OnMessage: n.onDatagram}); err != nil {
 		return nil, err
@@ -74,9 +74,9 @@ func (n *node) tick() {
 	for id, m := range n.members {
 		switch {
 		case m.open && m.conn.Send(update) == nil:
-		case m.conn == nil && time.Since(m.heard) > n.timeout:
+		case m.conn == nil && time.Since(m.lastSeen) > n.timeout:
 			delete(n.members, id)
-			n.tell("%v is gone", m)
+			n.logf("%v is gone", m)
 		default:
 			_ = n.endpoint.Send(m.peer, update)
 		}
@@ -97,12 +97,12 @@ func (n *node) onDatagram(_ *datagram.Endpoint, d datagram.Message) {
 		}
 		m = &member{identity: msg.identity}
 		n.members[m.ID] = m
-		n.tell("%v is at %v", m, m.Addr)
+		n.logf("%v is at %v", m, m.Addr)
 		// A newcomer need not wait for our next tick.
 		n.greet(d.From())
 	}
 	m.peer = d.From()
-	n.hear(m, msg, "datagram")
+	n.update(m, msg, "datagram")
 	if msg.Count == 0 {
 		// Hellos pace the dials, and a node that is gone gets none.
 		n.connect(m)
@@ -112,26 +112,26 @@ func (n *node) onDatagram(_ *datagram.Endpoint, d datagram.Message) {
 func (n *node) onMessage(c *conn.Conn, received conn.Message) {
 	m := c.Value().(*member)
 	if msg, ok := decode(received.Bytes()); ok && msg.ID == m.ID {
-		n.hear(m, msg, "connection")
+		n.update(m, msg, "connection")
 	}
 }
 
-// hear takes an update unless a later one has overtaken it.
-func (n *node) hear(m *member, msg message, way string) {
-	m.heard = time.Now()
+// update takes a message unless a later one has overtaken it.
+func (n *node) update(m *member, msg message, via string) {
+	m.lastSeen = time.Now()
 	if msg.Count <= m.count {
 		return
 	}
-	if m.count = msg.Count; m.way != way {
-		m.way = way
-		n.tell("%v sends its updates by %s, from number %d", m, way, m.count)
+	if m.count = msg.Count; m.via != via {
+		m.via = via
+		n.logf("%v sends its updates by %s, from number %d", m, via, m.count)
 	}
 }
 
-// tell drops the line if the output is far behind.
-func (n *node) tell(format string, args ...any) {
+// logf drops the line if the output is far behind.
+func (n *node) logf(format string, args ...any) {
 	select {
-	case n.news <- fmt.Sprintf(format, args...):
+	case n.log <- fmt.Sprintf(format, args...):
 	default:
 	}
 }

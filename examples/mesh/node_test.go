@@ -71,16 +71,16 @@ func (g *rig) peer(from *datagram.Endpoint, to *node) datagram.Peer {
 // acquaint makes other a member of n, without a word between them.
 func (g *rig) acquaint(n, other *node) *member {
 	g.Helper()
-	m := &member{identity: other.self, peer: g.peer(n.endpoint, other), heard: time.Now()}
+	m := &member{identity: other.self, peer: g.peer(n.endpoint, other), lastSeen: time.Now()}
 	g.onLoop(func() { n.members[m.ID] = m })
 	return m
 }
 
-// tells checks a node's next line of news.
-func (g *rig) tells(n *node, about identity, phrase string) {
+// logs checks a node's next line of log.
+func (g *rig) logs(n *node, about identity, phrase string) {
 	g.Helper()
-	if got, want := bed.Receive(g, n.news), about.String()+" "+phrase; !strings.HasPrefix(got, want) {
-		g.Fatalf("%v tells %q, want %q", n.self, got, want)
+	if got, want := bed.Receive(g, n.log), about.String()+" "+phrase; !strings.HasPrefix(got, want) {
+		g.Fatalf("%v logs %q, want %q", n.self, got, want)
 	}
 }
 
@@ -102,8 +102,8 @@ func TestCrossedDialsLeaveTheLowerNodesConnection(t *testing.T) {
 				high.connect(down)
 				winner, loser = up.conn, down.conn
 			})
-			g.tells(low, high.self, "is connected")
-			g.tells(high, low.self, "is connected")
+			g.logs(low, high.self, "is connected")
+			g.logs(high, low.self, "is connected")
 			bed.Receive(t, loser.Done())
 			if loser.Info().Remote.IsValid() {
 				t.Fatal("the higher node's dial opened too")
@@ -116,8 +116,8 @@ func TestCrossedDialsLeaveTheLowerNodesConnection(t *testing.T) {
 			bed.Until(t, "two endpoints and one connection remain", func() bool { return bed.Usage(t, g.reactor).QPs == 4 })
 
 			bed.Must(t, winner.Close())
-			g.tells(low, high.self, "has closed")
-			g.tells(high, low.self, "has closed")
+			g.logs(low, high.self, "has closed")
+			g.logs(high, low.self, "has closed")
 		}
 	})
 }
@@ -128,26 +128,26 @@ func TestUpdatesGoByDatagramWhileTheConnectionIsDown(t *testing.T) {
 		// From one hello they find each other and connect.
 		toB := g.peer(a.endpoint, b)
 		a.greet(toB)
-		bothTell := func(phrase string) {
+		bothLog := func(phrase string) {
 			t.Helper()
-			g.tells(a, b.self, phrase)
-			g.tells(b, a.self, phrase)
+			g.logs(a, b.self, phrase)
+			g.logs(b, a.self, phrase)
 		}
 		bothTick := func() { g.onLoop(func() { a.tick(); b.tick() }) }
-		bothTell("is at ")
-		bothTell("is connected")
+		bothLog("is at ")
+		bothLog("is connected")
 		bothTick()
-		bothTell("sends its updates by connection, from number 2")
+		bothLog("sends its updates by connection, from number 2")
 
 		g.onLoop(func() { a.members[b.self.ID].conn.Abort() })
-		bothTell("is disconnected")
+		bothLog("is disconnected")
 		bothTick()
-		bothTell("sends its updates by datagram, from number 3")
+		bothLog("sends its updates by datagram, from number 3")
 
 		// A dial that fails is told, and changes nothing.
 		a.listener.Pause()
 		a.greet(toB)
-		g.tells(b, a.self, "cannot be dialled")
+		g.logs(b, a.self, "cannot be dialled")
 		bothTick()
 		bed.Until(t, "the next updates have come", func() (both bool) {
 			g.onLoop(func() { both = a.members[b.self.ID].count == 4 && b.members[a.self.ID].count == 4 })
@@ -156,17 +156,17 @@ func TestUpdatesGoByDatagramWhileTheConnectionIsDown(t *testing.T) {
 
 		a.listener.Resume()
 		a.greet(toB)
-		bothTell("is connected")
+		bothLog("is connected")
 		bothTick()
-		bothTell("sends its updates by connection, from number 5")
+		bothLog("sends its updates by connection, from number 5")
 
 		bed.Must(t, a.stop())
-		g.tells(b, a.self, "has closed")
+		g.logs(b, a.self, "has closed")
 		g.onLoop(func() {
-			b.members[a.self.ID].heard = time.Now().Add(-2 * b.timeout)
+			b.members[a.self.ID].lastSeen = time.Now().Add(-2 * b.timeout)
 			b.tick()
 		})
-		g.tells(b, a.self, "is gone")
+		g.logs(b, a.self, "is gone")
 		bed.Must(t, b.stop())
 		bed.Idle(t, g.reactor)
 	})
@@ -178,7 +178,7 @@ func TestOnlyAMembersFirstDialIsTaken(t *testing.T) {
 		m := g.acquaint(b, a)
 		g.acquaint(a, b)
 		g.onLoop(func() { b.connect(m) })
-		g.tells(a, b.self, "is connected")
+		g.logs(a, b.self, "is connected")
 		for _, c := range []struct {
 			data   []byte
 			reason string
@@ -218,8 +218,8 @@ func TestJunkAndOldUpdatesAreIgnoredAndMembersBounded(t *testing.T) {
 		for id := range uint64(maxMembers) {
 			member := identity{ID: 2 + id, Name: "b", Addr: n.self.Addr}
 			send(message{member, 7}.encode())
-			g.tells(n, member, "is at "+addr)
-			g.tells(n, member, "sends its updates by datagram, from number 7")
+			g.logs(n, member, "is at "+addr)
+			g.logs(n, member, "sends its updates by datagram, from number 7")
 		}
 
 		first, second := identity{2, "b", n.self.Addr}, identity{3, "b", n.self.Addr}

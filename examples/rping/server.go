@@ -60,7 +60,12 @@ func runServer(ctx context.Context, r *reactor.Reactor, s settings) error {
 
 // serve answers pings until the client leaves or ctx ends.
 func serve(ctx context.Context, client *peer, s settings) error {
-	buffer, err := conn.Register(make([]byte, s.size), conn.LocalWrite)
+	access := conn.LocalWrite
+	if client.Info().Capabilities.ReadNeedsRemoteWrite {
+		// An iWARP adapter takes the answer to a Read as if the peer wrote it.
+		access = conn.RemoteWrite
+	}
+	buffer, err := conn.Register(make([]byte, s.size), access)
 	if err != nil {
 		return client.end(err)
 	}

@@ -12,10 +12,12 @@ import (
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
+	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-// shutdownLimit bounds the wait for the reactor to release everything.
+// shutdownLimit bounds the wait for the reactor to drain, and then the wait for it
+// to release everything.
 const shutdownLimit = 10 * time.Second
 
 // Options say how to make a reactor and where its telemetry goes.
@@ -58,9 +60,10 @@ func AddFlags(flags *flag.FlagSet) *Options {
 	return o
 }
 
-// Run sets up otel's global providers and a reactor, and calls work. Then it
-// shuts the reactor down and flushes the telemetry, in that order so that the
-// last spans are kept, and each within a limit.
+// Run sets up otel's global providers and a reactor, and calls work. If work
+// succeeds, Run drains the reactor, so that what was sent last is not lost. Then it
+// shuts the reactor down and flushes the telemetry, in that order so that the last
+// spans are kept. Each step has a time limit.
 func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (err error) {
 	flush, err := o.startTelemetry(ctx)
 	if err != nil {
@@ -72,12 +75,22 @@ func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (e
 	if err != nil {
 		return err
 	}
-	err = work(r)
-
+	if err = work(r); err == nil {
+		drain(ctx, r)
+	}
 	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
 	if stuck := r.Shutdown(limit); stuck != nil {
 		err = errors.Join(err, fmt.Errorf("shutting down the reactor: %w", stuck))
 	}
 	return err
+}
+
+// drain only warns of a failure, because the program has done its job.
+func drain(ctx context.Context, r *reactor.Reactor) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
+	defer cancel()
+	if err := r.Drain(ctx); err != nil {
+		cmdline.Warnf("not every connection closed cleanly: %v", err)
+	}
 }
