@@ -43,7 +43,8 @@ type Config struct {
 	// to 65536. Zero means 1024.
 	MaxBacklog int
 	// MaxHandles is the number of destinations, up to 65536, whose address
-	// handles are kept. The least recently used gives way. Zero means 1024.
+	// handles are kept. The least recently used is closed first.
+	// Zero means 1024.
 	MaxHandles int
 
 	// Timeout bounds each of opening, resolving a peer, an attempt to join, and

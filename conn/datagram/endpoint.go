@@ -9,6 +9,8 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -16,15 +18,17 @@ import (
 // its address and groups again when that is back. Its methods may be called from
 // any goroutine.
 type Endpoint struct {
-	home   *home
+	host   *host
 	cfg    Config
 	target address.Target
 	done   chan struct{}
-	// wake is flushSoon, bound once so that posting it allocates nothing.
-	wake func()
+	// These are flushSoon and callOnWritable, bound once so that they allocate nothing.
+	wake, onWritable func()
 
 	// The loop alone uses these.
-	place *list.Element
+	place     *list.Element
+	callbacks fifo.Queue[callback]
+	calling   loop.Job
 	// onOpen is nil once it has been called.
 	onOpen       func(*Endpoint, error)
 	cancelLookup func()
@@ -55,12 +59,13 @@ type Endpoint struct {
 	live, resolving int
 }
 
-func newEndpoint(h *home, target address.Target, cfg Config, onOpen func(*Endpoint, error)) *Endpoint {
+func newEndpoint(h *host, target address.Target, cfg Config, onOpen func(*Endpoint, error)) *Endpoint {
 	e := &Endpoint{
-		home: h, cfg: cfg, target: target, onOpen: onOpen, done: make(chan struct{}),
+		host: h, cfg: cfg, target: target, onOpen: onOpen, done: make(chan struct{}),
 		delays: connect.NewRedial(h.loop, cfg.Backoff, 0), cancelLookup: func() {}, groups: map[netip.Addr]*membership{},
 	}
-	e.wake, e.timer = e.flushSoon, h.loop.NewTimer(e.timerFired)
+	e.wake, e.onWritable, e.timer = e.flushSoon, e.callOnWritable, h.loop.NewTimer(e.timerFired)
+	e.calling.Init(h.loop, loop.Poll, e.runCallbacks)
 	return e
 }
 
@@ -83,7 +88,7 @@ func (e *Endpoint) MTU() int {
 // endpoint. It does not wait. Calling it again does nothing.
 func (e *Endpoint) Close() error {
 	if e.markClosing(nil) {
-		e.home.loop.Post(e.drain)
+		e.host.loop.Post(e.drain)
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"runtime"
 	"strconv"
 	"syscall"
 	"testing"
@@ -34,7 +35,7 @@ func TestEverySizeUpToTheMTUIsAnswered(t *testing.T) {
 		for _, size := range sizes {
 			text := string(testbed.Payload(size, size))
 			client.say(to, text)
-			if from := client.hears(text); from != to || from.IP() != testenv.Addr() {
+			if from := client.receives(text); from != to || from.IP() != testenv.Addr() {
 				t.Fatalf("sent to %v, and %v answered", to, from)
 			}
 		}
@@ -67,7 +68,7 @@ func TestCallbacksCanOpenResolveAndJoin(t *testing.T) {
 				}))
 			}))
 		}))
-		if direct, throughGroup := server.hears("hello"), server.hears("hello"); direct != throughGroup {
+		if direct, throughGroup := server.receives("hello"), server.receives("hello"); direct != throughGroup {
 			t.Errorf("one sender is both %v and %v", direct, throughGroup)
 		}
 	})
@@ -178,7 +179,7 @@ func TestPortCanBeOpenedAgainAtOnce(t *testing.T) {
 			s = openAt(t, r, s.Addr().String(), datagram.Config{})
 		}
 		s.say(s.find(s), "again")
-		s.hears("again")
+		s.receives("again")
 	})
 }
 
@@ -199,7 +200,7 @@ func TestPanicClosesOnlyItsEndpoint(t *testing.T) {
 			t.Errorf("OnMessage ran %d times", calls)
 		}
 		bystander.say(bystander.find(bystander), "alive")
-		bystander.hears("alive")
+		bystander.receives("alive")
 	})
 }
 
@@ -223,6 +224,82 @@ func TestANilCallbackIsRefusedAndHarmsNothing(t *testing.T) {
 		wantError(t, datagram.OpenFunc(r, testenv.HostPort(0), datagram.Config{}, nil), nil, "done is nil")
 		wantError(t, s.ResolveFunc(s.Addr().String(), nil), nil, "done is nil")
 		s.say(s.find(s), "still here")
-		s.hears("still here")
+		s.receives("still here")
+	})
+}
+
+func TestGoexitInAnyCallbackClosesOnlyItsEndpoint(t *testing.T) {
+	withDatagrams(t, reactor.Config{}, func(r *reactor.Reactor) {
+		bystander := open(t, r, datagram.Config{})
+		for _, where := range []string{"open", "resolve", "join", "OnMembership", "OnMessage", "OnWritable", "OnClose"} {
+			exitIn := func(callback string) {
+				if callback == where {
+					runtime.Goexit()
+				}
+			}
+			opened := make(chan *datagram.Endpoint, 1)
+			testbed.Must(t, datagram.OpenFunc(r, testenv.HostPort(0), datagram.Config{
+				MaxBacklog:   1,
+				OnMembership: func(*datagram.Endpoint, datagram.Membership) { exitIn("OnMembership") },
+				OnWritable:   func(*datagram.Endpoint) { exitIn("OnWritable") },
+				OnClose:      func(*datagram.Endpoint, error) { exitIn("OnClose") },
+				OnMessage:    func(e *datagram.Endpoint, _ datagram.Message) { exitIn("OnMessage") },
+			}, func(e *datagram.Endpoint, err error) {
+				if opened <- e; err != nil {
+					t.Error(err)
+					return
+				}
+				exitIn("open")
+				_ = e.JoinFunc(bystander.group(0), func(datagram.Peer, error) { exitIn("join") })
+				_ = e.ResolveFunc(e.Addr().String(), func(self datagram.Peer, _ error) {
+					exitIn("resolve")
+					if _, _ = e.Send(self, nil), e.Send(self, nil); where == "OnClose" {
+						_ = e.Close()
+					}
+				})
+			}))
+			e := testbed.Receive(t, opened)
+			if testbed.Receive(t, e.Done()); where != "OnClose" {
+				wantError(t, e.Err(), datagram.ErrPanic, "Goexit")
+			}
+			bystander.say(bystander.find(bystander), where)
+			bystander.receives(where)
+		}
+		bystander.close()
+		testbed.Idle(t, r)
+	})
+}
+
+func TestDrainSendsTheBacklog(t *testing.T) {
+	withDatagrams(t, reactor.Config{}, func(r *reactor.Reactor) {
+		const count = 1000
+		other := testbed.Reactor(t, reactor.Config{})
+		sender := open(t, r, datagram.Config{})
+		to := sender.find(open(t, other, datagram.Config{}))
+		for range count {
+			sender.say(to, "last words")
+		}
+		testbed.Must(t, r.Drain(testbed.Context(t)))
+		testbed.Must(t, testbed.Receive(t, sender.closed))
+		if got := sender.Stats(); got.Sent != count {
+			t.Errorf("got %+v", got)
+		}
+	})
+}
+
+func TestDrainReportsABacklogThatWasNotSent(t *testing.T) {
+	s := newSpy(t)
+	finish := make(chan func(error), 1)
+	s.slow = func(_ verbs.Peer, done func(error)) bool { finish <- done; return true }
+	withDatagrams(t, reactor.Config{Provider: s}, func(r *reactor.Reactor) {
+		sender := open(t, r, datagram.Config{Timeout: time.Duration(testbed.Scale(1, 4)) * time.Second})
+		sender.say(sender.find(sender), "stuck")
+		sender.join(sender.group(0))
+		drained := make(chan error, 1)
+		go func() { drained <- r.Drain(testbed.Context(t)) }()
+		sender.passes(sender.group(0), fsm.Closed)
+		done := testbed.Receive(t, finish)
+		onLoop(t, r, func() { done(errInjected) })
+		wantError(t, testbed.Receive(t, drained), os.ErrDeadlineExceeded, "backlog")
 	})
 }

@@ -20,7 +20,8 @@ var (
 	ErrMessageSize = conn.ErrMessageSize
 	// ErrAddress means that an address is malformed, or of the wrong kind.
 	ErrAddress = conn.ErrAddress
-	// ErrPanic means that one of the endpoint's callbacks panicked.
+	// ErrPanic means that one of the endpoint's callbacks panicked or called
+	// runtime.Goexit.
 	ErrPanic = conn.ErrPanic
 )
 

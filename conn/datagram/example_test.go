@@ -59,7 +59,7 @@ func ExampleEndpoint_Join() {
 	check(err)
 	everyone, err := e.Join(ctx, netip.MustParseAddr("239.255.74.1"))
 	check(err)
-	check(e.Send(everyone, []byte("a member hears itself")))
+	check(e.Send(everyone, []byte("a member receives itself")))
 	<-e.Done()
-	// Output: a member hears itself
+	// Output: a member receives itself
 }

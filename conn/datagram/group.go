@@ -11,7 +11,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/fsm"
 )
 
-// Membership is an endpoint's standing in one group.
+// Membership is an endpoint's state in one group.
 type Membership struct {
 	Group netip.Addr
 	// State is one of the table [fsm.Membership]. Datagrams flow in fsm.Joined.
@@ -36,7 +36,7 @@ func (e *Endpoint) Join(ctx context.Context, group netip.Addr) (Peer, error) {
 	if err != nil {
 		return Peer{}, err
 	}
-	if err := e.home.loop.Await(ctx, result.known); err != nil {
+	if err := e.host.loop.Await(ctx, result.known); err != nil {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		e.leaveLocked(m, err)
@@ -81,12 +81,12 @@ func (e *Endpoint) join(parent trace.SpanContext, group netip.Addr, done func(Pe
 	if err := e.checkJoinLocked(group); err != nil {
 		return nil, fmt.Errorf("join %v: %w", group, err)
 	}
-	m := &membership{endpoint: e, group: group, done: done, delays: connect.NewRedial(e.home.loop, e.cfg.Backoff, 0)}
+	m := &membership{endpoint: e, group: group, done: done, delays: connect.NewRedial(e.host.loop, e.cfg.Backoff, 0)}
 	m.trace.Follow(parent)
 	e.groups[group] = m
 	e.live++
 	// Posting under the lock keeps a Leave and a Join of one group in order.
-	e.home.loop.Post(m.start)
+	e.host.loop.Post(m.start)
 	return m, nil
 }
 
@@ -110,6 +110,6 @@ func (e *Endpoint) leaveLocked(m *membership, cause error) {
 	if e.groups[m.group] == m {
 		delete(e.groups, m.group)
 		e.backlog.wakeWaiters()
-		e.home.loop.Post(func() { m.fire(fsm.Leave, cause) })
+		e.host.loop.Post(func() { m.fire(fsm.Leave, cause) })
 	}
 }

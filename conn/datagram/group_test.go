@@ -46,19 +46,19 @@ func TestGroupsReachTheirMembersAlone(t *testing.T) {
 		one.join(blue)
 
 		sender.say(toRed, "red")
-		both.hears("red")
+		both.receives("red")
 		sender.say(toBlue, "blue")
-		both.hears("blue")
-		one.say(one.hears("blue"), "reply")
+		both.receives("blue")
+		one.say(one.receives("blue"), "reply")
 		for string(testbed.Receive(t, sender.arrivals).payload) != "reply" {
-			t.Log("the sender hears itself")
+			t.Log("the sender receives itself")
 		}
 
 		testbed.Must(t, both.Leave(red))
 		testbed.Must(t, both.passes(red, fsm.Closed).Err)
 		sender.say(toRed, "red again")
 		sender.say(toBlue, "blue again")
-		both.hears("blue again")
+		both.receives("blue again")
 		both.close()
 		testbed.Must(t, both.passes(blue, fsm.Closed).Err)
 		if got := both.Stats().Received; got != 3 {
@@ -88,7 +88,7 @@ func TestMisuseOfGroupsIsNamed(t *testing.T) {
 		testbed.Must(t, s.JoinFunc(group, nil))
 		s.passes(group, fsm.Closed, fsm.Joining, fsm.Joined)
 		s.say(to, "back")
-		s.hears("back")
+		s.receives("back")
 
 		var refusal error
 		taken := 1
@@ -153,7 +153,7 @@ func TestRejoinsAfterAnErrorWithASpanForEachStep(t *testing.T) {
 		testbed.Must(t, s.SendWait(testbed.Context(t), to, []byte("back")))
 		wantError(t, s.passes(group, fsm.Backoff).Err, errInjected)
 		s.passes(group, fsm.Joining, fsm.Backoff, fsm.Joining, fsm.Joined)
-		s.hears("back")
+		s.receives("back")
 		s.close()
 
 		var names []string
@@ -185,7 +185,7 @@ func TestMembershipEndsAloneWhenItsBackoffStops(t *testing.T) {
 		wantError(t, s.SendWait(testbed.Context(t), broken, nil), datagram.ErrNotJoined)
 		wantError(t, s.passes(broken.IP(), fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Closed).Err, errInjected)
 		s.say(sound, "still here")
-		s.hears("still here")
+		s.receives("still here")
 	})
 }
 
@@ -214,7 +214,7 @@ func TestGroupsComeBackWithThePort(t *testing.T) {
 		testbed.Must(t, s.SendWait(testbed.Context(t), kept, []byte("back")))
 		testbed.Receive(t, s.writable)
 		s.passes(kept.IP(), fsm.Joining, fsm.Joined)
-		if from := s.hears("back"); s.Addr() != addr || s.find(s) != from || s.Stats().SendDrops != 1 {
+		if from := s.receives("back"); s.Addr() != addr || s.find(s) != from || s.Stats().SendDrops != 1 {
 			t.Errorf("%v came back as %v, with %+v", addr, s.Addr(), s.Stats())
 		}
 	})

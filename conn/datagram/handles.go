@@ -4,6 +4,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -22,7 +23,7 @@ type handles struct {
 	onIdle    func()
 }
 
-// handle is the way to one destination. It outlives its place in the cache for as
+// handle is the address handle of one destination. It outlives its place in the cache for as
 // long as a datagram needs it.
 type handle struct {
 	endpoint *Endpoint
@@ -30,8 +31,8 @@ type handle struct {
 	address  verbs.Address
 	// users counts the cache, the creation and each datagram.
 	users int
-	// parked datagrams wait for the address, and hold up no others.
-	parked           []*outgoing
+	// waiting holds the datagrams that need the address. They delay no others.
+	waiting          []*outgoing
 	creating, failed bool
 }
 
@@ -47,7 +48,7 @@ func (h *handle) release() {
 	}
 	h.endpoint.counts.handles.Add(-1)
 	if err := h.address.Close(); err != nil {
-		h.endpoint.home.loop.Logger().Warn("close an address handle", "error", err)
+		h.endpoint.host.loop.Logger().Warn("close an address handle", "error", err)
 	}
 }
 
@@ -70,7 +71,7 @@ func (hs *handles) route(o *outgoing) {
 		e.drop(o)
 		return
 	}
-	h.parked = append(h.parked, o)
+	h.waiting = append(h.waiting, o)
 	if !h.creating {
 		h.creating = true
 		h.users++
@@ -96,12 +97,12 @@ func (hs *handles) created(h *handle, address verbs.Address, err error) {
 	e := h.endpoint
 	hs.creations--
 	if h.failed = err != nil; h.failed {
-		e.home.loop.Logger().Debug("no way to a datagram's peer", "peer", Peer{h.peer}, "error", err)
+		e.host.loop.Logger().Debug("cannot reach a datagram's peer", "peer", Peer{h.peer}, "error", err)
 	} else {
 		h.address = address
 		e.counts.handles.Add(1)
 	}
-	hs.unpark(h)
+	hs.releaseWaiting(h)
 	hs.startCreations()
 	e.flushSoon()
 	if hs.onIdle != nil && hs.creations == 0 {
@@ -109,29 +110,32 @@ func (hs *handles) created(h *handle, address verbs.Address, err error) {
 	}
 }
 
-func (hs *handles) unpark(h *handle) {
-	for _, o := range h.parked {
+func (hs *handles) releaseWaiting(h *handle) {
+	for _, o := range h.waiting {
 		if h.address == nil || hs.link.ended {
 			h.endpoint.drop(o)
 		} else {
 			hs.link.outbox.ready.Push(o)
 		}
 	}
-	h.parked, h.creating = nil, false
+	h.waiting, h.creating = nil, false
 	h.release()
 }
 
 // close empties the cache, and calls done when no worker uses the PD any more.
 func (hs *handles) close(done func()) {
 	for hs.wanted.Len() > 0 {
-		hs.unpark(hs.wanted.Pop())
+		hs.releaseWaiting(hs.wanted.Pop())
 	}
-	for hs.cache.Len() > 0 {
+	for range min(hs.cache.Len(), stepSize) {
 		hs.cache.RemoveOldest()
 	}
-	if hs.creations > 0 {
+	switch {
+	case hs.cache.Len() > 0:
+		hs.link.endpoint.host.loop.Schedule(loop.Poll, func() { hs.close(done) })
+	case hs.creations > 0:
 		hs.onIdle = done
-		return
+	default:
+		done()
 	}
-	done()
 }

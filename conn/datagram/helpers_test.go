@@ -122,12 +122,12 @@ func (s *station) say(to datagram.Peer, text string) {
 	testbed.Must(s.t, s.Send(to, []byte(text)))
 }
 
-// hears checks the next datagram, and returns its sender.
-func (s *station) hears(text string) datagram.Peer {
+// receives checks the next datagram, and returns its sender.
+func (s *station) receives(text string) datagram.Peer {
 	s.t.Helper()
 	got := testbed.Receive(s.t, s.arrivals)
 	if string(got.payload) != text {
-		s.t.Fatalf("heard %q from %v, want %q", got.payload, got.from, text)
+		s.t.Fatalf("received %q from %v, want %q", got.payload, got.from, text)
 	}
 	return got.from
 }

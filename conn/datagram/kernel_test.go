@@ -113,7 +113,7 @@ func TestRemovingTheDeviceLeaksNothingAndGroupsReturnWithIt(t *testing.T) {
 		groups := []datagram.Peer{s.join(s.group(0)), s.join(s.group(1))}
 		for _, group := range groups {
 			s.say(group, "before")
-			s.hears("before")
+			s.receives("before")
 		}
 
 		wait := testenv.RemoveDevice(t)
@@ -134,11 +134,11 @@ func TestRemovingTheDeviceLeaksNothingAndGroupsReturnWithIt(t *testing.T) {
 		testenv.AddDevice(t)
 		for _, group := range groups {
 			testbed.Must(t, s.SendWait(testbed.Context(t), group, []byte("after")))
-			s.hears("after")
+			s.receives("after")
 		}
 		other := open(t, r, datagram.Config{})
 		other.say(other.find(s), "found again")
-		s.hears("found again")
+		s.receives("found again")
 
 		s.close()
 		other.close()

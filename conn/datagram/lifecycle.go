@@ -20,7 +20,7 @@ func (m member) Drain() { _ = m.endpoint.Close() }
 
 // linked puts a link that has just become ready to work.
 func (e *Endpoint) linked(l *link) {
-	if !e.takeWork(l) {
+	if !e.publish(l) {
 		return
 	}
 	e.timer.Stop()
@@ -30,15 +30,16 @@ func (e *Endpoint) linked(l *link) {
 		e.reportOpen(e, nil)
 		return
 	}
-	e.home.loop.Logger().Info("datagram endpoint is back", "addr", l.addr)
+	e.host.loop.Logger().Info("datagram endpoint is back", "addr", l.addr)
 	for _, m := range slices.Clone(e.memberships) {
 		m.fire(fsm.Join, nil)
 	}
 	e.announceRoom()
 }
 
-// takeWork reports false if the endpoint has begun to close meanwhile.
-func (e *Endpoint) takeWork(l *link) bool {
+// publish lets other goroutines use the link. It reports false if the endpoint
+// has begun to close meanwhile.
+func (e *Endpoint) publish(l *link) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closing.Load() {
@@ -57,11 +58,14 @@ func (e *Endpoint) reportOpen(opened *Endpoint, err error) {
 // lost ends the current link, and plans the next.
 func (e *Endpoint) lost(cause error) {
 	if !e.opened || e.closing.Load() {
+		if e.link != nil && e.link.draining {
+			e.host.NoteFailure(fmt.Errorf("send the backlog of %v: %w", e.addr, cause))
+		}
 		e.abort(cause)
 		return
 	}
 	if e.link != nil && e.link.ready {
-		e.home.loop.Logger().Warn("datagram endpoint lost its queue pair, and will try to get it back", "addr", e.addr, "error", cause)
+		e.host.loop.Logger().Warn("datagram endpoint lost its queue pair, and will try to get it back", "addr", e.addr, "error", cause)
 	}
 	down := fmt.Errorf("the endpoint is %w: %w", ErrUnavailable, cause)
 	e.mu.Lock()
@@ -83,7 +87,9 @@ func (e *Endpoint) dropLink(event fsm.Event, cause, refusal error) {
 	for _, r := range slices.Clone(e.resolutions) {
 		r.finish(Peer{}, refusal)
 	}
-	e.takeQueued(e.drop)
+	for more := true; more; {
+		more = e.takeQueued(e.drop)
+	}
 	if l := e.link; l != nil {
 		e.link = nil
 		l.tearDown()
@@ -110,7 +116,7 @@ func (e *Endpoint) drain() {
 		return
 	}
 	e.timer.Reset(e.cfg.Timeout)
-	l.stopAnswering()
+	l.stopListening()
 	l.draining = true
 	l.work.Schedule()
 }
@@ -129,9 +135,9 @@ func (e *Endpoint) stop() {
 	e.timer.Stop()
 	e.cancelLookup()
 	e.dropLink(fsm.Leave, e.Err(), e.refusal())
-	// A Join or Resolve that was posted before the close is owed its answer first.
+	// A Join or Resolve that was posted before the close must get its answer first.
 	e.links++
-	e.home.loop.Post(e.linkGone)
+	e.host.loop.Post(e.linkGone)
 }
 
 func (e *Endpoint) linkGone() {
@@ -144,22 +150,12 @@ func (e *Endpoint) linkGone() {
 	} else if e.cfg.OnClose != nil {
 		e.call(func() { e.cfg.OnClose(e, err) })
 	}
-	close(e.done)
-	if e.place != nil {
-		e.home.Leave(e.place)
-	}
-}
-
-// call runs one of the application's callbacks, which may wake a goroutine.
-func (e *Endpoint) call(callback func()) {
-	e.home.loop.Guard("a callback", callback, e.callbackFailed)
-	e.home.loop.Yield()
-}
-
-// callbackFailed ends the endpoint after a panic in the application's code.
-func (e *Endpoint) callbackFailed(err error) {
-	e.markClosing(err)
-	e.home.loop.Post(e.stop)
+	e.call(func() {
+		close(e.done)
+		if e.place != nil {
+			e.host.Leave(e.place)
+		}
+	})
 }
 
 // nextDelay reports false when the attempts are used up.

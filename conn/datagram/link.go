@@ -10,14 +10,14 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// link is an endpoint's hold on its device: one QP, from its creation to its loss.
+// link is one QP of an endpoint, with its IDs, from its creation to its loss.
 // It lives on the loop.
 type link struct {
 	endpoint *Endpoint
 	addr     netip.AddrPort
-	// The kernel lets no listening ID join a group. So answerer holds the port and
+	// The kernel lets no listening ID join a group. So listener holds the port and
 	// tells peers the QP's number, while id has the QP and the groups.
-	answerer, id verbs.ID
+	listener, id verbs.ID
 	path         verbs.Path
 	device       *verbs.DeviceInfo
 	admission    *device.Admission
@@ -27,7 +27,7 @@ type link struct {
 	inbox   inbox
 	outbox  outbox
 	handles handles
-	// work stocks the receive queue at first, and from then on sends.
+	// work posts the receives at first, and from then on sends.
 	work loop.Job
 
 	ready, draining, ended bool
@@ -36,7 +36,7 @@ type link struct {
 // bind starts a new link. After a nil error, linked or lost follows.
 func (e *Endpoint) bind(addr netip.AddrPort) error {
 	l := &link{endpoint: e, stopWatching: func() {}}
-	l.work.Init(e.home.loop, loop.Flush, l.proceed)
+	l.work.Init(e.host.loop, loop.Flush, l.proceed)
 	l.handles.init(l)
 	e.links++
 	if err := l.bind(addr); err != nil {
@@ -44,24 +44,24 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 		return err
 	}
 	e.link = l
-	l.admission = e.home.Hub().Admit(l.id, device.Spec{Sizes: verbs.QPSizes{
+	l.admission = e.host.Hub().Admit(l.id, device.Spec{Sizes: verbs.QPSizes{
 		SendDepth: sendDepth, ReceiveDepth: e.cfg.ReceiveDepth, SendSegments: 1, ReceiveSegments: 2, Inline: inlineSize,
 	}}, l, l.admitted)
 	return nil
 }
 
 func (l *link) bind(addr netip.AddrPort) (err error) {
-	if l.answerer, err = l.boundID(addr); err != nil {
+	if l.listener, err = l.boundID(addr); err != nil {
 		return err
 	}
-	l.addr = netip.AddrPortFrom(addr.Addr(), l.answerer.Path().Local.Port())
+	l.addr = netip.AddrPortFrom(addr.Addr(), l.listener.Path().Local.Port())
 	if l.id, err = l.boundID(netip.AddrPortFrom(addr.Addr(), 0)); err != nil {
 		return err
 	}
 	if l.path = l.id.Path(); l.path.Device == nil {
 		return fmt.Errorf("%w: %v belongs to no one device", ErrAddress, addr.Addr())
 	}
-	if l.device = l.endpoint.home.Hub().Describe(l.path.Device); !l.device.Capabilities.Datagrams {
+	if l.device = l.endpoint.host.Hub().Describe(l.path.Device); !l.device.Capabilities.Datagrams {
 		return fmt.Errorf("%s has no datagrams: %w", l.device.Name, errors.ErrUnsupported)
 	}
 	return nil
@@ -78,7 +78,7 @@ func (l *link) boundID(addr netip.AddrPort) (verbs.ID, error) {
 
 // newID may return an ID, which must be closed, with its error.
 func (e *Endpoint) newID(owner device.Owner) (verbs.ID, error) {
-	id, err := e.home.Hub().NewID(verbs.Datagram, owner)
+	id, err := e.host.Hub().NewID(verbs.Datagram, owner)
 	if err == nil {
 		err = id.SetOptions(verbs.IDOptions{TypeOfService: e.cfg.TypeOfService})
 	}
@@ -90,7 +90,8 @@ func (l *link) admitted(qp *device.QP, err error) {
 		l.Failed(err)
 		return
 	}
-	l.qp = qp
+	// A provider may learn the MTU only when it creates the QP.
+	l.qp, l.path.MTU = qp, l.id.Path().MTU
 	l.stopWatching = l.watchDrops()
 	l.work.Schedule()
 }
@@ -101,13 +102,13 @@ func (l *link) proceed() {
 	case l.ready:
 		l.flush()
 	default:
-		stocked, err := l.stock()
-		if stocked {
-			err = l.answerer.Listen(requestBacklog)
+		posted, err := l.setUpReceives()
+		if posted {
+			err = l.listener.Listen(requestBacklog)
 		}
 		if err != nil {
 			l.Failed(err)
-		} else if l.ready = stocked; stocked {
+		} else if l.ready = posted; posted {
 			l.endpoint.linked(l)
 		}
 	}
@@ -119,7 +120,7 @@ func (l *link) CMEvent(ev verbs.Event) {
 	case verbs.EventConnectRequest:
 		// This fails only if the peer has given up.
 		_ = ev.ID.Accept(verbs.ConnParams{DatagramQP: l.qp.Number()})
-		l.endpoint.home.Hub().CloseID(ev.ID, nil)
+		l.endpoint.host.Hub().CloseID(ev.ID, nil)
 	case verbs.EventMulticastJoin, verbs.EventMulticastError:
 		for _, m := range l.endpoint.memberships {
 			if m.link == l && m.group == ev.Group {

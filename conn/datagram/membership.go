@@ -28,7 +28,7 @@ type membership struct {
 
 	current fsm.Current
 	events  fifo.Queue[event]
-	// link is the one that has been asked to join, and is owed a Leave.
+	// link is the one that has been asked to join, and so must leave.
 	link    *link
 	timer   verbs.Timer
 	delays  connect.Redial
@@ -44,7 +44,7 @@ type event struct {
 
 func (m *membership) start() {
 	e := m.endpoint
-	m.entered, m.timer = e.home.loop.Now(), e.home.loop.NewTimer(m.timerFired)
+	m.entered, m.timer = e.host.loop.Now(), e.host.loop.NewTimer(m.timerFired)
 	e.memberships = append(e.memberships, m)
 	if err := e.refusal(); err != nil {
 		m.fire(fsm.Abandon, err)
@@ -61,7 +61,7 @@ func (m *membership) fire(name fsm.Event, cause error) {
 	}
 	for m.events.Len() > 0 {
 		ev := *m.events.Front()
-		if t, moved := m.endpoint.home.machine.Fire(&m.current, ev.name); moved {
+		if t, moved := m.endpoint.host.machine.Fire(&m.current, ev.name); moved {
 			m.timer.Stop()
 			m.record(t, ev.cause)
 			m.enter(t.To, ev.cause)
@@ -157,7 +157,7 @@ func (m *membership) detach() {
 		m.link = nil
 		m.setRoute(verbs.Peer{})
 		if err := l.id.Leave(m.group); err != nil {
-			m.endpoint.home.loop.Logger().Warn("leave a multicast group", "group", m.group, "error", err)
+			m.endpoint.host.loop.Logger().Warn("leave a multicast group", "group", m.group, "error", err)
 		}
 	}
 }
@@ -177,7 +177,7 @@ func (m *membership) forget() {
 // record gives a transition its span. A phase ends in each state that can last.
 func (m *membership) record(t fsm.Transition, cause error) {
 	e := m.endpoint
-	tracer, now := e.home.Tracer(), e.home.loop.Now()
+	tracer, now := e.host.Tracer(), e.host.loop.Now()
 	if t.To == fsm.Joining {
 		m.attempt++
 	}

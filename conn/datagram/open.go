@@ -27,7 +27,7 @@ func Open(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*En
 	if err != nil {
 		return nil, err
 	}
-	if err := e.home.loop.Await(ctx, result.known); err != nil {
+	if err := e.host.loop.Await(ctx, result.known); err != nil {
 		if e.cancelOpen() {
 			return nil, fmt.Errorf("open %s: %w", e.target, err)
 		}
@@ -45,7 +45,7 @@ func (e *Endpoint) cancelOpen() bool {
 		return false
 	}
 	e.closing.Store(true)
-	e.home.loop.Post(e.stop)
+	e.host.loop.Post(e.stop)
 	return true
 }
 
@@ -70,15 +70,15 @@ func open(r *reactor.Reactor, addr string, cfg Config, done func(*Endpoint, erro
 	if cfg, err = cfg.resolve(); err != nil {
 		return nil, fmt.Errorf("open %s: %w", target, err)
 	}
-	e := newEndpoint(homeOf(r), target, cfg, done)
-	if e.home.Closed() || !e.home.loop.Post(e.start) {
+	e := newEndpoint(hostOf(r), target, cfg, done)
+	if e.host.Closed() || !e.host.loop.Post(e.start) {
 		return nil, fmt.Errorf("open %s: %w", target, reactor.ErrClosed)
 	}
 	return e, nil
 }
 
 func (e *Endpoint) start() {
-	h := e.home
+	h := e.host
 	if e.place = h.Join(member{e}); e.place == nil {
 		e.abort(reactor.ErrClosed)
 		return

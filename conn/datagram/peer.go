@@ -9,12 +9,12 @@ import (
 
 // Peer is a destination: another endpoint, or a group. It holds no resource, and
 // serves the endpoint that it came from. Peers are comparable, and all datagrams
-// of one sender bear the same one.
+// of one sender have the same one.
 //
 // An endpoint that restarts or gets its device back becomes a new Peer. What is
-// sent to the old one is lost without a sign.
+// sent to the old one is lost, and no error says so.
 type Peer struct {
-	// route has only its IP set for a group, whose way can change with each rejoin.
+	// route has only its IP set for a group, whose route can change with each rejoin.
 	route verbs.Peer
 }
 

@@ -31,7 +31,9 @@ type postedSend struct {
 // flush posts as much of the backlog as the device has room for, in one batch.
 func (l *link) flush() {
 	e, out := l.endpoint, &l.outbox
-	e.takeQueued(l.handles.route)
+	if e.takeQueued(l.handles.route) {
+		l.work.Schedule()
+	}
 	out.taken, out.requests = out.taken[:0], out.requests[:0]
 	for out.ready.Len() > 0 && out.posted.Len() < l.qp.Sizes().SendDepth && l.stage(*out.ready.Front()) {
 		out.taken = append(out.taken, out.ready.Pop())
@@ -106,7 +108,7 @@ func (l *link) retire(sent bool) {
 		e.countDrops(&e.counts.sendDrops, 1)
 		return
 	}
-	metrics := e.home.Metrics()
+	metrics := e.host.Metrics()
 	metrics.MessagesSent++
 	metrics.BytesSent += int64(send.size)
 	e.counts.sent.Add(1)

@@ -12,13 +12,13 @@ import (
 type inbox struct {
 	buffers []verbs.Segment
 	// slots holds a header and a payload for each receive, by its tag.
-	slots  [][2]verbs.Segment
-	vacant []verbs.ReceiveRequest
-	refill loop.Job
+	slots    [][2]verbs.Segment
+	unposted []verbs.ReceiveRequest
+	refill   loop.Job
 }
 
-// stock posts every receive, or reports false while the pool grows.
-func (l *link) stock() (bool, error) {
+// setUpReceives posts every receive, or reports false while the pool grows.
+func (l *link) setUpReceives() (bool, error) {
 	in, depth, mtu := &l.inbox, l.qp.Sizes().ReceiveDepth, l.path.MTU
 	size := l.qp.Device().Pool().Stats().BufferSize
 	if mtu <= 0 || mtu > size {
@@ -31,7 +31,7 @@ func (l *link) stock() (bool, error) {
 	} else if in.buffers == nil {
 		return false, nil
 	}
-	in.refill.Init(l.endpoint.home.loop, loop.Settle, func() {
+	in.refill.Init(l.endpoint.host.loop, loop.Settle, func() {
 		if err := l.postReceives(); err != nil {
 			l.Failed(err)
 		}
@@ -39,7 +39,7 @@ func (l *link) stock() (bool, error) {
 	in.slots = make([][2]verbs.Segment, depth)
 	for i := range in.slots {
 		in.slots[i] = [2]verbs.Segment{piece(in.buffers, i, verbs.DatagramHeaderSize), piece(in.buffers[headers:], i, mtu)}
-		l.vacate(uint32(i))
+		l.freeSlot(uint32(i))
 	}
 	err = l.postReceives()
 	return err == nil, err
@@ -57,17 +57,17 @@ func piece(buffers []verbs.Segment, i, size int) verbs.Segment {
 	return verbs.Segment{Bytes: buffer.Bytes[start : start+size : start+size], Key: buffer.Key}
 }
 
-func (l *link) vacate(tag uint32) {
+func (l *link) freeSlot(tag uint32) {
 	in := &l.inbox
-	in.vacant = append(in.vacant, verbs.ReceiveRequest{ID: l.qp.OwnID(tag), Segments: in.slots[tag][:]})
+	in.unposted = append(in.unposted, verbs.ReceiveRequest{ID: l.qp.OwnID(tag), Segments: in.slots[tag][:]})
 }
 
 func (l *link) postReceives() error {
 	if l.ended {
 		return nil
 	}
-	_, err := l.qp.PostReceive(l.inbox.vacant)
-	l.inbox.vacant = l.inbox.vacant[:0]
+	_, err := l.qp.PostReceive(l.inbox.unposted)
+	l.inbox.unposted = l.inbox.unposted[:0]
 	if err != nil {
 		return fmt.Errorf("post receives: %w", err)
 	}
@@ -77,42 +77,53 @@ func (l *link) postReceives() error {
 // ReceivedOwn implements device.Endpoint.
 func (l *link) ReceivedOwn(tag uint32, c *verbs.Completion) {
 	e := l.endpoint
-	if c.Status != verbs.StatusFlushed && !l.deliver(&l.inbox.slots[tag], c) {
-		e.countDrops(&e.counts.receiveDrops, 1)
-	}
 	if c.Status != verbs.StatusOK {
+		if c.Status != verbs.StatusFlushed {
+			e.countDrops(&e.counts.receiveDrops, 1)
+		}
 		l.Failed(c.Err())
-		return
+	} else if m, ok := l.parse(&l.inbox.slots[tag], c); ok {
+		e.enqueue(callback{link: l, tag: tag, message: m})
+	} else {
+		e.countDrops(&e.counts.receiveDrops, 1)
+		l.repost(tag)
 	}
-	l.vacate(tag)
+}
+
+// repost posts a receive again, after the callbacks of this round.
+func (l *link) repost(tag uint32) {
+	l.freeSlot(tag)
 	l.inbox.refill.Schedule()
 }
 
 // Received implements device.Endpoint. A link has no pooled receive queue.
 func (l *link) Received(verbs.Segment, *verbs.Completion) {}
 
-// deliver reports false if the datagram is dropped.
-func (l *link) deliver(slot *[2]verbs.Segment, c *verbs.Completion) bool {
-	e, header, payload := l.endpoint, slot[0].Bytes, slot[1].Bytes
+// parse reports false for a datagram that must be dropped.
+func (l *link) parse(slot *[2]verbs.Segment, c *verbs.Completion) (Message, bool) {
+	header, payload := slot[0].Bytes, slot[1].Bytes
 	size := int(c.Bytes) - len(header)
-	if c.Status != verbs.StatusOK || size < 0 || size > len(payload) || l.ended || e.closing.Load() {
-		return false
+	if size < 0 || size > len(payload) || l.ended {
+		return Message{}, false
 	}
 	from, err := l.qp.Device().PD().Sender(*c, header, l.path.Port)
-	// A reply must not be turned on a whole group.
-	if err != nil || from.IP.IsMulticast() {
-		return false
-	}
-	metrics := e.home.Metrics()
-	metrics.MessagesReceived++
-	metrics.BytesReceived += int64(size)
-	e.counts.received.Add(1)
-	e.handOver(Message{payload[:size:size], Peer{from}})
-	return true
+	// A forged sender must not make us reply to a whole group.
+	return Message{payload[:size:size], Peer{from}}, err == nil && !from.IP.IsMulticast()
 }
 
-func (e *Endpoint) handOver(m Message) {
+// deliver drops a datagram whose link has ended, because its buffer may be gone.
+func (l *link) deliver(tag uint32, m Message) {
+	e := l.endpoint
+	l.repost(tag)
+	if l.ended || e.closing.Load() {
+		e.countDrops(&e.counts.receiveDrops, 1)
+		return
+	}
+	metrics := e.host.Metrics()
+	metrics.MessagesReceived++
+	metrics.BytesReceived += int64(len(m.bytes))
+	e.counts.received.Add(1)
 	if e.cfg.OnMessage != nil {
-		e.home.loop.Guard("a callback", func() { e.cfg.OnMessage(e, m) }, e.callbackFailed)
+		e.host.loop.Guard("a callback", func() { e.cfg.OnMessage(e, m) }, e.callbackFailed)
 	}
 }

@@ -28,8 +28,8 @@ func (e *Endpoint) Resolve(ctx context.Context, addr string) (Peer, error) {
 	if err != nil {
 		return Peer{}, err
 	}
-	if err := e.home.loop.Await(ctx, result.known); err != nil {
-		e.home.loop.Post(func() { r.finish(Peer{}, err) })
+	if err := e.host.loop.Await(ctx, result.known); err != nil {
+		e.host.loop.Post(func() { r.finish(Peer{}, err) })
 		return Peer{}, fmt.Errorf("resolve %s: %w", r.target, err)
 	}
 	return result.value, result.err
@@ -58,8 +58,8 @@ type resolution struct {
 	step            func() error
 	delays          backoff.BackOff
 	deadline, again verbs.Timer
-	// failure is that of the first address, and lapse that of a repeated step.
-	failure, lapse error
+	// failure is that of the first address, and lastTimeout that of a repeated step.
+	failure, lastTimeout error
 }
 
 func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, error) {
@@ -71,7 +71,7 @@ func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, er
 		return nil, fmt.Errorf("resolve: %w %q: it is a group; use Join", ErrAddress, addr)
 	}
 	r := &resolution{endpoint: e, target: target, done: done, cancelLookup: func() {}}
-	r.deadline, r.again = e.home.loop.NewTimer(r.expire), e.home.loop.NewTimer(func() { r.take(r.step) })
+	r.deadline, r.again = e.host.loop.NewTimer(r.expire), e.host.loop.NewTimer(func() { r.take(r.step) })
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err = e.refusalLocked(); err == nil && e.resolving == maxResolves {
@@ -81,7 +81,7 @@ func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, er
 		return nil, fmt.Errorf("resolve %s: %w", target, err)
 	}
 	e.resolving++
-	e.home.loop.Post(r.start)
+	e.host.loop.Post(r.start)
 	return r, nil
 }
 
@@ -93,7 +93,7 @@ func (r *resolution) start() {
 	}
 	e.resolutions = append(e.resolutions, r)
 	r.deadline.Reset(e.cfg.Timeout)
-	r.cancelLookup = e.home.lookUp(&e.cfg, r.target, func(addrs []netip.Addr, err error) {
+	r.cancelLookup = e.host.lookUp(&e.cfg, r.target, func(addrs []netip.Addr, err error) {
 		if r.finished {
 			return
 		}
@@ -141,7 +141,7 @@ func (r *resolution) CMEvent(ev verbs.Event) {
 		r.finish(Peer{ev.Peer}, nil)
 	case verbs.EventAddrError, verbs.EventRouteError:
 		if err := ev.Err(); len(r.untried) == 0 && errors.Is(err, syscall.ETIMEDOUT) {
-			r.lapse = err
+			r.lastTimeout = err
 			r.again.Reset(r.delays.NextBackOff())
 		} else {
 			r.tryNext(err)
@@ -160,7 +160,7 @@ func (r *resolution) CMEvent(ev verbs.Event) {
 
 func (r *resolution) expire() {
 	err := timedOut(r.endpoint.cfg.Timeout)
-	if last := cmp.Or(r.lapse, r.failure); last != nil {
+	if last := cmp.Or(r.lastTimeout, r.failure); last != nil {
 		err = fmt.Errorf("%w: %w", err, last)
 	}
 	r.finish(Peer{}, err)
@@ -169,7 +169,7 @@ func (r *resolution) expire() {
 func (r *resolution) closeID() {
 	r.again.Stop()
 	if r.id != nil {
-		r.endpoint.home.Hub().CloseID(r.id, nil)
+		r.endpoint.host.Hub().CloseID(r.id, nil)
 		r.id = nil
 	}
 }

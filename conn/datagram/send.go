@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -15,12 +16,12 @@ type outgoing struct {
 	handle  *handle
 }
 
-// backlog is the unsent datagrams. Endpoint.mu guards all but spare.
+// backlog is the unsent datagrams. Endpoint.mu guards all but taken.
 type backlog struct {
 	// queued is what the loop has not yet seen, and size counts the rest too.
-	queued, spare []*outgoing
-	size          int
-	free          []*outgoing
+	queued      fifo.Queue[*outgoing]
+	size        int
+	free, taken []*outgoing
 	// full is set from a refusal until OnWritable.
 	full bool
 	// changed, if not nil, is what SendWait waits on.
@@ -57,7 +58,7 @@ func (e *Endpoint) SendWait(ctx context.Context, to Peer, payload []byte) error 
 		if changed == nil {
 			return refusal
 		}
-		if err := e.home.loop.Await(ctx, changed); err != nil {
+		if err := e.host.loop.Await(ctx, changed); err != nil {
 			return fmt.Errorf("%w: %w", err, refusal)
 		}
 	}
@@ -97,8 +98,8 @@ func (e *Endpoint) sendLocked(to Peer, payload []byte) error {
 	}
 	o.to, o.payload = route, append(o.payload[:0], payload...)
 	b.size++
-	if b.queued = append(b.queued, o); len(b.queued) == 1 {
-		e.home.loop.Post(e.wake)
+	if b.queued.Push(o); b.queued.Len() == 1 {
+		e.host.loop.Post(e.wake)
 	}
 	return nil
 }
@@ -126,18 +127,22 @@ func (e *Endpoint) flushSoon() {
 	}
 }
 
-// takeQueued hands over what Send has queued, on the loop. Each must be recycled
-// or dropped in the end, and take must not end the link.
-func (e *Endpoint) takeQueued(take func(*outgoing)) {
+// takeQueued hands over some of what Send has queued, on the loop, and reports
+// whether more is left. Each must be recycled or dropped in the end, and take must
+// not end the link.
+func (e *Endpoint) takeQueued(take func(*outgoing)) (more bool) {
 	b := &e.backlog
+	b.taken = b.taken[:0]
 	e.mu.Lock()
-	taken := b.queued
-	b.queued = b.spare[:0]
+	for range min(b.queued.Len(), stepSize) {
+		b.taken = append(b.taken, b.queued.Pop())
+	}
+	more = b.queued.Len() > 0
 	e.mu.Unlock()
-	b.spare = taken
-	for _, o := range taken {
+	for _, o := range b.taken {
 		take(o)
 	}
+	return more
 }
 
 // recycle takes datagrams out of the backlog.
@@ -175,9 +180,11 @@ func (e *Endpoint) announceRoom() {
 	e.backlog.full = false
 	e.backlog.wakeWaiters()
 	e.mu.Unlock()
-	e.call(func() {
-		if e.cfg.OnWritable != nil && !e.closing.Load() {
-			e.cfg.OnWritable(e)
-		}
-	})
+	e.call(e.onWritable)
+}
+
+func (e *Endpoint) callOnWritable() {
+	if e.cfg.OnWritable != nil && !e.closing.Load() {
+		e.cfg.OnWritable(e)
+	}
 }

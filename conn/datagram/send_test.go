@@ -38,7 +38,7 @@ func TestFullBacklogRefusesAndThenCallsBack(t *testing.T) {
 		}
 		testbed.Receive(t, client.writable)
 		for i := range taken {
-			server.hears(strconv.Itoa(i))
+			server.receives(strconv.Itoa(i))
 		}
 	})
 }
@@ -80,7 +80,7 @@ func TestCloseSendsTheBacklog(t *testing.T) {
 			_ = client.Close()
 		})
 		for i := range count {
-			server.hears(strconv.Itoa(i))
+			server.receives(strconv.Itoa(i))
 		}
 	})
 }
@@ -103,7 +103,7 @@ func TestHandlesAreBoundedAndOutliveTheirSends(t *testing.T) {
 			}
 		})
 		for _, server := range servers {
-			server.hears("hello")
+			server.receives("hello")
 		}
 		testbed.Until(t, "all is sent", func() bool { return client.Stats().Sent == 7 })
 		if got := client.Stats().Handles; got != 2 || made != 5 {
@@ -132,7 +132,7 @@ func TestSlowHandleHoldsUpOnlyItsPeer(t *testing.T) {
 		}
 		client.say(toFar, "lost")
 		client.say(toNear, "first")
-		near.hears("first")
+		near.receives("first")
 		settle(errInjected)
 
 		// After a failure only one datagram at a time waits for the next attempt.
@@ -140,7 +140,7 @@ func TestSlowHandleHoldsUpOnlyItsPeer(t *testing.T) {
 		client.say(toFar, "lost too")
 		testbed.Until(t, "both drops are counted", func() bool { return client.Stats().SendDrops == 2 })
 		settle(nil)
-		far.hears("kept")
+		far.receives("kept")
 
 		// The PD must outlast a worker that uses it.
 		near.say(toFar, "never sent")

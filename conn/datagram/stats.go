@@ -14,7 +14,7 @@ const dropCheckPeriod = time.Second
 type Stats struct {
 	// Sent datagrams have left the device, which does not mean that they arrived.
 	Sent, Received uint64
-	// SendDrops were taken by Send and never left: there was no way to the peer,
+	// SendDrops were taken by Send and never left: the peer could not be reached,
 	// or the device was lost, or the endpoint closed.
 	SendDrops uint64
 	// ReceiveDrops arrived and were not delivered. Those that found no receive are
@@ -43,7 +43,7 @@ func (e *Endpoint) Stats() Stats {
 
 func (e *Endpoint) countDrops(direction *atomic.Uint64, n uint64) {
 	direction.Add(n)
-	e.home.Metrics().DatagramDrops += int64(n)
+	e.host.Metrics().DatagramDrops += int64(n)
 }
 
 // watchDrops follows the provider's count, which can cost system calls to read.
@@ -62,7 +62,7 @@ func (l *link) watchDrops() (stop func()) {
 		e.countDrops(&e.counts.receiveDrops, now-seen)
 		seen = now
 	}
-	timer = e.home.loop.NewTimer(func() {
+	timer = e.host.loop.NewTimer(func() {
 		check()
 		timer.Reset(dropCheckPeriod)
 	})

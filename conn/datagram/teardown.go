@@ -4,7 +4,7 @@ package datagram
 func (l *link) tearDown() {
 	l.ended = true
 	l.stopWatching()
-	l.stopAnswering()
+	l.stopListening()
 	if l.admission != nil {
 		l.admission.Cancel()
 	}
@@ -14,11 +14,11 @@ func (l *link) tearDown() {
 	l.handles.close(l.destroy)
 }
 
-func (l *link) stopAnswering() {
-	if e, id := l.endpoint, l.answerer; id != nil {
-		l.answerer = nil
+func (l *link) stopListening() {
+	if e, id := l.endpoint, l.listener; id != nil {
+		l.listener = nil
 		e.links++
-		e.home.unbind(id, e.linkGone)
+		e.host.unbind(id, e.linkGone)
 	}
 }
 
@@ -35,7 +35,7 @@ func (l *link) destroy() {
 			e.linkGone()
 		})
 	case l.id != nil:
-		e.home.Hub().CloseID(l.id, e.linkGone)
+		e.host.Hub().CloseID(l.id, e.linkGone)
 	default:
 		e.linkGone()
 	}

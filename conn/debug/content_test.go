@@ -213,7 +213,7 @@ func TestClosedAndStuckReactorsSpareTheOthers(t *testing.T) {
 	bed.Must(t, closed.Shutdown(bed.Context(t)))
 	p := bed.Connect(t, conn.Config{}, conn.Config{})
 	h := patient(closed, stuck, p.Client.Reactor())
-	h.probes[1].patience = 10 * time.Millisecond
+	h.probes[1].timeout = 10 * time.Millisecond
 	release := make(chan struct{})
 	bed.Must(t, stuck.Post(func() { <-release }))
 
@@ -224,6 +224,6 @@ func TestClosedAndStuckReactorsSpareTheOthers(t *testing.T) {
 	wantPhrases(t, body(t, h, ""), "has been closed", "did not answer within 10ms", p.Listener.Addr().String())
 
 	close(release)
-	h.probes[1].patience = testenv.Patience
+	h.probes[1].timeout = testenv.Patience
 	want(t, "status once released", fetch(t, h, "").Reactors[1].Status, "running")
 }

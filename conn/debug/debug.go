@@ -16,8 +16,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-// patience is how long a loop may be silent before it is reported as stuck.
-const patience = 3 * time.Second
+// loopTimeout is how long a loop may be silent before it is reported as stuck.
+const loopTimeout = 3 * time.Second
 
 // Handler returns the status page of the reactors, which may be mounted at any
 // path. It panics if one is nil. It answers GET and HEAD, with these parameters:
@@ -31,18 +31,18 @@ const patience = 3 * time.Second
 //
 // A reactor that is closed, or whose loop does not answer within 3 s, is reported
 // as such beside the others. Handler may be called anywhere.
-func Handler(reactors ...*reactor.Reactor) http.Handler { return newHandler(patience, reactors) }
+func Handler(reactors ...*reactor.Reactor) http.Handler { return newHandler(loopTimeout, reactors) }
 
 type handler struct{ probes []*probe }
 
-func newHandler(patience time.Duration, reactors []*reactor.Reactor) *handler {
+func newHandler(timeout time.Duration, reactors []*reactor.Reactor) *handler {
 	h := new(handler)
 	for i, r := range reactors {
 		if r == nil {
 			panic("debug: Handler was given a nil reactor")
 		}
 		if !slices.Contains(reactors[:i], r) {
-			h.probes = append(h.probes, &probe{reactor: r, patience: patience, asking: make(chan struct{}, 1)})
+			h.probes = append(h.probes, &probe{reactor: r, timeout: timeout, asking: make(chan struct{}, 1)})
 		}
 	}
 	return h

@@ -19,8 +19,8 @@ const batchSize = 256
 // probe asks one reactor about itself.
 type probe struct {
 	reactor *reactor.Reactor
-	// patience is how long the loop may take over one question.
-	patience time.Duration
+	// timeout is how long the loop may take over one question.
+	timeout time.Duration
 	// asking holds a token while a question is in the loop's queue, so that they
 	// cannot pile up on one that is stuck.
 	asking chan struct{}
@@ -35,7 +35,7 @@ func ask[T any](ctx context.Context, p *probe, question func(context.Context) (T
 	if p.engine().Closed() {
 		return answer, reactor.ErrClosed
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.patience)
+	ctx, cancel := context.WithTimeout(ctx, p.timeout)
 	defer cancel()
 	select {
 	case p.asking <- struct{}{}:
@@ -130,7 +130,7 @@ func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connecto
 
 	devices, err := ask(ctx, p, p.reactor.Devices)
 	if errors.Is(err, context.DeadlineExceeded) {
-		r.Error = "The devices were not listed within " + p.patience.String() + ". Their driver may be stuck."
+		r.Error = "The devices were not listed within " + p.timeout.String() + ". Their driver may be stuck."
 	} else if err != nil {
 		// The connections matter all the more when the devices are in trouble.
 		r.Error = "The devices cannot be listed: " + err.Error()
@@ -150,7 +150,7 @@ func (p *probe) explain(err error, r *reactorReport) {
 		r.Status, r.Error = "closed", "The reactor has been closed."
 	case err != nil:
 		r.Status = "stuck"
-		r.Error = "The loop did not answer within " + p.patience.String() + ". A callback may be blocking it; a goroutine dump shows where."
+		r.Error = "The loop did not answer within " + p.timeout.String() + ". A callback may be blocking it; a goroutine dump shows where."
 	}
 }
 

@@ -1,49 +1,24 @@
 package stream
 
 import (
+	"container/list"
 	"context"
 	"net"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 )
 
 // Conn is one end of a stream. It implements [net.Conn], and has no goroutine.
 type Conn struct {
 	conn          *conn.Conn
 	local, remote *net.TCPAddr
+	// place is the stream's among its reactor's members. The loop alone uses it.
+	place *list.Element
 	// Where both are locked, in comes first.
 	in  reader
 	out writer
-}
-
-// Dial connects to addr, which is HOST:PORT. Like net.Dial it tries each address
-// of the host once. Once connected, ctx no longer matters. The error wraps a
-// *conn.DialError, unless addr or cfg is at fault or the peer is not a stream.
-func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
-	c, err := dial(ctx, r, addr, cfg)
-	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: network, Err: dialError{err}}
-	}
-	return c, nil
-}
-
-func dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
-	cfg, err := cfg.resolve()
-	if err != nil {
-		return nil, err
-	}
-	cfg.Conn.OnOpen = func(c *conn.Conn) { attach(c, &cfg) }
-	c, err := conn.Dial(ctx, r, addr, cfg.Conn)
-	if err != nil {
-		return nil, err
-	}
-	if greeted(c.Info().PeerData) != version {
-		c.Abort()
-		return nil, errNotStream
-	}
-	return streamOf(c), nil
 }
 
 // attach makes a stream of a connection that has just opened.
@@ -52,13 +27,43 @@ func attach(under *conn.Conn, cfg *Config) *Conn {
 	c := &Conn{conn: under, local: net.TCPAddrFromAddrPort(info.Local), remote: net.TCPAddrFromAddrPort(info.Remote)}
 	c.in.changed.L, c.out.changed.L = &c.in.mu, &c.out.mu
 	c.in.limit = cfg.ReadBuffer
-	c.out.lapSize, c.out.lapSentFunc = cfg.WriteBuffer/laps, c.lapSent
-	c.out.pieceSize = max(1, min(info.MaxMessageSize, c.out.lapSize))
+	c.out.batchSize, c.out.batchSentFunc = cfg.WriteBuffer/batches, c.batchSent
+	c.out.pieceSize = max(1, min(info.MaxMessageSize, c.out.batchSize))
 	under.SetValue(c)
+	if c.place = c.engine().JoinAt(engine.Sessions, member{c}); c.place == nil && !c.engine().Closed() {
+		// The reactor is being drained.
+		_ = c.Close()
+	}
 	return c
 }
 
 func streamOf(c *conn.Conn) *Conn { return c.Value().(*Conn) }
+
+// member lets a reactor's drain end the stream before it closes the connection.
+type member struct{ stream *Conn }
+
+func (m member) Evict() { m.stream.leave() }
+
+func (m member) Drain() {
+	_ = m.stream.Close()
+	m.stream.leave()
+}
+
+func (c *Conn) engine() *engine.Engine { return (*engine.Engine)(c.conn.Reactor()) }
+
+func (c *Conn) leave() {
+	if c.place != nil {
+		c.engine().Leave(c.place)
+		c.place = nil
+	}
+}
+
+// Info describes the connection underneath, such as its device and transport.
+func (c *Conn) Info() conn.Info { return c.conn.Info() }
+
+// Stats returns the counters of the connection underneath. Its bytes are those of
+// the stream, counted when Write takes them and when they arrive.
+func (c *Conn) Stats() conn.Stats { return c.conn.Stats() }
 
 // Close releases a blocked Read or Write and drops what is unread. It does not
 // wait: what was written is still delivered, if the peer takes it within
@@ -94,13 +99,14 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 // peerClosed is OnPeerClose. Nobody is left to read, so the connection can go
 // while the unread bytes stay.
 func (c *Conn) peerClosed() {
-	c.in.fail(errCutShort)
+	c.in.fail(errTruncated)
 	c.out.fail(errPeerClosed)
 	_ = c.conn.Close()
 }
 
 // ended is OnClose. A clean end has been through peerClosed.
 func (c *Conn) ended(err error) {
+	c.leave()
 	if err != nil {
 		err = translate(err)
 		c.in.fail(err)

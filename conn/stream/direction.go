@@ -10,9 +10,9 @@ import (
 // direction is what reading and writing have in common: a deadline, and one
 // caller at a time who waits for the loop.
 type direction struct {
-	// turn is held for a whole call. Whatever ends the wait of its holder also
+	// callMu is held for a whole call. Whatever ends the wait of its holder also
 	// ends that of the callers behind it.
-	turn sync.Mutex
+	callMu sync.Mutex
 
 	// mu guards the rest, and the struct that embeds this one.
 	mu       sync.Mutex

@@ -5,14 +5,14 @@
 //	ln, err := stream.Listen(r, ":7471", stream.Config{}) // was net.Listen
 //	c, err := stream.Dial(ctx, r, "server:7471", stream.Config{}) // was net.Dial
 //
-// Both ends must use this package.
+// Both ends must use this package. A [Dialer] fits where a net.Dialer is wanted.
 //
 // Addresses are *net.TCPAddr, and errors are *net.OpError or io.EOF. Read returns
 // io.EOF only after all that the peer wrote before its Close or CloseWrite; a
 // connection that broke gives an error that matches syscall.ECONNRESET.
 //
-// No kernel finishes a stream's work when its reactor ends. Before closing the
-// reactor, use [Conn.Shutdown] or [Listener.Shutdown] to see the last bytes off.
+// What a stream has not sent when its reactor ends is lost. Before a program exits,
+// call the reactor's Drain, or [Conn.Shutdown] for one stream.
 //
 // Every method may be called from any goroutine. Those that wait, such as Read,
 // Write and Accept, must not be called in a reactor's callback.

@@ -19,7 +19,7 @@ const network = "rdma"
 var (
 	errWriteClosed = fmt.Errorf("%w: CloseWrite was called", syscall.EPIPE)
 	errPeerClosed  = fmt.Errorf("%w: the peer has closed", syscall.EPIPE)
-	errCutShort    = &brokenError{errors.New("closed before the end of the stream")}
+	errTruncated   = &brokenError{errors.New("closed before the end of the stream")}
 )
 
 // brokenError is the failure of a connection. It matches what its cause does,

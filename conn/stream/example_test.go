@@ -3,11 +3,9 @@
 package stream_test
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"net/http"
 
 	"github.com/rdmareactor/rdmareactor/conn/stream"
@@ -35,11 +33,7 @@ func Example() {
 	go func() { _ = server.Serve(ln) }()
 	defer server.Close()
 
-	client := http.Client{Transport: &http.Transport{
-		DialContext: func(ctx context.Context, _, addr string) (net.Conn, error) {
-			return stream.Dial(ctx, r, addr, stream.Config{})
-		},
-	}}
+	client := http.Client{Transport: &http.Transport{DialContext: stream.Dialer{Reactor: r}.DialContext}}
 	response, err := client.Get("http://" + ln.Addr().String())
 	check(err)
 	defer response.Body.Close()

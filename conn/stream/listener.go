@@ -29,7 +29,7 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	cfg, err := cfg.resolve()
 	l := &Listener{cfg: cfg, arrived: make(chan struct{}, 1), closing: make(chan struct{})}
 	if err == nil {
-		cfg.Conn.OnRequest, cfg.Conn.OnOpen = l.screen, l.opened
+		cfg.Conn.OnRequest, cfg.Conn.OnOpen = l.requested, l.opened
 		l.ln, err = conn.Listen(r, addr, cfg.Conn)
 	}
 	if err != nil {
@@ -38,13 +38,13 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	return l, nil
 }
 
-// screen is OnRequest. An answer fails only if the request has lapsed.
-func (l *Listener) screen(r *conn.Request) {
+// requested is OnRequest. An answer fails only if the request has lapsed.
+func (l *Listener) requested(r *conn.Request) {
 	l.mu.Lock()
 	full := l.queue.Len() >= l.cfg.AcceptQueue
 	l.mu.Unlock()
 	switch {
-	case greeted(r.PrivateData()) < version:
+	case versionOf(r.PrivateData()) < version:
 		_ = r.Reject("the listener takes only streams; dial it with package stream")
 	case full:
 		_ = r.RejectForNow("the listener's accept queue is full")
@@ -108,14 +108,15 @@ func (l *Listener) take() *Conn {
 // were waiting for one. Accepted streams go on. It does not wait.
 func (l *Listener) Close() error {
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
+	closed, waiting := l.closed, l.queue
+	l.closed, l.queue = true, fifo.Queue[*Conn]{}
+	l.mu.Unlock()
+	if closed {
 		return l.opError("close", net.ErrClosed)
 	}
-	l.closed = true
 	close(l.closing)
-	for l.queue.Len() > 0 {
-		l.queue.Pop().conn.Abort()
+	for waiting.Len() > 0 {
+		waiting.Pop().conn.Abort()
 	}
 	return l.ln.Close()
 }

@@ -13,9 +13,9 @@ type reader struct {
 	unread buffer
 	limit  int
 	paused bool
-	// sink is the unfilled part of a waiting Read's slice. Messages go straight
+	// dst is the unfilled part of a waiting Read's slice. Messages go straight
 	// there, and go on doing so until its goroutine runs.
-	sink []byte
+	dst []byte
 	// finished means that the peer has ended its direction.
 	finished bool
 	// failure follows the unread bytes, unless the peer had finished.
@@ -25,8 +25,8 @@ type reader struct {
 // Read implements [net.Conn]. What arrived before a failure can still be read.
 func (c *Conn) Read(p []byte) (int, error) {
 	r := &c.in
-	r.turn.Lock()
-	defer r.turn.Unlock()
+	r.callMu.Lock()
+	defer r.callMu.Unlock()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for {
@@ -45,10 +45,10 @@ func (c *Conn) Read(p []byte) (int, error) {
 		case r.failure != nil:
 			return 0, c.opError("read", r.failure)
 		}
-		r.sink = p
+		r.dst = p
 		r.wait()
-		n := len(p) - len(r.sink)
-		if r.sink = nil; n > 0 {
+		n := len(p) - len(r.dst)
+		if r.dst = nil; n > 0 {
 			return n, nil
 		}
 	}
@@ -68,12 +68,12 @@ func (c *Conn) received(message []byte) {
 		return
 	}
 	r.finished = len(message) == 0
-	if r.sink != nil {
+	if r.dst != nil {
 		r.changed.Signal()
 		c.conn.Reactor().Yield()
 	}
-	n := copy(r.sink, message)
-	r.sink = r.sink[n:]
+	n := copy(r.dst, message)
+	r.dst = r.dst[n:]
 	r.unread.write(message[n:])
 	if r.unread.size >= r.limit {
 		r.paused = true

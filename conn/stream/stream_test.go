@@ -288,3 +288,40 @@ func BenchmarkCopy(b *testing.B) {
 		})
 	}
 }
+
+func TestDrainDeliversAllThatWasWritten(t *testing.T) {
+	for _, side := range []string{"client", "server"} {
+		t.Run(side, func(t *testing.T) {
+			b := newBed(t, stream.Config{})
+			drained, want := b.clientSide, testbed.Payload(1, 256<<10)
+			var reads []<-chan error
+			for i := range testbed.Scale(40, 4) {
+				writer, reader := b.connect(t)
+				if side == "server" {
+					drained, writer, reader = b.serverSide, reader, writer
+				}
+				testbed.Must(t, write(writer, want))
+				if i%2 == 0 {
+					testbed.Must(t, writer.Close())
+				}
+				reads = append(reads, background(func() error { return readToEnd(reader, want) }))
+			}
+			testbed.Must(t, drained.Drain(testbed.Context(t)))
+			for _, read := range reads {
+				testbed.Must(t, testbed.Receive(t, read))
+			}
+		})
+	}
+}
+
+func TestInfoAndStatsDescribeTheStream(t *testing.T) {
+	client, server := newBed(t, stream.Config{}).connect(t)
+	want := testbed.Payload(1, 300<<10)
+	testbed.Must(t, errors.Join(write(client, want), client.CloseWrite(), readToEnd(server, want)))
+	if sent, received := client.Stats().BytesSent, server.Stats().BytesReceived; sent != uint64(len(want)) || received != sent {
+		t.Errorf("%d bytes were sent and %d received, not %d", sent, received, len(want))
+	}
+	if info := client.Info(); info.Device == "" || info.Remote.String() != server.LocalAddr().String() {
+		t.Errorf("got %+v", info)
+	}
+}

@@ -22,8 +22,8 @@ var (
 
 func greeting() []byte { return append([]byte(tag), version) }
 
-// greeted returns the version in a peer's private data, or 0 if it is no greeting.
-func greeted(data []byte) byte {
+// versionOf returns the version in a peer's private data, or 0 if it is no greeting.
+func versionOf(data []byte) byte {
 	if rest, ok := bytes.CutPrefix(data, []byte(tag)); ok && len(rest) > 0 {
 		return rest[0]
 	}

@@ -6,10 +6,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// The write buffer is counted in laps. Only the last message of a lap reports
+// The write buffer is counted in batches. Only the last message of a batch reports
 // that it has gone, so the others are packed together and wake nobody.
 const (
-	laps = 4
+	batches = 4
 	// messageCost is what a message counts for beside its bytes.
 	messageCost = 16
 )
@@ -17,11 +17,11 @@ const (
 // writer is the direction to the peer.
 type writer struct {
 	direction
-	pieceSize, lapSize int
-	// inLap counts the bytes of the current lap, and unsent the full laps.
-	inLap, unsent int
-	// lapSentFunc is lapSent, bound once so that Write allocates nothing.
-	lapSentFunc func(error)
+	pieceSize, batchSize int
+	// inBatch counts the bytes of the current batch, and unsent the full batches.
+	inBatch, unsent int
+	// batchSentFunc is batchSent, bound once so that Write allocates nothing.
+	batchSentFunc func(error)
 	// failure is why nothing more can be written.
 	failure error
 }
@@ -30,8 +30,8 @@ type writer struct {
 // queued, not that the peer has them. Concurrent Writes do not interleave.
 func (c *Conn) Write(p []byte) (int, error) {
 	w := &c.out
-	w.turn.Lock()
-	defer w.turn.Unlock()
+	w.callMu.Lock()
+	defer w.callMu.Unlock()
 	for written := 0; ; {
 		piece := p[written:min(len(p), written+w.pieceSize)]
 		if err := c.writePiece(piece); err != nil {
@@ -53,7 +53,7 @@ func (c *Conn) writePiece(piece []byte) error {
 			return err
 		case w.failure != nil || len(piece) == 0:
 			return w.failure
-		case w.unsent < laps:
+		case w.unsent < batches:
 			return translate(c.send(piece))
 		}
 		w.wait()
@@ -62,22 +62,22 @@ func (c *Conn) writePiece(piece []byte) error {
 
 func (c *Conn) send(piece []byte) error {
 	w := &c.out
-	if w.inLap += len(piece) + messageCost; w.inLap < w.lapSize {
+	if w.inBatch += len(piece) + messageCost; w.inBatch < w.batchSize {
 		return c.conn.Send(piece)
 	}
-	err := c.conn.Post(conn.Op{Kind: conn.OpSend, Header: piece, Done: w.lapSentFunc})
+	err := c.conn.Post(conn.Op{Kind: conn.OpSend, Header: piece, Done: w.batchSentFunc})
 	if err == nil {
-		w.inLap, w.unsent = 0, w.unsent+1
+		w.inBatch, w.unsent = 0, w.unsent+1
 	}
 	return err
 }
 
-// lapSent ignores a failure, which the next send reports.
-func (c *Conn) lapSent(error) {
+// batchSent ignores a failure, which the next send reports.
+func (c *Conn) batchSent(error) {
 	w := &c.out
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.unsent--; w.unsent == laps-1 {
+	if w.unsent--; w.unsent == batches-1 {
 		w.changed.Signal()
 		c.conn.Reactor().Yield()
 	}

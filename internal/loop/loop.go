@@ -53,7 +53,7 @@ type Config struct {
 	Logger *slog.Logger
 	// Lag, if not nil, is told how late the loop served its timers.
 	Lag func(time.Duration)
-	// Simulator, if not nil, replaces the goroutine, clock, workers and chance.
+	// Simulator, if not nil, replaces the goroutine, clock, workers and random numbers.
 	Simulator Simulator
 }
 
@@ -73,12 +73,12 @@ type Loop struct {
 	random *rand.Rand
 	poller *poller
 
-	jobs    [phases]fifo.Queue[func()]
-	tasks   fifo.Queue[func()]
-	timers  timerHeap
-	alarm   time.Time
-	lanes   [laneCount]lane
-	working int
+	jobs     [phases]fifo.Queue[func()]
+	tasks    fifo.Queue[func()]
+	timers   timerHeap
+	armedFor time.Time
+	lanes    [laneCount]lane
+	working  int
 	// running is the Job under way, and exitReported means that a Guard has seen
 	// the runtime.Goexit that is ending the loop's goroutine.
 	running      *Job

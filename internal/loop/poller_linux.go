@@ -34,11 +34,11 @@ type poller struct {
 	// These count from the epoch.
 	lastActive, rescheduled time.Duration
 
-	// favourite is the watch that last had input. It earns a try for each time in
-	// a row, so descriptors that take turns are not held up by guesses.
-	favourite *watch
-	tries     int
-	fed       bool
+	// busiest is the watch that last had input. It gets one more speculative read for
+	// each time in a row, so descriptors that take turns are not delayed by guesses.
+	busiest  *watch
+	tries    int
+	gotInput bool
 }
 
 type slot struct {
@@ -123,8 +123,8 @@ var eventfdOne = binary.NativeEndian.AppendUint64(nil, 1)
 
 func (p *poller) wake() { _, _ = unix.Write(p.wakeFD, eventfdOne) }
 
-func (p *poller) holdAwake(hold bool) {
-	if hold {
+func (p *poller) keepAwake(awake bool) {
+	if awake {
 		_, _ = unix.Write(p.spinFD, eventfdOne)
 		return
 	}
@@ -132,7 +132,7 @@ func (p *poller) holdAwake(hold bool) {
 	_, _ = unix.Read(p.spinFD, count[:])
 }
 
-func (p *poller) ringAfter(d time.Duration) {
+func (p *poller) setTimer(d time.Duration) {
 	// Zero would disarm the timer.
 	spec := unix.ItimerSpec{Value: unix.NsecToTimespec(int64(max(d, 1)))}
 	_ = unix.TimerfdSettime(p.timerFD, 0, &spec, nil)

@@ -15,8 +15,8 @@ var errNotLinux = fmt.Errorf("rdmareactor needs Linux, not %s: %w", runtime.GOOS
 
 type poller struct{}
 
-func (*poller) wake()                   {}
-func (*poller) ringAfter(time.Duration) {}
+func (*poller) wake()                  {}
+func (*poller) setTimer(time.Duration) {}
 
 func (*Loop) start() error { return errNotLinux }
 

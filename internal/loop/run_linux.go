@@ -69,9 +69,9 @@ func (p *poller) restart() {
 	p.inTurn = false
 	p.watchdog.reset()
 	// The rest of the poller's batch is lost, and edge-triggered events do not come
-	// again. Ringing the timer starts a turn and sets the next alarm.
-	l.alarm = l.Now()
-	p.ringAfter(0)
+	// again. Firing the timerfd starts a turn and arms it again.
+	l.armedFor = l.Now()
+	p.setTimer(0)
 	p.serve()
 }
 
@@ -109,7 +109,7 @@ func (p *poller) begin() {
 	l.asleep.Store(false)
 	if l.cfg.Spin > 0 {
 		l.spinning, p.active = true, true
-		p.holdAwake(true)
+		p.keepAwake(true)
 	}
 }
 
@@ -139,20 +139,20 @@ func (p *poller) end() bool {
 	return true
 }
 
-// maxTries bounds how long the favourite keeps the poller from the other descriptors.
+// maxTries bounds how long the busiest watch keeps the poller from the other descriptors.
 const maxTries = 16
 
-// tryFavourite reads ahead of the poller, which takes one system call off the way
+// readBusiest reads ahead of the poller, which takes one system call off the way
 // of each message.
-func (p *poller) tryFavourite() {
+func (p *poller) readBusiest() {
 	l := p.loop
 	p.watchdog.enter()
-	p.fed = false
-	for i := 0; i < p.tries && !p.fed && !l.busy(); i++ {
-		p.favourite.deliver(unix.EPOLLIN)
+	p.gotInput = false
+	for i := 0; i < p.tries && !p.gotInput && !l.busy(); i++ {
+		p.busiest.deliver(unix.EPOLLIN)
 	}
 	p.watchdog.leave()
-	if p.fed || l.busy() {
+	if p.gotInput || l.busy() {
 		p.begin()
 	}
 }
@@ -182,7 +182,7 @@ func (p *poller) spin() bool {
 		l.spinner.Spin(p.beginFunc)
 	}
 	if !p.inTurn {
-		p.tryFavourite()
+		p.readBusiest()
 	}
 	if p.inTurn {
 		return p.end()
@@ -194,7 +194,7 @@ func (p *poller) spin() bool {
 		return true
 	}
 	l.spinning = false
-	p.holdAwake(false)
+	p.keepAwake(false)
 	if l.spinner != nil {
 		l.spinner.Rest()
 	}

@@ -11,7 +11,7 @@ import (
 // Simulator runs loops step by step on its caller's goroutine, so that a whole
 // schedule follows from one seed.
 type Simulator interface {
-	// Attach hands over a new loop, and returns its source of chance.
+	// Attach hands over a new loop, and returns its random numbers.
 	Attach(*Loop) *rand.Rand
 	// Now reads the simulated clock.
 	Now() time.Time

@@ -33,7 +33,7 @@ func (t *timer) Reset(d time.Duration) {
 	} else {
 		heap.Fix(&l.timers, t.index)
 	}
-	l.setAlarm()
+	l.armTimer()
 }
 
 func (t *timer) Stop() {
@@ -42,15 +42,15 @@ func (t *timer) Stop() {
 	}
 }
 
-// setAlarm only ever brings the alarm forward. Most timers are deadlines that
+// armTimer only ever makes the timerfd fire sooner. Most timers are deadlines that
 // get stopped, and one early wake-up costs less than a system call for each.
-func (l *Loop) setAlarm() {
+func (l *Loop) armTimer() {
 	if l.poller == nil || len(l.timers) == 0 {
 		return
 	}
-	if next := l.timers[0].when; l.alarm.IsZero() || next.Before(l.alarm) {
-		l.alarm = next
-		l.poller.ringAfter(time.Until(next))
+	if next := l.timers[0].when; l.armedFor.IsZero() || next.Before(l.armedFor) {
+		l.armedFor = next
+		l.poller.setTimer(time.Until(next))
 	}
 }
 
@@ -64,8 +64,8 @@ func (l *Loop) fireTimers() {
 		t.Stop()
 		t.fire()
 	}
-	l.alarm = time.Time{}
-	l.setAlarm()
+	l.armedFor = time.Time{}
+	l.armTimer()
 }
 
 type timerHeap []*timer

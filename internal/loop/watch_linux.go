@@ -60,17 +60,17 @@ func (w *watch) Want(want verbs.Readiness) error {
 
 func (w *watch) Favour() {
 	p := w.poller
-	p.fed = true
-	if p.favourite != w {
-		p.favourite, p.tries = w, 0
+	p.gotInput = true
+	if p.busiest != w {
+		p.busiest, p.tries = w, 0
 	} else if p.tries < maxTries {
 		p.tries++
 	}
 }
 
 func (w *watch) Stop() {
-	if w.poller.favourite == w {
-		w.poller.favourite, w.poller.tries = nil, 0
+	if w.poller.busiest == w {
+		w.poller.busiest, w.poller.tries = nil, 0
 	}
 	if w.slot.watch == w {
 		// If this fails, closing the descriptor removes it all the same.

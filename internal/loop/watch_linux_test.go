@@ -44,13 +44,13 @@ func TestFavouredWatchIsTriedUntilStoppedAndStarvesNoOther(t *testing.T) {
 	}
 	calls, callsAtStop := 0, 0
 	l.Post(func() {
-		watchPipe(t, l, func(favourite verbs.Watch) {
-			favourite.Favour()
-			favourite.Favour()
+		watchPipe(t, l, func(busiest verbs.Watch) {
+			busiest.Favour()
+			busiest.Favour()
 			// The pipe was ready once, so the other calls were tries.
 			if calls++; calls == 100 {
 				watchPipe(t, l, func(verbs.Watch) {
-					favourite.Stop()
+					busiest.Stop()
 					callsAtStop = calls
 					l.NewTimer(l.Stop).Reset(time.Millisecond)
 				})
@@ -60,7 +60,7 @@ func TestFavouredWatchIsTriedUntilStoppedAndStarvesNoOther(t *testing.T) {
 	select {
 	case <-l.Done():
 	case <-time.After(30 * time.Second):
-		t.Fatal("the favourite was not tried, or the other descriptor was not served")
+		t.Fatal("the busiest was not tried, or the other descriptor was not served")
 	}
 	if calls != callsAtStop {
 		t.Errorf("%d calls came after Stop", calls-callsAtStop)

@@ -26,7 +26,7 @@ type dialFunc func(ctx context.Context, addr string) (net.Conn, error)
 
 func dialer(r *reactor.Reactor) dialFunc {
 	return func(ctx context.Context, addr string) (net.Conn, error) {
-		return stream.Dial(ctx, r, addr, stream.Config{})
+		return stream.Dialer{Reactor: r}.DialContext(ctx, "tcp", addr)
 	}
 }
 

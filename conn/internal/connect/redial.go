@@ -52,7 +52,7 @@ func (r *Redial) Next() (time.Duration, error) {
 	r.connectedAt = time.Time{}
 	if r.custom == nil {
 		delay := r.advance(func() backoff.BackOff { return doubling(100*time.Millisecond, 5*time.Second) })
-		// The loop's own source of chance lets a simulation repeat.
+		// The loop's own random numbers let a simulation repeat.
 		return delay - time.Duration(r.loop.Random().Int64N(int64(delay/2))), nil
 	}
 	var delay time.Duration

@@ -12,9 +12,9 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// home is what the endpoints of one reactor share. All but its engine and loop is
+// host is what the endpoints of one reactor share. All but its engine and loop is
 // for the loop alone.
-type home struct {
+type host struct {
 	*engine.Engine
 	loop    *loop.Loop
 	machine *fsm.Machine
@@ -24,14 +24,14 @@ type home struct {
 	afterUnbind []func()
 }
 
-func homeOf(r *reactor.Reactor) *home {
-	return engine.Local((*engine.Engine)(r), func(e *engine.Engine) *home {
-		return &home{Engine: e, loop: e.Loop(), machine: fsm.NewMachine(fsm.Membership())}
+func hostOf(r *reactor.Reactor) *host {
+	return engine.Local((*engine.Engine)(r), func(e *engine.Engine) *host {
+		return &host{Engine: e, loop: e.Loop(), machine: fsm.NewMachine(fsm.Membership())}
 	})
 }
 
 // unbind closes an ID that holds a port.
-func (h *home) unbind(id verbs.ID, done func()) {
+func (h *host) unbind(id verbs.ID, done func()) {
 	h.unbinding++
 	h.Hub().CloseID(id, func() {
 		done()
@@ -39,14 +39,14 @@ func (h *home) unbind(id verbs.ID, done func()) {
 			waiting := h.afterUnbind
 			h.afterUnbind = nil
 			for _, proceed := range waiting {
-				proceed()
+				h.loop.Schedule(loop.Poll, proceed)
 			}
 		}
 	})
 }
 
-// whenUnbound covers for a port that is on its way back, since Close does not wait.
-func (h *home) whenUnbound(proceed func()) {
+// whenUnbound waits for the ports that are being freed, because Close does not.
+func (h *host) whenUnbound(proceed func()) {
 	if h.unbinding > 0 {
 		h.afterUnbind = append(h.afterUnbind, proceed)
 		return
@@ -55,7 +55,7 @@ func (h *home) whenUnbound(proceed func()) {
 }
 
 // lookUp calls done on the loop, perhaps at once, with the target's addresses.
-func (h *home) lookUp(cfg *Config, target address.Target, done func([]netip.Addr, error)) (cancel func()) {
+func (h *host) lookUp(cfg *Config, target address.Target, done func([]netip.Addr, error)) (cancel func()) {
 	if target.IP.IsValid() {
 		done([]netip.Addr{target.IP}, nil)
 		return func() {}

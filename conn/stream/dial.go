@@ -1,0 +1,104 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// Dialer has the methods of a [net.Dialer], for clients that take one or its
+// DialContext. When a dial fails, the net.Conn that they return is nil.
+type Dialer struct {
+	// Reactor runs the streams. It must be set.
+	Reactor *reactor.Reactor
+	Config  Config
+}
+
+// Dial is DialContext without a context, so Config.Conn.HandshakeTimeout alone
+// limits it.
+func (d Dialer) Dial(network, addr string) (net.Conn, error) {
+	return d.DialContext(context.Background(), network, addr)
+}
+
+// DialContext is [Dial] for the network "rdma" or "tcp", which mean the same here.
+// With "tcp4" or "tcp6" it uses only the addresses of that IP version.
+func (d Dialer) DialContext(ctx context.Context, network, addr string) (net.Conn, error) {
+	var (
+		c   *Conn
+		err error
+	)
+	switch network {
+	case "rdma", "tcp":
+		c, err = dial(ctx, d.Reactor, addr, d.Config)
+	case "tcp4", "tcp6":
+		c, err = d.dialVersion(ctx, "ip"+network[3:], addr)
+	default:
+		err = net.UnknownNetworkError(network)
+	}
+	if err != nil {
+		return nil, dialFailure(err)
+	}
+	return c, nil
+}
+
+// dialVersion tries the host's addresses of one family, "ip4" or "ip6", in callMu.
+func (d Dialer) dialVersion(ctx context.Context, family, addr string) (*Conn, error) {
+	target, err := address.ParseRemote(addr)
+	if err != nil {
+		return nil, err
+	}
+	if local, _ := address.Parse(addr); local.Host == "" && family == "ip6" {
+		target.Host = "::1"
+	}
+	ips, err := d.Config.Conn.Resolver.LookupNetIP(ctx, family, target.Host)
+	for _, ip := range ips {
+		c, failure := dial(ctx, d.Reactor, netip.AddrPortFrom(ip, target.Port).String(), d.Config)
+		if failure == nil || ctx.Err() != nil {
+			return c, failure
+		}
+		err = cmp.Or(err, failure)
+	}
+	return nil, err
+}
+
+// Dial connects to addr, which is HOST:PORT. Like net.Dial it tries each address
+// of the host once. Once connected, ctx no longer matters. The error wraps a
+// *conn.DialError, unless addr or cfg is at fault or the peer is not a stream.
+//
+// Where a net.Conn is wanted, use a [Dialer]: a nil *Conn makes a net.Conn that is
+// not nil.
+func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
+	c, err := dial(ctx, r, addr, cfg)
+	if err != nil {
+		return nil, dialFailure(err)
+	}
+	return c, nil
+}
+
+func dialFailure(err error) error { return &net.OpError{Op: "dial", Net: network, Err: dialError{err}} }
+
+func dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
+	if r == nil {
+		return nil, errors.New("the reactor is nil; make one with reactor.New")
+	}
+	cfg, err := cfg.resolve()
+	if err != nil {
+		return nil, err
+	}
+	cfg.Conn.OnOpen = func(c *conn.Conn) { attach(c, &cfg) }
+	c, err := conn.Dial(ctx, r, addr, cfg.Conn)
+	if err != nil {
+		return nil, err
+	}
+	if versionOf(c.Info().PeerData) != version {
+		c.Abort()
+		return nil, errNotStream
+	}
+	return streamOf(c), nil
+}
