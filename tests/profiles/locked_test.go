@@ -2,6 +2,7 @@ package profiles
 
 import (
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -174,7 +175,16 @@ func TestPinSurvivesTheEndOfItsReactorOrDeviceAtAnyMoment(t *testing.T) {
 func TestUnusableDeviceIsRefusedWithTheReason(t *testing.T) {
 	for profile, reason := range map[verbstest.Profile]string{verbstest.EFA: "no reliable", verbstest.MLX5NoRoCE: "RoCE is switched off"} {
 		n, ctx := newNetwork(t, profile.Transport()), bed.Context(t)
-		bad, good := n.host(setup{profile: profile}), n.host(setup{})
+		alone := verbstest.NewStrict(t, n.AddNode(n.transport, netip.MustParseAddr("198.51.100.1")).Provider(), profile, 0)
+		if _, err := reactor.New(reactor.Config{Provider: alone}); err == nil || !strings.Contains(err.Error(), reason) {
+			t.Errorf("%s: a reactor with no other device gives %v", profile, err)
+		}
+		n.Advance(time.Second)
+
+		// A reactor starts if some device is usable then.
+		usableAtFirst := faulttest.Script{Describe: func(info *verbs.DeviceInfo) { info.Unusable = "" }}
+		bad, good := n.host(setup{profile: profile, script: usableAtFirst}), n.host(setup{})
+		bad.faults.SetScript(faulttest.Script{})
 		_, dialErr := conn.Dial(ctx, bad.Reactor, good.listen(conn.Config{}), conn.Config{})
 		for _, err := range []error{dialErr, region(t, kib, 0).Pin(ctx, bad.Reactor)} {
 			if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), reason) {
