@@ -65,13 +65,16 @@ type Config struct {
 	// HandshakeTimeout bounds each of resolving, connecting, waiting for
 	// OnRequest's answer and accepting. Zero means 10 s.
 	HandshakeTimeout time.Duration
-	// HeartbeatTimeout is the time within which a silent peer is noticed, from
-	// 300 ms to an hour. Zero means 15 s, and a negative value never.
+	// HeartbeatTimeout is the maximum time without a sign of the peer, from 300 ms
+	// to an hour. Zero means 15 s, and a negative value no limit.
 	HeartbeatTimeout time.Duration
 	// StallTimeout bounds how long both sides may wait for each other while
-	// paused, a posted send may stay unfinished, and a large message may take
-	// over its next MiB. Zero means 30 s.
+	// paused, and how long a posted send or a large message may make no progress.
+	// Zero means 30 s.
 	StallTimeout time.Duration
+	// AllowMutualPause lets both sides wait for each other for as long as it takes,
+	// as over TCP. It is enough that one side sets it.
+	AllowMutualPause bool
 	// CloseTimeout bounds a graceful close. Zero means 30 s.
 	CloseTimeout time.Duration
 

@@ -7,9 +7,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/tracing"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -18,25 +23,27 @@ import (
 // Conn is one end of a connection. With Config.Reconnect it stands for a series
 // of them. Its methods may be called from any goroutine.
 type Conn struct {
-	home   *home
-	cfg    *Config
+	shared *shared
+	cfg    *settings
 	serial uint64
-	// Exactly one of dialer and request is set.
-	dialer  *dialer
-	request *Request
+	// Exactly one of dial and request is set.
+	dial    *dial
+	request *connect.Request
 	done    chan struct{}
-	// attendFunc is attend, bound once so that waking the loop allocates nothing.
-	attendFunc func()
-	value      atomic.Pointer[any]
-	// holds is the set of reasons not to deliver.
-	holds atomic.Uint32
+	// These are bound once, so that waking the loop allocates nothing.
+	schedule, applyFunc func()
+	value               atomic.Pointer[any]
 
-	messagesLent, messagesFetched, creditStalls atomic.Uint64
+	queue    backlog.Queue
+	received messaging.Counters
+	oneSided qp.Counters
 
 	// The loop alone uses these.
+	job     loop.Job
 	current fsm.Current
 	entered time.Time
 	events  fifo.Queue[event]
+	firing  bool
 	timer   verbs.Timer
 	trace   tracing.Lifecycle
 	history fifo.Queue[status.Transition]
@@ -46,35 +53,24 @@ type Conn struct {
 	cause error
 
 	mu sync.Mutex
-	// state and info copy what the loop knows.
-	state fsm.State
-	info  Info
-	stats Stats
-	// refusal is what Send returns; it is nil while the connection is open.
-	refusal error
-	err     error
-	// closing and abort are the application's wishes.
-	closing bool
-	abort   error
-	woken   bool
-	outbox
+	// state, info and err copy what the loop knows.
+	state      fsm.State
+	info       Info
+	err        error
+	everOpened bool
+	// closing and abort are what the application has asked for, and applying means
+	// that the loop is on its way to act on them.
+	closing, applying bool
+	abort             error
 }
-
-// Reasons not to deliver.
-const (
-	heldByApplication uint32 = 1 << iota
-	heldByBacklog
-	heldByRetention
-	// heldForGood outlasts the connection, where the others give way.
-	heldForGood
-)
 
 var serials atomic.Uint64
 
-func newConn(h *home, cfg *Config) *Conn {
-	c := &Conn{home: h, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle, refusal: ErrNotConnected}
-	c.attendFunc = c.attend
-	c.timer = h.loop.NewTimer(c.deadlinePassed)
+func newConn(s *shared, cfg *settings, accepted bool) *Conn {
+	c := &Conn{shared: s, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle}
+	c.queue.Init(owner{c}, s.messages.Buffers, cfg.MaxBacklog, accepted)
+	c.job.Init(s.loop, loop.Flush, func() { c.guard(c.turn) })
+	c.schedule, c.applyFunc, c.timer = c.job.Schedule, c.apply, s.loop.NewTimer(c.deadlinePassed)
 	return c
 }
 
@@ -109,6 +105,11 @@ type Stats struct {
 	BytesCopied uint64
 	// CreditStalls counts the times that sending had to wait for the peer.
 	CreditStalls uint64
+	// Reads, Writes and Atomics count our one-sided operations once they have been
+	// given to the device. BytesRead and BytesWritten grow as their parts complete.
+	// Lent messages are not among them, and the peer's operations cannot be seen.
+	Reads, Writes, Atomics  uint64
+	BytesRead, BytesWritten uint64
 	// Backlog is the number of bytes that count against Config.MaxBacklog now.
 	Backlog int
 }
@@ -122,12 +123,14 @@ func (c *Conn) Info() Info {
 
 // Stats returns the connection's counters.
 func (c *Conn) Stats() Stats {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	s := c.stats
-	s.Backlog = c.backlog
-	s.MessagesLent, s.MessagesFetched, s.CreditStalls = c.messagesLent.Load(), c.messagesFetched.Load(), c.creditStalls.Load()
-	return s
+	sent, in, ops := c.queue.Totals(), &c.received, &c.oneSided
+	return Stats{
+		MessagesSent: sent.Messages, BytesSent: sent.Bytes, BytesCopied: sent.Copied, Backlog: sent.Backlog,
+		MessagesReceived: in.Messages.Load(), BytesReceived: in.Bytes.Load(),
+		MessagesLent: in.Lent.Load(), MessagesFetched: in.Fetched.Load(), CreditStalls: ops.CreditStalls.Load(),
+		Reads: ops.Reads.Load(), Writes: ops.Writes.Load(), Atomics: ops.Atomics.Load(),
+		BytesRead: ops.BytesRead.Load(), BytesWritten: ops.BytesWritten.Load(),
+	}
 }
 
 // State returns where the connection stands.
@@ -138,7 +141,7 @@ func (c *Conn) State() fsm.State {
 }
 
 // Reactor returns the reactor whose loop runs the connection's callbacks.
-func (c *Conn) Reactor() *reactor.Reactor { return (*reactor.Reactor)(c.home.Engine) }
+func (c *Conn) Reactor() *reactor.Reactor { return (*reactor.Reactor)(c.shared.Engine) }
 
 // SetValue attaches the application's own state to the connection.
 func (c *Conn) SetValue(v any) { c.value.Store(&v) }
@@ -165,13 +168,13 @@ func (c *Conn) Err() error {
 // Pause stops delivery, from the next message on. The peer soon has to wait, for
 // as long as it takes. If the connection ends meanwhile, the messages that had
 // arrived are delivered all the same. A reconnection stays paused.
-func (c *Conn) Pause() { c.holds.Or(heldByApplication) }
+func (c *Conn) Pause() { c.queue.Set(backlog.Paused) }
 
 // Resume undoes Pause.
 func (c *Conn) Resume() {
-	if c.holds.And(^heldByApplication)&heldByApplication != 0 {
+	if c.queue.Clear(backlog.Paused) {
 		c.mu.Lock()
-		c.unlockAndWake()
+		c.unlockAndApply()
 	}
 }
 
@@ -181,10 +184,8 @@ func (c *Conn) Resume() {
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	c.closing = true
-	if c.refusal == nil || c.refusal == ErrNotConnected { //nolint:errorlint // A failure that wraps it must stay.
-		c.refuse(ErrClosed)
-	}
-	c.unlockAndWake()
+	c.queue.Refuse(ErrClosed)
+	c.unlockAndApply()
 	return nil
 }
 
@@ -195,36 +196,34 @@ func (c *Conn) Abort() { c.abortWith(ErrAborted) }
 func (c *Conn) abortWith(cause error) {
 	c.mu.Lock()
 	c.abortLocked(cause)
-	c.unlockAndWake()
+	c.unlockAndApply()
 }
 
 func (c *Conn) abortLocked(cause error) {
-	c.holds.Or(heldForGood)
+	c.queue.Set(backlog.Aborted)
 	if c.abort == nil {
 		c.abort = cause
 	}
-	if c.refusal == nil || c.refusal == ErrNotConnected { //nolint:errorlint // A failure that wraps it must stay.
-		c.refuse(ErrClosed)
-	}
+	c.queue.Refuse(ErrClosed)
 }
 
-// unlockAndWake has the loop attend to the connection, with one post however
-// often it is asked.
-func (c *Conn) unlockAndWake() {
-	woken := c.woken
-	c.woken = true
+// unlockAndApply has the loop run apply, with one post however often it is asked.
+func (c *Conn) unlockAndApply() {
+	posted := c.applying
+	c.applying = true
 	c.mu.Unlock()
-	if !woken {
-		c.home.loop.Post(c.attendFunc)
+	if !posted {
+		c.shared.loop.Post(c.applyFunc)
 	}
 }
 
-// attend acts on what other goroutines, or callbacks, have asked for.
-func (c *Conn) attend() {
+// apply acts on what the application has asked for.
+func (c *Conn) apply() {
 	c.mu.Lock()
-	c.woken = false
+	c.applying = false
 	closing, abort := c.closing, c.abort
 	c.mu.Unlock()
+	c.job.Schedule()
 	switch {
 	case abort != nil:
 		c.fire(fsm.Cancel, abort)
@@ -234,15 +233,10 @@ func (c *Conn) attend() {
 	case !c.current.In(fsm.Draining, fsm.Disconnecting):
 		c.fire(fsm.Cancel, ErrAborted)
 	}
-	if c.link != nil {
-		c.link.work.Schedule()
-	}
 }
 
-// stopped returns why the connection must not be dialled again, or nil.
-func (c *Conn) stopped() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+// stoppedLocked returns why the connection must not be dialled again, or nil.
+func (c *Conn) stoppedLocked() error {
 	if c.abort == nil && c.closing {
 		return ErrAborted
 	}

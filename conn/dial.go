@@ -5,12 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tracing"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -21,7 +26,7 @@ import (
 //
 // In a callback, use [Start].
 func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
-	d, err := newDialer(ctx, r, addr, cfg)
+	d, err := newDial(ctx, r, addr, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -34,7 +39,7 @@ func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Co
 // Start is Dial without the wait: it returns before the first attempt, and either
 // OnOpen or OnDialError follows. It may be called anywhere.
 func Start(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
-	d, err := newDialer(ctx, r, addr, cfg)
+	d, err := newDial(ctx, r, addr, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +65,7 @@ type Route struct {
 // cfg it uses Source, Resolver and HandshakeTimeout. The State of a *DialError
 // names the step that failed.
 func FindRoute(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (Route, error) {
-	d, err := newDialer(ctx, r, addr, Config{Source: cfg.Source, Resolver: cfg.Resolver, HandshakeTimeout: cfg.HandshakeTimeout, NoRetry: true})
+	d, err := newDial(ctx, r, addr, Config{Source: cfg.Source, Resolver: cfg.Resolver, HandshakeTimeout: cfg.HandshakeTimeout, NoRetry: true})
 	if err != nil {
 		return Route{}, err
 	}
@@ -74,7 +79,34 @@ func FindRoute(ctx context.Context, r *reactor.Reactor, addr string, cfg Config)
 
 var errRouteFound = errors.New("only the route was wanted")
 
-func newDialer(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*dialer, error) {
+// LastDialError returns the cause of the latest failed attempt while the connection
+// is dialling. It is nil if none has failed since the connection was last open.
+func (c *Conn) LastDialError() error {
+	if c.dial == nil {
+		return nil
+	}
+	if p := c.dial.Progress(); p.State != fsm.Established && c.State() != fsm.Established {
+		return p.Cause
+	}
+	return nil
+}
+
+// dial is a connection's dialer, with the application's wait for its first outcome.
+type dial struct {
+	*connect.Dialer
+	conn *Conn
+	// route, if not nil, is to be filled in instead of connecting.
+	route *Route
+	// began is zero unless the connection is dialling. It is for the loop alone.
+	began time.Time
+
+	// Conn.mu guards these.
+	unwatch func() bool
+	outcome *DialError
+	settled chan struct{}
+}
+
+func newDial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*dial, error) {
 	target, err := address.ParseRemote(addr)
 	if err != nil {
 		return nil, fmt.Errorf("dial: %w", err)
@@ -83,33 +115,38 @@ func newDialer(ctx context.Context, r *reactor.Reactor, addr string, cfg Config)
 	if err != nil {
 		return nil, fmt.Errorf("dial %s: %w", target, err)
 	}
-	c := newConn(homeOf(r), resolved)
+	c := newConn(sharedOf((*engine.Engine)(r)), resolved, false)
 	c.trace.Follow(trace.SpanContextFromContext(ctx))
-	c.dialer = &dialer{conn: c, target: target, name: target.String(), source: address.ParseSource(cfg.Source), settled: make(chan struct{})}
-	c.dialer.progress = DialError{Addr: c.dialer.name}
-	return c.dialer, nil
+	c.dial = &dial{Dialer: c.shared.network.NewDialer(&resolved.connect, owner{c}, target), conn: c, settled: make(chan struct{})}
+	return c.dial, nil
 }
 
-func (d *dialer) start(ctx context.Context) error {
+func (d *dial) start(ctx context.Context) error {
 	c := d.conn
 	if err := ctx.Err(); err != nil {
-		return &DialError{Addr: d.name, State: c.state, Stop: err}
+		return &DialError{Addr: d.Name, State: c.state, Stop: err}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.home.Closed() || !c.home.loop.Post(d.begin) {
-		return &DialError{Addr: d.name, State: c.state, Stop: reactor.ErrClosed}
+	if c.shared.Closed() || !c.shared.loop.Post(d.begin) {
+		return &DialError{Addr: d.Name, State: c.state, Stop: reactor.ErrClosed}
 	}
-	d.unwatch = c.home.loop.AfterFunc(ctx, func() { d.cancel(ctx.Err()) })
+	d.unwatch = c.shared.loop.AfterFunc(ctx, func() { d.cancel(ctx.Err()) })
 	return nil
 }
 
+func (d *dial) begin() {
+	d.conn.join()
+	d.began = d.conn.entered
+	d.Begin()
+}
+
 // run starts the dial and waits for its first outcome.
-func (d *dialer) run(ctx context.Context) error {
+func (d *dial) run(ctx context.Context) error {
 	if err := d.start(ctx); err != nil {
 		return err
 	}
-	if err := d.conn.home.loop.Await(ctx, d.settled); err != nil {
+	if err := d.conn.shared.loop.Await(ctx, d.settled); err != nil {
 		d.cancel(err)
 		<-d.settled
 	}
@@ -121,35 +158,85 @@ func (d *dialer) run(ctx context.Context) error {
 
 // cancel ends a dial that has never connected. It does not involve the loop,
 // which may be waiting for a driver to give up. It may be called anywhere.
-func (d *dialer) cancel(stop error) {
+func (d *dial) cancel(stop error) {
 	c := d.conn
 	c.mu.Lock()
-	if d.everOpened {
+	if c.everOpened {
 		c.mu.Unlock()
 		return
 	}
 	c.abortLocked(stop)
 	d.settleLocked(d.errorLocked())
-	c.unlockAndWake()
+	c.unlockAndApply()
 }
 
-func (d *dialer) errorLocked() *DialError {
-	c, err := d.conn, d.progress
-	if err.Stop = c.abort; err.Stop == nil && c.closing {
-		err.Stop = ErrAborted
+func (d *dial) errorLocked() *DialError {
+	p := d.Progress()
+	if p.State == "" {
+		p.State = d.conn.state
 	}
-	if err.State == "" {
-		err.State = c.state
-	}
-	return &err
+	return &DialError{Addr: d.Name, State: p.State, Attempts: p.Attempts, Device: p.Device, Cause: p.Cause, Stop: d.conn.stoppedLocked()}
 }
 
 // settleLocked gives Dial its result, if it has none yet.
-func (d *dialer) settleLocked(outcome *DialError) {
+func (d *dial) settleLocked(outcome *DialError) {
 	if d.unwatch != nil {
 		d.unwatch()
 		d.unwatch, d.outcome = nil, outcome
 		close(d.settled)
-		d.conn.home.loop.Yield()
+		d.conn.shared.loop.Yield()
+	}
+}
+
+// connect is the action of Connecting.
+func (d *dial) connect() {
+	l := d.conn.link
+	if d.route == nil || l.Limits.Device == nil {
+		d.Connect()
+		return
+	}
+	*d.route = Route{l.Limits.Device.Name, l.Limits.Device.Transport, l.Route.Port, l.Route.Local.Addr(), d.Remote, l.Route.MTU}
+	d.cancel(errRouteFound)
+}
+
+func (d *dial) connected() {
+	c := d.conn
+	c.shared.Metrics().Connected(c.entered.Sub(d.began))
+	d.began = time.Time{}
+	d.Connected()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	d.settleLocked(nil)
+}
+
+// restart dials again after the end of a connection that was open.
+func (d *dial) restart(device string) {
+	d.began = d.conn.entered
+	d.conn.trace.Follow(trace.SpanContext{})
+	d.Restart(device, d.conn.cause)
+}
+
+// finish is the dial's part of Closed.
+func (d *dial) finish(step tracing.Step) {
+	c := d.conn
+	if d.Close(); d.began.IsZero() {
+		return
+	}
+	c.mu.Lock()
+	err := d.errorLocked()
+	// Closing a connection that is between reconnections is no failure.
+	failed := !c.everOpened || err.Stop == nil
+	if failed {
+		c.err = err
+	}
+	d.settleLocked(err)
+	c.mu.Unlock()
+	if errors.Is(err, errRouteFound) {
+		c.trace.End(step, nil)
+		return
+	}
+	c.trace.End(step, err)
+	if failed && c.cfg.OnDialError != nil {
+		c.guard(func() { c.cfg.OnDialError(c, err) })
 	}
 }

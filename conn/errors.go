@@ -5,11 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"strings"
 	"syscall"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -21,15 +20,15 @@ import (
 var (
 	// ErrClosed reports the use of a connection or listener after Close or Abort,
 	// or after it ended cleanly. It wraps net.ErrClosed.
-	ErrClosed = fmt.Errorf("rdma: %w", net.ErrClosed)
+	ErrClosed = cause.ErrClosed
 	// ErrNotConnected means that the connection is still dialling, or again.
-	ErrNotConnected = errors.New("not connected")
+	ErrNotConnected = cause.ErrNotConnected
 	// ErrBacklogFull means that the caller must wait for Config.OnWritable.
-	ErrBacklogFull = errors.New("the send backlog is full; wait for OnWritable or use SendWait")
+	ErrBacklogFull = cause.ErrBacklogFull
 	// ErrMessageSize means that a message is over the connection's limit.
-	ErrMessageSize = errors.New("message too large")
+	ErrMessageSize = cause.ErrMessageSize
 	// ErrInvalid means that an operation makes no sense as it was given.
-	ErrInvalid = errors.New("invalid operation")
+	ErrInvalid = cause.ErrInvalid
 	// ErrAddress means that an address is not of the form HOST:PORT.
 	ErrAddress = address.ErrMalformed
 )
@@ -37,25 +36,21 @@ var (
 // Causes of a connection's end. The errors of package verbs are others.
 var (
 	// ErrAborted means that Abort was called, or Close before the handshake ended.
-	ErrAborted = errors.New("aborted")
+	ErrAborted = cause.ErrAborted
 	// ErrPeerDisconnected means that the peer went without a graceful close.
-	ErrPeerDisconnected = errors.New("the peer disconnected without closing")
+	ErrPeerDisconnected = cause.ErrPeerDisconnected
 	// ErrProtocol means that the peer broke the managed protocol.
-	ErrProtocol = errors.New("protocol violation by the peer")
-	// ErrPanic means that one of the connection's callbacks panicked.
+	ErrProtocol = cause.ErrProtocol
+	// ErrPanic means that one of the connection's callbacks panicked, or called
+	// runtime.Goexit.
 	ErrPanic = loop.ErrPanic
 	// ErrHandshakeTimeout, ErrPeerSilent, ErrStalled and ErrCloseTimeout report
 	// that the matching timeout of Config passed. They wrap os.ErrDeadlineExceeded.
-	ErrHandshakeTimeout error = timeoutError("the handshake timed out")
-	ErrPeerSilent       error = timeoutError("the peer missed its heartbeats")
-	ErrStalled          error = timeoutError("the connection stalled")
-	ErrCloseTimeout     error = timeoutError("the graceful close timed out")
+	ErrHandshakeTimeout = cause.ErrHandshakeTimeout
+	ErrPeerSilent       = cause.ErrPeerSilent
+	ErrStalled          = cause.ErrStalled
+	ErrCloseTimeout     = cause.ErrCloseTimeout
 )
-
-type timeoutError string
-
-func (e timeoutError) Error() string { return string(e) }
-func (timeoutError) Unwrap() error   { return os.ErrDeadlineExceeded }
 
 // ClosedError is the failure that ended a connection. It wraps both its cause and
 // net.ErrClosed.
@@ -118,7 +113,8 @@ type RejectedError struct {
 	// closing listener never is, nor is one on a raw connection.
 	Final bool
 
-	cause wire.Cause
+	// _ keeps out unkeyed literals, so that fields can be added.
+	_ struct{}
 }
 
 func (e *RejectedError) Error() string {
@@ -140,12 +136,6 @@ type InFlightError struct {
 
 func (e *InFlightError) Error() string { return "the operation is still in flight: " + e.Err.Error() }
 func (e *InFlightError) Unwrap() error { return e.Err }
-
-func protocolError(err error) error { return fmt.Errorf("%w: %w", ErrProtocol, err) }
-
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
-}
 
 func is[E error](err error) bool {
 	_, ok := errors.AsType[E](err)

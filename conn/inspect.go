@@ -4,62 +4,47 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 )
 
-func (m member) Brief() status.Brief {
-	b := status.Brief{Serial: m.serial, State: m.current.State(), Paused: m.holds.Load() != 0}
-	if m.dialer != nil {
-		b.Target, b.Remote = m.dialer.name, m.dialer.remote
+// Brief implements status.Connector.
+func (o owner) Brief() status.Brief {
+	c := o.c
+	b := status.Brief{Serial: c.serial, State: c.current.State(), Paused: c.queue.Any()}
+	if c.dial != nil {
+		b.Target, b.Remote = c.dial.Name, c.dial.Remote
 	}
-	if l := m.link; l != nil && l.path.Remote.IsValid() {
-		b.Local, b.Remote = l.path.Local, l.path.Remote
+	if l := c.link; l != nil && l.Route.Remote.IsValid() {
+		b.Local, b.Remote = l.Route.Local, l.Route.Remote
 	}
 	return b
 }
 
-func (m member) Connection() status.Connection {
-	stats := m.Stats()
+// Connection implements status.Connector.
+func (o owner) Connection() status.Connection {
+	c, stats := o.c, o.c.Stats()
 	s := status.Connection{
-		Brief: m.Brief(), Raw: m.cfg.Raw != nil, Since: m.entered, Attempts: 1,
+		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.entered, Attempts: 1,
 		Backlog: stats.Backlog, CreditStalls: stats.CreditStalls,
 		MessagesSent: stats.MessagesSent, MessagesReceived: stats.MessagesReceived,
 		BytesSent: stats.BytesSent, BytesReceived: stats.BytesReceived,
+		Reads: stats.Reads, Writes: stats.Writes, Atomics: stats.Atomics, BytesRead: stats.BytesRead, BytesWritten: stats.BytesWritten,
 	}
-	lastErr := m.cause
-	if d := m.dialer; d != nil {
-		s.Attempts = d.progress.Attempts
-		if d.progress.Cause != nil {
-			lastErr = d.progress.Cause
+	lastErr := c.cause
+	if c.dial != nil {
+		p := c.dial.Progress()
+		if s.Attempts = p.Attempts; p.Cause != nil {
+			lastErr = p.Cause
 		}
 	}
 	if lastErr != nil {
 		s.LastError = lastErr.Error()
 	}
-	if l := m.link; l != nil {
-		s.Device, s.Retained = l.deviceName(), l.retained
-		if p, ok := l.protocol.(*managed); ok {
-			s.Credits, s.Granted, s.Window = p.flow.Credits(), p.flow.Outstanding(), p.flow.Window()
+	if l := c.link; l != nil {
+		s.Device, s.Retained = l.DeviceName(), l.gate.Retained()
+		if l.Path != nil {
+			s.Credits, s.Granted, s.Window = l.Path.Credits()
 		}
 	}
-	for i := range m.history.Len() {
-		s.Transitions = append(s.Transitions, *m.history.At(i))
-	}
-	return s
-}
-
-func (m listenerMember) Listener() status.Listener {
-	ln := m.ln
-	ln.mu.Lock()
-	defer ln.mu.Unlock()
-	s := status.Listener{
-		Addr: ln.addr, State: "listening", Connections: ln.conns.Len(), Handshakes: ln.handshakes,
-		Accepted: ln.accepted, Refused: ln.refused,
-	}
-	switch {
-	case ln.closing:
-		s.State = "closing"
-	case ln.id == nil:
-		s.State = "rebinding"
-	case ln.paused:
-		s.State = "paused"
+	for i := range c.history.Len() {
+		s.Transitions = append(s.Transitions, *c.history.At(i))
 	}
 	return s
 }

@@ -9,6 +9,14 @@ import (
 	"github.com/rdmareactor/rdmareactor/tracing"
 )
 
+// join registers the connection with its reactor, or aborts it if that is ending.
+func (c *Conn) join() {
+	c.entered = c.shared.loop.Now()
+	if c.place = c.shared.Join(owner{c}); c.place == nil {
+		c.abortWith(loop.ErrClosed)
+	}
+}
+
 // open is the action of Established.
 func (c *Conn) open(step tracing.Step) {
 	l := c.link
@@ -16,27 +24,31 @@ func (c *Conn) open(step tracing.Step) {
 	c.trace.Follow(c.trace.Context())
 	c.trace.End(step, nil)
 	c.mu.Lock()
-	if c.closing || c.abort != nil {
+	if c.stoppedLocked() != nil {
 		// Dial may have returned an error already, so this must not look open.
 		c.abortLocked(ErrAborted)
-		c.unlockAndWake()
+		c.unlockAndApply()
 		return
 	}
-	c.info, c.refusal, c.err = l.describe(), nil, nil
-	c.packRoom, c.openLink = l.packRoom, l
-	if c.dialer != nil {
-		c.dialer.everOpened = true
+	d := l.Limits.Device
+	c.info = Info{
+		Local: l.Route.Local, Remote: l.Route.Remote, Device: d.Name, Port: l.Route.Port, Transport: d.Transport,
+		Capabilities: d.Capabilities, MTU: l.Route.MTU, MaxMessageSize: l.Limits.MaxMessage, ReadDepth: l.Limits.ReadDepth,
+		PeerData: l.Peer.Data,
 	}
+	c.err, c.everOpened = nil, true
+	c.queue.Open(&l.Limits)
 	c.mu.Unlock()
-	c.cause, l.opened, l.sending = nil, true, true
-	l.start()
-	l.work.Schedule()
-	if c.dialer != nil {
-		c.call(c.cfg.OnOpen)
-		c.dialer.connected()
+	c.cause = nil
+	l.open()
+	if c.dial != nil {
+		defer c.dial.connected()
 	} else {
-		c.request.connected()
-		c.call(c.cfg.OnOpen)
+		c.shared.Metrics().Connected(c.entered.Sub(c.request.Arrived))
+		c.request.Connected()
+	}
+	if c.cfg.OnOpen != nil {
+		c.guard(func() { c.cfg.OnOpen(c) })
 	}
 }
 
@@ -44,22 +56,22 @@ func (c *Conn) open(step tracing.Step) {
 func (c *Conn) flush(step tracing.Step) {
 	c.cause = step.Cause
 	l := c.link
-	if c.dialer != nil && (l == nil || !l.opened) {
-		c.dialer.failed(step)
+	if c.dial != nil && (l == nil || l.session == nil) {
+		c.dial.Failed(step)
 	}
+	// The caller may be in the middle of a completion or a message.
 	if l == nil {
-		c.fire(fsm.Release, nil)
+		c.shared.loop.Schedule(loop.Poll, func() { c.fire(fsm.Release, nil) })
 		return
 	}
-	l.sending = false
-	l.discarding = l.discarding || step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol)
-	c.mu.Lock()
-	if c.refusal == nil {
-		c.refuse(c.refusalAfter(c.outcome()))
+	l.Stop()
+	if step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol) {
+		l.gate.Discard()
 	}
-	c.mu.Unlock()
-	// The caller may be in the middle of a completion or a message.
-	c.home.loop.Schedule(loop.Poll, l.tearDown)
+	if l.session != nil {
+		c.queue.Refuse(c.refusalAfter(c.outcome()))
+	}
+	c.shared.loop.Schedule(loop.Poll, l.tearDown)
 }
 
 // outcome is the error of the latest link, as the application sees it.
@@ -72,7 +84,7 @@ func (c *Conn) outcome() error {
 
 func (c *Conn) refusalAfter(outcome error) error {
 	switch {
-	case c.dialer != nil && c.cfg.Reconnect:
+	case c.dial != nil && c.cfg.Reconnect:
 		return ErrNotConnected
 	case outcome != nil:
 		return outcome
@@ -82,7 +94,7 @@ func (c *Conn) refusalAfter(outcome error) error {
 
 // released is called when the link has returned everything.
 func (c *Conn) released() {
-	if c.dialer != nil && c.dialer.retries(c.link.opened) {
+	if c.dial != nil && c.dial.Retries(c.link.session != nil, classOf(c.cause)) {
 		c.fire(fsm.Wait, nil)
 	} else {
 		c.fire(fsm.Release, nil)
@@ -92,55 +104,41 @@ func (c *Conn) released() {
 // retire forgets the link, and reports its end if it was open.
 func (c *Conn) retire(step tracing.Step) {
 	l := c.link
-	if c.link = nil; l == nil || !l.opened {
+	if c.link = nil; l == nil || l.session == nil {
 		return
 	}
 	outcome := c.outcome()
 	c.mu.Lock()
-	c.err, c.openLink = outcome, nil
+	c.err = outcome
 	c.mu.Unlock()
 	c.trace.End(step, c.cause)
-	c.home.Metrics().Closed(classOf(c.cause))
+	c.shared.Metrics().Closed(classOf(c.cause))
 	if c.cause != nil && !errors.Is(c.cause, ErrAborted) && !errors.Is(c.cause, net.ErrClosed) {
-		c.home.loop.Logger().Warn("connection failed", "remote", step.Remote, "error", c.cause)
+		c.shared.loop.Logger().Warn("connection failed", "remote", step.Remote, "error", c.cause)
+		c.shared.NoteFailure(outcome)
 	}
-	if c.dialer != nil {
-		c.dialer.lost(step.To == fsm.Backoff)
+	if step.To == fsm.Backoff {
+		c.dial.restart(step.Device)
 	}
 	if c.cfg.OnClose != nil {
-		c.call(func(c *Conn) { c.cfg.OnClose(c, outcome) })
+		c.guard(func() { c.cfg.OnClose(c, outcome) })
 	}
 }
 
 // finish is the action of Closed.
 func (c *Conn) finish(step tracing.Step) {
-	c.mu.Lock()
-	if c.refusal == ErrNotConnected { //nolint:errorlint // A failure that wraps it must stay.
-		c.refuse(ErrClosed)
-	}
-	c.mu.Unlock()
-	if c.dialer != nil {
-		c.dialer.finish(step)
+	defer func() {
+		close(c.done)
+		c.shared.loop.Yield()
+		if c.place != nil {
+			c.shared.Leave(c.place)
+		}
+	}()
+	c.queue.Refuse(ErrClosed)
+	if c.dial != nil {
+		c.dial.finish(step)
 	} else {
 		c.trace.End(step, c.cause)
-		c.request.finish()
-	}
-	close(c.done)
-	c.home.loop.Yield()
-	if c.place != nil {
-		c.home.Leave(c.place)
-	}
-}
-
-// member is a connection as its reactor sees it.
-type member struct{ *Conn }
-
-func (m member) Evict() { m.abortWith(loop.ErrClosed) }
-
-// join registers the connection with its reactor, or dooms it if that is ending.
-func (c *Conn) join() {
-	c.entered = c.home.loop.Now()
-	if c.place = c.home.Join(member{c}); c.place == nil {
-		c.abortWith(loop.ErrClosed)
+		c.request.Finish()
 	}
 }

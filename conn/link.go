@@ -1,235 +1,208 @@
 package conn
 
 import (
+	"bytes"
 	"errors"
-	"fmt"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
-	"github.com/rdmareactor/rdmareactor/conn/internal/slots"
-	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/raw"
 	"github.com/rdmareactor/rdmareactor/fsm"
-	"github.com/rdmareactor/rdmareactor/internal/device"
-	"github.com/rdmareactor/rdmareactor/internal/loop"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// What a link asks of its QP. The inline size covers a small call and its
-// headers; more would cost locked memory in every slot.
+// Bounds of the period of a tick.
 const (
-	sendDepth    = 128
-	sendSegments = 4
-	inlineSize   = 188
+	slowestTick = time.Second
+	fastestTick = 10 * time.Millisecond
 )
 
-// explanationWait is how long a QP that has stopped working may go unexplained.
-// The CM event that names the cause can follow the flushed completions.
-const explanationWait = time.Second
-
-// protocol is the part of a link in which managed and raw connections differ.
-type protocol interface {
-	// spec says what QP is needed, and prepare posts its receives.
-	spec() device.Spec
-	prepare(done func(error))
-	// offer wraps the application's private data, and agree takes in the peer's.
-	offer(data []byte) []byte
-	agree(peer wire.Terms)
-	// tick is called at least as often as tickPeriod says.
-	tickPeriod() time.Duration
-	tick()
-
-	Received(buffer verbs.Segment, c *verbs.Completion)
-	ReceivedOwn(tag uint32, c *verbs.Completion)
-	deliver()
-	retain(*Retained)
-
-	// postUrgent goes before the backlog and postControl after it, knowing
-	// whether it is empty. The others report whether they are finished.
-	postUrgent()
-	mayPostChunk() bool
-	postChunk(chunk *bulk.Buffer) bool
-	postMessage(*op) bool
-	postControl(backlogEmpty bool)
-
-	// drained reports whether a graceful close may disconnect, and endedCleanly
-	// whether a disconnect now would lose nothing.
-	drained() bool
-	endedCleanly() bool
-	// release returns all that the protocol holds, once the QP is gone.
-	release()
+// session moves the messages of an established link, managed or raw.
+type session interface {
+	Deliver()
+	Send(closing bool) (drained bool)
+	Tick(elapsed time.Duration) error
+	EndedCleanly() bool
 }
 
-// link is one attempt at a connection: an ID, its QP and what is in flight on it.
-// It belongs to the loop. Others read only its terms, which are fixed once open.
+// link joins one attempt at a connection to its session. It is for the loop alone.
 type link struct {
+	*connect.Link
 	conn *Conn
-	home *home
-	protocol
-	id   verbs.ID
-	path verbs.Path
-	qp   *device.QP
-	work loop.Job
+	gate backlog.Gate
+	// session is nil until the link is open, and then either managed or raw.
+	session session
+	managed *messaging.Session
+	raw     *raw.Session
 
-	// The terms.
-	maxMessage, packRoom      int
-	readDepth, responderDepth int
-	device                    *verbs.DeviceInfo
-	peerData                  []byte
-
-	// cancelWait ends the lookup, retry or admission that the handshake awaits.
-	cancelWait    func()
-	resolveFailed func(error)
-	resolveErr    error
-
-	slots slots.Queue[held]
-	// head has left the outbox and is not yet all posted.
-	head        item
-	registering bool
-	registerErr error
-	reads       int
-	signalNext  bool
-	// freed is backlog that the outbox has not been told of.
-	freed int
-	// spent is the chunk last posted, on its way to being the outbox's spare.
-	spent       *bulk.Buffer
-	keepsChunks bool
-	apertures
-
-	retained   int
-	delivering bool
+	stopTicks func()
 	// deliversFirst tells who got the first use of the backlog's latest room.
 	deliversFirst bool
-	ticking
-
-	// shaken means that our half of the handshake has gone out.
-	shaken, opened, sending, sendFailed bool
-	// mustDisconnect means that the transport is, or was, connected.
-	mustDisconnect bool
-	// discarding drops what arrives, ending delivers it even when paused, and
-	// gone means that the QP has been destroyed.
-	discarding, ending, gone bool
+	// closeWhenIdle means that the peer has closed, and that our own close follows
+	// as soon as the application holds nothing.
+	closeWhenIdle bool
+	inCallback    bool
+	// failure is what unfinished ops get. It is set once the queue pair is gone.
+	failure error
 }
 
-func newLink(c *Conn) *link {
-	l := &link{conn: c, home: c.home}
-	if c.cfg.Raw != nil {
-		l.protocol = &raw{link: l}
+func (c *Conn) newLink() *connect.Link {
+	c.link = &link{Link: c.shared.network.NewLink(&c.cfg.connect, owner{c}, &c.oneSided), conn: c}
+	c.link.gate = backlog.Gate{Pauses: &c.queue.Pauses, Limit: c.cfg.MaxRetained}
+	return c.link.Link
+}
+
+// open starts the session.
+func (l *link) open() {
+	c, cfg := l.conn, l.conn.cfg
+	period := min(slowestTick, cfg.StallTimeout/4)
+	var events path.Events = l
+	if l.Raw != nil {
+		l.raw = &raw.Session{
+			Queue: &c.queue, Gate: &l.gate, Path: l.Raw, Message: l.Message,
+			Totals: c.shared.messages.Counters, Messages: &c.received.Messages, Bytes: &c.received.Bytes,
+		}
+		l.session = l.raw
+		c.queue.Attach(l.raw)
 	} else {
-		l.protocol = &managed{link: l}
+		terms := cfg.sessionTerms(l.Link)
+		l.managed = messaging.New(terms, &c.shared.messages, l, &c.queue, &l.gate, &c.received, l.Path)
+		l.managed.Stagger(c.shared.loop.Random().Float64())
+		l.session, events, period = l.managed, l.managed, l.managed.TickPeriod(period)
+		l.Path.Start(l.Peer.Credits, terms.MaxDelay())
 	}
-	l.work.Init(c.home.loop, loop.Flush, l.run)
-	c.link = l
-	return l
+	l.QP.Open(events, &l.Limits, cfg.StallTimeout)
+	l.stopTicks = c.shared.tickers.Subscribe(c.shared.loop, max(fastestTick, period), l.tick)
+	l.HandOver(events)
+	l.Schedule()
 }
 
-func (l *link) deviceName() string {
-	if l.device == nil {
-		return ""
-	}
-	return l.device.Name
-}
-
-func (l *link) stopWaiting() {
-	if l.cancelWait != nil {
-		l.cancelWait()
-		l.cancelWait = nil
-	}
-}
-
-// notePath reads what the ID has learnt.
-func (l *link) notePath() {
-	if l.path = l.id.Path(); l.device == nil && l.path.Device != nil {
-		l.device = l.home.Hub().Describe(l.path.Device)
-	}
-}
-
-// prepare gets the link its QP and receives, and then calls shake.
-func (l *link) prepare(shake func() error) {
-	c, state := l.conn, l.conn.current.State()
-	proceed := func(err error) {
-		if c.link != l || !c.current.In(state) {
-			return
-		}
-		if err == nil {
-			err = shake()
-			l.shaken = err == nil
-		}
-		if err != nil {
-			c.fail(err)
-		}
-	}
-	spec := l.spec()
-	if !c.current.In(state) {
+func (l *link) tick(elapsed time.Duration) {
+	if !l.QP.Sending() {
 		return
 	}
-	spec.Sizes.SendDepth, spec.Sizes.SendSegments, spec.Sizes.Inline = sendDepth, sendSegments, inlineSize
-	l.cancelWait = l.home.Hub().Admit(l.id, spec, l, func(qp *device.QP, err error) {
-		l.cancelWait = nil
-		if err != nil {
-			proceed(err)
-			return
-		}
-		l.qp, l.slots = qp, slots.New[held](qp.Sizes().SendDepth)
-		if c.current.In(state) {
-			l.protocol.prepare(proceed)
-		}
-	}).Cancel
-}
-
-func (l *link) params(initiatorDepth, responderDepth int) verbs.ConnParams {
-	cfg := l.conn.cfg
-	l.readDepth = min(initiatorDepth, l.device.Limits.InitiatorDepth)
-	l.responderDepth = min(responderDepth, l.device.Limits.ResponderResources)
-	return verbs.ConnParams{
-		InitiatorDepth: l.readDepth, ResponderResources: l.responderDepth,
-		RetryCount: uint8(cfg.RetryCount), RNRRetryCount: uint8(cfg.RNRRetryCount),
+	l.conn.queue.Tick()
+	if err := l.session.Tick(elapsed); err != nil {
+		l.conn.fire(fsm.Timeout, err)
 	}
 }
 
-func (l *link) describe() Info {
-	return Info{
-		Local: l.path.Local, Remote: l.path.Remote, Device: l.device.Name, Port: l.path.Port,
-		Transport: l.device.Transport, Capabilities: l.device.Capabilities, MTU: l.path.MTU,
-		MaxMessageSize: l.maxMessage, ReadDepth: l.readDepth, PeerData: l.peerData,
+// turn runs what the application is owed, and then posts what it has sent. If a
+// callback panics or exits, the next turn goes on behind it.
+func (c *Conn) turn() {
+	c.queue.Settle()
+	if !c.queue.RunCallbacks() || c.link == nil {
+		return
+	}
+	switch l := c.link; {
+	case l.failure != nil:
+		l.finish()
+	case l.session != nil && l.QP.Sending():
+		l.deliver()
+		if l.QP.Sending() && l.session.Send(c.current.State() == fsm.Draining) {
+			c.fire(fsm.Drain, nil)
+		}
 	}
 }
 
-// Wake implements device.Endpoint.
-func (l *link) Wake() { l.work.Schedule() }
-
-// Failed implements device.Endpoint.
-func (l *link) Failed(cause error) {
+// deliver lets OnMessage and OnWritable go first in turn when the backlog has room
+// again. Either can fill it, which on an accepted connection shuts the other out.
+func (l *link) deliver() {
 	c := l.conn
-	switch {
-	case c.link != l:
-	case c.current.In(fsm.Disconnecting):
-		// Both directions are acknowledged, so nothing can be lost any more.
-		c.fail(nil)
-	case !c.current.In(fsm.Flushing):
-		c.fail(cause)
-	case errors.Is(c.cause, ErrPeerDisconnected) || (c.cause == nil && errors.Is(cause, verbs.ErrAccess)):
-		// The disconnect overtook its reason.
-		c.cause = cause
+	if c.queue.HadRoom() {
+		if l.deliversFirst = !l.deliversFirst; l.deliversFirst {
+			l.session.Deliver()
+		}
+		if c.queue.Writable() && c.cfg.OnWritable != nil {
+			c.cfg.OnWritable(c)
+		}
+	}
+	l.session.Deliver()
+	if l.closeWhenIdle && l.gate.Retained() == 0 && !l.gate.Has(backlog.Paused) {
+		// This is Close, except that a reconnecting dial goes on.
+		l.closeWhenIdle = false
+		c.queue.Refuse(c.refusalAfter(nil))
+		c.fire(fsm.Close, nil)
 	}
 }
 
-func (l *link) completionFailed(c *verbs.Completion) {
-	if c.Status == verbs.StatusFlushed {
-		l.broke(c.Err())
-	} else {
-		l.Failed(c.Err())
+// Message calls OnMessage.
+func (l *link) Message(message []byte) {
+	if onMessage := l.conn.cfg.OnMessage; onMessage != nil {
+		l.inCallback = true
+		onMessage(l.conn, Message{message, l})
+		l.inCallback = false
 	}
 }
 
-// broke stops sending on a QP that shows only the symptom of a failure.
-func (l *link) broke(symptom error) {
-	if !l.sending {
+// PeerClosed implements messaging.Owner.
+func (l *link) PeerClosed() {
+	c := l.conn
+	if l.closeWhenIdle = c.cfg.OnPeerClose == nil; !l.closeWhenIdle && !l.gate.Has(backlog.Aborted) {
+		c.cfg.OnPeerClose(c)
+	}
+}
+
+// Schedule implements messaging.Owner.
+func (l *link) Schedule() { l.conn.job.Schedule() }
+
+// Writable implements path.Events for a raw link, which has no frames.
+func (l *link) Writable() { l.Schedule() }
+
+func (l *link) retain(message []byte) ([]byte, messaging.Retention) {
+	l.gate.Retain(len(message))
+	if l.managed == nil {
+		return bytes.Clone(message), messaging.Retention{}
+	}
+	return l.managed.Retain(message)
+}
+
+// tearDown destroys the queue pair. Only then is what it was using returned.
+func (l *link) tearDown() {
+	c := l.conn
+	if l.session != nil {
+		l.stopTicks()
+		c.queue.Detach()
+	}
+	if c.request != nil {
+		c.request.SendRefusal(c.cause)
+	}
+	l.Close(l.destroyed)
+}
+
+func (l *link) destroyed() error {
+	c := l.conn
+	if l.managed != nil && l.managed.EndedCleanly() && errors.Is(c.cause, ErrPeerDisconnected) {
+		// The peer's last frame was polled after its disconnect.
+		c.cause = nil
+	}
+	if l.failure = c.outcome(); l.failure == nil {
+		l.failure = ErrClosed
+	}
+	l.gate.End()
+	// What has arrived is delivered before the ops that are left are failed.
+	c.queue.Later(func(error) { l.deliverRest() }, nil)
+	return l.failure
+}
+
+func (l *link) deliverRest() {
+	if l.session != nil {
+		l.session.Deliver()
+	}
+}
+
+// finish takes as many turns as the backlog's callbacks need.
+func (l *link) finish() {
+	c := l.conn
+	l.deliverRest()
+	if !c.queue.Discard(l.failure) || !c.queue.RunCallbacks() {
 		return
 	}
-	l.sending = false
-	timer := l.home.loop.NewTimer(func() {
-		l.Failed(fmt.Errorf("the queue pair stopped working: %w", symptom))
-	})
-	timer.Reset(explanationWait)
-	l.cancelWait = timer.Stop
+	if l.managed != nil {
+		l.managed.Close()
+	}
+	l.Finish()
+	c.released()
 }

@@ -1,46 +1,26 @@
 package conn
 
 import (
-	"container/list"
 	"context"
 	"fmt"
 	"net/netip"
-	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
-
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/reactor"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // Listener accepts connections. If its device goes away, it listens again when
 // that is back. Its methods may be called from any goroutine.
 type Listener struct {
-	home    *home
-	cfg     *Config
-	targets []*home
-	done    chan struct{}
-
-	// The loop alone uses these.
-	place   *list.Element
-	id      verbs.ID
-	delays  backoff.BackOff
-	rebind  verbs.Timer
-	unbinds int
-	next    int
-	stopped bool
-
-	mu              sync.Mutex
-	addr            netip.AddrPort
-	paused, closing bool
-	// conns holds the *Request of every admitted connection that has not ended.
-	conns             list.List
-	handshakes        int
-	accepted, refused uint64
-	drain             *drain
+	listener *connect.Listener
+	loop     *loop.Loop
+	cfg      *settings
 }
 
 // Listen starts accepting connections at addr, which is HOST:PORT. With no host
@@ -63,7 +43,7 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	patience := 2 * max(ln.cfg.HandshakeTimeout, 5*time.Second)
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	if err := ln.home.loop.Await(ctx, done); err != nil {
+	if err := ln.loop.Await(ctx, done); err != nil {
 		_ = ln.Close()
 		return nil, fmt.Errorf("listen %s: the loop did not answer in %v; in a callback, use ListenFunc: %w", addr, patience, err)
 	}
@@ -82,65 +62,93 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 	if err != nil {
 		return nil, fmt.Errorf("listen: %w", err)
 	}
-	ln := &Listener{home: homeOf(r), done: make(chan struct{})}
+	e := (*engine.Engine)(r)
+	ln := &Listener{loop: e.Loop()}
 	if ln.cfg, err = cfg.resolve(wire.MaxWelcomeData); err != nil {
 		return nil, fmt.Errorf("listen %s: %w", target, err)
 	}
+	var targets []*connect.Network
 	for _, other := range ln.cfg.Spread {
 		if other.Provider() != r.Provider() {
 			return nil, fmt.Errorf("listen %s: a reactor in Spread uses %s, not %s", target, other.Provider(), r.Provider())
 		}
-		ln.targets = append(ln.targets, homeOf(other))
+		targets = append(targets, connect.NetworkOf((*engine.Engine)(other)))
 	}
-	if ln.home.Closed() || !ln.home.loop.Post(func() { ln.start(target, done) }) {
+	ln.listener = connect.NetworkOf(e).NewListener(&ln.cfg.connect, targets, ln.newConn)
+	report := func(err error) {
+		defer ln.loop.Yield()
+		if err != nil {
+			ln.guard(func() { done(nil, fmt.Errorf("listen %s: %w", target, err)) })
+		} else {
+			ln.guard(func() { done(ln, nil) })
+		}
+	}
+	if e.Closed() || !ln.loop.Post(func() { ln.listener.Start(target, report) }) {
 		return nil, fmt.Errorf("listen %s: %w", target, reactor.ErrClosed)
 	}
 	return ln, nil
 }
 
-// Addr returns the address listened on, with the port that was picked.
-func (ln *Listener) Addr() netip.AddrPort {
-	ln.mu.Lock()
-	defer ln.mu.Unlock()
-	return ln.addr
+func (ln *Listener) guard(fn func()) { ln.loop.Guard("a listener's callback", fn, nil) }
+
+func (ln *Listener) newConn(r *connect.Request, on *engine.Engine) connect.Accepted {
+	c := newConn(sharedOf(on), ln.cfg, true)
+	c.request = r
+	c.trace.Follow(r.Terms.Trace)
+	return owner{c}
 }
+
+// Addr returns the address listened on, with the port that was picked.
+func (ln *Listener) Addr() netip.AddrPort { return ln.listener.Addr() }
 
 // Pause refuses newcomers for now; their dials keep trying.
-func (ln *Listener) Pause() { ln.setPaused(true) }
+func (ln *Listener) Pause() { ln.listener.SetPaused(true) }
 
 // Resume undoes Pause.
-func (ln *Listener) Resume() { ln.setPaused(false) }
-
-func (ln *Listener) setPaused(paused bool) {
-	ln.mu.Lock()
-	defer ln.mu.Unlock()
-	ln.paused = paused
-}
+func (ln *Listener) Resume() { ln.listener.SetPaused(false) }
 
 // Close stops listening and refuses the requests that are unanswered. Established
 // connections go on. It does not wait.
 func (ln *Listener) Close() error {
-	ln.mu.Lock()
-	first := !ln.closing
-	ln.closing = true
-	requests := ln.requestsLocked()
-	ln.mu.Unlock()
-	if first {
-		for _, r := range requests {
-			_ = r.refuse(refusalOfClosing)
-		}
-		ln.home.loop.Post(ln.stop)
-	}
+	ln.listener.Close()
 	return nil
 }
 
 // Done is closed when the listener has closed and its port is free.
-func (ln *Listener) Done() <-chan struct{} { return ln.done }
+func (ln *Listener) Done() <-chan struct{} { return ln.listener.Done() }
 
-func (ln *Listener) requestsLocked() []*Request {
-	all := make([]*Request, 0, ln.conns.Len())
-	for at := ln.conns.Front(); at != nil; at = at.Next() {
-		all = append(all, at.Value.(*Request))
+// Shutdown closes the listener, closes its connections gracefully and waits for
+// them to end. If ctx ends first, it aborts the rest and returns ctx's error.
+func (ln *Listener) Shutdown(ctx context.Context) error {
+	if err := ln.loop.Await(ctx, ln.listener.Shutdown(nil)); err != nil {
+		ln.listener.AbortAll(fmt.Errorf("%w: the listener's shutdown ended: %w", ErrCloseTimeout, err))
+		return err
 	}
-	return all
+	return nil
+}
+
+// ShutdownFunc is Shutdown without the wait. When every connection has ended it
+// calls done, if not nil, with ErrCloseTimeout if some had to be aborted. That is
+// usually on a loop, so done must not block.
+func (ln *Listener) ShutdownFunc(timeout time.Duration, done func(error)) {
+	var timedOut atomic.Bool
+	timer := ln.loop.NewTimer(func() {
+		timedOut.Store(true)
+		ln.listener.AbortAll(ErrCloseTimeout)
+	})
+	ln.loop.Post(func() { timer.Reset(timeout) })
+	ln.listener.Shutdown(func() {
+		var err error
+		if timedOut.Load() {
+			err = ErrCloseTimeout
+		}
+		report := func() {
+			if done != nil {
+				done(err)
+			}
+		}
+		if !ln.loop.Post(func() { timer.Stop(); ln.guard(report) }) {
+			_ = ln.loop.Isolate("a listener's callback", report)
+		}
+	})
 }

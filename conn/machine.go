@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/tracing"
 )
 
@@ -23,45 +23,56 @@ type event struct {
 
 // fire runs an event through the table, and then the new state's action. Events
 // that an action raises wait until it has returned.
+//
+// A callback may end its goroutine. So an event whose action calls the application
+// is fired from a job, a task or a timer, and that action defers whatever follows.
 func (c *Conn) fire(name fsm.Event, cause error) {
-	if c.events.Push(event{name, cause}); c.events.Len() > 1 {
+	c.events.Push(event{name, cause})
+	c.runEvents()
+}
+
+func (c *Conn) runEvents() {
+	if c.firing {
 		return
 	}
+	c.firing = true
+	defer func() {
+		if c.firing = false; c.events.Len() > 0 {
+			c.shared.loop.Schedule(loop.Poll, c.runEvents)
+		}
+	}()
 	for c.events.Len() > 0 {
-		ev := *c.events.Front()
-		if t, moved := c.home.machine.Fire(&c.current, ev.name); moved {
+		ev := c.events.Pop()
+		if t, moved := c.shared.machine.Fire(&c.current, ev.name); moved {
 			c.timer.Stop()
 			c.enter(c.record(t, ev.cause))
 		}
-		c.events.Pop()
 	}
 }
 
-func (c *Conn) fail(cause error) { c.fire(fsm.Fail, cause) }
-
 func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
-	h, now := c.home, c.home.loop.Now()
+	s, now := c.shared, c.shared.loop.Now()
 	step := tracing.Step{Transition: t, Entered: c.entered, At: now, Cause: cause, Attempt: 1, Lasting: t.From == fsm.Established}
-	if c.dialer != nil {
-		step.Attempt, step.Remote = c.dialer.attemptOf(t), c.dialer.remote
+	if c.dial != nil {
+		step.Attempt, step.Remote = c.dial.AttemptOf(t), c.dial.Remote
 	}
 	if l := c.link; l != nil {
-		step.Local, step.Device = l.path.Local, l.deviceName()
-		if l.path.Remote.IsValid() {
-			step.Remote = l.path.Remote
+		step.Local, step.Device = l.Route.Local, l.DeviceName()
+		if l.Route.Remote.IsValid() {
+			step.Remote = l.Route.Remote
 		}
 	}
 	switch {
 	case t.From == fsm.Established:
-		c.trace.Begin(h.Tracer(), "rdma.close", trace.SpanKindInternal, now)
-	case c.dialer != nil:
-		c.trace.Begin(h.Tracer(), "rdma.connect", trace.SpanKindClient, c.entered)
+		c.trace.Begin(s.Tracer(), "rdma.close", trace.SpanKindInternal, now)
+	case c.dial != nil:
+		c.trace.Begin(s.Tracer(), "rdma.connect", trace.SpanKindClient, c.entered)
 	default:
-		c.trace.Begin(h.Tracer(), "rdma.accept", trace.SpanKindServer, c.entered)
+		c.trace.Begin(s.Tracer(), "rdma.accept", trace.SpanKindServer, c.entered)
 	}
-	c.trace.Record(h.Tracer(), step)
-	h.Metrics().Moved(t)
-	if logger := h.loop.Logger(); cause != nil && logger.Enabled(context.Background(), slog.LevelDebug) {
+	c.trace.Record(s.Tracer(), step)
+	s.Metrics().Moved(t)
+	if logger := s.loop.Logger(); cause != nil && logger.Enabled(context.Background(), slog.LevelDebug) {
 		logger.Debug("connection event", "from", t.From, "event", t.Event, "remote", step.Remote, "error", cause)
 	}
 	if c.history.Len() == keptTransitions {
@@ -77,73 +88,62 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 
 // enter starts the new state's deadline and does its work.
 func (c *Conn) enter(step tracing.Step) {
+	if c.current.In(fsm.ResolvingAddr, fsm.ResolvingRoute, fsm.Connecting, fsm.Requested, fsm.Accepting) {
+		c.timer.Reset(c.cfg.HandshakeTimeout)
+	} else if c.current.In(fsm.Draining, fsm.Disconnecting) {
+		c.timer.Reset(c.cfg.CloseTimeout)
+	}
 	switch step.To {
 	case fsm.ResolvingAddr:
-		c.timer.Reset(c.cfg.HandshakeTimeout)
-		c.dialer.resolveAddr()
+		c.dial.ResolveAddr(c.newLink())
 	case fsm.ResolvingRoute:
-		c.timer.Reset(c.cfg.HandshakeTimeout)
-		c.dialer.resolveRoute()
+		c.dial.ResolveRoute()
 	case fsm.Connecting:
-		c.timer.Reset(c.cfg.HandshakeTimeout)
-		c.dialer.connect()
+		c.dial.connect()
 	case fsm.Requested:
-		c.timer.Reset(c.cfg.HandshakeTimeout)
-		c.request.consider()
+		if c.request.Consider(c.cfg.OnRequest != nil) {
+			c.guard(func() { c.cfg.OnRequest(&Request{c}) })
+		}
 	case fsm.Accepting:
-		c.timer.Reset(c.cfg.HandshakeTimeout)
-		c.request.accept()
+		c.request.Accept()
 	case fsm.Established:
 		c.open(step)
 	case fsm.Draining:
-		c.timer.Reset(c.cfg.CloseTimeout)
-		c.link.work.Schedule()
+		c.job.Schedule()
 	case fsm.Disconnecting:
-		c.timer.Reset(c.cfg.CloseTimeout)
-		c.link.disconnect()
+		c.link.Stop()
+		if err := c.link.Disconnect(); err != nil {
+			c.link.Failed(err)
+		}
 	case fsm.Flushing:
-		// Its deadline is the QP's bounded wait for the device.
+		// Its deadline is the queue pair's bounded wait for the device.
 		c.flush(step)
 	case fsm.Backoff:
+		defer c.dial.BackOff()
 		c.retire(step)
-		c.dialer.backOff()
 	case fsm.Closed:
+		defer c.finish(step)
 		c.retire(step)
-		c.finish(step)
 	default:
 	}
 }
 
 func (c *Conn) deadlinePassed() {
-	switch {
-	case c.current.In(fsm.Backoff):
-		c.dialer.delayOver()
-	case c.current.In(fsm.Draining, fsm.Disconnecting):
+	if c.current.In(fsm.Draining, fsm.Disconnecting) {
 		c.fire(fsm.Timeout, fmt.Errorf("%w after %v", ErrCloseTimeout, c.cfg.CloseTimeout))
-	default:
-		err := fmt.Errorf("%w after %v", ErrHandshakeTimeout, c.cfg.HandshakeTimeout)
-		if c.link != nil && c.link.resolveErr != nil {
-			err = fmt.Errorf("%w: %w", err, c.link.resolveErr)
-		}
-		c.fire(fsm.Timeout, err)
+	} else {
+		c.fire(fsm.Timeout, c.link.HandshakeTimeout())
 	}
 }
 
-// call runs one of the application's callbacks.
-func (c *Conn) call(callback func(*Conn)) {
-	if callback != nil {
-		defer c.survivePanic()
-		callback(c)
-	}
-}
-
-// survivePanic, when deferred, turns a panic into the end of this connection.
-func (c *Conn) survivePanic() {
-	if value := recover(); value != nil {
-		c.home.loop.Logger().Error("a callback panicked", "panic", value, "stack", string(debug.Stack()))
+// guard runs the application's code. If that fails, so does this connection.
+func (c *Conn) guard(fn func()) {
+	c.shared.loop.Guard("a callback", fn, func(err error) {
 		if l := c.link; l != nil {
-			l.discarding = true
+			l.gate.Discard()
+			l.inCallback = false
 		}
-		c.fail(fmt.Errorf("%w: %v", ErrPanic, value))
-	}
+		c.fire(fsm.Fail, err)
+		c.job.Schedule()
+	})
 }

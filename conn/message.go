@@ -3,11 +3,8 @@ package conn
 import (
 	"sync/atomic"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
+	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
 )
-
-// retainCharge is what a retained message counts for beside its bytes.
-const retainCharge = 128
 
 // Message is a received message. It and its bytes are valid only until OnMessage
 // returns; Retain keeps them longer.
@@ -23,8 +20,8 @@ func (m Message) Bytes() []byte { return m.bytes }
 // Immediate returns the immediate data of a raw message, if it has any. A peer's
 // Write with immediate data arrives as an empty message.
 func (m Message) Immediate() (value uint32, ok bool) {
-	if r, isRaw := m.link.protocol.(*raw); isRaw {
-		return r.current.immediate, r.current.hasImmediate
+	if r := m.link.raw; r != nil {
+		return r.Current.Immediate, r.Current.HasImmediate
 	}
 	return 0, false
 }
@@ -32,8 +29,8 @@ func (m Message) Immediate() (value uint32, ok bool) {
 // Scatter tells which of the lists from RawConfig.Scatter a raw message filled,
 // and the message's whole length.
 func (m Message) Scatter() (list, length int) {
-	if r, isRaw := m.link.protocol.(*raw); isRaw {
-		return r.current.list, r.current.length
+	if r := m.link.raw; r != nil {
+		return r.Current.List, r.Current.Length
 	}
 	return 0, len(m.bytes)
 }
@@ -43,27 +40,21 @@ func (m Message) Scatter() (list, length int) {
 // message holds its receive buffer and the peer's credit for it; when those are
 // short it is copied instead. Delivery pauses at Config.MaxRetained.
 func (m Message) Retain() *Retained {
-	l := m.link
-	if !l.delivering {
+	if !m.link.inCallback {
 		panic("rdmareactor: Message.Retain called outside OnMessage")
 	}
-	r := &Retained{bytes: m.bytes, link: l}
-	l.retain(r)
-	if l.retained += len(m.bytes) + retainCharge; l.retained >= l.conn.cfg.MaxRetained && !l.gone {
-		l.conn.holds.Or(heldByRetention)
-	}
+	r := &Retained{link: m.link}
+	r.bytes, r.retention = m.link.retain(m.bytes)
 	return r
 }
 
 // Retained is a message that outlives its callback. Its methods may be called
 // from any goroutine.
 type Retained struct {
-	bytes []byte
-	link  *link
-	// The bytes are in one of these, or else a copy.
-	frame    *pinnedFrame
-	buffer   *bulk.Buffer
-	released atomic.Bool
+	bytes     []byte
+	link      *link
+	retention messaging.Retention
+	released  atomic.Bool
 }
 
 // Bytes returns the message, which must not be used after Release.
@@ -74,37 +65,12 @@ func (r *Retained) Release() {
 	if r.released.Swap(true) {
 		return
 	}
-	r.link.home.loop.Post(r.free)
-	if r.frame != nil {
-		r.frame.pool.Unpin()
-	}
+	r.link.conn.shared.loop.Post(r.free)
+	r.retention.Unpin()
 }
 
 func (r *Retained) free() {
-	l := r.link
-	if r.frame != nil {
-		r.frame.unref()
-	}
-	if r.buffer != nil {
-		l.home.buffers.Put(r.buffer)
-	}
-	if l.retained -= len(r.bytes) + retainCharge; l.retained < l.conn.cfg.MaxRetained && !l.gone {
-		l.conn.holds.And(^heldByRetention)
-	}
-	l.work.Schedule()
-}
-
-// mayDeliver reports whether the next message may go to the application.
-func (l *link) mayDeliver() bool {
-	holds := l.conn.holds.Load()
-	return (holds == 0 || (l.ending && holds&heldForGood == 0)) && !l.discarding
-}
-
-// endDelivery is deferred, with survivePanic, around calls of OnMessage.
-func (l *link) endDelivery() { l.delivering = false }
-
-func (l *link) handOver(message []byte) {
-	if onMessage := l.conn.cfg.OnMessage; onMessage != nil {
-		onMessage(l.conn, Message{message, l})
-	}
+	r.retention.Free(&r.link.conn.shared.messages)
+	r.link.gate.Release(len(r.bytes))
+	r.link.Schedule()
 }

@@ -2,6 +2,10 @@ package conn
 
 import (
 	"context"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 )
 
 // OpKind is what an [Op] does.
@@ -23,13 +27,12 @@ const (
 	OpCompareSwap
 	// OpFlush is done when everything before it is.
 	OpFlush
-
-	opLend
-	opDescribe
 )
 
 // Op is an operation on registered memory. Operations and messages start in the
-// order in which they were given. What the device lacks, as Info tells, is
+// order in which they were given. On a managed connection a long operation goes in
+// slices, and a later message without Fence or Invalidate may pass those of a Read.
+// What the device lacks, as Info tells, is
 // refused with an error that wraps errors.ErrUnsupported.
 type Op struct {
 	Kind OpKind
@@ -64,13 +67,33 @@ type Op struct {
 // an access, the connection ends with an error that matches verbs.ErrAccess.
 func (c *Conn) Post(ops ...Op) error { return c.post(ops, nil) }
 
+func (c *Conn) post(ops []Op, claim *path.Claim) error {
+	for i := range ops {
+		if kind := ops[i].Kind; kind < OpSend || kind > OpFlush {
+			return cause.Invalid("unknown Kind %d", kind)
+		}
+	}
+	var few [4]backlog.Request
+	requests := few[:0]
+	for i := range ops {
+		// Field by field, so that the caller's slices stay on its stack.
+		given, o := &ops[i], backlog.NewOp(path.Kind(ops[i].Kind))
+		o.Local, o.Remote, o.Offset = appendSlices(o.Local, given.Local), path.Descriptor(given.Remote), given.Offset
+		o.Operand, o.Compare, o.Immediate, o.HasImmediate = given.Operand, given.Compare, given.Immediate, given.HasImmediate
+		o.Invalidate, o.Fence, o.Solicited, o.Done, o.Claim = given.Invalidate, given.Fence, given.Solicited, given.Done, claim
+		requests = append(requests, backlog.Request{Op: o, Header: given.Header})
+	}
+	return c.queue.Post(requests...)
+}
+
 // Do runs one operation and waits for it; its Done is ignored. If ctx ends before
 // the operation has started, it never does. If it has, Do returns an
 // *InFlightError.
 func (c *Conn) Do(ctx context.Context, o Op) error {
-	w := &wait{done: make(chan struct{})}
-	o.Done = w.finish
-	return c.await(ctx, w, func() error { return c.post([]Op{o}, w) })
+	return c.await(ctx, func(claim *path.Claim, done func(error)) error {
+		o.Done = done
+		return c.post([]Op{o}, claim)
+	})
 }
 
 // Read is Do of an OpRead.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -24,7 +25,7 @@ func (r *Region) Pin(ctx context.Context, on *reactor.Reactor) error {
 		case e.Closed():
 			done(struct{}{}, reactor.ErrClosed)
 		case !r.region.Acquire():
-			done(struct{}{}, fmt.Errorf("%w: the region has been released", ErrInvalid))
+			done(struct{}{}, cause.ErrReleased)
 		default:
 			e.Hub().Pin(r.region, func(err error) {
 				r.region.Drop()

@@ -3,8 +3,9 @@ package conn
 import (
 	"context"
 	"encoding/binary"
-	"fmt"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -35,14 +36,14 @@ type Region struct{ region *device.Region }
 
 // Register makes a region of mem, which may be Go memory or a mapping; a
 // read-only mapping must have no right to write. Each device pins the memory when
-// one of its connections first uses it, so that is where a failure such as
-// verbs.ErrLockedMemory shows. The region must be released.
+// one of its connections first uses it, or at [Region.Pin], so that is where a
+// failure such as verbs.ErrLockedMemory shows. The region must be released.
 func Register(mem []byte, access Access) (*Region, error) {
 	if len(mem) == 0 {
-		return nil, invalid("cannot register no memory")
+		return nil, cause.Invalid("cannot register no memory")
 	}
 	if access&^(LocalWrite|remoteRights) != 0 {
-		return nil, invalid("unknown access rights %#x", uint8(access))
+		return nil, cause.Invalid("unknown access rights %#x", uint8(access))
 	}
 	if access&writeRights != 0 {
 		access |= LocalWrite
@@ -93,19 +94,12 @@ func (s Slice) Len() int { return s.length }
 // Bytes returns the slice's memory. It panics if the range is outside the region.
 func (s Slice) Bytes() []byte { return s.region.Bytes()[s.offset : s.offset+s.length] }
 
-func (s Slice) check(need Access) error {
-	switch {
-	case s.region == nil:
-		return invalid("a Slice must come from a Region")
-	case s.offset < 0 || s.length < 0 || s.length > len(s.region.Bytes())-s.offset:
-		return invalid("%d bytes at offset %d are outside a region of %d", s.length, s.offset, len(s.region.Bytes()))
-	case need&^Access(s.region.Access()) != 0:
-		return invalid("the memory is written to, so register it with LocalWrite")
+func appendSlices(to []path.Slice, slices []Slice) []path.Slice {
+	for _, s := range slices {
+		to = append(to, path.Slice{Region: s.region, Offset: s.offset, Length: s.length})
 	}
-	return nil
+	return to
 }
-
-var errReleased = fmt.Errorf("%w: the region has been released", ErrInvalid)
 
 // DescriptorSize is the length of an encoded [Descriptor].
 const DescriptorSize = 20
@@ -130,7 +124,7 @@ func (d Descriptor) MarshalBinary() ([]byte, error) { return d.AppendBinary(nil)
 // UnmarshalBinary reads exactly DescriptorSize bytes.
 func (d *Descriptor) UnmarshalBinary(b []byte) error {
 	if len(b) != DescriptorSize {
-		return invalid("a descriptor has %d bytes, not %d", DescriptorSize, len(b))
+		return cause.Invalid("a descriptor has %d bytes, not %d", DescriptorSize, len(b))
 	}
 	*d = Descriptor{binary.BigEndian.Uint64(b), binary.BigEndian.Uint64(b[8:]), binary.BigEndian.Uint32(b[16:])}
 	return nil

@@ -9,25 +9,32 @@ import (
 	"slices"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // Limits of the configuration.
 const (
-	maxMessageSize  = 64 << 20
-	maxWindow       = 4096
-	maxReceiveDepth = 4096
-	maxRetries      = 7
-	minHeartbeat    = 300 * time.Millisecond
-	maxHeartbeat    = time.Hour
+	maxMessageSize = 64 << 20
+	maxWindow      = 4096
+	maxRetries     = 7
+	minHeartbeat   = 300 * time.Millisecond
+	maxHeartbeat   = time.Hour
 	// maxRawPrivateData is what the API's 8-bit length can say.
 	maxRawPrivateData = 255
 )
 
+// settings is a config that has been checked, with its defaults filled in.
+type settings struct {
+	Config
+	connect connect.Config
+}
+
 // resolve checks a config and fills in its defaults, after which zero means
 // none. It shares no memory with the original.
-func (c Config) resolve(maxPrivateData int) (*Config, error) {
+func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	var errs []error
 	count := func(name string, value *int, byDefault, most int) {
 		if *value < 0 || *value > most {
@@ -78,11 +85,27 @@ func (c Config) resolve(maxPrivateData int) (*Config, error) {
 		raw := *c.Raw
 		c.Raw = &raw
 		count("Raw.ReceiveSize", &raw.ReceiveSize, 4<<10, maxMessageSize)
-		count("Raw.ReceiveDepth", &raw.ReceiveDepth, 64, max(1, min(maxReceiveDepth, huge/max(1, raw.ReceiveSize))))
+		count("Raw.ReceiveDepth", &raw.ReceiveDepth, 64, max(1, min(qp.MaxReceives, huge/max(1, raw.ReceiveSize))))
 	}
 	errs = append(errs, c.checkPrivateData(c.PrivateData, maxPrivateData))
 	c.PrivateData, c.Spread = bytes.Clone(c.PrivateData), slices.Clone(c.Spread)
-	return &c, errors.Join(errs...)
+	return &settings{c, c.connectConfig()}, errors.Join(errs...)
+}
+
+func (c *Config) connectConfig() connect.Config {
+	cfg := connect.Config{
+		PrivateData: c.PrivateData, Managed: qp.Config{MaxWindow: c.MaxWindow, Private: c.PrivateQueue},
+		MaxMessageSize: c.MaxMessageSize, ReadDepth: c.ReadDepth, HandshakeTimeout: c.HandshakeTimeout,
+		HeartbeatTimeout: c.HeartbeatTimeout, Options: c.idOptions(), RetryCount: uint8(c.RetryCount), RNRRetryCount: uint8(c.RNRRetryCount),
+		Source: c.Source, Resolver: c.Resolver, Backoff: c.Backoff, NoRetry: c.NoRetry, Reconnect: c.Reconnect,
+		HealthyAfter: c.HealthyAfter, MaxConns: c.MaxConns, MaxHandshakes: c.MaxHandshakes,
+	}
+	if c.Raw != nil && c.Raw.Scatter != nil {
+		cfg.Raw = &qp.RawConfig{}
+	} else if c.Raw != nil {
+		cfg.Raw = &qp.RawConfig{Depth: c.Raw.ReceiveDepth, Size: c.Raw.ReceiveSize}
+	}
+	return cfg
 }
 
 func (c *Config) checkPrivateData(data []byte, managedLimit int) error {
@@ -106,12 +129,19 @@ func (c *Config) idOptions() verbs.IDOptions {
 	return options
 }
 
-// heartbeatWith returns the silence that the stricter side bears; zero is any.
-func (c *Config) heartbeatWith(peer wire.Terms) time.Duration {
-	if peer.Heartbeat == 0 {
-		return c.HeartbeatTimeout
+// sessionTerms combines the config with what an established link has agreed.
+func (c *Config) sessionTerms(l *connect.Link) messaging.Config {
+	terms := messaging.Config{
+		Limits: &l.Limits, Fetches: l.Fetches(), PeerTimeout: c.HeartbeatTimeout, Heartbeat: c.HeartbeatTimeout,
+		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause,
 	}
-	// A peer cannot make us spin by asking for more.
-	theirs := max(peer.Heartbeat, minHeartbeat)
-	return min(cmp.Or(c.HeartbeatTimeout, theirs), theirs)
+	if l.Peer.Reads && l.ResponderDepth > 0 && l.Limits.Device.Capabilities.Windows {
+		terms.LendFrom = c.ReadThreshold
+	}
+	if l.Peer.Heartbeat > 0 {
+		// A peer cannot make us spin by asking for more.
+		theirs := max(l.Peer.Heartbeat, minHeartbeat)
+		terms.Heartbeat = min(cmp.Or(c.HeartbeatTimeout, theirs), theirs)
+	}
+	return terms
 }

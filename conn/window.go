@@ -3,8 +3,10 @@ package conn
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -12,21 +14,17 @@ import (
 // loan ends when it is revoked, by either side, or with its connection or region.
 // Its methods may be called from any goroutine.
 type Window struct {
-	link       *link
-	slice      Slice
-	access     Access
-	descriptor Descriptor
-	done       chan struct{}
-	revoked    atomic.Bool
+	conn *Conn
+	loan path.Window
+	done chan struct{}
 
 	// The loop alone uses these.
-	aperture *aperture
-	then     []func()
-	ended    bool
+	waiters []func()
+	ended   bool
 }
 
 // Descriptor is what the peer needs to use the window.
-func (w *Window) Descriptor() Descriptor { return w.descriptor }
+func (w *Window) Descriptor() Descriptor { return Descriptor(w.loan.Descriptor) }
 
 // Done is closed when the peer can no longer reach the memory.
 func (w *Window) Done() <-chan struct{} { return w.done }
@@ -35,62 +33,58 @@ func (w *Window) Done() <-chan struct{} { return w.done }
 // loses its connection.
 func (w *Window) Revoke(ctx context.Context) error {
 	w.RevokeFunc(nil)
-	return w.link.home.loop.Await(ctx, w.done)
+	return w.conn.shared.loop.Await(ctx, w.done)
 }
 
 // RevokeFunc is Revoke without the wait. It calls done, if not nil, when the loan
 // has ended: on the loop, or at once if the reactor has ended.
 func (w *Window) RevokeFunc(done func()) {
-	if w.revoked.Swap(true) && done == nil {
+	if w.loan.Unwanted.Swap(true) && done == nil {
 		return
 	}
-	if !w.link.home.loop.Post(func() { w.revoke(done) }) && done != nil {
+	if !w.conn.shared.loop.Post(func() { w.revoke(done) }) && done != nil {
 		done()
 	}
 }
 
 func (w *Window) revoke(done func()) {
 	if done != nil {
-		w.then = append(w.then, done)
+		w.waiters = append(w.waiters, done)
 	}
 	if w.ended {
 		w.notify()
-	} else if w.aperture != nil {
-		w.link.revoke(w.aperture)
+	} else if w.loan.Revoke != nil {
+		w.loan.Revoke()
 	}
 }
 
 func (w *Window) end() {
-	w.ended, w.aperture = true, nil
-	w.slice.region.RemoveLoan(loan{w})
-	w.slice.region.Drop()
+	w.ended = true
 	close(w.done)
-	w.link.home.loop.Yield()
+	w.conn.shared.loop.Yield()
 	w.notify()
 }
 
 func (w *Window) notify() {
-	then := w.then
-	w.then = nil
-	for _, done := range then {
-		w.link.conn.call(func(*Conn) { done() })
+	for _, done := range w.waiters {
+		w.conn.queue.Later(func(error) { done() }, nil)
 	}
+	w.waiters = nil
 }
 
-// loan is a window as its region sees it.
-type loan struct{ window *Window }
+// recaller is a window as its region sees it.
+type recaller struct{ window *Window }
 
-func (l loan) Recall() { l.window.RevokeFunc(nil) }
+func (r recaller) Recall() { r.window.RevokeFunc(nil) }
 
 // Lend binds a window on a slice, with remote rights that its region need not
 // have; to lend for writing, the region needs LocalWrite. A connection has up to
 // 1024 at a time. A device without windows, and on rdma-core a read-only mapping,
 // give an error that wraps errors.ErrUnsupported.
 func (c *Conn) Lend(ctx context.Context, s Slice, access Access) (*Window, error) {
-	w := &wait{done: make(chan struct{})}
 	var window *Window
-	err := c.await(ctx, w, func() (err error) {
-		window, err = c.lend(s, access, w, func(_ *Window, err error) { w.finish(err) })
+	err := c.await(ctx, func(claim *path.Claim, done func(error)) (err error) {
+		window, err = c.lend(s, access, claim, func(_ *Window, err error) { done(err) })
 		return err
 	})
 	if inFlight, ok := errors.AsType[*InFlightError](err); ok {
@@ -111,37 +105,33 @@ func (c *Conn) LendFunc(s Slice, access Access, done func(*Window, error)) error
 	return err
 }
 
-func (c *Conn) lend(s Slice, access Access, w *wait, done func(*Window, error)) (*Window, error) {
+func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window, error)) (*Window, error) {
 	if access == 0 || access&^remoteRights != 0 {
-		return nil, invalid("a window needs RemoteRead, RemoteWrite or RemoteAtomic, and nothing else")
+		return nil, cause.Invalid("a window needs RemoteRead, RemoteWrite or RemoteAtomic, and nothing else")
 	}
-	var need Access
-	if access&writeRights != 0 {
-		need = LocalWrite
-	}
-	window := &Window{slice: s, access: access, done: make(chan struct{})}
-	return window, c.postOnSlice(opLend, s, need, func(l *link, o *op) {
-		window.link, o.window, o.wait = l, window, w
-		o.Done = func(err error) {
-			if err != nil {
-				done(nil, err)
-			} else {
-				done(window, nil)
-			}
+	w := &Window{conn: c, done: make(chan struct{})}
+	w.loan.Access, w.loan.Loan, w.loan.Ended = verbs.Access(access), recaller{w}, w.end
+	o := backlog.NewOp(path.Lend)
+	o.Local, o.Window, o.Claim = appendSlices(o.Local, []Slice{s}), &w.loan, claim
+	o.Done = func(err error) {
+		if err != nil {
+			done(nil, err)
+		} else {
+			done(w, nil)
 		}
-	})
+	}
+	return w, c.queue.Post(backlog.Request{Op: o})
 }
 
 // Describe returns the descriptor by which this connection's peer can use the
 // remote rights of a slice's region. Its key opens the whole region, until that is
 // released or the device is lost; after a reconnection, describe it again.
 func (c *Conn) Describe(ctx context.Context, s Slice) (Descriptor, error) {
-	w := &wait{done: make(chan struct{})}
 	var descriptor Descriptor
-	err := c.await(ctx, w, func() error {
-		return c.describe(s, w, func(d Descriptor, err error) {
+	err := c.await(ctx, func(claim *path.Claim, done func(error)) error {
+		return c.describe(s, claim, func(d Descriptor, err error) {
 			descriptor = d
-			w.finish(err)
+			done(err)
 		})
 	})
 	if err != nil {
@@ -156,39 +146,12 @@ func (c *Conn) DescribeFunc(s Slice, done func(Descriptor, error)) error {
 	return c.describe(s, nil, done)
 }
 
-func (c *Conn) describe(s Slice, w *wait, done func(Descriptor, error)) error {
+func (c *Conn) describe(s Slice, claim *path.Claim, done func(Descriptor, error)) error {
 	if s.region != nil && s.region.Access()&verbs.Access(remoteRights) == 0 {
-		return invalid("the region has no remote right; register it with one, or use Lend")
+		return cause.Invalid("the region has no remote right; register it with one, or use Lend")
 	}
-	var descriptor Descriptor
-	return c.postOnSlice(opDescribe, s, 0, func(_ *link, o *op) {
-		o.wait = w
-		o.describe = func(d Descriptor) { descriptor = d }
-		o.Done = func(err error) { done(descriptor, err) }
-	})
-}
-
-// postOnSlice queues one of the package's own kinds of op.
-func (c *Conn) postOnSlice(kind OpKind, s Slice, need Access, fill func(*link, *op)) error {
-	if err := s.check(need); err != nil {
-		return err
-	}
-	l, err := c.linkFor(nil)
-	switch {
-	case err != nil:
-		return err
-	case s.length == 0:
-		return invalid("the slice is empty")
-	case kind == opLend && !l.device.Capabilities.Windows:
-		return unsupported(l, "memory windows")
-	case !s.region.Acquire():
-		return errReleased
-	}
-	o := opPool.Get().(*op)
-	o.Kind, o.Local, o.charge, o.refs = kind, append(o.Local, s), opCharge, 1
-	fill(l, o)
-	if err = c.enqueue(l, o); err != nil {
-		c.home.recycle(o)
-	}
-	return err
+	o, result := backlog.NewOp(path.Describe), new(path.Descriptor)
+	o.Local, o.Result, o.Claim = appendSlices(o.Local, []Slice{s}), result, claim
+	o.Done = func(err error) { done(Descriptor(*result), err) }
+	return c.queue.Post(backlog.Request{Op: o})
 }

@@ -16,9 +16,14 @@ import (
 type Counters struct {
 	MessagesSent, MessagesReceived int64
 	BytesSent, BytesReceived       int64
-	CreditStalls                   int64
-	DatagramDrops                  int64
-	PoolShortages                  int64
+	// These count our one-sided operations, and the bytes that they have moved.
+	Reads, Writes, Atomics  int64
+	BytesRead, BytesWritten int64
+	// InvalidClients did not speak the protocol of the listener that they reached.
+	InvalidClients int64
+	CreditStalls   int64
+	DatagramDrops  int64
+	PoolShortages  int64
 	// PoolUsed and PoolFree are bytes now, not totals.
 	PoolUsed, PoolFree int64
 }
@@ -33,6 +38,7 @@ type Metrics struct {
 	connections, poolUsage                               metric.Int64UpDownCounter
 	retries, closes, failures                            metric.Int64Counter
 	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
+	operations, operationBytes, invalidClients           metric.Int64Counter
 	connectTime, lag                                     metric.Float64Histogram
 	states                                               map[fsm.State]metric.AddOption
 }
@@ -64,6 +70,9 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 		closes:           counter("rdma.connection.closes", "{close}", "Established connections that ended, by cause."),
 		messages:         counter("rdma.messages", "{message}", "Messages and datagrams."),
 		bytes:            counter("rdma.io", "By", "Payload of messages and datagrams."),
+		operations:       counter("rdma.operations", "{operation}", "One-sided operations given to the device."),
+		operationBytes:   counter("rdma.operation.io", "By", "Bytes that Reads and Writes have moved."),
+		invalidClients:   counter("rdma.listener.invalid_clients", "{client}", "Clients that did not speak a listener's protocol."),
 		stalls:           counter("rdma.credit.stalls", "{stall}", "Times that a sender ran out of credits."),
 		droppedDatagrams: counter("rdma.datagram.drops", "{datagram}", "Datagrams known to be dropped."),
 		poolUsage:        level("rdma.pool.usage", "By", "Registered pool memory."),
@@ -81,6 +90,9 @@ func labelled(key, value string) metric.MeasurementOption {
 var (
 	transmit = labelled("network.io.direction", "transmit")
 	receive  = labelled("network.io.direction", "receive")
+	reads    = labelled("rdma.operation.name", "read")
+	writes   = labelled("rdma.operation.name", "write")
+	atomics  = labelled("rdma.operation.name", "atomic")
 	used     = labelled("rdma.pool.state", "used")
 	free     = labelled("rdma.pool.state", "free")
 )
@@ -96,6 +108,12 @@ func (m *Metrics) Publish() {
 	m.messages.Add(ctx, now.MessagesReceived-was.MessagesReceived, receive)
 	m.bytes.Add(ctx, now.BytesSent-was.BytesSent, transmit)
 	m.bytes.Add(ctx, now.BytesReceived-was.BytesReceived, receive)
+	m.operations.Add(ctx, now.Reads-was.Reads, reads)
+	m.operations.Add(ctx, now.Writes-was.Writes, writes)
+	m.operations.Add(ctx, now.Atomics-was.Atomics, atomics)
+	m.operationBytes.Add(ctx, now.BytesRead-was.BytesRead, reads)
+	m.operationBytes.Add(ctx, now.BytesWritten-was.BytesWritten, writes)
+	m.invalidClients.Add(ctx, now.InvalidClients-was.InvalidClients)
 	m.stalls.Add(ctx, now.CreditStalls-was.CreditStalls)
 	m.droppedDatagrams.Add(ctx, now.DatagramDrops-was.DatagramDrops)
 	m.shortages.Add(ctx, now.PoolShortages-was.PoolShortages)

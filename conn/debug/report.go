@@ -69,12 +69,13 @@ type pool struct {
 }
 
 type listener struct {
-	Addr        netip.AddrPort `json:"addr"`
-	State       string         `json:"state"`
-	Connections int            `json:"connections"`
-	Handshakes  int            `json:"handshakes"`
-	Accepted    uint64         `json:"accepted"`
-	Refused     uint64         `json:"refused"`
+	Addr           netip.AddrPort `json:"addr"`
+	State          string         `json:"state"`
+	Connections    int            `json:"connections"`
+	Handshakes     int            `json:"handshakes"`
+	Accepted       uint64         `json:"accepted"`
+	Refused        uint64         `json:"refused"`
+	InvalidClients uint64         `json:"invalidClients"`
 }
 
 type failedDial struct {

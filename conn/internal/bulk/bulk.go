@@ -6,14 +6,18 @@ package bulk
 import (
 	"math/bits"
 	"sync"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 const (
 	// maxCached bounds the bytes of idle buffers.
 	maxCached = 128 << 20
+	// trimPeriod is how long a buffer stays idle, at least.
+	trimPeriod = time.Second
 	// Sizes step by quarters between powers of two, from 1 KiB up.
 	minShift = 10
 	classes  = 4*(32-minShift) + 1
@@ -60,6 +64,20 @@ type Cache struct {
 	classes [classes]class
 	cached  int
 	watched bool
+}
+
+// NewCache returns a cache that a loop trims while it holds anything.
+func NewCache(l *loop.Loop) *Cache {
+	c := new(Cache)
+	var trimLater func()
+	timer := l.NewTimer(func() {
+		if c.Trim() {
+			trimLater()
+		}
+	})
+	trimLater = func() { timer.Reset(trimPeriod) }
+	c.OnFirstIdle = func() { l.Post(trimLater) }
+	return c
 }
 
 type class struct {

@@ -135,6 +135,8 @@ func (e SourceError) Unwrap() error { return e.Err }
 var localErrors = []error{
 	verbs.ErrLockedMemory, verbs.ErrQueueFull, verbs.ErrNoDevice, loop.ErrPanic,
 	syscall.ENODEV, syscall.EADDRNOTAVAIL, syscall.EAFNOSUPPORT, syscall.EACCES, syscall.EPERM,
+	// Another kind of server has the port.
+	syscall.EPROTO,
 }
 
 func matchesAny(err error, targets []error) bool {

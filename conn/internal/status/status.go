@@ -46,6 +46,8 @@ type Connection struct {
 	Backlog, Retained              int
 	MessagesSent, MessagesReceived uint64
 	BytesSent, BytesReceived       uint64
+	Reads, Writes, Atomics         uint64
+	BytesRead, BytesWritten        uint64
 	CreditStalls                   uint64
 	LastError                      string
 	Transitions                    []Transition
@@ -64,6 +66,8 @@ type Listener struct {
 	State                   string
 	Connections, Handshakes int
 	Accepted, Refused       uint64
+	// InvalidClients counts those that did not speak the listener's protocol.
+	InvalidClients uint64
 }
 
 // FailedDial is an attempt that failed.

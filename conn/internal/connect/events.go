@@ -1,0 +1,114 @@
+package connect
+
+import (
+	"fmt"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// CMEvent implements device.Owner. An event can lead to one of the application's
+// callbacks, which must not run inside the provider's, since it may never return.
+func (l *Link) CMEvent(ev verbs.Event) {
+	l.network.loop.Schedule(loop.Poll, func() {
+		if !l.closed {
+			l.handle(ev)
+		}
+	})
+}
+
+func (l *Link) handle(ev verbs.Event) {
+	switch ev.Kind {
+	case verbs.EventAddrResolved:
+		l.resolved(fsm.ResolvingAddr, fsm.AddrResolved)
+	case verbs.EventRouteResolved:
+		l.resolved(fsm.ResolvingRoute, fsm.RouteResolved)
+	case verbs.EventAddrError, verbs.EventRouteError:
+		if l.resolveFailed != nil && (l.in(fsm.ResolvingAddr) || l.in(fsm.ResolvingRoute)) {
+			l.resolveFailed(ev.Err())
+		}
+	case verbs.EventEstablished:
+		l.established(ev)
+	case verbs.EventRejected:
+		switch {
+		case l.in(fsm.Connecting):
+			l.owner.Fire(fsm.Reject, l.rejection(ev))
+		case l.in(fsm.Accepting):
+			l.owner.Fire(fsm.Reject, ev.Err())
+		default:
+			l.Failed(ev.Err())
+		}
+	case verbs.EventDisconnected:
+		l.disconnected(ev)
+	case verbs.EventDeviceRemoval:
+		l.Failed(&verbs.DeviceError{Device: l.DeviceName(), Event: verbs.DeviceRemoved})
+	case verbs.EventAddrChange:
+		l.Failed(&verbs.DeviceError{Device: l.DeviceName(), Event: verbs.AddressChanged})
+	case verbs.EventConnectError, verbs.EventUnreachable:
+		l.Failed(ev.Err())
+	default:
+	}
+}
+
+func (l *Link) resolved(in fsm.State, event fsm.Event) {
+	if l.in(in) {
+		l.noteRoute()
+		l.owner.Fire(event, nil)
+	}
+}
+
+func (l *Link) established(ev verbs.Event) {
+	// The event means nothing before our half of the handshake has gone out.
+	if !l.handshakeSent || l.closing {
+		return
+	}
+	l.mustDisconnect = true
+	if l.in(fsm.Connecting) {
+		terms := wire.Terms{Data: ev.PrivateData}
+		if l.Raw == nil {
+			var err error
+			if terms, err = wire.ParseWelcome(ev.PrivateData); err != nil {
+				l.fail(fmt.Errorf("%w; for a peer that is another RDMA program, set Config.Raw", cause.Protocol(err)))
+				return
+			}
+		}
+		l.Limits.ReadDepth, l.ResponderDepth = min(l.Limits.ReadDepth, ev.InitiatorDepth), min(l.ResponderDepth, ev.ResponderResources)
+		l.agree(terms)
+	}
+	if l.in(fsm.Connecting) || l.in(fsm.Accepting) {
+		l.noteRoute()
+		l.owner.Fire(fsm.Establish, nil)
+	}
+}
+
+func (l *Link) disconnected(ev verbs.Event) {
+	switch {
+	case l.closing:
+	case !l.opened:
+		l.mustDisconnect = l.handshakeSent
+		l.fail(ev.Err())
+	default:
+		// Frames that came before the disconnect may still be in the CQ.
+		l.QP.Stop()
+		l.QP.Poll()
+		l.owner.Disconnected(ev.Cause)
+	}
+}
+
+// rejection decodes EventRejected on a dial.
+func (l *Link) rejection(ev verbs.Event) error {
+	refusal := wire.Refusal{Reason: string(ev.PrivateData)}
+	if byPeer := ev.Status == verbs.RejectByPeer || ev.Status == -int(syscall.ECONNRESET); l.Raw == nil || !byPeer {
+		// The kernel rejects in the peer's name too, for a listener that is going away.
+		var err error
+		if refusal, err = wire.ParseRefusal(ev.PrivateData); err != nil {
+			return ev.Err()
+		}
+	}
+	l.refusal = &refusal
+	return l.owner.Rejection(refusal)
+}

@@ -1,0 +1,255 @@
+package connect
+
+import (
+	"bytes"
+	"fmt"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Link is one attempt at a connection: an ID and its queue pair.
+type Link struct {
+	network  *Network
+	cfg      *Config
+	owner    Owner
+	counters *qp.Counters
+	id       verbs.ID
+
+	// Route is as much as is known of where the ID stands.
+	Route verbs.Path
+	// QP is nil before the handshake. It is part of either Path or Raw.
+	QP   *qp.QP
+	Path *qp.Path
+	Raw  *qp.Raw
+	// Limits has its Device once that is known. The rest of it, and the fields below,
+	// are set by the handshake.
+	Limits path.Limits
+	Peer   wire.Terms
+	// ResponderDepth is how many of the peer's Reads may be in flight.
+	ResponderDepth int
+
+	// cancelWait ends the lookup or retry that the attempt awaits.
+	cancelWait func()
+	// resolveFailed gets the failures of resolution, of which resolveErr is the last.
+	resolveFailed func(error)
+	resolveErr    error
+	// refusal is the listener's, if it gave one.
+	refusal *wire.Refusal
+	// early holds the frames that overtook the end of the handshake.
+	early []path.Frame
+
+	dialled, handshakeSent, opened bool
+	// mustDisconnect means that the transport is, or was, connected.
+	mustDisconnect  bool
+	closing, closed bool
+}
+
+// NewLink returns a link for a Dialer or a Request to use.
+func (n *Network) NewLink(cfg *Config, owner Owner, counters *qp.Counters) *Link {
+	return &Link{network: n, cfg: cfg, owner: owner, counters: counters}
+}
+
+// DeviceName returns the name of the link's device, if it has one yet.
+func (l *Link) DeviceName() string {
+	if l.Limits.Device == nil {
+		return ""
+	}
+	return l.Limits.Device.Name
+}
+
+func (l *Link) in(state fsm.State) bool { return !l.closed && l.owner.State() == state }
+
+func (l *Link) fail(err error) { l.owner.Fire(fsm.Fail, err) }
+
+func (l *Link) stopWaiting() {
+	if l.cancelWait != nil {
+		l.cancelWait()
+		l.cancelWait = nil
+	}
+}
+
+// noteRoute reads what the ID has learnt.
+func (l *Link) noteRoute() {
+	if l.Route = l.id.Path(); l.Limits.Device == nil && l.Route.Device != nil {
+		l.Limits.Device = l.network.engine.Hub().Describe(l.Route.Device)
+	}
+}
+
+// prepare gets the link its queue pair and receives, and then sends our half of the
+// handshake.
+func (l *Link) prepare(send func() error) {
+	state, shared := l.owner.State(), &l.network.queues
+	if l.cfg.Raw == nil {
+		l.Path = qp.NewPath(shared, l.counters, l.cfg.Managed, l)
+		l.QP = &l.Path.QP
+	} else {
+		cfg := *l.cfg.Raw
+		if cfg.Depth == 0 {
+			cfg.Lists = l.owner.Scatter()
+		}
+		l.Raw = qp.NewRaw(shared, l.counters, cfg, l)
+		l.QP = &l.Raw.QP
+	}
+	l.QP.Create(l.id, func(err error) {
+		if !l.in(state) {
+			return
+		}
+		if err == nil {
+			err = send()
+			l.handshakeSent = err == nil
+		}
+		if err != nil {
+			l.fail(err)
+		}
+	})
+}
+
+func (l *Link) params(initiatorDepth, responderDepth int) verbs.ConnParams {
+	l.Limits.ReadDepth = min(initiatorDepth, l.Limits.Device.Limits.InitiatorDepth)
+	l.ResponderDepth = min(responderDepth, l.Limits.Device.Limits.ResponderResources)
+	return verbs.ConnParams{
+		InitiatorDepth: l.Limits.ReadDepth, ResponderResources: l.ResponderDepth,
+		RetryCount: l.cfg.RetryCount, RNRRetryCount: l.cfg.RNRRetryCount,
+	}
+}
+
+// Fetches reports whether we Read what a peer lends. That needs a device on which a
+// Read can fill memory that no peer may write. An iWARP provider that does not say
+// so, and has no windows, is assumed not to be one.
+func (l *Link) Fetches() bool {
+	d := l.Limits.Device
+	return l.Limits.ReadDepth > 0 && !d.Capabilities.ReadNeedsRemoteWrite && (d.Transport != verbs.IWARP || d.Capabilities.Windows)
+}
+
+func (l *Link) largestAccepted() int {
+	return min(l.cfg.MaxMessageSize, l.network.engine.Config().MaxReassembly)
+}
+
+// offer wraps the application's private data in our terms.
+func (l *Link) offer(data []byte) []byte {
+	if l.Raw != nil {
+		return data
+	}
+	_, granted, _ := l.Path.Credits()
+	terms := wire.Terms{
+		Version: wire.Version, Reads: l.Fetches(), FrameSize: l.network.queues.BufferSize, MaxMessage: l.largestAccepted(),
+		Credits: granted, Heartbeat: l.cfg.HeartbeatTimeout, Data: data,
+	}
+	if !l.dialled {
+		return terms.Welcome()
+	}
+	terms.Trace = l.owner.SpanContext()
+	return terms.Hello()
+}
+
+// agree takes in the peer's terms.
+func (l *Link) agree(peer wire.Terms) {
+	l.Peer, l.Peer.Data = peer, bytes.Clone(peer.Data)
+	l.Limits.Segments, l.Limits.Raw = l.QP.Segments(), l.Raw != nil
+	if l.Limits.Raw {
+		l.Limits.MaxMessage = min(l.cfg.MaxMessageSize, l.Limits.Device.Limits.MessageSize)
+		return
+	}
+	l.Limits.MaxMessage = min(l.largestAccepted(), peer.MaxMessage)
+	l.Limits.FrameBody = min(l.network.queues.BufferSize, peer.FrameSize) - wire.HeaderSize
+}
+
+// HandshakeTimeout returns the error for a step of the handshake that took too long.
+func (l *Link) HandshakeTimeout() error {
+	err := fmt.Errorf("%w after %v", cause.ErrHandshakeTimeout, l.cfg.HandshakeTimeout)
+	switch {
+	case l.resolveErr != nil:
+		return fmt.Errorf("%w: %w", err, l.resolveErr)
+	case l.dialled && l.handshakeSent && l.QP.Unanswered():
+		return fmt.Errorf("%w: the server took the TCP connection and sent no reply; another kind of server, such as an HTTP server, may be listening on that port", err)
+	}
+	return err
+}
+
+// Frame implements path.Events, until the link is handed over.
+func (l *Link) Frame(f *path.Frame) error {
+	l.early = append(l.early, *f)
+	l.noteArrival()
+	return nil
+}
+
+// Writable implements path.Events. This early it can only announce a raw message.
+func (l *Link) Writable() { l.noteArrival() }
+
+// noteArrival covers for an EventEstablished that a message has overtaken.
+func (l *Link) noteArrival() {
+	if early, ok := l.id.(verbs.EarlyReceiver); ok && l.in(fsm.Accepting) {
+		early.NoteEarlyReceive()
+	}
+}
+
+// Failed implements path.Events.
+func (l *Link) Failed(err error) {
+	if !l.closed {
+		l.owner.Lost(err)
+	}
+}
+
+// HandOver gives the frames that came early to the established link's new owner.
+func (l *Link) HandOver(to path.Events) {
+	early := l.early
+	l.early, l.opened = nil, true
+	for i := range early {
+		if err := to.Frame(&early[i]); err != nil {
+			to.Failed(cause.Protocol(err))
+		}
+	}
+}
+
+// Stop ends sending, and whatever the link waits for.
+func (l *Link) Stop() {
+	l.stopWaiting()
+	if l.QP != nil {
+		l.QP.Stop()
+	}
+}
+
+// Disconnect ends the transport, once. On InfiniBand that is also the answer which a
+// peer's disconnect waits for.
+func (l *Link) Disconnect() error {
+	if !l.mustDisconnect {
+		return nil
+	}
+	l.mustDisconnect = false
+	return l.id.Disconnect()
+}
+
+// Close destroys the queue pair and the ID of a link that has been stopped. It calls
+// destroyed, perhaps at once, when the device has let go of everything, and the ops
+// that are left fail with the result. Finish follows on a later turn.
+func (l *Link) Close(destroyed func() error) {
+	l.closing = true
+	// If this fails the transport has gone already.
+	_ = l.Disconnect()
+	switch {
+	case l.id == nil:
+		_ = destroyed()
+	case l.QP == nil || !l.QP.Created():
+		l.network.engine.Hub().CloseID(l.id, func() { _ = destroyed() })
+	default:
+		l.QP.Destroy(destroyed)
+	}
+}
+
+// Finish lets go of the memory of the messages that had arrived.
+func (l *Link) Finish() {
+	l.closed = true
+	for _, f := range l.early {
+		if f.Kind.IsData() {
+			l.Path.Release(f.Buffer)
+		}
+	}
+	if l.early = nil; l.QP != nil && l.QP.Created() {
+		l.QP.Finish()
+	}
+}

@@ -1,0 +1,203 @@
+package connect
+
+import (
+	"container/list"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/status"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// Accepted is the connection that a request becomes.
+type Accepted interface {
+	// Begin starts its state machine on its own loop, and returns its link.
+	Begin() *Link
+	// Close and Abort may be called anywhere.
+	Close() error
+	AbortWith(cause error)
+}
+
+// Listener holds a port and counts its connections. Its exported methods may be
+// called from any goroutine.
+type Listener struct {
+	network *Network
+	cfg     *Config
+	targets []*Network
+	// newConn makes a request's connection, on any loop but for that of the engine.
+	newConn func(*Request, *engine.Engine) Accepted
+	done    chan struct{}
+
+	// The loop alone uses these.
+	place   *list.Element
+	id      verbs.ID
+	redial  Redial
+	rebind  verbs.Timer
+	unbinds int
+	next    int
+	stopped bool
+	// logged counts the lines about invalid clients since logSince.
+	logged   int
+	logSince time.Time
+
+	mu              sync.Mutex
+	addr            netip.AddrPort
+	paused, closing bool
+	// These hold the *Request of each admitted connection that has not ended.
+	handshakes, established    list.List
+	accepted, refused, invalid uint64
+	shutdown                   *shutdown
+}
+
+// shutdown is a listener's graceful end.
+type shutdown struct {
+	// finished is closed when the port is free and every connection has ended.
+	finished chan struct{}
+	waiters  []func()
+	over     bool
+}
+
+// NewListener prepares a listener whose connections go to the targets in turn, or
+// without any to its own loop. It may be called anywhere.
+func (n *Network) NewListener(cfg *Config, targets []*Network, newConn func(*Request, *engine.Engine) Accepted) *Listener {
+	return &Listener{network: n, cfg: cfg, targets: targets, newConn: newConn, done: make(chan struct{}), redial: NewRedial(n.loop, nil, 0)}
+}
+
+// Addr returns the address listened on, with the port that was picked.
+func (ln *Listener) Addr() netip.AddrPort {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	return ln.addr
+}
+
+// SetPaused makes the listener refuse newcomers for now, or take them again.
+func (ln *Listener) SetPaused(paused bool) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	ln.paused = paused
+}
+
+// Close stops listening and refuses the requests that are unanswered.
+func (ln *Listener) Close() {
+	ln.mu.Lock()
+	first := !ln.closing
+	ln.closing = true
+	requests := requestsIn(&ln.handshakes)
+	ln.mu.Unlock()
+	if first {
+		for _, r := range requests {
+			_ = r.Refuse(refusalOfClosing)
+		}
+		ln.network.loop.Post(ln.stop)
+	}
+}
+
+// Done is closed when the listener has closed and its port is free.
+func (ln *Listener) Done() <-chan struct{} { return ln.done }
+
+func requestsIn(lists ...*list.List) (all []*Request) {
+	for _, l := range lists {
+		for at := l.Front(); at != nil; at = at.Next() {
+			all = append(all, at.Value.(*Request))
+		}
+	}
+	return all
+}
+
+func (ln *Listener) eachConn(visit func(Accepted), lists ...*list.List) {
+	ln.mu.Lock()
+	requests := requestsIn(lists...)
+	ln.mu.Unlock()
+	loop.Each(ln.network.loop, requests, func(r *Request) { visit(r.conn) })
+}
+
+// Shutdown closes the listener and its connections. When they have all ended it
+// closes the channel and calls then, if that is not nil, on any goroutine.
+func (ln *Listener) Shutdown(then func()) <-chan struct{} {
+	ln.mu.Lock()
+	if ln.shutdown == nil {
+		ln.shutdown = &shutdown{finished: make(chan struct{})}
+	}
+	if then != nil {
+		ln.shutdown.waiters = append(ln.shutdown.waiters, then)
+	}
+	finished := ln.shutdown.finished
+	ln.mu.Unlock()
+	ln.Close()
+	// Those still in their handshake are closed as they open.
+	ln.eachConn(func(c Accepted) { _ = c.Close() }, &ln.established)
+	ln.checkShutdown()
+	return finished
+}
+
+// AbortAll ends every connection at once.
+func (ln *Listener) AbortAll(cause error) {
+	ln.eachConn(func(c Accepted) { c.AbortWith(cause) }, &ln.handshakes, &ln.established)
+}
+
+func (ln *Listener) checkShutdown() {
+	select {
+	case <-ln.done:
+	default:
+		return
+	}
+	ln.mu.Lock()
+	s := ln.shutdown
+	if s == nil || ln.handshakes.Len()+ln.established.Len() > 0 {
+		ln.mu.Unlock()
+		return
+	}
+	if !s.over {
+		s.over = true
+		close(s.finished)
+	}
+	waiters := s.waiters
+	s.waiters = nil
+	ln.mu.Unlock()
+	for _, then := range waiters {
+		then()
+	}
+}
+
+// Evict implements engine.Member.
+func (ln *Listener) Evict() { ln.Close() }
+
+// Listener implements status.Acceptor, on the loop.
+func (ln *Listener) Listener() status.Listener {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	s := status.Listener{
+		Addr: ln.addr, State: "listening", Connections: ln.handshakes.Len() + ln.established.Len(), Handshakes: ln.handshakes.Len(),
+		Accepted: ln.accepted, Refused: ln.refused, InvalidClients: ln.invalid,
+	}
+	switch {
+	case ln.closing:
+		s.State = "closing"
+	case ln.id == nil:
+		s.State = "rebinding"
+	case ln.paused:
+		s.State = "paused"
+	}
+	return s
+}
+
+// invalidLogLines is how many invalid clients are logged in a minute.
+const invalidLogLines = 10
+
+// noteInvalid counts a client that does not speak our protocol.
+func (ln *Listener) noteInvalid(why error) {
+	ln.mu.Lock()
+	ln.invalid++
+	total := ln.invalid
+	ln.mu.Unlock()
+	ln.network.engine.Metrics().InvalidClients++
+	if now := ln.network.loop.Now(); now.Sub(ln.logSince) >= time.Minute {
+		ln.logSince, ln.logged = now, 0
+	}
+	if ln.logged++; ln.logged <= invalidLogLines {
+		ln.network.loop.Logger().Warn("a client did not speak this listener's protocol", "addr", ln.addr, "error", why, "total", total)
+	}
+}

@@ -1,0 +1,368 @@
+package qp
+
+import (
+	"fmt"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+const (
+	// A Read of more than longRead bytes may start while an earlier one has slices
+	// left, with a slice of firstSlice. Shorter ones wait, since a program may count on
+	// reading a flag after its data.
+	longRead   = 64 << 10
+	firstSlice = 1 << 10
+	// signalledSlice is the size from which each slice has a completion of its own.
+	signalledSlice = 4 << 10
+)
+
+// oneSided is the state of the Reads, Writes and atomics.
+type oneSided struct {
+	// reads counts the requests in flight that the Read depth limits.
+	reads int
+	// Each kind of work has its own limit, so that none can starve another.
+	readPacer, writePacer, fetchPacer pacer
+
+	// reading holds the Reads that have started and have slices left to post. The
+	// messages that pass them wait in followers, so that Done keeps its order.
+	reading                 fifo.Queue[*path.Op]
+	followers               fifo.Queue[follower]
+	readsQueued, readsEnded uint32
+
+	// opRegistrar serves the head of the backlog, and sinkRegistrar the fetches.
+	opRegistrar, sinkRegistrar registrar
+	// barrier is the tag of the request that a Flush waits for.
+	barrier uint32
+
+	// provenKey is the last of the application's keys that the peer has honoured, and
+	// hasFetched means that it has honoured one of its own.
+	provenKey          uint32
+	proven, hasFetched bool
+}
+
+// follower is an op that is done no sooner than a number of Reads have ended.
+type follower struct {
+	op    *path.Op
+	after uint32
+}
+
+// registrar registers one region at a time, on a worker.
+type registrar struct {
+	busy   bool
+	failed *device.Region
+	err    error
+}
+
+// registration returns nil and no error while the region is being registered.
+func (q *QP) registration(r *registrar, region *device.Region) (*device.Registration, error) {
+	d := q.dev.Device()
+	reg := d.Registered(region)
+	switch {
+	case reg != nil || r.busy:
+	case r.failed == region:
+		return nil, r.err
+	case q.sending:
+		r.busy = true
+		d.Register(region, func(err error) {
+			if *r = (registrar{}); err != nil {
+				r.failed, r.err = region, err
+			}
+			q.events.Writable()
+		})
+	}
+	return reg, nil
+}
+
+// registerAll is registration for the head of the backlog. It reports a failure only
+// once, so that the next op tries again.
+func (q *QP) registerAll(slices []path.Slice) (bool, error) {
+	for _, s := range slices {
+		if reg, err := q.registration(&q.opRegistrar, s.Region); reg == nil {
+			q.opRegistrar.failed = nil
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+// Prepare implements path.OneSided.
+func (q *QP) Prepare(op *path.Op) bool {
+	if q.reading.Len() > 0 && !q.mayPassReads(op) {
+		return false
+	}
+	if op.Kind == path.Send && !q.limits.Raw && q.limits.Segments == 1 {
+		// The slices are copied.
+		return true
+	}
+	ready, err := q.registerAll(op.Local)
+	if op.Err = err; err != nil && op.Done == nil {
+		// Nobody else would hear of it.
+		q.events.Failed(err)
+	}
+	return ready || err != nil
+}
+
+func (q *QP) mayPassReads(op *path.Op) bool {
+	if op.Kind == path.Read {
+		return !op.Fence && op.Size > longRead && q.reading.Len() < q.limits.ReadDepth
+	}
+	return !op.Fence && !op.Invalidate && (op.Kind == path.Send || op.Kind == path.Describe)
+}
+
+// Post implements path.OneSided.
+func (q *QP) Post(op *path.Op) bool {
+	if !op.Started {
+		if ready := q.Prepare(op); !ready || op.Err != nil {
+			return ready
+		}
+	}
+	switch op.Kind {
+	case path.Flush:
+		return q.postFlush(op)
+	case path.Lend:
+		return q.postBind(op)
+	case path.Describe:
+		*op.Result = describe(q.dev.Device().Registered(op.Local[0].Region), op.Local[0])
+		return true
+	}
+	most := op.Size
+	if q.reading.Len() > 0 {
+		most = firstSlice
+	}
+	for q.postSlice(op, most) {
+		if op.Posted == op.Size {
+			return true
+		}
+		if most == firstSlice {
+			break
+		}
+	}
+	if !op.Started || op.Kind != path.Read || q.limits.Raw {
+		return false
+	}
+	q.reading.Push(op.Ref())
+	q.readsQueued++
+	return true
+}
+
+func describe(reg *device.Registration, s path.Slice) path.Descriptor {
+	return path.Descriptor{Addr: reg.Addr() + uint64(s.Offset), Length: uint64(s.Length), Key: reg.RemoteKey()}
+}
+
+// Resume implements path.OneSided.
+func (q *QP) Resume() bool {
+	q.postInvalidations()
+	for q.reading.Len() > 0 {
+		op := *q.reading.Front()
+		if !q.postSlice(op, op.Size) {
+			return false
+		}
+		if op.Posted == op.Size {
+			q.slots.Newest().endsRead = true
+			q.reading.Pop().Unref(nil)
+		}
+	}
+	return true
+}
+
+var opcodes = [...]verbs.Opcode{
+	path.Read: verbs.OpRead, path.Write: verbs.OpWrite, path.FetchAdd: verbs.OpFetchAdd, path.CompareSwap: verbs.OpCompareSwap,
+}
+
+// postSlice adds one request for up to most of the op's next bytes, if it can.
+func (q *QP) postSlice(op *path.Op, most int) bool {
+	reads, pacer, segments := op.Kind != path.Write, &q.writePacer, q.limits.Segments
+	if reads {
+		pacer, segments = &q.readPacer, min(segments, q.limits.Device.Limits.ReadSegments)
+	}
+	size, allowed := pacer.allow(min(most, op.Size-op.Posted))
+	// A first slice that passes others goes over the limit, which they keep full.
+	allowed = allowed || (!op.Started && q.reading.Len() > 0)
+	// Waiting here, not in the send queue, keeps control frames moving.
+	if !allowed || !q.hasRoom(1) || (reads && q.reads == q.limits.ReadDepth) || !op.Start() {
+		return false
+	}
+	offset := op.Posted
+	request := q.add(opcodes[op.Kind], fenceOf(op, offset == 0), 0)
+	request.Key, request.RemoteAddr = op.Remote.Key, op.Remote.Addr+op.Offset+uint64(offset)
+	request.Operand, request.Compare = op.Operand, op.Compare
+	request.Segments = q.gather(op, request.Segments, segments, size)
+	if op.HasImmediate && op.Posted == op.Size {
+		setExtras(request, op)
+		request.Op = verbs.OpWriteImmediate
+	}
+	q.holdSlice(held{op: op.Ref(), pacer: pacer, size: op.Posted - offset, key: op.Remote.Key, reads: reads})
+	if op.Posted == op.Size {
+		q.countPosted(op)
+	}
+	return true
+}
+
+func (q *QP) holdSlice(h held) {
+	if h.reads {
+		q.reads++
+	}
+	h.pacer.posted(h.size, q.shared.Loop.Now)
+	q.slots.Hold(h)
+	if h.size >= signalledSlice {
+		q.signalLast()
+	}
+}
+
+func (q *QP) countPosted(op *path.Op) {
+	switch totals := q.shared.Totals; op.Kind {
+	case path.Read:
+		q.counters.Reads.Add(1)
+		totals.Reads++
+	case path.Write:
+		q.counters.Writes.Add(1)
+		totals.Writes++
+	default:
+		q.counters.Atomics.Add(1)
+		totals.Atomics++
+	}
+}
+
+// noteMoved accounts for a slice that has succeeded.
+func (q *QP) noteMoved(h *held) {
+	h.pacer.completed(h.size, q.shared.Loop.Now)
+	if h.op == nil {
+		q.hasFetched = true
+		return
+	}
+	if h.size > 0 {
+		q.provenKey, q.proven = h.key, true
+	}
+	if h.op.Kind == path.Read {
+		q.counters.BytesRead.Add(uint64(h.size))
+		q.shared.Totals.BytesRead += int64(h.size)
+	} else if h.op.Kind == path.Write {
+		q.counters.BytesWritten.Add(uint64(h.size))
+		q.shared.Totals.BytesWritten += int64(h.size)
+	}
+}
+
+// explainRefusal words a refused access. When a process dies, the kernel destroys
+// its memory before its queue pairs, and on InfiniBand and RoCE the device refuses
+// keys that were good. Nothing tells that from a peer that has taken them back.
+func (q *QP) explainRefusal(h *held, err error) error {
+	switch {
+	case h == nil || q.limits.Device.Transport == verbs.IWARP:
+	case h.fetcher != nil && q.hasFetched:
+		return fmt.Errorf("%w: the memory of a message that it had lent is gone", cause.ErrPeerDisconnected)
+	case h.op != nil && q.proven && h.key == q.provenKey:
+		return fmt.Errorf("%w, or has withdrawn memory whose key worked until now: %w", cause.ErrPeerDisconnected, err)
+	}
+	return err
+}
+
+// fenceOf returns the flags of a request. Only an op's first needs the fence.
+func fenceOf(op *path.Op, first bool) verbs.SendFlags {
+	if op.Fence && first {
+		return verbs.Fence
+	}
+	return 0
+}
+
+// setExtras completes the last request of a message.
+func setExtras(request *verbs.SendRequest, op *path.Op) {
+	if op.Solicited {
+		request.Flags |= verbs.Solicited
+	}
+	if op.Invalidate {
+		request.Op, request.Key = verbs.OpSendInvalidate, op.Remote.Key
+	} else if op.HasImmediate {
+		request.Op, request.Immediate = verbs.OpSendImmediate, op.Immediate
+	}
+}
+
+// gather appends the op's next slices, up to a number of segments and of bytes.
+func (q *QP) gather(op *path.Op, to []verbs.Segment, maxSegments, maxBytes int) []verbs.Segment {
+	for op.Posted < op.Size && len(to) < maxSegments && maxBytes > 0 {
+		s := op.TakeSlice(maxBytes)
+		to = append(to, verbs.Segment{Bytes: s.Bytes(), Key: q.dev.Device().Registered(s.Region).LocalKey()})
+		maxBytes -= s.Length
+	}
+	return to
+}
+
+// follow keeps an op that passes Reads from being done before them.
+func (q *QP) follow(op *path.Op) {
+	if op.Done != nil && q.reading.Len() > 0 {
+		q.followers.Push(follower{op.Ref(), q.readsQueued})
+	}
+}
+
+func (q *QP) releaseFollowers() {
+	for q.readsEnded++; q.followers.Len() > 0 && q.followers.Front().after == q.readsEnded; {
+		q.followers.Pop().op.Unref(nil)
+	}
+}
+
+func (q *QP) abandonReads(failure error) {
+	for q.reading.Len() > 0 {
+		q.reading.Pop().Unref(failure)
+		q.releaseFollowers()
+	}
+}
+
+func (q *QP) postFlush(op *path.Op) bool {
+	if q.exposed > 0 || !q.sending {
+		return false
+	}
+	// A Flush never starts, so that it can be cancelled. Posted says that it waits.
+	if op.Posted == 0 {
+		q.barrier, op.Posted = q.slots.Posted(), 1
+	}
+	if int32(q.slots.Completed()-q.barrier) >= 0 {
+		return true
+	}
+	// Requests that went unsignalled need a signalled one behind them.
+	if q.shared.batch.n == 0 && q.slots.Settled() {
+		q.addEmptyWrite()
+	}
+	q.signalNext = true
+	return false
+}
+
+// addEmptyWrite adds a request that takes no receive and names no memory.
+func (q *QP) addEmptyWrite() {
+	if q.hasRoom(1) {
+		q.add(verbs.OpWrite, 0, 0)
+	}
+}
+
+// Fetch implements path.OneSided.
+func (q *QP) Fetch(from wire.Piece, into *bulk.Buffer, offset int, by path.Fetcher) int {
+	size, allowed := q.fetchPacer.allow(min(int(from.Length), len(into.Bytes)-offset))
+	if !allowed || q.reads >= q.limits.ReadDepth || !q.hasRoom(1) {
+		return 0
+	}
+	h := held{fetcher: by, pacer: &q.fetchPacer, reads: true}
+	sink := verbs.Segment{Bytes: into.Bytes[offset : offset+size]}
+	switch reg, err := q.registration(&q.sinkRegistrar, into.Region()); {
+	case reg != nil:
+		sink.Key = reg.LocalKey()
+	case err == nil:
+		return 0
+	default:
+		// The buffer cannot be registered, so the bytes bounce through the pool.
+		var ok bool
+		if h.buffer, ok = q.dev.SendBuffer(); !ok {
+			return 0
+		}
+		h.buffer.Bytes = h.buffer.Bytes[:min(size, len(h.buffer.Bytes))]
+		h.bounce, sink = sink.Bytes, h.buffer
+	}
+	request := q.add(verbs.OpRead, 0, 0)
+	request.Key, request.RemoteAddr, request.Segments = from.Key, from.Addr, append(request.Segments, sink)
+	h.size = len(sink.Bytes)
+	q.holdSlice(h)
+	return h.size
+}

@@ -1,0 +1,83 @@
+package conn
+
+import (
+	"errors"
+	"fmt"
+
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// owner is a connection as its parts and its reactor see it. It keeps their calls
+// out of the public method set.
+type owner struct{ c *Conn }
+
+func (o owner) Wake()        { o.c.shared.loop.Post(o.c.schedule) }
+func (o owner) Schedule()    { o.c.job.Schedule() }
+func (o owner) OnLoop() bool { return o.c.shared.loop.OnLoop() }
+func (o owner) Yield()       { o.c.shared.loop.Yield() }
+
+func (o owner) Evict()                { o.c.abortWith(loop.ErrClosed) }
+func (o owner) Drain()                { _ = o.c.Close() }
+func (o owner) Close() error          { return o.c.Close() }
+func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
+
+func (o owner) State() fsm.State                 { return o.c.current.State() }
+func (o owner) Fire(name fsm.Event, cause error) { o.c.fire(name, cause) }
+func (o owner) SpanContext() trace.SpanContext   { return o.c.trace.Context() }
+
+func (o owner) Begin() *connect.Link {
+	o.c.join()
+	return o.c.newLink()
+}
+
+func (o owner) Stopped() error {
+	o.c.mu.Lock()
+	defer o.c.mu.Unlock()
+	return o.c.stoppedLocked()
+}
+
+func (owner) Rejection(r wire.Refusal) error { return &RejectedError{Reason: r.Reason, Final: r.Final} }
+
+func (o owner) Scatter() (lists [][]path.Slice) {
+	o.c.guard(func() {
+		for _, list := range o.c.cfg.Raw.Scatter(o.c) {
+			lists = append(lists, appendSlices(nil, list))
+		}
+	})
+	return lists
+}
+
+func (o owner) Lost(cause error) {
+	switch c := o.c; {
+	case c.current.In(fsm.Disconnecting):
+		// Both directions are acknowledged, so nothing can be lost any more.
+		c.fire(fsm.Fail, nil)
+	case !c.current.In(fsm.Flushing):
+		c.fire(fsm.Fail, cause)
+	case c.link.failure != nil:
+	case errors.Is(c.cause, ErrPeerDisconnected) || (c.cause == nil && errors.Is(cause, verbs.ErrAccess)):
+		// The disconnect overtook its reason.
+		c.cause = cause
+	}
+}
+
+func (o owner) Disconnected(why error) {
+	var cause error
+	switch c := o.c; {
+	case c.current.In(fsm.Disconnecting):
+	case c.link.session.EndedCleanly() && (why == nil || c.cfg.Raw == nil):
+		c.fire(fsm.Drain, nil)
+	case why != nil:
+		cause = fmt.Errorf("%w: %w", ErrPeerDisconnected, why)
+	default:
+		cause = ErrPeerDisconnected
+	}
+	o.c.fire(fsm.Disconnect, cause)
+}
