@@ -10,11 +10,11 @@ import (
 	"strings"
 	"testing"
 
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
-	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 )
 
 // slowLister is a provider whose list of devices comes from a worker.

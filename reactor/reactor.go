@@ -139,12 +139,12 @@ func (r *Reactor) AfterFunc(d time.Duration, task func()) (stop func(), err erro
 	t := &timedTask{reactor: r, task: task}
 	t.timer = l.NewTimer(t.fire)
 	err = r.submit(func() {
-		if !t.over.Load() {
+		if !t.finished.Load() {
 			t.timer.Reset(d)
 		}
 	})
 	if err != nil {
-		t.over.Store(true)
+		t.finished.Store(true)
 	}
 	return t.stop, err
 }

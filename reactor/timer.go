@@ -8,20 +8,20 @@ import (
 
 // timedTask counts against maxTasks until it has run or been stopped.
 type timedTask struct {
-	reactor *Reactor
-	task    func()
-	timer   verbs.Timer
-	over    atomic.Bool
+	reactor  *Reactor
+	task     func()
+	timer    verbs.Timer
+	finished atomic.Bool
 }
 
 func (t *timedTask) fire() {
-	if !t.reactor.engine().Closed() && !t.over.Swap(true) {
+	if !t.reactor.engine().Closed() && !t.finished.Swap(true) {
 		t.reactor.run(t.task)
 	}
 }
 
 func (t *timedTask) stop() {
-	if t.over.Swap(true) {
+	if t.finished.Swap(true) {
 		return
 	}
 	e := t.reactor.engine()

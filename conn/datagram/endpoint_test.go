@@ -243,7 +243,7 @@ func TestGoexitInAnyCallbackClosesOnlyItsEndpoint(t *testing.T) {
 				OnMembership: func(*datagram.Endpoint, datagram.Membership) { exitIn("OnMembership") },
 				OnWritable:   func(*datagram.Endpoint) { exitIn("OnWritable") },
 				OnClose:      func(*datagram.Endpoint, error) { exitIn("OnClose") },
-				OnMessage:    func(e *datagram.Endpoint, _ datagram.Message) { exitIn("OnMessage") },
+				OnMessage:    func(*datagram.Endpoint, datagram.Message) { exitIn("OnMessage") },
 			}, func(e *datagram.Endpoint, err error) {
 				if opened <- e; err != nil {
 					t.Error(err)
@@ -277,7 +277,7 @@ func TestDrainSendsTheBacklog(t *testing.T) {
 		sender := open(t, r, datagram.Config{})
 		to := sender.find(open(t, other, datagram.Config{}))
 		for range count {
-			sender.say(to, "last words")
+			sender.say(to, "goodbye")
 		}
 		testbed.Must(t, r.Drain(testbed.Context(t)))
 		testbed.Must(t, testbed.Receive(t, sender.closed))

@@ -62,7 +62,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	found := h.gather(r.Context(), q)
 	if err := r.Context().Err(); err != nil {
-		// The reactors are not to blame for what is missing.
+		// The request has ended, so the report would wrongly show stuck reactors.
 		http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		return
 	}

@@ -47,7 +47,7 @@ func (h *handler) gather(ctx context.Context, q query) *report {
 
 	slices.SortFunc(matches, func(a, b match) int { return cmp.Compare(a.serial, b.serial) })
 	r.Matched, r.Pages = len(matches), max(1, (len(matches)+q.Limit-1)/q.Limit)
-	// Connections come and go, so a page past the end is no mistake.
+	// Connections come and go, so a page past the end is not an error.
 	r.Page = min(q.Page, r.Pages)
 	shown := make([][]status.Connector, len(h.probes))
 	for _, m := range matches[(r.Page-1)*q.Limit : min(r.Page*q.Limit, len(matches))] {

@@ -132,7 +132,7 @@ func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connecto
 	if errors.Is(err, context.DeadlineExceeded) {
 		r.Error = "The devices were not listed within " + p.timeout.String() + ". Their driver may be stuck."
 	} else if err != nil {
-		// The connections matter all the more when the devices are in trouble.
+		// The connections are still shown when the devices cannot be.
 		r.Error = "The devices cannot be listed: " + err.Error()
 	}
 	for _, d := range devices {

@@ -22,7 +22,7 @@ func (l *link) failed(h wire.Header, rest []byte) error {
 	return l.answered(h.ID, answer{err: errorOf(failure), refused: failure.Status.Refused()})
 }
 
-// answer is a server's last word on a call.
+// answer is the Reply or Failure that ends a call.
 type answer struct {
 	body    []byte
 	written uint64
@@ -46,7 +46,7 @@ func (l *link) answered(id uint64, a answer) error {
 	case k.loan != nil:
 		return k.loan.answeredAndUnlock(a)
 	}
-	k.over, k.mayHaveRun = true, !a.refused
+	k.finished, k.mayHaveRun = true, !a.refused
 	k.detachLocked()
 	c.mu.Unlock()
 	k.finish(a.reply(l), a.err)

@@ -67,7 +67,7 @@ func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg ClientConfig
 	}
 	// Without Reconnect, a name that does not exist is reported at once.
 	first := c.newLink()
-	first.awaited = true
+	first.fromDial = true
 	if _, err = conn.Dial(ctx, r, addr, first.config(false)); err == nil {
 		if err = c.WaitReady(ctx); err != nil {
 			err = fmt.Errorf("dial %s: %w", addr, err)

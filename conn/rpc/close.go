@@ -51,7 +51,7 @@ func (c *Client) end(cause error) {
 }
 
 // sweepLocked runs work, which fails up to n calls and calls step after each. More
-// than a few are left to a goroutine, for which step lets go of the lock at times.
+// than a few are left to a goroutine, in which step releases the lock at intervals.
 func (c *Client) sweepLocked(n int, work func(step func())) {
 	if n <= stepSize {
 		work(func() {})

@@ -1,4 +1,4 @@
-// Package rpc makes calls and replies of plain bytes, so that any codec fits.
+// Package rpc makes calls and replies of plain bytes, for use with any codec.
 //
 // [Listen] serves named methods. A handler runs on the reactor's loop ([OnLoop])
 // or, if it may block, on a bounded set of workers ([OnWorker]), and answers at

@@ -38,7 +38,7 @@ type CallError struct {
 
 func (e *CallError) Error() string {
 	outcome := "did not run"
-	if _, answered := e.Err.(*RemoteError); answered { //nolint:errorlint // Only the direct cause is this handler's word.
+	if _, answered := e.Err.(*RemoteError); answered { //nolint:errorlint // Only the direct cause comes from this call's handler.
 		outcome = "failed"
 	} else if e.MayHaveRun {
 		outcome = "may have run"

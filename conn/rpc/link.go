@@ -17,8 +17,8 @@ type link struct {
 	client *Client
 	out    outbox
 	calls  map[uint64]*call
-	// awaited means that Dial reports the failure to connect.
-	awaited bool
+	// fromDial means that Dial reports the failure to connect.
+	fromDial bool
 	// retired means that the link takes no new calls, and has a successor.
 	retired bool
 
@@ -34,10 +34,10 @@ var errGoingAway = errors.New("the server is shutting down")
 
 func (c *Client) newLink() *link { return &link{client: c, calls: make(map[uint64]*call)} }
 
-// config with patient set waits also for a name, an address or a device to appear.
-func (l *link) config(patient bool) conn.Config {
+// config with reconnect set also waits for a name, an address or a device to appear.
+func (l *link) config(reconnect bool) conn.Config {
 	cfg := l.client.cfg.Conn
-	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Greeting), patient, cfg.NoRetry && !patient
+	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Greeting), reconnect, cfg.NoRetry && !reconnect
 	cfg.OnOpen, cfg.OnMessage, cfg.OnWritable = l.opened, l.receive, l.writable
 	cfg.OnClose, cfg.OnDialError = l.closed, l.dialFailed
 	return cfg
@@ -73,7 +73,7 @@ func (l *link) opened(nc *conn.Conn) {
 }
 
 func (l *link) dialFailed(_ *conn.Conn, err *conn.DialError) {
-	if !l.awaited {
+	if !l.fromDial {
 		l.client.end(err)
 	}
 }

@@ -13,14 +13,14 @@ import (
 )
 
 // loan is a call's Buffer. Taking it back under a Write would end the connection,
-// so its call stays on the link, even if abandoned, until the server's last word.
+// so its call stays on the link, even if abandoned, until the server answers.
 // Client.mu guards it.
 type loan struct {
 	call  *call
 	slice conn.Slice
 	// window is nil on a device that has none.
 	window *conn.Window
-	// free is closed when the server has let go.
+	// free is closed when the server can no longer write.
 	free           chan struct{}
 	sent, answered bool
 	// stallTimer limits how long the server may keep the buffer of an abandoned call.
@@ -55,7 +55,7 @@ func (n *loan) lent(window *conn.Window, descriptor conn.Descriptor, err error) 
 		k.client.mu.Unlock()
 		return
 	}
-	if n.window = window; err == nil && !k.over {
+	if n.window = window; err == nil && !k.finished {
 		wire.SetBuffer(k.frame.bytes, descriptor)
 		k.refreshTimeout()
 		err = k.link.out.send(k.frame.bytes)
@@ -79,20 +79,20 @@ func (n *loan) answeredAndUnlock(a answer) error {
 	return nil
 }
 
-// takeBackAndUnlock ends the loan, and then the call unless that is over.
+// takeBackAndUnlock ends the loan, and then the call unless that has finished.
 func (n *loan) takeBackAndUnlock(a answer) {
 	k, window := n.call, n.window
 	n.answered = true
 	k.client.mu.Unlock()
 	settle := func() {
 		k.client.mu.Lock()
-		l, tell := k.link, !k.over
+		l, tell := k.link, !k.finished
 		if l != nil {
 			n.releaseLocked()
 			k.detachLocked()
 		}
 		if tell {
-			k.over, k.mayHaveRun = true, !a.refused
+			k.finished, k.mayHaveRun = true, !a.refused
 		}
 		k.client.mu.Unlock()
 		if tell {
@@ -113,9 +113,9 @@ func (n *loan) releaseLocked() {
 	}
 }
 
-// outliveLocked returns the error of a call that ends before its loan. A server
+// abandonLocked returns the error of a call that ends before its loan. A server
 // that keeps the buffer for StallTimeout loses its connection.
-func (n *loan) outliveLocked(cause error) error {
+func (n *loan) abandonLocked(cause error) error {
 	c, l := n.call.client, n.call.link
 	limit := cmp.Or(c.cfg.Conn.StallTimeout, 30*time.Second)
 	c.host.Loop().Post(func() {

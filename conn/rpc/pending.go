@@ -35,13 +35,13 @@ type call struct {
 	// done is nil for Do.
 	done func(Reply, error)
 
-	// Client.mu guards these. Whoever sets over tells the caller.
-	frame            *frame
-	place            *list.Element
-	link             *link
-	watch            *contextWatch
-	watchPlace       *list.Element
-	mayHaveRun, over bool
+	// Client.mu guards these. Whoever sets finished reports the result.
+	frame                *frame
+	place                *list.Element
+	link                 *link
+	watch                *contextWatch
+	watchPlace           *list.Element
+	mayHaveRun, finished bool
 }
 
 var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1)} }}
@@ -189,19 +189,19 @@ func (k *call) detachLocked() {
 	k.client.endIfDrainedLocked()
 }
 
-// abandonLocked fails a call that has no answer, unless it is over.
+// abandonLocked fails a call that has no answer, unless it has finished.
 func (k *call) abandonLocked(cause error) {
-	if k.over {
+	if k.finished {
 		return
 	}
-	k.over = true
+	k.finished = true
 	k.unwatchLocked()
 	if l := k.link; l != nil && k.mayHaveRun {
 		// If this fails the connection is ending, which cancels the call too.
 		_ = l.out.send(wire.AppendCancel(nil, k.id, errors.Is(cause, context.DeadlineExceeded)))
 	}
 	if k.link != nil && k.loan != nil {
-		cause = k.loan.outliveLocked(cause)
+		cause = k.loan.abandonLocked(cause)
 	} else {
 		k.detachLocked()
 	}

@@ -133,7 +133,7 @@ func (s *Server) finish() {
 }
 
 func (s *Server) requested(r *conn.Request) {
-	// An answer fails only if the request has lapsed.
+	// An answer fails only if the request has timed out.
 	if err := wire.CheckHello(r.PrivateData()); err != nil {
 		_ = r.Reject(err.Error())
 	} else if s.cfg.Conn.OnRequest != nil {

@@ -109,8 +109,9 @@ func (t *task) contextLocked() context.Context {
 	return ctx
 }
 
-// aboutToExpire means that the context is left to its own timer, so that its
-// error is the caller's too, and not context.Canceled.
+// aboutToExpire reports whether the caller's deadline has passed and ours is about
+// to. The context is then left to its own timer, so that its error is
+// context.DeadlineExceeded and not context.Canceled.
 func (t *task) aboutToExpire() bool {
 	return t.interrupted == context.DeadlineExceeded && !t.deadline.IsZero() && time.Until(t.deadline) < deadlineSkew //nolint:errorlint // Only a Cancel sets this very value.
 }

@@ -11,7 +11,7 @@ import (
 // workers run the handlers that may block. A worker lives while it has work.
 //
 // The connections that have calls waiting take turns. One that is not taking its
-// replies gets no turn, so it is owed at most one more reply for each worker.
+// replies gets no turn, so at most one more reply for each worker is kept for it.
 type workers struct {
 	limit, maxQueue int
 	running         sync.WaitGroup

@@ -10,8 +10,8 @@ import (
 // direction is what reading and writing have in common: a deadline, and one
 // caller at a time who waits for the loop.
 type direction struct {
-	// callMu is held for a whole call. Whatever ends the wait of its holder also
-	// ends that of the callers behind it.
+	// callMu is held for a whole call. A deadline or a close that ends that call
+	// also ends the calls that wait for the lock.
 	callMu sync.Mutex
 
 	// mu guards the rest, and the struct that embeds this one.

@@ -38,7 +38,7 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	return l, nil
 }
 
-// requested is OnRequest. An answer fails only if the request has lapsed.
+// requested is OnRequest. An answer fails only if the request has timed out.
 func (l *Listener) requested(r *conn.Request) {
 	l.mu.Lock()
 	full := l.queue.Len() >= l.cfg.AcceptQueue
