@@ -31,6 +31,15 @@ func register(t *testing.T, mem []byte, access conn.Access) *conn.Region {
 	return r
 }
 
+// sink registers memory for the Reads of c to land in.
+func sink(t *testing.T, c bed.End, mem []byte) *conn.Region {
+	t.Helper()
+	if c.Info().Capabilities.ReadNeedsRemoteWrite {
+		return register(t, mem, conn.RemoteWrite)
+	}
+	return register(t, mem, conn.LocalWrite)
+}
+
 func describe(t *testing.T, c *conn.Conn, s conn.Slice) conn.Descriptor {
 	t.Helper()
 	d, err := c.Describe(bed.Context(t), s)
@@ -67,7 +76,7 @@ func TestReadAndWriteAtOffsetsWithLists(t *testing.T) {
 	remote := register(t, bed.Payload(1, 100_000), conn.RemoteRead|conn.RemoteWrite)
 	d := describe(t, p.Server.Conn, remote.Slice(1000, 99_000))
 
-	local := register(t, make([]byte, 90_000), conn.LocalWrite)
+	local := sink(t, p.Client, make([]byte, 90_000))
 	bed.Must(t, p.Client.Read(ctx, d, 500, scatter(local, 9)...))
 	if !bytes.Equal(local.Bytes(), bed.Payload(1, 100_000)[1500:91_500]) {
 		t.Fatal("the Read fetched the wrong bytes")
@@ -90,7 +99,7 @@ func TestReadAndWriteAtOffsetsWithLists(t *testing.T) {
 func TestReadsBeyondTheDepthAreQueued(t *testing.T) {
 	const reads = 300
 	p := bed.Connect(t, conn.Config{ReadDepth: 2}, conn.Config{})
-	remote, local := register(t, bed.Payload(1, reads*8), conn.RemoteRead), register(t, make([]byte, reads*8), conn.LocalWrite)
+	remote, local := register(t, bed.Payload(1, reads*8), conn.RemoteRead), sink(t, p.Client, make([]byte, reads*8))
 	d := describe(t, p.Server.Conn, remote.All())
 	var ops []conn.Op
 	for i, s := range scatter(local, reads) {
@@ -117,7 +126,7 @@ func TestFencedWriteCarriesWhatTheReadFetched(t *testing.T) {
 	p := bed.Connect(t, conn.Config{}, conn.Config{})
 	const half = 256 << 10
 	remote := register(t, append(bed.Payload(1, half), make([]byte, half)...), conn.RemoteRead|conn.RemoteWrite)
-	d, bounce := describe(t, p.Server.Conn, remote.All()), []conn.Slice{register(t, make([]byte, half), conn.LocalWrite).All()}
+	d, bounce := describe(t, p.Server.Conn, remote.All()), []conn.Slice{sink(t, p.Client, make([]byte, half)).All()}
 	bed.Must(t, p.Client.Post(
 		conn.Op{Kind: conn.OpRead, Local: bounce, Remote: d},
 		conn.Op{Kind: conn.OpWrite, Local: bounce, Remote: d, Offset: half, Fence: true},
@@ -210,7 +219,7 @@ func TestTruncatedMappingFailsTheOperationNotTheProcess(t *testing.T) {
 
 func TestInvalidOperationsAreRefusedWhole(t *testing.T) {
 	p := bed.Connect(t, conn.Config{}, conn.Config{})
-	readOnly, writable := register(t, make([]byte, 64), 0), register(t, make([]byte, 64), conn.LocalWrite)
+	readOnly, writable := register(t, make([]byte, 64), 0), sink(t, p.Client, make([]byte, 64))
 	remote := conn.Descriptor{Length: 64}
 	for name, op := range map[string]conn.Op{
 		"no kind":             {},
@@ -226,7 +235,7 @@ func TestInvalidOperationsAreRefusedWhole(t *testing.T) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
-	_, err := p.Client.Describe(bed.Context(t), writable.All())
+	_, err := p.Client.Describe(bed.Context(t), register(t, make([]byte, 64), conn.LocalWrite).All())
 	wantIs(t, err, conn.ErrInvalid)
 	p.Finish(t)
 	if n := len(p.Server.Messages); n != 0 {
@@ -389,7 +398,7 @@ func TestRefusedAccessEndsOnlyThatConnection(t *testing.T) {
 
 func TestFailedReadCarriesStatusAndVendorCode(t *testing.T) {
 	p := bed.Connect(t, conn.Config{}, conn.Config{})
-	err := p.Client.Read(bed.Context(t), conn.Descriptor{Addr: 4096, Length: 8, Key: 0x123400}, 0, register(t, make([]byte, 8), conn.LocalWrite).All())
+	err := p.Client.Read(bed.Context(t), conn.Descriptor{Addr: 4096, Length: 8, Key: 0x123400}, 0, sink(t, p.Client, make([]byte, 8)).All())
 	_ = wantAs[*conn.ClosedError](t, err)
 	if testenv.OnSIW() {
 		// siw only flushes the Read.

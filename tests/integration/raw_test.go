@@ -9,7 +9,16 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
 )
+
+// hasOneSegment reports whether the device can neither gather nor scatter.
+func hasOneSegment(t *testing.T, r *reactor.Reactor) bool {
+	t.Helper()
+	devices, err := r.Devices(bed.Context(t))
+	bed.Must(t, err)
+	return devices[0].Limits.Segments == 1
+}
 
 func TestRawMessagesAndPrivateDataPassUnchanged(t *testing.T) {
 	testenv.CheckLeaks(t)
@@ -24,7 +33,12 @@ func TestRawMessagesAndPrivateDataPassUnchanged(t *testing.T) {
 		p.Client.Expect(t, bed.Payload(i, size))
 	}
 	r := register(t, bed.Payload(2, 900), 0)
-	bed.Must(t, p.Client.Do(bed.Context(t), conn.Op{Kind: conn.OpSend, Local: scatter(r, 3)}))
+	gathered := conn.Op{Kind: conn.OpSend, Local: scatter(r, 3)}
+	if hasOneSegment(t, p.Client.Reactor()) {
+		wantIs(t, p.Client.Post(gathered), conn.ErrInvalid)
+		gathered.Local = scatter(r, 1)
+	}
+	bed.Must(t, p.Client.Do(bed.Context(t), gathered))
 	p.Client.Expect(t, r.Bytes())
 	bed.Must(t, p.Server.Flush(bed.Context(t)))
 	p.Finish(t)
@@ -45,7 +59,7 @@ func TestRawMessagesComeBeforeTheClose(t *testing.T) {
 func TestRawReceivesGoIntoTheApplicationsLists(t *testing.T) {
 	heads, bodies := register(t, make([]byte, 8), conn.LocalWrite), register(t, make([]byte, 32), conn.LocalWrite)
 	got := make(chan string, 3)
-	p := bed.Connect(t, conn.Config{Raw: &conn.RawConfig{}}, conn.Config{
+	server := conn.Config{
 		Raw: &conn.RawConfig{Scatter: func(*conn.Conn) [][]conn.Slice {
 			return [][]conn.Slice{{heads.Slice(0, 4), bodies.Slice(0, 16)}, {heads.Slice(4, 4), bodies.Slice(16, 16)}}
 		}},
@@ -54,7 +68,14 @@ func TestRawReceivesGoIntoTheApplicationsLists(t *testing.T) {
 			got <- string(m.Bytes()) + "|" + string(bodies.Slice(16*list, length-4).Bytes())
 			_ = c.Send(nil)
 		},
-	})
+	}
+	near, far := bed.Reactor(t, reactor.Config{}), bed.Reactor(t, reactor.Config{})
+	if hasOneSegment(t, near) {
+		_, err := conn.Dial(bed.Context(t), near, bed.Listen(t, far, conn.Config{Raw: &conn.RawConfig{}}).Addr().String(), server)
+		wantIs(t, err, conn.ErrInvalid)
+		return
+	}
+	p := bed.ConnectOn(t, near, far, conn.Config{Raw: &conn.RawConfig{}}, server)
 	for _, want := range []string{"HEAD|one", "head|second", "more|and the third"} {
 		bed.Must(t, p.Client.Send([]byte(want[:4]+want[5:])))
 		if got := bed.Receive(t, got); got != want {

@@ -179,6 +179,9 @@ func (w *world) audit() {
 		w.require(l.window == nil || isClosed(l.window.Done()), "a loan of %s outlived it", l.owner.name)
 		w.require(l.final == nil || bytes.Equal(l.final, l.region.Bytes()), "memory of %s changed after its loan", l.owner.name)
 	}
+	for _, m := range w.machines {
+		w.require(m.strict == nil || m.strict.Pinned() == 0, "memory is still pinned at %v", m.devices[0].addr)
+	}
 	for _, r := range w.regions {
 		_ = r.Close()
 		w.require(isClosed(r.Done()), "a region of %d bytes is still held", len(r.Bytes()))

@@ -58,7 +58,11 @@ func (w *world) track(s *session, what string, then func(error)) (done func(erro
 // library says that it is free.
 func (w *world) post(d dice, s *session, what string, o conn.Op, content []byte, then func(mem []byte, err error)) bool {
 	mem := append(bytes.Clone(content), 0)
-	region := w.register(mem, conn.LocalWrite)
+	access := conn.LocalWrite
+	if o.Kind == conn.OpRead && s.Info().Capabilities.ReadNeedsRemoteWrite {
+		access |= conn.RemoteWrite
+	}
+	region := w.register(mem, access)
 	defer region.Close()
 	if o.Local = pieces(d, region, len(content)); o.Kind == conn.OpFetchAdd {
 		o.Local = []conn.Slice{region.Slice(0, 8)}

@@ -1,6 +1,7 @@
 package property
 
 import (
+	"cmp"
 	"flag"
 	"os"
 	"strconv"
@@ -11,6 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
 // rapidDefaults make a run repeatable and quick, unless it is told otherwise.
@@ -56,9 +58,16 @@ func numberedSchedule(number uint64) schedule {
 	return s
 }
 
+// profiles leaves half of the schedules to the fabric's own devices.
+var profiles = []verbstest.Profile{"", "", "", "", "", verbstest.MLX5, verbstest.MLX5, verbstest.BnxtRE, verbstest.IRDMA, verbstest.ERDMA}
+
 func (s schedule) play(tracers trace.TracerProvider) *world {
 	d := newDice(s.seed, 2)
-	w := newWorld(s.seed, oneOf(d, verbs.RoCE, verbs.RoCE, verbs.IWARP), tracers)
+	transport, profile := oneOf(d, verbs.RoCE, verbs.RoCE, verbs.IWARP), oneOf(newDice(s.seed, 4), profiles...)
+	w := newWorld(s.seed, cmp.Or(profile.Transport(), transport), tracers)
+	if profile != "" {
+		w.holdTo(profile)
+	}
 	w.play(func() {
 		w.setUp(d)
 		for _, move := range s.moves {
@@ -74,6 +83,7 @@ func (s schedule) play(tracers trace.TracerProvider) *world {
 
 func TestRandomSchedules(t *testing.T) {
 	var schedules, opens, messages int
+	byProfile := map[verbstest.Profile]int{}
 	rapid.Check(t, func(t *rapid.T) {
 		w := drawSchedule(t).play(nil)
 		if w.failure != nil {
@@ -83,6 +93,7 @@ func TestRandomSchedules(t *testing.T) {
 		schedules, opens = schedules+1, opens+len(w.sessions)
 		for _, s := range w.sessions {
 			messages += s.incoming().arrived
+			byProfile[w.profile] += s.incoming().arrived
 		}
 	})
 	t.Logf("%d schedules opened %d ends and delivered %d messages", schedules, opens, messages)
@@ -92,6 +103,11 @@ func TestRandomSchedules(t *testing.T) {
 	}
 	if schedules >= 100 && (opens < schedules || messages < opens) {
 		t.Error("the schedules do too little to prove anything")
+	}
+	for _, profile := range profiles {
+		if schedules >= 100 && byProfile[profile] == 0 {
+			t.Errorf("no message was delivered under the profile %q", profile)
+		}
 	}
 }
 

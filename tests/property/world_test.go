@@ -9,6 +9,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"testing"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -47,7 +48,9 @@ func withOne[T any](d dice, all []T, suits func(T) bool, act func(T)) {
 // machine is a node with what has been done to it.
 type machine struct {
 	*verbstest.Node
-	faulty  *verbstest.Faulty
+	faulty *verbstest.Faulty
+	// strict is nil without a profile.
+	strict  *verbstest.Strict
 	devices []*adapter
 	frozen  bool
 }
@@ -74,6 +77,7 @@ func (p *process) running() bool { return !p.closed }
 // world is one schedule: a fabric, the applications on it, and what they saw.
 type world struct {
 	fabric  *verbstest.Fabric
+	profile verbstest.Profile
 	began   time.Time
 	tracers trace.TracerProvider
 	// chance decides what callbacks do, and reflexes is how many more of them may
@@ -125,6 +129,24 @@ func newWorld(seed uint64, transport verbs.Transport, tracers trace.TracerProvid
 	w.note("a %s fabric", transport)
 	return w
 }
+
+// holdTo puts every machine under an adapter's profile, before any reactor starts.
+func (w *world) holdTo(profile verbstest.Profile) {
+	w.note("the devices are %s", profile)
+	w.profile = profile
+	for _, m := range w.machines {
+		m.strict = verbstest.NewStrict(breaches{w: w}, m.Provider(), profile, 0)
+		m.faulty = verbstest.NewFaulty(m.strict, w.chance.Uint64())
+	}
+}
+
+// breaches fails the schedule, and not yet the test, which lets it be shrunk.
+type breaches struct {
+	testing.TB
+	w *world
+}
+
+func (b breaches) Errorf(format string, args ...any) { b.w.failf(format, args...) }
 
 func (w *world) startProcess(m *machine, buffers pool.Config, maxReassembly int) *process {
 	p := &process{name: fmt.Sprint("reactor", len(w.processes)), machine: m}
