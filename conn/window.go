@@ -72,10 +72,10 @@ func (w *Window) notify() {
 	w.waiters = nil
 }
 
-// recaller is a window as its region sees it.
-type recaller struct{ window *Window }
+// revoker is a window as its region sees it.
+type revoker struct{ window *Window }
 
-func (r recaller) Recall() { r.window.RevokeFunc(nil) }
+func (r revoker) Revoke() { r.window.RevokeFunc(nil) }
 
 // Lend binds a window on a slice, with remote rights that its region need not
 // have; to lend for writing, the region needs LocalWrite. A connection has up to
@@ -110,7 +110,7 @@ func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window
 		return nil, cause.Invalid("a window needs RemoteRead, RemoteWrite or RemoteAtomic, and nothing else")
 	}
 	w := &Window{conn: c, done: make(chan struct{})}
-	w.loan.Access, w.loan.Loan, w.loan.Ended = verbs.Access(access), recaller{w}, w.end
+	w.loan.Access, w.loan.Loan, w.loan.Ended = verbs.Access(access), revoker{w}, w.end
 	o := backlog.NewOp(path.Lend)
 	o.Local, o.Window, o.Claim = appendSlices(o.Local, []Slice{s}), &w.loan, claim
 	o.Done = func(err error) {

@@ -19,7 +19,7 @@ func (h *Hub) inBatches(step func() bool, done func()) {
 	h.loop.Schedule(loop.Poll, func() { h.inBatches(step, done) })
 }
 
-// forEach is inBatches over a slice.
+// forEach is loop.Each with a callback for the end.
 func forEach[T any](h *Hub, all []T, visit func(T), done func()) {
 	h.inBatches(func() bool {
 		if len(all) > 0 {

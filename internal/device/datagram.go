@@ -11,9 +11,9 @@ func (q *QP) Borrow(n int) ([]verbs.Segment, error) {
 		if err := d.pool.Grow(); err != nil {
 			return nil, err
 		}
-		if !q.starved {
-			q.starved = true
-			d.starved.Push(q)
+		if !q.waitsForBuffer {
+			q.waitsForBuffer = true
+			d.bufferWaiters.Push(q)
 		}
 		return nil, nil
 	}

@@ -37,9 +37,9 @@ type Device struct {
 	// creatingQueue means that the admissions wait for a CQ or an SRQ.
 	admitting, creatingQueue bool
 
-	// starved holds the QPs that wait for a send buffer.
-	starved  fifo.Queue[*QP]
-	feedMore loop.Job
+	// bufferWaiters holds the QPs that wait for a send buffer.
+	bufferWaiters fifo.Queue[*QP]
+	wakeMore      loop.Job
 	// sendReserve is the number of free buffers that receives may not take.
 	sendReserve int
 	// These are sums over all receive queues.
@@ -84,7 +84,7 @@ func (h *Hub) addDevice(of verbs.Device, done func(*Device, error)) {
 	}
 	d.opened = append(d.opened, done)
 	d.admitMore.Init(h.loop, loop.Poll, d.admit)
-	d.feedMore.Init(h.loop, loop.Poll, d.feedStarved)
+	d.wakeMore.Init(h.loop, loop.Poll, d.wakeBufferWaiters)
 	h.opening = append(h.opening, d)
 	allocPD(of, func(pd verbs.PD, err error) {
 		h.opening = slices.DeleteFunc(h.opening, func(other *Device) bool { return other == d })
@@ -170,30 +170,30 @@ func (d *Device) roomToGrow() int {
 	return (reach-d.sendReserve)*3/4 - d.committed
 }
 
-// Short reports whether the pool is so full that buffers should not be held.
-func (d *Device) Short() bool { return d.roomToGrow() <= 0 }
+// LowOnBuffers reports whether the pool is so full that buffers should not be held.
+func (d *Device) LowOnBuffers() bool { return d.roomToGrow() <= 0 }
 
 func (d *Device) poolChanged() {
 	d.admit()
-	d.feedStarved()
+	d.wakeBufferWaiters()
 }
 
 func (d *Device) put(buffer verbs.Segment) {
 	d.pool.Put(buffer)
-	if d.starved.Len() > 0 {
-		d.feedStarved()
+	if d.bufferWaiters.Len() > 0 {
+		d.wakeBufferWaiters()
 	}
 }
 
-func (d *Device) feedStarved() {
-	n := min(d.starved.Len(), d.pool.Free())
+func (d *Device) wakeBufferWaiters() {
+	n := min(d.bufferWaiters.Len(), d.pool.Free())
 	if n > batchSize {
 		n = batchSize
-		d.feedMore.Schedule()
+		d.wakeMore.Schedule()
 	}
 	for range n {
-		q := d.starved.Pop()
-		q.starved = false
+		q := d.bufferWaiters.Pop()
+		q.waitsForBuffer = false
 		q.endpoint.Wake()
 	}
 }

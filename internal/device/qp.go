@@ -41,8 +41,8 @@ type QP struct {
 	order uint64
 
 	committed, promised, sendBuffers int
-	starved, quiet                   bool
-	onQuiet                          func()
+	waitsForBuffer, sawLastWQE       bool
+	onLastWQE                        func()
 }
 
 // Device returns the QP's device.
@@ -106,9 +106,9 @@ func (q *QP) SendBuffer() (verbs.Segment, bool) {
 	buffer, ok := d.pool.Get(keep)
 	if ok {
 		q.sendBuffers++
-	} else if keep == 0 && !q.starved {
-		q.starved = true
-		d.starved.Push(q)
+	} else if keep == 0 && !q.waitsForBuffer {
+		q.waitsForBuffer = true
+		d.bufferWaiters.Push(q)
 	}
 	return buffer, ok
 }
@@ -135,14 +135,14 @@ func (q *QP) Quiesce(done func()) {
 
 func (q *QP) awaitLastWQE(failed bool, done func()) {
 	d := q.Device()
-	if q.quiet || d.gone || !failed || !q.sharing() || !d.info.Capabilities.LastWQE {
+	if q.sawLastWQE || d.gone || !failed || !q.sharing() || !d.info.Capabilities.LastWQE {
 		q.Drain()
 		done()
 		return
 	}
 	timer := d.hub.loop.NewTimer(q.lastWQE)
 	timer.Reset(lastWQEWait)
-	q.onQuiet = func() {
+	q.onLastWQE = func() {
 		timer.Stop()
 		q.Drain()
 		done()
@@ -150,9 +150,9 @@ func (q *QP) awaitLastWQE(failed bool, done func()) {
 }
 
 func (q *QP) lastWQE() {
-	q.quiet = true
-	if done := q.onQuiet; done != nil {
-		q.onQuiet = nil
+	q.sawLastWQE = true
+	if done := q.onLastWQE; done != nil {
+		q.onLastWQE = nil
 		q.Device().hub.loop.Defer(done)
 	}
 }
@@ -172,7 +172,7 @@ func (q *QP) Close(done func()) {
 		finish := func() {
 			done()
 			g.leave(q, number)
-			g.device.feedStarved()
+			g.device.wakeBufferWaiters()
 		}
 		if q.receives != nil {
 			q.receives.promise(-q.promised)

@@ -20,7 +20,7 @@ type Withdrawer interface {
 	WithdrawReceives(n int, take func(id uint64) bool)
 }
 
-// Receives keeps an SRQ, or one QP's receive queue, stocked from the pool.
+// Receives keeps an SRQ, or one QP's receive queue, filled from the pool.
 //
 // Members commit to a number of buffers, which the queue then owns: each is
 // posted, waiting to be, or held by a member. So a member can always promise its

@@ -20,7 +20,7 @@ type Region struct {
 	released bool
 	finished bool
 	devices  []*Device
-	// loans holds those not yet recalled, and loanIndex their positions.
+	// loans holds those not yet revoked, and loanIndex their positions.
 	loans     []Loan
 	loanIndex map[Loan]int
 }
@@ -28,8 +28,8 @@ type Region struct {
 // Loan is a use of a registered region that lasts until it is revoked. Values must
 // be comparable.
 type Loan interface {
-	// Recall starts to end the use. It may be called anywhere.
-	Recall()
+	// Revoke starts to end the use. It may be called anywhere.
+	Revoke()
 }
 
 // NewRegion describes mem, which must not be empty.
@@ -61,7 +61,7 @@ func (r *Region) Drop() {
 	r.deregisterIfUnused()
 }
 
-// AddLoan has Release recall a user's loan, at once if it came first.
+// AddLoan has Release revoke a user's loan, at once if it came first.
 func (r *Region) AddLoan(l Loan) {
 	r.mu.Lock()
 	released := r.released
@@ -74,7 +74,7 @@ func (r *Region) AddLoan(l Loan) {
 	}
 	r.mu.Unlock()
 	if released {
-		l.Recall()
+		l.Revoke()
 	}
 }
 
@@ -105,24 +105,24 @@ func (r *Region) Release() {
 	}
 	r.mu.Unlock()
 	if first {
-		r.recallLoans()
+		r.revokeLoans()
 	}
 }
 
-// recallLoans recalls a batch of loans, and leaves the rest to one of the loops
+// revokeLoans revokes a batch of loans, and leaves the rest to one of the loops
 // that have the region, since the caller may be a loop itself.
-func (r *Region) recallLoans() {
+func (r *Region) revokeLoans() {
 	r.mu.Lock()
 	batch := slices.Clone(r.loans[max(0, len(r.loans)-batchSize):])
 	for _, l := range slices.Backward(batch) {
 		r.removeLoan(l)
 	}
 	if len(r.loans) > 0 && len(r.devices) > 0 {
-		r.devices[0].hub.loop.Post(r.recallLoans)
+		r.devices[0].hub.loop.Post(r.revokeLoans)
 	}
 	r.mu.Unlock()
 	for _, l := range batch {
-		l.Recall()
+		l.Revoke()
 	}
 }
 

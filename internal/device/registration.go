@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -63,7 +64,7 @@ func (d *Device) register(reg *Registration) {
 		}
 		waiters := reg.waiters
 		reg.waiters = nil
-		forEach(d.hub, waiters, func(done func(error)) { done(err) }, nil)
+		loop.Each(d.hub.loop, waiters, func(done func(error)) { done(err) })
 	})
 }
 

@@ -226,10 +226,10 @@ func TestManyRegionsAreDeregisteredInBatches(t *testing.T) {
 
 type loan struct {
 	rig     *rig
-	recalls int
+	revokes int
 }
 
-func (l *loan) Recall() { l.rig.count(0); l.recalls++ }
+func (l *loan) Revoke() { l.rig.count(0); l.revokes++ }
 
 func TestManyWaitersAndLoansOfOneRegionGoInBatches(t *testing.T) {
 	r := newRig(t)
@@ -250,8 +250,8 @@ func TestManyWaitersAndLoansOfOneRegionGoInBatches(t *testing.T) {
 	began := r.fabric.Now()
 	r.run("releasing", region.Release, func() bool { return r.fabric.Now().Sub(began) > time.Second })
 	for i, l := range loans {
-		if l.recalls != i%2 {
-			t.Fatalf("loan %d was recalled %d times", i, l.recalls)
+		if l.revokes != i%2 {
+			t.Fatalf("loan %d was revoked %d times", i, l.revokes)
 		}
 	}
 	region.Drop()

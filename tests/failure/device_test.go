@@ -149,7 +149,7 @@ func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
 				}
 				return nil
 			}}
-			// Both sides hear of it at once, before either can tell the other.
+			// Both sides learn of it at once, before either can tell the other.
 			var struck sync.WaitGroup
 			struck.Add(2)
 			for _, s := range []side{l.client, l.server} {

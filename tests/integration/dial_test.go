@@ -201,15 +201,15 @@ func TestDialsToADownServerShareOneProbe(t *testing.T) {
 		start(context.Background(), new(atomic.Int32))
 	}
 	start(context.Background(), &lastFailures)
-	bed.Until(t, "the last dial has heard of several probes", func() bool { return int(lastFailures.Load()) >= probes })
+	bed.Until(t, "the last dial has been told of several probes", func() bool { return int(lastFailures.Load()) >= probes })
 	if made, intervals := attempts(), int(firstFailures.Load()); made > intervals+1 {
 		t.Errorf("%d dials made %d attempts in %d intervals", dials, made, intervals)
 	}
 
 	cancelFirst()
 	bed.Receive(t, first.Done())
-	heard := lastFailures.Load()
-	bed.Until(t, "another dial has taken over the probe", func() bool { return lastFailures.Load() > heard+1 })
+	before := lastFailures.Load()
+	bed.Until(t, "another dial has taken over the probe", func() bool { return lastFailures.Load() > before+1 })
 	_, err := conn.Listen(server, addr, conn.Config{})
 	bed.Must(t, err)
 	for range dials - 1 {

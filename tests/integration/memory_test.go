@@ -17,6 +17,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -168,6 +169,21 @@ func TestGatheredSendCopiesOnlyItsHeader(t *testing.T) {
 		}
 	}
 	p.Finish(t)
+}
+
+func TestPinnedRegionIsRegisteredBeforeItsFirstUse(t *testing.T) {
+	testenv.CheckLeaks(t)
+	near, r := bed.Reactor(t, reactor.Config{}), register(t, bed.Payload(1, 1000), 0)
+	bed.Must(t, r.Pin(bed.Context(t), near))
+	pinned := bed.Usage(t, near).Regions
+	p := bed.ConnectOn(t, near, bed.Reactor(t, reactor.Config{}), conn.Config{}, conn.Config{})
+	bed.Must(t, p.Client.Do(bed.Context(t), conn.Op{Kind: conn.OpSend, Local: []conn.Slice{r.All()}}))
+	p.Server.Expect(t, r.Bytes())
+	if used := bed.Usage(t, near).Regions; pinned == 0 || used != pinned {
+		t.Errorf("the region had %d registrations, and after its use %d", pinned, used)
+	}
+	bed.Must(t, near.Shutdown(bed.Context(t)))
+	wantIs(t, r.Pin(bed.Context(t), near), reactor.ErrClosed)
 }
 
 func mapFile(t *testing.T, content []byte) (*os.File, []byte) {

@@ -1,6 +1,7 @@
 package profiles
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -55,6 +56,27 @@ func TestAcceptingACrowdDoesNotStallAnEstablishedConnection(t *testing.T) {
 				t.Errorf("that is more than %v", stall)
 			}
 		})
+	}
+}
+
+func TestLostDeviceEndsEveryConnectionOfACrowdWithItsCause(t *testing.T) {
+	const crowd = 400
+	for _, kind := range []verbs.DeviceEventKind{verbs.PortDown, verbs.DeviceFatal} {
+		n, opened, told := newNetwork(t, verbs.RoCE), 0, 0
+		near, server := n.host(setup{}), n.host(setup{profile: verbstest.MLX5})
+		addr := server.listen(conn.Config{OnOpen: func(*conn.Conn) { opened++ }, OnClose: func(_ *conn.Conn, err error) {
+			if _, ok := errors.AsType[*verbs.DeviceError](err); ok {
+				told++
+			}
+		}})
+		for range crowd {
+			near.dial(addr, conn.Config{})
+		}
+		n.until("all have opened", func() bool { return opened == crowd })
+		server.node.Raise(server.addr, kind)
+		if n.Advance(time.Second); told != crowd || server.strict.Pinned() != 0 {
+			t.Errorf("%v: %d connections ended with it, and %d bytes are pinned", kind, told, server.strict.Pinned())
+		}
 	}
 }
 

@@ -12,8 +12,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
-// patience is past every timeout and the longest delay between two dials.
-const patience = 40 * time.Second
+// waitLimit is past every timeout and the longest delay between two dials.
+const waitLimit = 40 * time.Second
 
 func isClosed(done <-chan struct{}) bool {
 	select {
@@ -28,8 +28,8 @@ func isClosed(done <-chan struct{}) bool {
 func (w *world) eventually(wrong func() string) {
 	// Looking after every step would cost more than the steps.
 	for waited := time.Duration(0); w.failure == nil && wrong() != ""; {
-		if waited > patience {
-			w.failf("after %v, %s", patience, wrong())
+		if waited > waitLimit {
+			w.failf("after %v, %s", waitLimit, wrong())
 		}
 		pause := 200*time.Microsecond + waited/2
 		w.advance(pause)
@@ -41,8 +41,8 @@ func (w *world) eventually(wrong func() string) {
 // come back and every connection close.
 func (w *world) end() {
 	w.ending = true
-	if w.heal(); w.failure == nil && !w.chance.oneIn(4) {
-		w.relent()
+	if w.endFaults(); w.failure == nil && !w.chance.oneIn(4) {
+		w.unblock()
 		w.eventually(w.notServed)
 		w.closeConnections()
 		w.eventually(w.notIdle)
@@ -62,9 +62,9 @@ func (w *world) end() {
 	w.audit()
 }
 
-// relent makes the applications stop holding anything up.
-func (w *world) relent() {
-	w.note("the applications relent")
+// unblock makes the applications stop holding anything up.
+func (w *world) unblock() {
+	w.note("the applications unblock everything")
 	for len(w.retained) > 0 {
 		w.release(0)
 	}
@@ -172,8 +172,8 @@ func (w *world) audit() {
 	for _, l := range w.listeners {
 		w.require(l.Listener == nil || isClosed(l.Done()), "the listener on %v never ended", l.addr)
 	}
-	for _, d := range w.owed {
-		w.require(d.paid, "%s never ran", d.what)
+	for _, d := range w.due {
+		w.require(d.ran, "%s never ran", d.what)
 	}
 	for _, l := range w.loans {
 		w.require(l.window == nil || isClosed(l.window.Done()), "a loan of %s outlived it", l.owner.name)

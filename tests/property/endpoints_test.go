@@ -26,7 +26,7 @@ func baseConfig() conn.Config {
 	return conn.Config{HandshakeTimeout: handshakeTimeout, StallTimeout: stallTimeout, CloseTimeout: closeTimeout}
 }
 
-func randomConfig(d dice, port uint16) conn.Config {
+func randomConfig(d rng, port uint16) conn.Config {
 	cfg := baseConfig()
 	cfg.MaxBacklog = oneOf(d, 0, 0, 1, 5000, 40_000)
 	cfg.MaxRetained = oneOf(d, 0, 1, 5000)
@@ -58,23 +58,23 @@ type listener struct {
 
 func (l *listener) listening() bool { return l.Listener != nil && !l.closed && !l.process.closed }
 
-func (w *world) listen(d dice, p *process, addr netip.AddrPort, cfg conn.Config) *listener {
+func (w *world) listen(d rng, p *process, addr netip.AddrPort, cfg conn.Config) *listener {
 	l := &listener{process: p, addr: addr, limited: cfg.MaxConns > 0}
 	w.observe(d, &cfg, 1)
-	pay, stands := w.owe("the callback of ListenFunc")
+	called, expectIf := w.expectOnce("the callback of ListenFunc")
 	err := conn.ListenFunc(p.Reactor, addr.String(), cfg, func(ln *conn.Listener, err error) {
-		pay()
+		called()
 		w.note("%s listens on %v: %v", p.name, addr, err)
 		l.Listener, l.starting = ln, false
 	})
 	w.note("%s asks for %v with %s, %d connections, %d reactors: %v", p.name, addr, describe(cfg), cfg.MaxConns, len(cfg.Spread), err)
 	l.starting = err == nil
-	stands(l.starting)
+	expectIf(l.starting)
 	w.listeners = append(w.listeners, l)
 	return l
 }
 
-func (w *world) listenAtRandom(d dice, p *process) {
+func (w *world) listenAtRandom(d rng, p *process) {
 	ip, port := oneOf(d, p.machine.devices...).addr, oneOf[uint16](d, 1, 1, 1, 2, 2, 2, rawPort)
 	if d.oneIn(3) {
 		ip = netip.IPv4Unspecified()
@@ -86,7 +86,7 @@ func (w *world) listenAtRandom(d dice, p *process) {
 			if w.requests = append(w.requests, r); w.ending || !w.chance.oneIn(3) {
 				w.answer(w.chance, len(w.requests)-1)
 			}
-			w.reflex()
+			w.actInCallback()
 		}
 	}
 	if d.oneIn(3) {
@@ -99,7 +99,7 @@ func (w *world) listenAtRandom(d dice, p *process) {
 	w.listen(d, p, netip.AddrPortFrom(ip, port), cfg)
 }
 
-func (w *world) answer(d dice, i int) {
+func (w *world) answer(d rng, i int) {
 	r := w.requests[i]
 	w.requests = slices.Delete(w.requests, i, i+1)
 	switch {
@@ -115,14 +115,14 @@ func (w *world) answer(d dice, i int) {
 func (w *world) shutDown(l *listener, limit time.Duration) {
 	w.note("the listener on %v shuts down within %v", l.addr, limit)
 	l.closed = true
-	pay, stands := w.owe("the callback of ShutdownFunc")
-	stands(true)
+	called, expectIf := w.expectOnce("the callback of ShutdownFunc")
+	expectIf(true)
 	if limit <= closeTimeout {
 		// Connections that outlast the limit are aborted.
 		w.fault()
 	}
 	l.ShutdownFunc(limit, func(err error) {
-		pay()
+		called()
 		w.note("the listener on %v has shut down: %v", l.addr, err)
 	})
 }
@@ -142,7 +142,7 @@ func (d *dial) session() *session {
 	return s
 }
 
-func (w *world) dial(d dice, p *process, target netip.AddrPort, cfg conn.Config) *dial {
+func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config) *dial {
 	ctx, cancel := context.WithCancel(context.Background())
 	this := &dial{name: fmt.Sprint("dial", len(w.dials)), process: p, target: target, cancel: cancel}
 	w.observe(d, &cfg, 0)
@@ -152,7 +152,7 @@ func (w *world) dial(d dice, p *process, target netip.AddrPort, cfg conn.Config)
 		w.require(this.failure == nil && (s == nil || s.closed), "%s: OnDialError ran twice, or while it was open", this.name)
 		w.require(!errors.Is(err, conn.ErrProtocol), "%s blames its peer: %v", this.name, err)
 		this.failure = err
-		w.reflex()
+		w.actInCallback()
 	}
 	var err error
 	this.Conn, err = conn.Start(ctx, p.Reactor, target.String(), cfg)
@@ -166,7 +166,7 @@ func (w *world) dial(d dice, p *process, target netip.AddrPort, cfg conn.Config)
 	return this
 }
 
-func (w *world) dialAtRandom(d dice, p *process) {
+func (w *world) dialAtRandom(d rng, p *process) {
 	target := netip.AddrPortFrom(oneOf(d, oneOf(d, w.machines...).devices...).addr, 1)
 	if !d.oneIn(8) {
 		withOne(d, w.listeners, func(l *listener) bool { return !l.closed }, func(l *listener) {
@@ -191,7 +191,7 @@ func retries(delay time.Duration, count uint64) func() backoff.BackOff {
 }
 
 // stop ends a dial by one of the three ways, in whatever state it is.
-func (w *world) stop(d dice, this *dial) {
+func (w *world) stop(d rng, this *dial) {
 	s := this.session()
 	switch way := d.IntN(3); {
 	case way == 0:

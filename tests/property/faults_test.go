@@ -53,15 +53,15 @@ func (w *world) raise(m *machine, a *adapter, kind verbs.DeviceEventKind) {
 	}
 }
 
-func raising(kinds ...verbs.DeviceEventKind) func(*world, dice) {
-	return func(w *world, d dice) {
+func raising(kinds ...verbs.DeviceEventKind) func(*world, rng) {
+	return func(w *world, d rng) {
 		m := oneOf(d, w.machines...)
 		w.raise(m, oneOf(d, m.devices...), oneOf(d, kinds...))
 	}
 }
 
 // inject leaves out lost and repeated completions, which no device produces.
-func (w *world) inject(d dice) {
+func (w *world) inject(d rng) {
 	chance := func() float64 { return oneOf(d, 0, 0, 0.02, 0.15) }
 	faults := verbstest.Faults{
 		Calls: chance(), Posts: chance() / 4, MaxDelay: oneOf(d, 100*time.Microsecond, 20*time.Millisecond),
@@ -74,8 +74,8 @@ func (w *world) inject(d dice) {
 	w.require(m.faulty.Set(faults) == nil, "bad faults")
 }
 
-// heal ends every fault.
-func (w *world) heal() {
+// endFaults ends every fault.
+func (w *world) endFaults() {
 	if !w.faulty() {
 		return
 	}

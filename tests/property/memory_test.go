@@ -22,7 +22,7 @@ func (w *world) register(mem []byte, access conn.Access) *conn.Region {
 }
 
 // pieces cuts the start of a region into a list.
-func pieces(d dice, r *conn.Region, size int) []conn.Slice {
+func pieces(d rng, r *conn.Region, size int) []conn.Slice {
 	var list []conn.Slice
 	at := 0
 	for range oneOf(d, 0, 0, 1, 2, 6) {
@@ -35,28 +35,28 @@ func pieces(d dice, r *conn.Region, size int) []conn.Slice {
 // track counts an operation as pending, and returns its Done. What accepted is
 // given tells whether the operation was taken.
 func (w *world) track(s *session, what string, then func(error)) (done func(error), accepted func(error) bool) {
-	pay, stands := w.owe("Done of " + what)
+	called, expectIf := w.expectOnce("Done of " + what)
 	done = func(err error) {
-		pay()
+		called()
 		w.note("%s: %s is done: %v", s.name, what, err)
 		w.require(!s.closed, "%s: %s was done after OnClose", s.name, what)
 		s.pending--
 		s.failedOps = s.failedOps || err != nil
 		then(err)
-		w.reflex()
+		w.actInCallback()
 	}
 	return done, func(err error) bool {
 		w.note("%s posts %s: %v", s.name, what, err)
-		if stands(err == nil); err == nil {
+		if expectIf(err == nil); err == nil {
 			s.pending++
 		}
 		return w.admitted(s, err)
 	}
 }
 
-// post runs an operation on a region of its own, which is spoilt as soon as the
+// post runs an operation on a region of its own, which is overwritten as soon as the
 // library says that it is free.
-func (w *world) post(d dice, s *session, what string, o conn.Op, content []byte, then func(mem []byte, err error)) bool {
+func (w *world) post(d rng, s *session, what string, o conn.Op, content []byte, then func(mem []byte, err error)) bool {
 	mem := append(bytes.Clone(content), 0)
 	access := conn.LocalWrite
 	if o.Kind == conn.OpRead && s.Info().Capabilities.ReadNeedsRemoteWrite {
@@ -75,7 +75,7 @@ func (w *world) post(d dice, s *session, what string, o conn.Op, content []byte,
 	return accepted(s.Post(o))
 }
 
-func (w *world) postMessage(d dice, s *session, o conn.Op) {
+func (w *world) postMessage(d rng, s *session, o conn.Op) {
 	m := &message{bytes: w.content(randomSize(d, s))}
 	if o.Kind = conn.OpSend; !s.raw {
 		o.Header = m.bytes[:min(len(m.bytes), oneOf(d, 0, 8, 2000))]
@@ -92,7 +92,7 @@ func (w *world) postFlush(s *session) {
 }
 
 // giveUpSending waits for a send, under a context that ends within a few steps.
-func (w *world) giveUpSending(d dice, s *session) {
+func (w *world) giveUpSending(d rng, s *session) {
 	if s.Stats().Backlog > 0 {
 		// Callbacks could then put their messages ahead of this one.
 		return
@@ -124,7 +124,7 @@ type loan struct {
 	window     *conn.Window
 	descriptor conn.Descriptor
 	readable   []byte
-	// written bytes are spoken for, and users counts unfinished operations.
+	// written bytes are taken, and users counts unfinished operations.
 	written, users int
 	counter        uint64
 	wrote, revoked bool
@@ -161,7 +161,7 @@ func (w *world) lend(s *session) {
 	}))
 }
 
-func (w *world) useLoan(d dice, l *loan) {
+func (w *world) useLoan(d rng, l *loan) {
 	s, size := l.owner.peer(), oneOf(d, 1, 100, 2000)
 	access := func(what string, o conn.Op, content []byte, check func([]byte)) bool {
 		o.Remote = l.descriptor
@@ -202,21 +202,21 @@ func (w *world) useLoan(d dice, l *loan) {
 }
 
 // revoke ends a loan by one of the three ways. A peer that is using it may fail.
-func (w *world) revoke(d dice, l *loan) {
+func (w *world) revoke(d rng, l *loan) {
 	byPeer := l.window != nil && l.usable() && d.oneIn(3)
 	w.note("a loan of %s is revoked, by its peer: %t", l.owner.name, byPeer)
 	l.revoked = true
-	l.owner.doomed = l.owner.doomed || !byPeer && (l.users > 0 || l.wrote && l.window == nil)
+	l.owner.mayFail = l.owner.mayFail || !byPeer && (l.users > 0 || l.wrote && l.window == nil)
 	switch {
 	case byPeer:
 		w.postMessage(d, l.owner.peer(), conn.Op{Invalidate: true, Remote: l.descriptor})
 	case l.window == nil || d.oneIn(2):
 		_ = l.region.Close()
 	default:
-		pay, stands := w.owe("the callback of RevokeFunc")
-		stands(true)
+		called, expectIf := w.expectOnce("the callback of RevokeFunc")
+		expectIf(true)
 		l.window.RevokeFunc(func() {
-			pay()
+			called()
 			l.final = bytes.Clone(l.region.Bytes())
 		})
 	}

@@ -40,7 +40,7 @@ type schedule struct {
 func drawSchedule(t *rapid.T) (s schedule) {
 	// One draw would often repeat, because rapid favours small numbers.
 	for _, part := range rapid.SliceOfN(rapid.Uint64(), 6, 6).Draw(t, "seed") {
-		s.seed = newDice(s.seed, part).Uint64()
+		s.seed = newRNG(s.seed, part).Uint64()
 	}
 	t.Repeat(map[string]func(*rapid.T){"move": func(t *rapid.T) {
 		s.moves = append(s.moves, rapid.Uint64().Draw(t, "move"))
@@ -50,7 +50,7 @@ func drawSchedule(t *rapid.T) (s schedule) {
 
 // numberedSchedule is one of an endless series that does not depend on rapid.
 func numberedSchedule(number uint64) schedule {
-	d := newDice(number, 99)
+	d := newRNG(number, 99)
 	s := schedule{number, make([]uint64, d.IntN(250))}
 	for i := range s.moves {
 		s.moves[i] = d.Uint64()
@@ -62,8 +62,8 @@ func numberedSchedule(number uint64) schedule {
 var profiles = []verbstest.Profile{"", "", "", "", "", verbstest.MLX5, verbstest.MLX5, verbstest.BnxtRE, verbstest.IRDMA, verbstest.ERDMA}
 
 func (s schedule) play(tracers trace.TracerProvider) *world {
-	d := newDice(s.seed, 2)
-	transport, profile := oneOf(d, verbs.RoCE, verbs.RoCE, verbs.IWARP), oneOf(newDice(s.seed, 4), profiles...)
+	d := newRNG(s.seed, 2)
+	transport, profile := oneOf(d, verbs.RoCE, verbs.RoCE, verbs.IWARP), oneOf(newRNG(s.seed, 4), profiles...)
 	w := newWorld(s.seed, cmp.Or(profile.Transport(), transport), tracers)
 	if profile != "" {
 		w.holdTo(profile)
@@ -71,7 +71,7 @@ func (s schedule) play(tracers trace.TracerProvider) *world {
 	w.play(func() {
 		w.setUp(d)
 		for _, move := range s.moves {
-			d := newDice(s.seed, move*0x9e3779b97f4a7c15+3)
+			d := newRNG(s.seed, move*0x9e3779b97f4a7c15+3)
 			oneOf(d, w.actions...).take(w, d)
 			if w.checkCredits(); w.failure != nil {
 				return

@@ -35,7 +35,7 @@ func TestReceivesRefusedAfterTheDisconnectDoNotSpoilACleanClose(t *testing.T) {
 	})
 }
 
-// A listener hears of a removal through its ID alone, so Faults must not drop that.
+// A listener learns of a removal through its ID alone, so Faults must not drop that.
 func TestListenerOutlivesARemovalWhileEventsAreDropped(t *testing.T) {
 	onManySchedules(t, verbs.RoCE, func(w *world) {
 		l, m := w.serve(baseConfig()), w.machines[0]
@@ -43,7 +43,7 @@ func TestListenerOutlivesARemovalWhileEventsAreDropped(t *testing.T) {
 		w.require(m.faulty.Set(verbstest.Faults{Events: verbstest.Chances{Drop: 1}}) == nil, "bad faults")
 		w.raise(m, m.devices[0], verbs.DeviceRemoved)
 		w.advance(time.Second)
-		w.heal()
+		w.endFaults()
 		d := w.call(l, baseConfig())
 		w.await("opening", func() bool { return d.session() != nil })
 	})

@@ -21,7 +21,7 @@ func (w *world) check(t *testing.T) {
 
 // await fails the schedule unless something comes about.
 func (w *world) await(what string, finished func() bool) bool {
-	w.require(w.runUntil(patience, finished), "%s did not happen", what)
+	w.require(w.runUntil(waitLimit, finished), "%s did not happen", what)
 	return w.failure == nil
 }
 

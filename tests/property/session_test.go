@@ -55,9 +55,9 @@ type pair struct {
 	ends    [2]*session
 	streams [2]stream
 	opened  time.Time
-	// doomed means that something was done which may rightly end it with an
+	// mayFail means that something was done which may rightly end it with an
 	// error, and held that an application has kept its peer waiting.
-	doomed, held bool
+	mayFail, held bool
 }
 
 // session is one end of a connection, from OnOpen to OnClose.
@@ -84,12 +84,12 @@ func (s *session) outgoing() *stream { return &s.streams[s.side] }
 func (s *session) incoming() *stream { return &s.streams[1-s.side] }
 
 // observe adds the callbacks that check a connection's life.
-func (w *world) observe(d dice, cfg *conn.Config, side int) {
+func (w *world) observe(d rng, cfg *conn.Config, side int) {
 	raw, echoes := cfg.Raw != nil, side == 1 && d.oneIn(2)
 	w.anyRaw = w.anyRaw || raw
 	cfg.OnOpen = func(c *conn.Conn) {
 		w.opened(&session{Conn: c, side: side, raw: raw, echoes: echoes})
-		w.reflex()
+		w.actInCallback()
 	}
 	cfg.OnMessage = func(c *conn.Conn, m conn.Message) {
 		w.during(c, "OnMessage", func(s *session) { w.received(s, m) })
@@ -99,7 +99,7 @@ func (w *world) observe(d dice, cfg *conn.Config, side int) {
 	if d.oneIn(3) {
 		cfg.OnPeerClose = func(c *conn.Conn) {
 			w.during(c, "OnPeerClose", func(s *session) {
-				w.note("%s hears that its peer has closed", s.name)
+				w.note("%s learns that its peer has closed", s.name)
 				w.require(!s.peerClosed && s.incoming().undelivered() == 0, "%s: OnPeerClose came twice, or before the last message", s.name)
 				s.peerClosed, s.held = true, true
 				if w.ending {
@@ -118,7 +118,7 @@ func (w *world) during(c *conn.Conn, callback string, check func(*session)) {
 		return
 	}
 	check(s)
-	w.reflex()
+	w.actInCallback()
 }
 
 func (w *world) opened(s *session) {
@@ -168,7 +168,7 @@ func (w *world) received(s *session, m conn.Message) {
 	}
 	if w.panics && !w.ending && w.chance.oneIn(40) {
 		w.note("%s panics", s.name)
-		s.doomed = true
+		s.mayFail = true
 		panic(deliberatePanic)
 	}
 }
@@ -185,17 +185,17 @@ func (w *world) closed(s *session, err error) {
 		in, out := s.incoming().undelivered(), s.outgoing().undelivered()
 		w.require(in+out == 0, "%s closed cleanly with %d messages not received and %d not delivered", s.name, in, out)
 	case s.held && (errors.Is(err, conn.ErrStalled) || errors.Is(err, conn.ErrCloseTimeout)):
-		s.doomed = true
+		s.mayFail = true
 	default:
-		w.require(w.excused(s), "%s failed for no reason: %v", s.name, err)
+		w.require(w.hasCauseToFail(s), "%s failed for no reason: %v", s.name, err)
 	}
 }
 
-// excused reports whether something may have harmed the connection. A fault can
+// hasCauseToFail reports whether something may have harmed the connection. A fault can
 // show late, in a handshake that it met or an event that was kept back.
-func (w *world) excused(s *session) bool {
+func (w *world) hasCauseToFail(s *session) bool {
 	peer := s.peer()
-	if s.doomed || peer == nil || s.process.closed || peer.process.closed || w.faulty() {
+	if s.mayFail || peer == nil || s.process.closed || peer.process.closed || w.faulty() {
 		return true
 	}
 	// A peer that has given up may still be tearing down.
@@ -212,7 +212,7 @@ func (w *world) send(s *session, content []byte) error {
 }
 
 // sendWhenRoom waits for room, but not for long.
-func (w *world) sendWhenRoom(d dice, s *session) {
+func (w *world) sendWhenRoom(d rng, s *session) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	if _, err := s.Reactor().AfterFunc(oneOf(d, 10*time.Microsecond, 5*time.Millisecond), cancel); err != nil {
@@ -257,7 +257,7 @@ func (w *world) resume(s *session) {
 
 func (w *world) abort(s *session) {
 	w.note("%s calls Abort", s.name)
-	s.closing, s.doomed = true, true
+	s.closing, s.mayFail = true, true
 	s.Abort()
 }
 

@@ -25,17 +25,17 @@ import (
 // maxSteps tells a loop that spins from one that works.
 const maxSteps = 3_000_000
 
-// dice is a source of choices.
-type dice struct{ *rand.Rand }
+// rng is a source of choices.
+type rng struct{ *rand.Rand }
 
-func newDice(a, b uint64) dice { return dice{rand.New(rand.NewPCG(a, b))} }
+func newRNG(a, b uint64) rng { return rng{rand.New(rand.NewPCG(a, b))} }
 
-func (d dice) oneIn(n int) bool { return d.IntN(n) == 0 }
+func (d rng) oneIn(n int) bool { return d.IntN(n) == 0 }
 
-func oneOf[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))] }
+func oneOf[T any](d rng, choices ...T) T { return choices[d.IntN(len(choices))] }
 
 // withOne calls act on one of those that suit, if any does.
-func withOne[T any](d dice, all []T, suits func(T) bool, act func(T)) {
+func withOne[T any](d rng, all []T, suits func(T) bool, act func(T)) {
 	start := d.IntN(1 << 20)
 	for i := range all {
 		if one := all[(start+i)%len(all)]; suits == nil || suits(one) {
@@ -80,11 +80,11 @@ type world struct {
 	profile verbstest.Profile
 	began   time.Time
 	tracers trace.TracerProvider
-	// chance decides what callbacks do, and reflexes is how many more of them may
+	// chance decides what callbacks do, and callbackActions is how many more of them may
 	// take an action of their own.
-	chance   dice
-	reflexes int
-	actions  []action
+	chance          rng
+	callbackActions int
+	actions         []action
 	// What OnMessage may do.
 	retains, panics bool
 
@@ -98,8 +98,8 @@ type world struct {
 	retained  []retained
 	loans     []*loan
 	regions   []*conn.Region
-	// owed holds the callbacks that must run exactly once.
-	owed []*debt
+	// due holds the callbacks that must run exactly once.
+	due []*dueCallback
 
 	cut, injecting, ending bool
 	// scarce means that a pool may be too small for every connection.
@@ -116,7 +116,7 @@ type world struct {
 
 func newWorld(seed uint64, transport verbs.Transport, tracers trace.TracerProvider) *world {
 	f := verbstest.NewFabric(seed)
-	w := &world{fabric: f, began: f.Now(), tracers: tracers, chance: newDice(seed, 1), pairs: map[netip.AddrPort]*pair{}}
+	w := &world{fabric: f, began: f.Now(), tracers: tracers, chance: newRNG(seed, 1), pairs: map[netip.AddrPort]*pair{}}
 	for i, addrs := range [][]string{{"192.0.2.1", "198.51.100.1"}, {"192.0.2.2"}} {
 		m := &machine{Node: f.AddNode(transport)}
 		m.faulty = verbstest.NewFaulty(m.Provider(), seed+uint64(i))
@@ -152,7 +152,7 @@ func (w *world) startProcess(m *machine, buffers pool.Config, maxReassembly int)
 	p := &process{name: fmt.Sprint("reactor", len(w.processes)), machine: m}
 	var err error
 	p.Reactor, err = reactor.New(reactor.Config{
-		Provider: m.faulty, Pool: buffers, MaxReassembly: maxReassembly, TracerProvider: w.tracers, Logger: slog.New(complaints{w}),
+		Provider: m.faulty, Pool: buffers, MaxReassembly: maxReassembly, TracerProvider: w.tracers, Logger: slog.New(logChecker{w}),
 	})
 	if w.note("%s at %v with %+v and %d for reassembly: %v", p.name, m.devices[0].addr, buffers, maxReassembly, err); err != nil {
 		w.require(w.faulty(), "a reactor did not start: %v", err)
@@ -238,14 +238,14 @@ func (w *world) play(script func()) {
 	w.end()
 }
 
-// complaints fails the schedule on whatever is logged that a fault cannot explain.
-type complaints struct{ w *world }
+// logChecker fails the schedule on whatever is logged that a fault cannot explain.
+type logChecker struct{ w *world }
 
-func (complaints) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelWarn }
-func (c complaints) WithAttrs([]slog.Attr) slog.Handler             { return c }
-func (c complaints) WithGroup(string) slog.Handler                  { return c }
+func (logChecker) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelWarn }
+func (c logChecker) WithAttrs([]slog.Attr) slog.Handler             { return c }
+func (c logChecker) WithGroup(string) slog.Handler                  { return c }
 
-func (c complaints) Handle(_ context.Context, r slog.Record) error {
+func (c logChecker) Handle(_ context.Context, r slog.Record) error {
 	var attrs []slog.Attr
 	r.Attrs(func(a slog.Attr) bool { attrs = append(attrs, a); return true })
 	switch {
@@ -258,24 +258,24 @@ func (c complaints) Handle(_ context.Context, r slog.Record) error {
 	return nil
 }
 
-// debt is a callback that is due.
-type debt struct {
+// dueCallback is a callback that is due.
+type dueCallback struct {
 	what string
-	paid bool
+	ran  bool
 }
 
-// owe returns what a callback must call, exactly once. The debt stands only if
-// the call that was given the callback succeeds, which is told to stands.
-func (w *world) owe(what string) (pay func(), stands func(bool)) {
-	d := &debt{what: what}
-	pay = func() {
-		w.require(!d.paid, "%s ran twice, or although its call had failed", what)
-		d.paid = true
+// expectOnce returns what a callback must call, exactly once. Tell expectIf whether
+// the call that was given the callback succeeded: if not, it must never run.
+func (w *world) expectOnce(what string) (called func(), expectIf func(bool)) {
+	d := &dueCallback{what: what}
+	called = func() {
+		w.require(!d.ran, "%s ran twice, or although its call had failed", what)
+		d.ran = true
 	}
-	return pay, func(ok bool) {
+	return called, func(ok bool) {
 		if !ok {
-			pay()
+			called()
 		}
-		w.owed = append(w.owed, d)
+		w.due = append(w.due, d)
 	}
 }

@@ -312,7 +312,7 @@ func (p *Path) Release(buffer path.Buffer) {
 // MayPin implements path.Pinner. It leaves half the window, so that messages keep
 // arriving.
 func (p *Path) MayPin(pinned int) path.Memory {
-	if d := p.dev.Device(); 2*(pinned+1) <= p.flow.Window() && !d.Short() {
+	if d := p.dev.Device(); 2*(pinned+1) <= p.flow.Window() && !d.LowOnBuffers() {
 		return d.Pool()
 	}
 	return nil

@@ -68,7 +68,7 @@ func (p *Path) widen() {
 	p.flow.Grow(got)
 	p.excess = 0
 	// A pool that is merely growing, or a private queue that is full, is no shortage.
-	if got == 0 && (d.Short() || (!p.cfg.Private && d.Pool().Free() > 2*spareBuffers)) &&
+	if got == 0 && (d.LowOnBuffers() || (!p.cfg.Private && d.Pool().Free() > 2*spareBuffers)) &&
 		(p.shared.shortage.device != d || window <= p.shared.shortage.window) {
 		p.shared.shortage = shortage{d, window, p.shared.Loop.Now()}
 	}

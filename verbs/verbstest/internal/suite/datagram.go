@@ -88,8 +88,8 @@ func (e *endpoint) inbox() *region {
 	return sink
 }
 
-// hears checks the next datagram, and returns its sender.
-func (e *endpoint) hears(inbox *region, payload []byte) verbs.Peer {
+// receivesDatagram checks the next datagram, and returns its sender.
+func (e *endpoint) receivesDatagram(inbox *region, payload []byte) verbs.Peer {
 	e.w.Helper()
 	c := e.received(1, header+len(payload))
 	got, port := inbox.contents(), e.path().Port
@@ -103,14 +103,14 @@ func replyReachesTheSender(w *world, client, server *endpoint) {
 	for i := range senders {
 		inbox := server.inbox()
 		client.perform(client.datagram(to, pattern(30+i, i)))
-		senders[i] = server.hears(inbox, pattern(30+i, i))
+		senders[i] = server.receivesDatagram(inbox, pattern(30+i, i))
 	}
 	w.require(senders[0] == senders[1], "one sender is both %+v and %+v", senders[0], senders[1])
 	w.require(senders[0].QP == client.number, "the sender is QP %d, want %d", senders[0].QP, client.number)
 	w.require(w.info.Transport == verbs.InfiniBand || senders[0].IP == w.Addr, "the sender is at %v, want %v", senders[0].IP, w.Addr)
 	inbox := client.inbox()
 	server.perform(server.datagram(w.server.address(senders[0]), pattern(7, 3)))
-	client.hears(inbox, pattern(7, 3))
+	client.receivesDatagram(inbox, pattern(7, 3))
 }
 
 func carriesOneMTU(w *world, client, server *endpoint) {
@@ -118,7 +118,7 @@ func carriesOneMTU(w *world, client, server *endpoint) {
 	w.require(mtu > 0, "a bound endpoint has no MTU")
 	inbox := server.inbox()
 	client.perform(client.datagram(to, pattern(mtu, 1)))
-	server.hears(inbox, pattern(mtu, 1))
+	server.receivesDatagram(inbox, pattern(mtu, 1))
 
 	// A device may refuse the larger one, fail it or claim to have sent it.
 	server.inbox()
@@ -141,7 +141,7 @@ func droppedWithoutAReceive(w *world, client, server *endpoint) {
 	}
 	inbox := server.inbox()
 	client.perform(client.datagram(to, pattern(20, 2)))
-	server.hears(inbox, pattern(20, 2))
+	server.receivesDatagram(inbox, pattern(20, 2))
 }
 
 func refusedLookUpFails(w *world, _, server *endpoint) {
@@ -177,15 +177,15 @@ func groupReachesItsMembers(w *world, client, server *endpoint) {
 	server.inbox()
 	first, second := leaver.inbox(), stayer.inbox()
 	client.perform(client.datagram(to, pattern(12, 1)))
-	leaver.hears(first, pattern(12, 1))
-	stayer.hears(second, pattern(12, 1))
+	leaver.receivesDatagram(first, pattern(12, 1))
+	stayer.receivesDatagram(second, pattern(12, 1))
 
 	w.server.must("Leave", func() error { return leaver.id.Leave(group) })
 	w.server.pause()
 	leaver.inbox()
 	second = stayer.inbox()
 	client.perform(client.datagram(to, pattern(13, 2)))
-	stayer.hears(second, pattern(13, 2))
+	stayer.receivesDatagram(second, pattern(13, 2))
 	leaver.receives.staysEmpty()
 	server.receives.staysEmpty()
 	// The other two leave by being closed.
