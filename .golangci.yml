@@ -31,7 +31,6 @@ linters:
             - ${config-path}/fsm/**
             - ${config-path}/internal/fifo/**
             - ${config-path}/internal/address/**
-            - ${config-path}/internal/retry/**
           deny: &outside
             - { pkg: github.com/rdmareactor/rdmareactor, desc: a package imports only the layers below it }
             - { pkg: google.golang.org/grpc, desc: the library does not depend on gRPC }
@@ -88,12 +87,117 @@ linters:
             - github.com/rdmareactor/rdmareactor/tracing
             - github.com/rdmareactor/rdmareactor/internal/
           deny: *outside
+        conn-parts:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/bulk/**
+            - ${config-path}/conn/internal/cause/**
+            - ${config-path}/conn/internal/status/**
+            - ${config-path}/conn/internal/wire/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/fsm
+            - github.com/rdmareactor/rdmareactor/pool
+            - github.com/rdmareactor/rdmareactor/tracing
+            - github.com/rdmareactor/rdmareactor/internal/device
+            - github.com/rdmareactor/rdmareactor/internal/engine
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
+        path:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/path/*.go
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/internal/device
+          deny: *outside
+        path-qp:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/path/qp/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/conn/internal/path
+            - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/tracing
+            - github.com/rdmareactor/rdmareactor/internal/device
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
+        # It sees the seam, and no queue pair, device or loop.
+        messaging:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/backlog/**
+            - ${config-path}/conn/internal/messaging/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/conn/internal/backlog
+            - github.com/rdmareactor/rdmareactor/conn/internal/messaging
+            - github.com/rdmareactor/rdmareactor/conn/internal/path$
+            - github.com/rdmareactor/rdmareactor/tracing
+          deny: *outside
+        raw:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/raw/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/backlog
+            - github.com/rdmareactor/rdmareactor/conn/internal/path
+            - github.com/rdmareactor/rdmareactor/tracing
+          deny: *outside
+        # It knows nothing of messages.
+        connect:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/connect/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/connect
+            - github.com/rdmareactor/rdmareactor/conn/internal/path
+            - github.com/rdmareactor/rdmareactor/conn/internal/status
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/fsm
+            - github.com/rdmareactor/rdmareactor/tracing
+            - github.com/rdmareactor/rdmareactor/internal/address
+            - github.com/rdmareactor/rdmareactor/internal/device
+            - github.com/rdmareactor/rdmareactor/internal/engine
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
+        session:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/session/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/
+            - github.com/rdmareactor/rdmareactor/fsm
+            - github.com/rdmareactor/rdmareactor/internal/engine
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
         conn:
           list-mode: lax
           files:
             - "!$test"
             - ${config-path}/conn/*.go
-            - ${config-path}/conn/internal/**
           allow:
             - github.com/rdmareactor/rdmareactor/verbs$
             - github.com/rdmareactor/rdmareactor/fsm
@@ -134,6 +238,26 @@ linters:
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn
           deny: *outside
+        test-helpers:
+          files:
+            - "!$test"
+            - ${config-path}/conn/**
+            - ${config-path}/reactor/**
+            - ${config-path}/cmd/**
+            - ${config-path}/examples/**
+          deny:
+            - { pkg: github.com/rdmareactor/rdmareactor/internal/faulttest, desc: it is for tests }
+            - { pkg: github.com/rdmareactor/rdmareactor/internal/testbed, desc: it is for tests }
+            - { pkg: github.com/rdmareactor/rdmareactor/internal/testenv, desc: it is for tests }
+            - { pkg: github.com/rdmareactor/rdmareactor/verbs/verbstest, desc: it is for tests }
+        programs:
+          files:
+            - "!$test"
+            - ${config-path}/conn/**
+            - ${config-path}/reactor/**
+          deny:
+            - { pkg: github.com/rdmareactor/rdmareactor/internal/cmdline, desc: it is for programs }
+            - { pkg: github.com/rdmareactor/rdmareactor/internal/hostcheck, desc: it is for programs }
         fsm-library:
           files: ["$all", "!**/fsm/*.go"]
           deny:

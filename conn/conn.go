@@ -5,18 +5,18 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/session"
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/reactor"
-	"github.com/rdmareactor/rdmareactor/tracing"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -41,16 +41,17 @@ type Conn struct {
 	// The loop alone uses these.
 	job     loop.Job
 	current fsm.Current
-	entered time.Time
 	events  fifo.Queue[event]
 	firing  bool
 	timer   verbs.Timer
-	trace   tracing.Lifecycle
-	history fifo.Queue[status.Transition]
+	history status.History
 	place   *list.Element
-	link    *link
-	// cause is why the latest link ended, and nil if it ended cleanly.
-	cause error
+	// link is the latest attempt, and session is set once that is open.
+	link    *connect.Link
+	session *session.Session
+	// cause is why the latest link ended, and nil if it ended cleanly. failure is
+	// what its unfinished ops get, once its queue pair is gone.
+	cause, failure error
 
 	mu sync.Mutex
 	// state, info and err copy what the loop knows.
@@ -64,11 +65,26 @@ type Conn struct {
 	abort             error
 }
 
+// shared is what the connections of one reactor have in common.
+type shared struct {
+	*engine.Engine
+	loop     *loop.Loop
+	network  *connect.Network
+	sessions *session.Shared
+	machine  *fsm.Machine
+}
+
+func sharedOf(e *engine.Engine) *shared {
+	return engine.Local(e, func(e *engine.Engine) *shared {
+		return &shared{e, e.Loop(), connect.NetworkOf(e), session.NewShared(e), fsm.NewMachine(fsm.Connection())}
+	})
+}
+
 var serials atomic.Uint64
 
 func newConn(s *shared, cfg *settings, accepted bool) *Conn {
 	c := &Conn{shared: s, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle}
-	c.queue.Init(owner{c}, s.messages.Buffers, cfg.MaxBacklog, accepted)
+	c.queue.Init(owner{c}, s.sessions.Buffers(), cfg.MaxBacklog, accepted)
 	c.job.Init(s.loop, loop.Flush, func() { c.guard(c.turn) })
 	c.schedule, c.applyFunc, c.timer = c.job.Schedule, c.apply, s.loop.NewTimer(c.deadlinePassed)
 	return c

@@ -116,7 +116,7 @@ func newDial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (
 		return nil, fmt.Errorf("dial %s: %w", target, err)
 	}
 	c := newConn(sharedOf((*engine.Engine)(r)), resolved, false)
-	c.trace.Follow(trace.SpanContextFromContext(ctx))
+	c.history.Follow(trace.SpanContextFromContext(ctx))
 	c.dial = &dial{Dialer: c.shared.network.NewDialer(&resolved.connect, owner{c}, target), conn: c, settled: make(chan struct{})}
 	return c.dial, nil
 }
@@ -137,7 +137,7 @@ func (d *dial) start(ctx context.Context) error {
 
 func (d *dial) begin() {
 	d.conn.join()
-	d.began = d.conn.entered
+	d.began = d.conn.history.Entered
 	d.Begin()
 }
 
@@ -201,7 +201,7 @@ func (d *dial) connect() {
 
 func (d *dial) connected() {
 	c := d.conn
-	c.shared.Metrics().Connected(c.entered.Sub(d.began))
+	c.shared.Metrics().Connected(c.history.Entered.Sub(d.began))
 	d.began = time.Time{}
 	d.Connected()
 	c.mu.Lock()
@@ -211,8 +211,8 @@ func (d *dial) connected() {
 
 // restart dials again after the end of a connection that was open.
 func (d *dial) restart(device string) {
-	d.began = d.conn.entered
-	d.conn.trace.Follow(trace.SpanContext{})
+	d.began = d.conn.history.Entered
+	d.conn.history.Follow(trace.SpanContext{})
 	d.Restart(device, d.conn.cause)
 }
 
@@ -232,10 +232,10 @@ func (d *dial) finish(step tracing.Step) {
 	d.settleLocked(err)
 	c.mu.Unlock()
 	if errors.Is(err, errRouteFound) {
-		c.trace.End(step, nil)
+		c.history.End(step, nil)
 		return
 	}
-	c.trace.End(step, err)
+	c.history.End(step, err)
 	if failed && c.cfg.OnDialError != nil {
 		c.guard(func() { c.cfg.OnDialError(c, err) })
 	}

@@ -1,19 +1,14 @@
 package conn
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"net"
 	"strings"
-	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
-	"github.com/rdmareactor/rdmareactor/pool"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // Errors of a call. The call has had no effect.
@@ -113,8 +108,7 @@ type RejectedError struct {
 	// closing listener never is, nor is one on a raw connection.
 	Final bool
 
-	// _ keeps out unkeyed literals, so that fields can be added.
-	_ struct{}
+	rejection
 }
 
 func (e *RejectedError) Error() string {
@@ -137,52 +131,5 @@ type InFlightError struct {
 func (e *InFlightError) Error() string { return "the operation is still in flight: " + e.Err.Error() }
 func (e *InFlightError) Unwrap() error { return e.Err }
 
-func is[E error](err error) bool {
-	_, ok := errors.AsType[E](err)
-	return ok
-}
-
-var errorClasses = []struct {
-	err   error
-	class string
-}{
-	{ErrAborted, "aborted"},
-	{context.Canceled, "aborted"},
-	{ErrProtocol, "protocol"},
-	{ErrPanic, "panic"},
-	{ErrHandshakeTimeout, "handshake_timeout"},
-	{ErrPeerSilent, "heartbeat_timeout"},
-	{ErrStalled, "stalled"},
-	{ErrCloseTimeout, "close_timeout"},
-	{verbs.ErrAccess, "access"},
-	{ErrPeerDisconnected, "peer_disconnected"},
-	{syscall.ECONNREFUSED, "refused"},
-	{pool.ErrExhausted, "resources"},
-	{verbs.ErrLockedMemory, "resources"},
-	{net.ErrClosed, "aborted"},
-}
-
-// classOf names an error for metrics, from a fixed set.
-func classOf(err error) string {
-	if err == nil {
-		return ""
-	}
-	for _, c := range errorClasses {
-		if errors.Is(err, c.err) {
-			return c.class
-		}
-	}
-	switch {
-	case is[*RejectedError](err):
-		return "rejected"
-	case is[*net.DNSError](err):
-		return "lookup"
-	case is[*verbs.DeviceError](err):
-		return "device"
-	case is[*verbs.CompletionError](err):
-		return "completion"
-	case is[*verbs.CMError](err):
-		return "connection_manager"
-	}
-	return "_OTHER"
-}
+// rejection is embedded under a name that is not exported.
+type rejection = cause.IsRejection

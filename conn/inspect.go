@@ -21,7 +21,7 @@ func (o owner) Brief() status.Brief {
 func (o owner) Connection() status.Connection {
 	c, stats := o.c, o.c.Stats()
 	s := status.Connection{
-		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.entered, Attempts: 1,
+		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.history.Entered, Attempts: 1, Transitions: c.history.Recent(),
 		Backlog: stats.Backlog, CreditStalls: stats.CreditStalls,
 		MessagesSent: stats.MessagesSent, MessagesReceived: stats.MessagesReceived,
 		BytesSent: stats.BytesSent, BytesReceived: stats.BytesReceived,
@@ -38,13 +38,13 @@ func (o owner) Connection() status.Connection {
 		s.LastError = lastErr.Error()
 	}
 	if l := c.link; l != nil {
-		s.Device, s.Retained = l.DeviceName(), l.gate.Retained()
+		s.Device = l.DeviceName()
 		if l.Path != nil {
 			s.Credits, s.Granted, s.Window = l.Path.Credits()
 		}
 	}
-	for i := range c.history.Len() {
-		s.Transitions = append(s.Transitions, *c.history.At(i))
+	if c.session != nil {
+		s.Retained = c.session.RetainedBytes()
 	}
 	return s
 }

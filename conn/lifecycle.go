@@ -1,9 +1,13 @@
 package conn
 
 import (
+	"cmp"
 	"errors"
 	"net"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/session"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/tracing"
@@ -11,18 +15,23 @@ import (
 
 // join registers the connection with its reactor, or aborts it if that is ending.
 func (c *Conn) join() {
-	c.entered = c.shared.loop.Now()
+	c.history.Entered = c.shared.loop.Now()
 	if c.place = c.shared.Join(owner{c}); c.place == nil {
 		c.abortWith(loop.ErrClosed)
 	}
+}
+
+func (c *Conn) newLink() *connect.Link {
+	c.link = c.shared.network.NewLink(&c.cfg.connect, owner{c}, &c.oneSided)
+	return c.link
 }
 
 // open is the action of Established.
 func (c *Conn) open(step tracing.Step) {
 	l := c.link
 	// A reconnection starts a trace of its own, but the close belongs to this one.
-	c.trace.Follow(c.trace.Context())
-	c.trace.End(step, nil)
+	c.history.Follow(c.history.Context())
+	c.history.End(step, nil)
 	c.mu.Lock()
 	if c.stoppedLocked() != nil {
 		// Dial may have returned an error already, so this must not look open.
@@ -39,12 +48,12 @@ func (c *Conn) open(step tracing.Step) {
 	c.err, c.everOpened = nil, true
 	c.queue.Open(&l.Limits)
 	c.mu.Unlock()
-	c.cause = nil
-	l.open()
+	c.cause, c.session = nil, session.New(c.shared.sessions, owner{c}, l, &c.queue)
+	c.session.Start(&c.cfg.session, &c.received)
 	if c.dial != nil {
 		defer c.dial.connected()
 	} else {
-		c.shared.Metrics().Connected(c.entered.Sub(c.request.Arrived))
+		c.shared.Metrics().Connected(c.history.Entered.Sub(c.request.Arrived))
 		c.request.Connected()
 	}
 	if c.cfg.OnOpen != nil {
@@ -55,23 +64,45 @@ func (c *Conn) open(step tracing.Step) {
 // flush is the action of Flushing.
 func (c *Conn) flush(step tracing.Step) {
 	c.cause = step.Cause
-	l := c.link
-	if c.dial != nil && (l == nil || l.session == nil) {
+	if c.session == nil && c.dial != nil {
 		c.dial.Failed(step)
+	} else if c.session != nil {
+		c.queue.Refuse(c.refusalAfter(c.outcome()))
+		if step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol) {
+			c.session.Discard()
+		}
+	}
+	if c.link != nil {
+		c.link.Stop()
 	}
 	// The caller may be in the middle of a completion or a message.
-	if l == nil {
-		c.shared.loop.Schedule(loop.Poll, func() { c.fire(fsm.Release, nil) })
+	c.shared.loop.Schedule(loop.Poll, c.tearDown)
+}
+
+// tearDown destroys the queue pair. Only then is what it was using returned.
+func (c *Conn) tearDown() {
+	if c.link == nil {
+		c.fire(fsm.Release, nil)
 		return
 	}
-	l.Stop()
-	if step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol) {
-		l.gate.Discard()
+	if c.session != nil {
+		c.session.Stop()
 	}
-	if l.session != nil {
-		c.queue.Refuse(c.refusalAfter(c.outcome()))
+	if c.request != nil {
+		c.request.SendRefusal(c.cause)
 	}
-	c.shared.loop.Schedule(loop.Poll, l.tearDown)
+	c.link.Close(func() error {
+		if c.session != nil {
+			c.session.Destroyed()
+			if c.cfg.Raw == nil && c.session.EndedCleanly() && errors.Is(c.cause, ErrPeerDisconnected) {
+				// The peer's last frame was polled after its disconnect.
+				c.cause = nil
+			}
+		}
+		c.failure = cmp.Or(c.outcome(), ErrClosed)
+		c.job.Schedule()
+		return c.failure
+	})
 }
 
 // outcome is the error of the latest link, as the application sees it.
@@ -94,7 +125,8 @@ func (c *Conn) refusalAfter(outcome error) error {
 
 // released is called when the link has returned everything.
 func (c *Conn) released() {
-	if c.dial != nil && c.dial.Retries(c.link.session != nil, classOf(c.cause)) {
+	c.link.Finish()
+	if c.failure = nil; c.dial != nil && c.dial.Retries(c.session != nil, c.cause) {
 		c.fire(fsm.Wait, nil)
 	} else {
 		c.fire(fsm.Release, nil)
@@ -103,16 +135,16 @@ func (c *Conn) released() {
 
 // retire forgets the link, and reports its end if it was open.
 func (c *Conn) retire(step tracing.Step) {
-	l := c.link
-	if c.link = nil; l == nil || l.session == nil {
+	wasOpen := c.session != nil
+	if c.link, c.session = nil, nil; !wasOpen {
 		return
 	}
 	outcome := c.outcome()
 	c.mu.Lock()
 	c.err = outcome
 	c.mu.Unlock()
-	c.trace.End(step, c.cause)
-	c.shared.Metrics().Closed(classOf(c.cause))
+	c.history.End(step, c.cause)
+	c.shared.Metrics().Closed(cause.Class(c.cause))
 	if c.cause != nil && !errors.Is(c.cause, ErrAborted) && !errors.Is(c.cause, net.ErrClosed) {
 		c.shared.loop.Logger().Warn("connection failed", "remote", step.Remote, "error", c.cause)
 		c.shared.NoteFailure(outcome)
@@ -138,7 +170,7 @@ func (c *Conn) finish(step tracing.Step) {
 	if c.dial != nil {
 		c.dial.finish(step)
 	} else {
-		c.trace.End(step, c.cause)
+		c.history.End(step, c.cause)
 		c.request.Finish()
 	}
 }

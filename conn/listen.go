@@ -94,7 +94,7 @@ func (ln *Listener) guard(fn func()) { ln.loop.Guard("a listener's callback", fn
 func (ln *Listener) newConn(r *connect.Request, on *engine.Engine) connect.Accepted {
 	c := newConn(sharedOf(on), ln.cfg, true)
 	c.request = r
-	c.trace.Follow(r.Terms.Trace)
+	c.history.Follow(r.Terms.Trace)
 	return owner{c}
 }
 

@@ -1,20 +1,12 @@
 package conn
 
 import (
-	"context"
 	"fmt"
-	"log/slog"
 
-	"go.opentelemetry.io/otel/trace"
-
-	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/tracing"
 )
-
-// keptTransitions is how many the status page shows.
-const keptTransitions = 8
 
 type event struct {
 	name  fsm.Event
@@ -51,8 +43,7 @@ func (c *Conn) runEvents() {
 }
 
 func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
-	s, now := c.shared, c.shared.loop.Now()
-	step := tracing.Step{Transition: t, Entered: c.entered, At: now, Cause: cause, Attempt: 1, Lasting: t.From == fsm.Established}
+	step := tracing.Step{Transition: t, Cause: cause, Attempt: 1}
 	if c.dial != nil {
 		step.Attempt, step.Remote = c.dial.AttemptOf(t), c.dial.Remote
 	}
@@ -62,24 +53,7 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 			step.Remote = l.Route.Remote
 		}
 	}
-	switch {
-	case t.From == fsm.Established:
-		c.trace.Begin(s.Tracer(), "rdma.close", trace.SpanKindInternal, now)
-	case c.dial != nil:
-		c.trace.Begin(s.Tracer(), "rdma.connect", trace.SpanKindClient, c.entered)
-	default:
-		c.trace.Begin(s.Tracer(), "rdma.accept", trace.SpanKindServer, c.entered)
-	}
-	c.trace.Record(s.Tracer(), step)
-	s.Metrics().Moved(t)
-	if logger := s.loop.Logger(); cause != nil && logger.Enabled(context.Background(), slog.LevelDebug) {
-		logger.Debug("connection event", "from", t.From, "event", t.Event, "remote", step.Remote, "error", cause)
-	}
-	if c.history.Len() == keptTransitions {
-		c.history.Pop()
-	}
-	c.history.Push(status.Transition{Transition: t, At: now})
-	c.entered = now
+	c.history.Record(c.shared.Engine, &step, c.dial != nil)
 	c.mu.Lock()
 	c.state = t.To
 	c.mu.Unlock()
@@ -136,12 +110,23 @@ func (c *Conn) deadlinePassed() {
 	}
 }
 
+// turn runs what the application is owed, and then the session. If a callback
+// panics or exits, the next turn goes on behind it.
+func (c *Conn) turn() {
+	switch c.queue.Settle(); {
+	case !c.queue.RunCallbacks():
+	case c.failure == nil && c.session != nil:
+		c.session.Turn()
+	case c.failure != nil && (c.session == nil || c.session.Finish(c.failure)):
+		c.released()
+	}
+}
+
 // guard runs the application's code. If that fails, so does this connection.
 func (c *Conn) guard(fn func()) {
 	c.shared.loop.Guard("a callback", fn, func(err error) {
-		if l := c.link; l != nil {
-			l.gate.Discard()
-			l.inCallback = false
+		if c.session != nil {
+			c.session.Discard()
 		}
 		c.fire(fsm.Fail, err)
 		c.job.Schedule()

@@ -1,16 +1,12 @@
 package conn
 
-import (
-	"sync/atomic"
-
-	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
-)
+import "github.com/rdmareactor/rdmareactor/conn/internal/session"
 
 // Message is a received message. It and its bytes are valid only until OnMessage
 // returns; Retain keeps them longer.
 type Message struct {
-	bytes []byte
-	link  *link
+	bytes   []byte
+	session *session.Session
 }
 
 // Bytes returns the message. For a receive that RawConfig.Scatter supplied it
@@ -20,17 +16,15 @@ func (m Message) Bytes() []byte { return m.bytes }
 // Immediate returns the immediate data of a raw message, if it has any. A peer's
 // Write with immediate data arrives as an empty message.
 func (m Message) Immediate() (value uint32, ok bool) {
-	if r := m.link.raw; r != nil {
-		return r.Current.Immediate, r.Current.HasImmediate
-	}
-	return 0, false
+	a, _ := m.session.Arrival()
+	return a.Immediate, a.HasImmediate
 }
 
 // Scatter tells which of the lists from RawConfig.Scatter a raw message filled,
 // and the message's whole length.
 func (m Message) Scatter() (list, length int) {
-	if r := m.link.raw; r != nil {
-		return r.Current.List, r.Current.Length
+	if a, raw := m.session.Arrival(); raw {
+		return a.List, a.Length
 	}
 	return 0, len(m.bytes)
 }
@@ -40,37 +34,17 @@ func (m Message) Scatter() (list, length int) {
 // message holds its receive buffer and the peer's credit for it; when those are
 // short it is copied instead. Delivery pauses at Config.MaxRetained.
 func (m Message) Retain() *Retained {
-	if !m.link.inCallback {
-		panic("rdmareactor: Message.Retain called outside OnMessage")
-	}
-	r := &Retained{link: m.link}
-	r.bytes, r.retention = m.link.retain(m.bytes)
+	r := new(Retained)
+	m.session.Retain(m.bytes, &r.retained)
 	return r
 }
 
 // Retained is a message that outlives its callback. Its methods may be called
 // from any goroutine.
-type Retained struct {
-	bytes     []byte
-	link      *link
-	retention messaging.Retention
-	released  atomic.Bool
-}
+type Retained struct{ retained session.Retained }
 
 // Bytes returns the message, which must not be used after Release.
-func (r *Retained) Bytes() []byte { return r.bytes }
+func (r *Retained) Bytes() []byte { return r.retained.Bytes }
 
 // Release gives the message back. Calling it again does nothing.
-func (r *Retained) Release() {
-	if r.released.Swap(true) {
-		return
-	}
-	r.link.conn.shared.loop.Post(r.free)
-	r.retention.Unpin()
-}
-
-func (r *Retained) free() {
-	r.retention.Free(&r.link.conn.shared.messages)
-	r.link.gate.Release(len(r.bytes))
-	r.link.Schedule()
-}
+func (r *Retained) Release() { r.retained.Release() }

@@ -30,7 +30,7 @@ func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
 
 func (o owner) State() fsm.State                 { return o.c.current.State() }
 func (o owner) Fire(name fsm.Event, cause error) { o.c.fire(name, cause) }
-func (o owner) SpanContext() trace.SpanContext   { return o.c.trace.Context() }
+func (o owner) SpanContext() trace.SpanContext   { return o.c.history.Context() }
 
 func (o owner) Begin() *connect.Link {
 	o.c.join()
@@ -54,6 +54,31 @@ func (o owner) Scatter() (lists [][]path.Slice) {
 	return lists
 }
 
+func (o owner) Message(message []byte) {
+	if c := o.c; c.cfg.OnMessage != nil {
+		c.cfg.OnMessage(c, Message{message, c.session})
+	}
+}
+
+func (o owner) Writable() {
+	if o.c.cfg.OnWritable != nil {
+		o.c.cfg.OnWritable(o.c)
+	}
+}
+
+func (o owner) PeerClosed(tell bool) (closesItself bool) {
+	if closesItself = o.c.cfg.OnPeerClose != nil; closesItself && tell {
+		o.c.cfg.OnPeerClose(o.c)
+	}
+	return closesItself
+}
+
+// CloseAfterPeer is Close, except that a reconnecting dial goes on.
+func (o owner) CloseAfterPeer() {
+	o.c.queue.Refuse(o.c.refusalAfter(nil))
+	o.c.fire(fsm.Close, nil)
+}
+
 func (o owner) Lost(cause error) {
 	switch c := o.c; {
 	case c.current.In(fsm.Disconnecting):
@@ -61,7 +86,7 @@ func (o owner) Lost(cause error) {
 		c.fire(fsm.Fail, nil)
 	case !c.current.In(fsm.Flushing):
 		c.fire(fsm.Fail, cause)
-	case c.link.failure != nil:
+	case c.failure != nil:
 	case errors.Is(c.cause, ErrPeerDisconnected) || (c.cause == nil && errors.Is(cause, verbs.ErrAccess)):
 		// The disconnect overtook its reason.
 		c.cause = cause
@@ -72,7 +97,7 @@ func (o owner) Disconnected(why error) {
 	var cause error
 	switch c := o.c; {
 	case c.current.In(fsm.Disconnecting):
-	case c.link.session.EndedCleanly() && (why == nil || c.cfg.Raw == nil):
+	case c.session.EndedCleanly() && (why == nil || c.cfg.Raw == nil):
 		c.fire(fsm.Drain, nil)
 	case why != nil:
 		cause = fmt.Errorf("%w: %w", ErrPeerDisconnected, why)

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
-	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/session"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -20,7 +20,6 @@ const (
 	maxMessageSize = 64 << 20
 	maxWindow      = 4096
 	maxRetries     = 7
-	minHeartbeat   = 300 * time.Millisecond
 	maxHeartbeat   = time.Hour
 	// maxRawPrivateData is what the API's 8-bit length can say.
 	maxRawPrivateData = 255
@@ -30,6 +29,7 @@ const (
 type settings struct {
 	Config
 	connect connect.Config
+	session session.Config
 }
 
 // resolve checks a config and fills in its defaults, after which zero means
@@ -72,8 +72,8 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	duration("HealthyAfter", &c.HealthyAfter, 10*time.Second)
 	duration("ACKTimeout", &c.ACKTimeout, 0)
 	c.HeartbeatTimeout = max(0, cmp.Or(c.HeartbeatTimeout, 15*time.Second))
-	if t := c.HeartbeatTimeout; t != 0 && (t < minHeartbeat || t > maxHeartbeat) {
-		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, minHeartbeat, maxHeartbeat))
+	if t := c.HeartbeatTimeout; t != 0 && (t < session.MinHeartbeat || t > maxHeartbeat) {
+		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, session.MinHeartbeat, maxHeartbeat))
 	}
 	if c.NoRetry && c.Reconnect {
 		errs = append(errs, errors.New("NoRetry and Reconnect contradict each other"))
@@ -89,7 +89,10 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	}
 	errs = append(errs, c.checkPrivateData(c.PrivateData, maxPrivateData))
 	c.PrivateData, c.Spread = bytes.Clone(c.PrivateData), slices.Clone(c.Spread)
-	return &settings{c, c.connectConfig()}, errors.Join(errs...)
+	return &settings{c, c.connectConfig(), session.Config{
+		MaxRetained: c.MaxRetained, ReadThreshold: c.ReadThreshold, HeartbeatTimeout: c.HeartbeatTimeout,
+		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause,
+	}}, errors.Join(errs...)
 }
 
 func (c *Config) connectConfig() connect.Config {
@@ -127,21 +130,4 @@ func (c *Config) idOptions() verbs.IDOptions {
 		options.ACKTimeout = uint8(min(31, max(1, bits.Len64(uint64((c.ACKTimeout-1)/unit)))))
 	}
 	return options
-}
-
-// sessionTerms combines the config with what an established link has agreed.
-func (c *Config) sessionTerms(l *connect.Link) messaging.Config {
-	terms := messaging.Config{
-		Limits: &l.Limits, Fetches: l.Fetches(), PeerTimeout: c.HeartbeatTimeout, Heartbeat: c.HeartbeatTimeout,
-		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause,
-	}
-	if l.Peer.Reads && l.ResponderDepth > 0 && l.Limits.Device.Capabilities.Windows {
-		terms.LendFrom = c.ReadThreshold
-	}
-	if l.Peer.Heartbeat > 0 {
-		// A peer cannot make us spin by asking for more.
-		theirs := max(l.Peer.Heartbeat, minHeartbeat)
-		terms.Heartbeat = min(cmp.Or(c.HeartbeatTimeout, theirs), theirs)
-	}
-	return terms
 }

@@ -138,9 +138,8 @@ func affectsAll(err error, refusal *wire.Refusal) bool {
 	return !ok || cm.Event != verbs.EventRejected || cm.Status != verbs.RejectStale
 }
 
-// Retries decides whether a link that has ended is followed by another. The class of
-// its failure goes to the metrics.
-func (d *Dialer) Retries(wasOpen bool, class string) bool {
+// Retries decides whether a link that has ended is followed by another.
+func (d *Dialer) Retries(wasOpen bool, why error) bool {
 	d.link, d.follows = nil, false
 	switch {
 	case d.owner.Stopped() != nil, wasOpen && !d.cfg.Reconnect:
@@ -161,7 +160,7 @@ func (d *Dialer) Retries(wasOpen bool, class string) bool {
 	if err != nil {
 		return false
 	}
-	d.network.engine.Metrics().Retried(class)
+	d.network.engine.Metrics().Retried(cause.Class(why))
 	if !shared && !wasOpen {
 		d.shareSuccess()
 	}

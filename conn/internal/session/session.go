@@ -1,0 +1,241 @@
+// Package session runs the messages of an established link, managed or raw, behind
+// one type: its turns and ticks, retained messages, and what is left at its end.
+// Everything here is for the loop alone, unless a comment says otherwise.
+package session
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
+	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
+	"github.com/rdmareactor/rdmareactor/conn/internal/messaging/budget"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/raw"
+	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+)
+
+const (
+	// MinHeartbeat is the shortest heartbeat timeout, so that no peer can make us spin.
+	MinHeartbeat = 300 * time.Millisecond
+	// Bounds of the period of a tick.
+	slowestTick = time.Second
+	fastestTick = 10 * time.Millisecond
+)
+
+// Config is the part of conn.Config that concerns this package, with its defaults
+// filled in.
+type Config struct {
+	MaxRetained, ReadThreshold     int
+	HeartbeatTimeout, StallTimeout time.Duration
+	AllowMutualPause               bool
+}
+
+// Owner is the connection that a session belongs to. Its first three methods call
+// the application, and are called only from Turn and Finish.
+type Owner interface {
+	Message([]byte)
+	Writable()
+	// PeerClosed reports whether the application will close our direction itself.
+	// With tell false, the application is not called.
+	PeerClosed(tell bool) (closesItself bool)
+	// CloseAfterPeer closes our direction for an application that will not.
+	CloseAfterPeer()
+	State() fsm.State
+	Fire(fsm.Event, error)
+	// Schedule asks for a turn.
+	Schedule()
+}
+
+// Shared is what the sessions of one reactor have in common.
+type Shared struct {
+	loop     *loop.Loop
+	messages messaging.Shared
+	tickers  loop.Tickers
+}
+
+// NewShared may be called anywhere.
+func NewShared(e *engine.Engine) *Shared {
+	return &Shared{loop: e.Loop(), messages: messaging.Shared{
+		Buffers: bulk.NewCache(e.Loop()), Reassembly: budget.New(e.Config().MaxReassembly), Counters: &e.Metrics().Counters,
+	}}
+}
+
+// Buffers returns the cache of ordinary memory. It may be called anywhere.
+func (s *Shared) Buffers() *bulk.Cache { return s.messages.Buffers }
+
+// protocol is the part of a session in which managed and raw ones differ.
+type protocol interface {
+	Deliver()
+	Send(closing bool) (drained bool)
+	Tick(elapsed time.Duration) error
+	EndedCleanly() bool
+}
+
+// Session is the messages of one of the series of links that a connection has.
+type Session struct {
+	shared *Shared
+	owner  Owner
+	link   *connect.Link
+	queue  *backlog.Queue
+	gate   backlog.Gate
+	// protocol is either managed or raw.
+	protocol protocol
+	managed  *messaging.Session
+	raw      *raw.Session
+
+	stopTicks func()
+	// deliversFirst tells who got the first use of the backlog's latest room.
+	deliversFirst bool
+	// closeWhenIdle means that the peer has closed, and that our own close follows
+	// as soon as the application holds nothing.
+	closeWhenIdle bool
+	inCallback    bool
+}
+
+// New returns a session for a link that has just been established.
+func New(shared *Shared, owner Owner, link *connect.Link, queue *backlog.Queue) *Session {
+	return &Session{shared: shared, owner: owner, link: link, queue: queue, gate: backlog.Gate{Pauses: &queue.Pauses}}
+}
+
+// Start takes over the link's events, and counts what arrives in received.
+func (s *Session) Start(cfg *Config, received *messaging.Counters) {
+	l, period := s.link, min(slowestTick, cfg.StallTimeout/4)
+	s.gate.Limit = cfg.MaxRetained
+	var events path.Events = parts{s}
+	if l.Raw != nil {
+		s.raw = &raw.Session{
+			Queue: s.queue, Gate: &s.gate, Path: l.Raw, Message: parts{s}.Message,
+			Totals: s.shared.messages.Counters, Messages: &received.Messages, Bytes: &received.Bytes,
+		}
+		s.protocol = s.raw
+		s.queue.Attach(s.raw)
+	} else {
+		terms := cfg.terms(l)
+		s.managed = messaging.New(terms, &s.shared.messages, parts{s}, s.queue, &s.gate, received, l.Path)
+		s.managed.Stagger(s.shared.loop.Random().Float64())
+		s.protocol, events, period = s.managed, s.managed, s.managed.TickPeriod(period)
+		l.Path.Start(l.Peer.Credits, terms.MaxDelay())
+	}
+	l.QP.Open(events, &l.Limits, cfg.StallTimeout)
+	s.stopTicks = s.shared.tickers.Subscribe(s.shared.loop, max(fastestTick, period), s.tick)
+	l.HandOver(events)
+	s.owner.Schedule()
+}
+
+// terms combines the config with what a link has agreed.
+func (c *Config) terms(l *connect.Link) messaging.Config {
+	terms := messaging.Config{
+		Limits: &l.Limits, Fetches: l.Fetches(), PeerTimeout: c.HeartbeatTimeout, Heartbeat: c.HeartbeatTimeout,
+		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause,
+	}
+	if l.Peer.Reads && l.ResponderDepth > 0 && l.Limits.Device.Capabilities.Windows {
+		terms.LendFrom = c.ReadThreshold
+	}
+	if l.Peer.Heartbeat > 0 {
+		theirs := max(l.Peer.Heartbeat, MinHeartbeat)
+		terms.Heartbeat = min(cmp.Or(c.HeartbeatTimeout, theirs), theirs)
+	}
+	return terms
+}
+
+func (s *Session) tick(elapsed time.Duration) {
+	if !s.link.QP.Sending() {
+		return
+	}
+	s.queue.Tick()
+	if err := s.protocol.Tick(elapsed); err != nil {
+		s.owner.Fire(fsm.Timeout, err)
+	}
+}
+
+// Turn delivers what it can, and then posts what the application has sent. If a
+// callback does not return, the next turn goes on behind it.
+func (s *Session) Turn() {
+	if s.inCallback = false; s.link.QP.Sending() {
+		s.deliver()
+	}
+	if s.link.QP.Sending() && s.protocol.Send(s.owner.State() == fsm.Draining) {
+		s.owner.Fire(fsm.Drain, nil)
+	}
+}
+
+// deliver lets OnMessage and OnWritable go first in turn when the backlog has room
+// again. Either can fill it, which on an accepted connection shuts the other out.
+func (s *Session) deliver() {
+	if s.queue.HadRoom() {
+		if s.deliversFirst = !s.deliversFirst; s.deliversFirst {
+			s.protocol.Deliver()
+		}
+		if s.queue.Writable() {
+			s.owner.Writable()
+		}
+	}
+	s.protocol.Deliver()
+	if s.closeWhenIdle && s.gate.Retained() == 0 && !s.gate.Has(backlog.Paused) {
+		s.closeWhenIdle = false
+		s.owner.CloseAfterPeer()
+	}
+}
+
+// EndedCleanly reports whether a disconnect now would lose nothing.
+func (s *Session) EndedCleanly() bool { return s.protocol.EndedCleanly() }
+
+// Arrival describes the raw message that is being delivered. It reports false on a
+// managed connection.
+func (s *Session) Arrival() (qp.Arrival, bool) {
+	if s.raw == nil {
+		return qp.Arrival{}, false
+	}
+	return s.raw.Current, true
+}
+
+// Discard stops delivery for good.
+func (s *Session) Discard() { s.gate.Discard() }
+
+// Stop comes before the link is closed, and after the backlog has begun to refuse.
+func (s *Session) Stop() {
+	s.stopTicks()
+	s.queue.Detach()
+}
+
+// Destroyed says that the queue pair is gone. What has arrived is then delivered in
+// spite of any pause, and before the ops that are left are failed.
+func (s *Session) Destroyed() {
+	s.gate.End()
+	s.queue.Later(func(error) { s.protocol.Deliver() }, nil)
+}
+
+// Finish fails a turn's worth of the backlog, and reports whether the session has
+// ended. It follows Destroyed, and takes the place of Turn.
+func (s *Session) Finish(failure error) bool {
+	s.protocol.Deliver()
+	if s.inCallback = false; !s.queue.Discard(failure) || !s.queue.RunCallbacks() {
+		return false
+	}
+	if s.managed != nil {
+		s.managed.Close()
+	}
+	return true
+}
+
+// parts is a session as its protocol and a raw queue pair see it.
+type parts struct{ *Session }
+
+func (p parts) Message(message []byte) {
+	p.inCallback = true
+	p.owner.Message(message)
+	p.inCallback = false
+}
+
+func (p parts) PeerClosed() { p.closeWhenIdle = !p.owner.PeerClosed(!p.gate.Has(backlog.Aborted)) }
+
+func (p parts) Schedule()             { p.owner.Schedule() }
+func (p parts) Writable()             { p.owner.Schedule() }
+func (p parts) Failed(cause error)    { p.link.Failed(cause) }
+func (parts) Frame(*path.Frame) error { return nil }
