@@ -78,12 +78,16 @@ func TestOneChangedBitFailsItsCheck(t *testing.T) {
 
 func TestAWindowKeepsToItsDevicesLimit(t *testing.T) {
 	s := testServer(t)
-	c := connected(t, s.listening())
-	c.local.WindowSize, c.remote.WindowSize = 3000, 5000
-	_, err := c.checkWindows(t.Context())
-	must(t, err)
-	if c.local.windowSize() != 3000 || c.remote.windowSize() != 5000 {
-		t.Errorf("the windows have %d and %d bytes", c.local.windowSize(), c.remote.windowSize())
+	s.devices[0].Limits.WindowSize = 5000
+	s.current.mu.Lock()
+	s.current.devices, s.current.taken = s.devices, time.Now().Add(time.Hour)
+	s.current.mu.Unlock()
+	// Only windows of the usual size move enough bytes to reach the changed ones.
+	c := testClient(t, corrupting(t, s.listening(), 20_000, 20_000))
+	c.devices[0].Limits.WindowSize = 3000
+	for _, run := range []func(context.Context) (string, error){c.checkRoute, c.checkConnect, c.checkWindows} {
+		_, err := run(t.Context())
+		must(t, err)
 	}
 }
 

@@ -63,12 +63,15 @@ func runServer(ctx context.Context, s settings) error {
 	}
 	at := srv.listening()
 	fmt.Printf("listening on %v\n", at)
-	if srv.rdma.Addr().Addr().IsUnspecified() {
+	where := "On the other host"
+	if ip := srv.rdma.Addr().Addr(); ip.IsUnspecified() {
 		at.host = "THIS-HOST"
+	} else if ip.IsLoopback() {
+		where = "No other host can reach a loopback address. On this one"
 	}
 	fmt.Printf("TCP takes port %d. Anyone who reaches it can read the table above, and borrow up to %s of scratch memory in all.\n",
 		at.tcp().port, hostcheck.Size(maxSessions*scratchSize))
-	fmt.Printf("On the other host, run: rdmacheck client -addr %v\n", at)
+	fmt.Printf("%s, run: rdmacheck client -addr %v\n", where, at)
 	select {
 	case <-ctx.Done():
 		return srv.close()

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bufio"
+	"io"
 	"os"
 	"os/exec"
 	"strings"
@@ -39,13 +40,17 @@ func run(t *testing.T, status int, args []string, want ...string) string {
 func serve(t *testing.T) endpoint {
 	t.Helper()
 	cmd := exec.Command(testenv.Example(t, "grpc"), "server", provider, "-addr", testenv.HostPort(0))
-	cmd.Stderr = os.Stderr
+	var log strings.Builder
+	cmd.Stderr = io.MultiWriter(os.Stderr, &log)
 	output, err := cmd.StdoutPipe()
 	testbed.Must(t, err)
 	testbed.Must(t, cmd.Start())
 	t.Cleanup(func() {
 		testbed.Must(t, cmd.Process.Signal(syscall.SIGTERM))
 		testbed.Must(t, cmd.Wait())
+		if strings.Contains(log.String(), "connection failed") {
+			t.Error("a client exited before its close had reached the server")
+		}
 	})
 	line, err := bufio.NewReader(output).ReadString('\n')
 	testbed.Must(t, err)

@@ -61,3 +61,25 @@ func TestDifferentTransports(t *testing.T) {
 	_, addr := server(t)
 	fails(t, client(t, addr, "-provider", "iwarp"), "(iWARP) and the server rxe0 port 1 (RoCE)", "the same -provider")
 }
+
+// Soft-RoCE stays in the first network namespace, so the two hosts are the ends of
+// a veth pair, and a route makes the client dial from the near one.
+func TestDifferentMTUs(t *testing.T) {
+	if testenv.OnSIW() {
+		t.Skip("on iWARP, TCP settles the MTU")
+	}
+	shell(t, `ip link add name mtu0 mtu 9000 type veth peer name mtu1 mtu 1500
+		for i in 0 1; do
+			ip address add 10.78.0.1$i/24 dev mtu$i
+			echo 1 >/proc/sys/net/ipv4/conf/mtu$i/accept_local
+			ip link set mtu$i up
+			rdma link add rxe_mtu$i type rxe netdev mtu$i
+		done
+		ip route replace table local local 10.78.0.11 dev mtu1 src 10.78.0.10`).Succeeds()
+	s := start(t, words(t, "server", "-addr", "10.78.0.11:7471"))
+	c := client(t, s.Listening())
+	fails(t, c, "FAIL  MTU", "RDMA 4096 here and 1024 on the server; interfaces 9000 and 1500", "ip link set INTERFACE mtu", "\nServer\n")
+	t.Log(&c.Out)
+	stop(s)
+	shell(t, "rdma link delete rxe_mtu0; rdma link delete rxe_mtu1; ip link delete mtu0").Succeeds()
+}
