@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/pool"
@@ -23,6 +24,8 @@ type client struct {
 	memory *memory
 	// tcpWorks tells that the server answers on the next port.
 	tcpWorks bool
+	// tcpDialer starts from the same address as RDMA does.
+	tcpDialer net.Dialer
 }
 
 // check is one row of the report. Its function says what it did, or returns an

@@ -10,24 +10,24 @@ import (
 )
 
 // withTCP gives use a TCP connection to a service, and ends it after limit.
-func withTCP(ctx context.Context, addr hostPort, to service, limit time.Duration, use func(*net.TCPConn) error) error {
+func (c *client) withTCP(ctx context.Context, addr hostPort, to service, limit time.Duration, use func(*net.TCPConn) error) error {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	c, err := new(net.Dialer).DialContext(ctx, "tcp", addr.String())
+	tcp, err := c.tcpDialer.DialContext(ctx, "tcp", addr.String())
 	if err != nil {
 		return err
 	}
-	defer c.Close()
-	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
+	defer tcp.Close()
+	defer context.AfterFunc(ctx, func() { _ = tcp.Close() })()
 	answer := make([]byte, len(greeting))
-	if _, err = c.Write(hello{service: to}.encode()); err == nil {
-		_, err = io.ReadFull(c, answer)
+	if _, err = tcp.Write(hello{service: to}.encode()); err == nil {
+		_, err = io.ReadFull(tcp, answer)
 	}
 	if err == nil {
 		err = checkGreeting(answer)
 	}
 	if err == nil {
-		err = use(c.(*net.TCPConn))
+		err = use(tcp.(*net.TCPConn))
 	}
 	if err != nil && ctx.Err() != nil {
 		return fmt.Errorf("%w from %v within %v", errNoAnswer, addr, limit)
@@ -39,7 +39,7 @@ func withTCP(ctx context.Context, addr hostPort, to service, limit time.Duration
 // that drops TCP is common and RDMA does not need it.
 func (c *client) askOverTCP(ctx context.Context, addr hostPort) (reply, error) {
 	var a reply
-	err := withTCP(ctx, addr, serviceControl, c.timeout/2, func(tcp *net.TCPConn) error {
+	err := c.withTCP(ctx, addr, serviceControl, c.timeout/2, func(tcp *net.TCPConn) error {
 		b, err := io.ReadAll(io.LimitReader(tcp, maxReply))
 		if err != nil {
 			return err
@@ -63,7 +63,7 @@ func (c *client) checkTCP(ctx context.Context) (string, error) {
 
 // pingTCP writes whenever it has no more to read, which batches as RDMA's loop does.
 func (c *client) pingTCP(ctx context.Context, p *pinger) error {
-	return withTCP(ctx, c.addr.tcp(), servicePing, p.duration+c.timeout, func(tcp *net.TCPConn) error {
+	return c.withTCP(ctx, c.addr.tcp(), servicePing, p.duration+c.timeout, func(tcp *net.TCPConn) error {
 		const size = rateWindow * pingSize
 		in, out := bufio.NewReaderSize(tcp, size), bufio.NewWriterSize(tcp, size)
 		send := func(b []byte) error {
@@ -89,7 +89,7 @@ func (c *client) pingTCP(ctx context.Context, p *pinger) error {
 
 // streamTCP sends block over and over, and returns gigabits a second.
 func (c *client) streamTCP(ctx context.Context, block []byte) (rate float64, err error) {
-	err = withTCP(ctx, c.addr.tcp(), serviceDiscard, c.measureTime()+c.limit(maxInFlight), func(tcp *net.TCPConn) error {
+	err = c.withTCP(ctx, c.addr.tcp(), serviceDiscard, c.measureTime()+c.limit(maxInFlight), func(tcp *net.TCPConn) error {
 		start, sent := time.Now(), uint64(0)
 		for ; sent == 0 || time.Since(start) < c.measureTime(); sent += uint64(len(block)) {
 			if _, err := tcp.Write(block); err != nil {

@@ -23,9 +23,12 @@ func (c *client) checkRoute(ctx context.Context) (string, error) {
 	}
 	ctx, cancel := c.within(ctx, 0)
 	defer cancel()
-	route, err := conn.FindRoute(ctx, c.r, c.addr.String(), conn.Config{HandshakeTimeout: c.timeout})
+	route, err := conn.FindRoute(ctx, c.r, c.addr.String(), conn.Config{HandshakeTimeout: c.timeout, Source: c.source})
 	if err != nil {
 		return "", &verdict{statusFail, err.Error(), c.routeAdvice(err)}
+	}
+	if c.source != "" {
+		c.tcpDialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(route.Source, 0))
 	}
 	c.local = c.endpoint(c.devices, route.Source, route.Device, route.Port)
 	return fmt.Sprintf("from %v on %v to %v", route.Source, c.local, route.Destination), nil
@@ -35,6 +38,8 @@ func (c *client) routeAdvice(err error) string {
 	switch {
 	case errors.As(err, new(*net.DNSError)), errors.Is(err, conn.ErrAddress):
 		return "check the name, or give -addr the IP address of the server's RDMA interface"
+	case c.source != "":
+		return "give -source an address or interface of this host from which RDMA reaches the server, or leave it out"
 	case c.embedded():
 		return "check the address, that `ip route get` finds a way to it, and that `ip link` shows that interface up"
 	}

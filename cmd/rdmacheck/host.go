@@ -116,10 +116,21 @@ func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
 	if h.embedded() {
 		rows[0].Detail += ", which is embedded, runs over TCP and uses no adapter"
 	}
+	// Devices that claim the same share a row.
+	alike := map[verbs.Capabilities][]string{}
 	for _, d := range devices {
 		if d.Unusable == "" {
+			alike[d.Capabilities] = append(alike[d.Capabilities], d.Name)
+		}
+	}
+	for _, d := range devices {
+		if names := alike[d.Capabilities]; len(names) > 0 && names[0] == d.Name {
 			has, _ := hostcheck.Capabilities(d.Capabilities)
-			rows = append(rows, row{Name: "claims", Status: statusOK, Detail: d.Name + ": " + strings.Join(has, ", ")})
+			detail := strings.Join(names, ", ") + ": " + strings.Join(append([]string{"Send, Read, Write"}, has...), ", ")
+			if d.Capabilities.ReadNeedsRemoteWrite {
+				detail += "; " + hostcheck.SinkNeedsRemoteWrite
+			}
+			rows = append(rows, row{Name: "claims", Status: statusOK, Detail: detail})
 		}
 	}
 	return rows

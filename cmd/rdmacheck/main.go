@@ -56,6 +56,7 @@ type settings struct {
 	form        form
 	reactor     reactor.Config
 	addr        hostPort
+	source      string
 	timeout     time.Duration
 	quick, json bool
 }
@@ -96,6 +97,7 @@ func parse(args []string) (s settings, err error) {
 		flags.StringVar(&addr, "addr", "", "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	case formClient:
 		flags.StringVar(&addr, "addr", "", "the server's `HOST:PORT`")
+		flags.StringVar(&s.source, "source", "", "dial from this `ADDRESS` or interface, to pick one of several adapters")
 	case formBoth:
 		flags.StringVar(&addr, "addr", "127.0.0.1:0", "run the server on `HOST:PORT`; the host picks the device")
 	}

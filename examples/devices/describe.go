@@ -31,6 +31,9 @@ func describe(w io.Writer, d verbs.DeviceInfo) {
 	line("queues", "%d QPs of depth %d, CQ depth %d, SRQ depth %d", l.QPs, l.QueueDepth, l.CQDepth, l.SRQDepth)
 	line("requests", "%d bytes in %d segments (%d for a Read)", l.MessageSize, l.Segments, l.ReadSegments)
 	line("Reads", "%d out, %d in", l.InitiatorDepth, l.ResponderResources)
+	if d.Capabilities.ReadNeedsRemoteWrite {
+		line("", hostcheck.SinkNeedsRemoteWrite)
+	}
 	line("private data", "%d bytes to connect, %d to accept, %d to reject", l.ConnectData, l.AcceptData, l.RejectData)
 	line("vectors", "%d", l.CompletionVectors)
 	if l.WindowSize > 0 {

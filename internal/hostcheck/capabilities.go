@@ -2,6 +2,9 @@ package hostcheck
 
 import "github.com/rdmareactor/rdmareactor/verbs"
 
+// SinkNeedsRemoteWrite describes verbs.Capabilities.ReadNeedsRemoteWrite.
+const SinkNeedsRemoteWrite = "memory that a Read lands in needs RemoteWrite"
+
 // Capabilities names what a device can do, and what it cannot.
 func Capabilities(c verbs.Capabilities) (has, lacks []string) {
 	for _, f := range []struct {
@@ -19,7 +22,6 @@ func Capabilities(c verbs.Capabilities) (has, lacks []string) {
 		{"datagrams", c.Datagrams},
 		{"multicast", c.Multicast},
 		{"RNR retry", c.RNRRetry},
-		{"Read into memory without RemoteWrite", !c.ReadNeedsRemoteWrite},
 	} {
 		if f.present {
 			has = append(has, f.name)

@@ -152,10 +152,10 @@ func (h Host) gid(d verbs.DeviceInfo, p verbs.PortInfo) []Finding {
 		addr = addr.WithZone("")
 		at := slices.IndexFunc(table, func(g gid) bool { return g.value == addr && g.roceV2 })
 		switch {
-		case at >= 0:
-			listed = append(listed, fmt.Sprintf("%v at index %s", addr, table[at].index))
 		case isLinkLocal6(addr):
 			// Every interface has one, and few connections use it.
+		case at >= 0:
+			listed = append(listed, fmt.Sprintf("%v at index %s", addr, table[at].index))
 		case slices.ContainsFunc(table, func(g gid) bool { return g.value == addr }):
 			return finding("only a RoCE v1 GID for "+addr.String(), "that crosses no router and reaches no RoCE v2 peer; switch the adapter to RoCE v2 if it can")
 		default:
@@ -163,7 +163,7 @@ func (h Host) gid(d verbs.DeviceInfo, p verbs.PortInfo) []Finding {
 		}
 	}
 	if len(listed) == 0 {
-		return finding("no GID for its addresses", "run `ip addr add ADDRESS/PREFIX dev "+h.interfaceOf(d, p)+"`")
+		return finding("only link-local addresses", "run `ip addr add ADDRESS/PREFIX dev "+h.interfaceOf(d, p)+"`")
 	}
 	return finding("RoCE v2 GIDs for "+strings.Join(listed, ", "), "")
 }

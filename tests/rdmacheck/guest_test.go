@@ -63,7 +63,7 @@ func TestDifferentTransports(t *testing.T) {
 }
 
 // Soft-RoCE stays in the first network namespace, so the two hosts are the ends of
-// a veth pair, and a route makes the client dial from the near one.
+// a veth pair.
 func TestDifferentMTUs(t *testing.T) {
 	if testenv.OnSIW() {
 		t.Skip("on iWARP, TCP settles the MTU")
@@ -74,12 +74,13 @@ func TestDifferentMTUs(t *testing.T) {
 			echo 1 >/proc/sys/net/ipv4/conf/mtu$i/accept_local
 			ip link set mtu$i up
 			rdma link add rxe_mtu$i type rxe netdev mtu$i
-		done
-		ip route replace table local local 10.78.0.11 dev mtu1 src 10.78.0.10`).Succeeds()
+		done; true`).Succeeds()
 	s := start(t, words(t, "server", "-addr", "10.78.0.11:7471"))
-	c := client(t, s.Listening())
+	c := client(t, s.Listening(), "-source", "mtu0")
 	fails(t, c, "FAIL  MTU", "RDMA 4096 here and 1024 on the server; interfaces 9000 and 1500", "ip link set INTERFACE mtu", "\nServer\n")
-	t.Log(&c.Out)
+	t.Log(c.Out.String()[strings.Index(c.Out.String(), "Between"):])
+	shell(t, "ip link set mtu0 mtu 1500").Succeeds()
+	passes(t, client(t, s.Listening(), "-source", "10.78.0.10", "-quick", "-json"))
 	stop(s)
 	shell(t, "rdma link delete rxe_mtu0; rdma link delete rxe_mtu1; ip link delete mtu0").Succeeds()
 }
