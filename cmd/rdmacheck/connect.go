@@ -102,7 +102,7 @@ func (c *client) connectAdvice(ctx context.Context, err error) string {
 		return fmt.Sprintf("nothing listens on port %d; check the port, and that `rdmacheck server -addr %v` is running there", c.addr.port, c.addr)
 	}
 	return fmt.Sprintf("no rdmacheck server answers on port %d, or over TCP on port %d; check the address and the port, that `rdmacheck server` "+
-		"is running there, and that no firewall is in the way", c.addr.port, c.addr.tcp().port)
+		"is running there and not another program, and that no firewall is in the way", c.addr.port, c.addr.tcp().port)
 }
 
 // blockedAdvice is for a server that answers over TCP and not over RDMA.

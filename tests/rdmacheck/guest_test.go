@@ -78,7 +78,6 @@ func TestDifferentMTUs(t *testing.T) {
 	s := start(t, words(t, "server", "-addr", "10.78.0.11:7471"))
 	c := client(t, s.Listening(), "-source", "mtu0")
 	fails(t, c, "FAIL  MTU", "RDMA 4096 here and 1024 on the server; interfaces 9000 and 1500", "ip link set INTERFACE mtu", "\nServer\n")
-	t.Log(c.Out.String()[strings.Index(c.Out.String(), "Between"):])
 	shell(t, "ip link set mtu0 mtu 1500").Succeeds()
 	passes(t, client(t, s.Listening(), "-source", "10.78.0.10", "-quick", "-json"))
 	stop(s)
