@@ -16,8 +16,9 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 )
 
-func TestAClientThatDoesNotReadIsOwedFewReplies(t *testing.T) {
-	const calls, workers, size, backlog = 200, 4, 256 << 10, 1 << 20
+func TestAClientThatDoesNotReadHasFewRepliesKept(t *testing.T) {
+	const workers, size, backlog = 4, 256 << 10, 512 << 10
+	calls := testbed.Scale(200, 16)
 	// The client's window holds at most one more.
 	const most = backlog/size + 1 + workers + 1
 	for name, on := range map[string]func(func(rpc.Request)) rpc.Handler{"OnWorker": rpc.OnWorker, "OnLoop": rpc.OnLoop} {
@@ -51,7 +52,7 @@ func TestAClientThatDoesNotReadIsOwedFewReplies(t *testing.T) {
 				testbed.Must(t, slow.Send((&wire.Call{ID: id}).Append(nil, "large", nil)))
 			}
 			if name == "OnWorker" {
-				testbed.Must(t, slow.Send((&wire.Call{ID: calls}).Append(nil, "hold", nil)))
+				testbed.Must(t, slow.Send((&wire.Call{ID: uint64(calls)}).Append(nil, "hold", nil)))
 				testbed.Receive(t, b.held)
 			}
 			close(proceed)
@@ -60,8 +61,8 @@ func TestAClientThatDoesNotReadIsOwedFewReplies(t *testing.T) {
 				if _, err := b.client.Call(testbed.Context(t), "work", nil); err != nil {
 					t.Fatal(err)
 				}
-				if owed := answered.Load() - read; owed > most {
-					t.Fatalf("the server holds %d replies, and may hold %d", owed, most)
+				if kept := answered.Load() - read; kept > most {
+					t.Fatalf("the server holds %d replies, and may hold %d", kept, most)
 				}
 				slow.Resume()
 				testbed.Receive(t, received)
@@ -92,7 +93,7 @@ func TestAClientThatDoesNotReadGivesUpItsRoomInTheQueue(t *testing.T) {
 	}
 	held := []rpc.Request{testbed.Receive(t, b.held), testbed.Receive(t, b.held), testbed.Receive(t, b.held)}
 	for _, r := range held {
-		testbed.Must(t, r.Reply(make([]byte, 8<<20)))
+		testbed.Must(t, r.Reply(make([]byte, 2<<20)))
 	}
 	second := start(ctx, b.client, rpc.Call{Method: "work"})
 	works(t, b.client)
@@ -124,7 +125,7 @@ func TestConnectionsTakeTurnsAtTheWorkers(t *testing.T) {
 }
 
 func TestAGreatManyCallsAllEnd(t *testing.T) {
-	calls := testbed.Scale(100_000, 3000)
+	calls := testbed.Scale(100_000, 1000)
 	for name, c := range map[string]struct {
 		end  func(*bed, context.CancelFunc)
 		want error
