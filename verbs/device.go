@@ -29,7 +29,8 @@ type DeviceInfo struct {
 // Transport is the protocol that a device speaks.
 type Transport string
 
-// The transports. Devices talk only to others of their own transport.
+// The transports. Devices talk only to others of their own transport. An
+// unusable device may have none of these.
 const (
 	InfiniBand Transport = "InfiniBand"
 	RoCE       Transport = "RoCE"

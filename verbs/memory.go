@@ -43,9 +43,9 @@ type MR interface {
 	RemoteKey() uint32
 	// Addr is the address by which peers name the region's first byte.
 	Addr() uint64
-	// Close fails while a window is bound to the region. After success the
-	// device never touches the memory again, even for a peer's request that
-	// was under way.
+	// Close must wait until no window is bound to the region; some devices fail
+	// it otherwise. After success the device never touches the memory again, even
+	// for a peer's request that was under way.
 	Close(done func(error))
 }
 

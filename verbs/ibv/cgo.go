@@ -74,6 +74,13 @@ func pinFailed(step string, errno error) error {
 // key identifies a C object in the events that name it.
 func key[T any](object *T) uintptr { return uintptr(unsafe.Pointer(object)) }
 
+// forget removes a destroyed object, unless a new one has its address by now.
+func forget[T comparable](objects map[uintptr]T, at uintptr, object T) {
+	if objects[at] == object {
+		delete(objects, at)
+	}
+}
+
 func clamp(n, least, most int) int { return max(least, min(n, most)) }
 
 // cArray is scratch space in C memory, where requests can point to each other.

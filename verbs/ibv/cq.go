@@ -30,29 +30,46 @@ type cq struct {
 	qps int
 	// datagramNumbers numbers the QPs whose receives have a sender to tell of.
 	datagramNumbers []uint32
-	solicited       bool     // the last Arm was for solicited completions
-	siw             *ledgers // nil on other devices
+	solicited       bool        // the last Arm was for solicited completions
+	siw             *sendOrders // nil on other devices
 }
 
-func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
+func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) { return d.createCQ(cfg).now() }
+
+// CreateCQAsync implements [verbs.AsyncDevice].
+func (d *device) CreateCQAsync(cfg verbs.CQConfig, done func(verbs.CQ, error)) {
+	d.createCQ(cfg).later(d.stack, verbs.LaneMemory, done)
+}
+
+func (d *device) createCQ(cfg verbs.CQConfig) creation[verbs.CQ] {
 	if err := d.usable(); err != nil {
-		return nil, err
+		return refused[verbs.CQ](err)
 	}
-	limits := d.info.Limits
+	name, limits := d.info.Name, d.info.Limits
 	if cfg.Vector < 0 || cfg.Vector >= limits.CompletionVectors {
-		return nil, fmt.Errorf("completion vector %d: %s has %d: %w", cfg.Vector, d.info.Name, limits.CompletionVectors, syscall.EINVAL)
+		return refused[verbs.CQ](fmt.Errorf("completion vector %d: %s has %d: %w", cfg.Vector, name, limits.CompletionVectors, syscall.EINVAL))
 	}
-	c, errno := C.ibv_create_cq(d.context, C.int(clamp(cfg.Depth, 1, limits.CQDepth)), nil, d.completions, C.int(cfg.Vector))
-	if c == nil {
-		return nil, pinFailed("create a completion queue on "+d.info.Name, errno)
-	}
-	q := &cq{device: d, c: c, notify: cfg.Notify, depth: int(c.cqe)}
+	q := &cq{device: d, notify: cfg.Notify}
 	if d.siw {
-		q.siw = &ledgers{byTag: map[uint32]*ledger{}}
+		q.siw = &sendOrders{byTag: map[uint32]*sendOrder{}}
 	}
-	d.cqs[key(c)] = q
 	d.users++
-	return q, nil
+	return creation[verbs.CQ]{object: q, slowCall: slowCall{
+		work: func() (errno error) {
+			q.c, errno = C.ibv_create_cq(d.context, C.int(clamp(cfg.Depth, 1, limits.CQDepth)), nil, d.completions, C.int(cfg.Vector))
+			if q.c == nil {
+				return pinFailed("create a completion queue on "+name, errno)
+			}
+			return nil
+		},
+		finish: func(err error) {
+			if err != nil {
+				d.release()
+				return
+			}
+			q.depth, d.cqs[key(q.c)] = int(q.c.cqe), q
+		},
+	}}
 }
 
 func (q *cq) Depth() int { return q.depth }
@@ -147,13 +164,13 @@ func (q *cq) Arm(mode verbs.ArmMode) error {
 func (q *cq) wake() {
 	q.solicited = false
 	if q.siw != nil {
-		// A ledger may have used up the Arm.
+		// A sendOrder may have used up the Arm.
 		if !q.siw.armed {
 			return
 		}
 		q.siw.armed = false
 	}
-	if q.notify != nil {
+	if q.notify != nil && q.c != nil {
 		q.notify()
 	}
 }
@@ -199,18 +216,20 @@ func (q *cq) Moderate(count int, period time.Duration) error {
 	return failed("moderate a completion queue", check(C.ibv_modify_cq(q.c, &attr), nil))
 }
 
-func (q *cq) Close() error {
-	if q.c == nil {
-		return errClosed
-	}
+func (q *cq) Close() error { return q.destroy().now() }
+
+// CloseAsync implements [verbs.AsyncCloser].
+func (q *cq) CloseAsync(done func(error)) {
+	q.destroy().later(q.device.stack, verbs.LaneTeardown, done)
+}
+
+func (q *cq) destroy() slowCall {
 	if q.qps > 0 {
-		return fmt.Errorf("a queue pair still uses the completion queue: %w", syscall.EBUSY)
+		return slowCall{refusal: fmt.Errorf("a queue pair still uses the completion queue: %w", syscall.EBUSY)}
 	}
-	if err := destroyed("completion queue", C.ibv_destroy_cq(q.c)); err != nil {
-		return err
-	}
-	delete(q.device.cqs, key(q.c))
-	q.c = nil
-	q.device.release()
-	return nil
+	at := key(q.c)
+	return destruction(&q.c, "completion queue", func(c *C.struct_ibv_cq) C.int { return C.ibv_destroy_cq(c) }, func() {
+		forget(q.device.cqs, at, q)
+		q.device.release()
+	})
 }

@@ -11,6 +11,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"syscall"
 
@@ -21,13 +22,16 @@ import (
 // in an id would not do: all loops would share its event descriptor, and a
 // rescan on any thread can close it.
 type device struct {
-	stack    *stack
-	context  *C.struct_ibv_context
-	info     verbs.DeviceInfo
+	stack   *stack
+	context *C.struct_ibv_context
+	description
 	siw      bool
 	nodePath string
 	node     os.FileInfo
-	gids     []gid // nil until a datagram needs them
+	// anchor is an id that stays bound to the device, if that had an address.
+	// Without one, librdmacm opens the device or allocates a PD inside whichever
+	// call binds the first id, which may be fetching an event on the loop.
+	anchor *C.struct_rdma_cm_id
 	// invalidated holds the completion flags that tell of an invalidated key.
 	invalidated C.uint32_t
 
@@ -37,7 +41,7 @@ type device struct {
 	srqs        map[uintptr]*srq
 	qps         map[uintptr]*qp
 
-	// users counts the ids, PDs and CQs, which keep the context open.
+	// users counts the ids, PDs, CQs and inventories, which keep the context open.
 	users, pds int
 	// lost is set by removal and by a fatal error.
 	lost, removed bool
@@ -45,42 +49,74 @@ type device struct {
 
 // deviceOf returns the stack's view of the device that c is bound to.
 func (s *stack) deviceOf(c *C.struct_rdma_cm_id) (*device, error) {
-	dev := c.verbs.device
-	if d := s.devices[dev]; d != nil {
+	if d := s.devices[c.verbs.device]; d != nil {
 		return d, nil
 	}
-	context, info, err := openContext(dev)
-	if err != nil {
-		return nil, err
+	// The device is newer than the last scan, and the caller cannot wait.
+	d, err := s.openDevice(c.verbs.device)
+	if err == nil {
+		err = s.install(d)
 	}
+	return d, err
+}
+
+// openDevice may run on a worker.
+func (s *stack) openDevice(dev *C.struct_ibv_device) (*device, error) {
 	d := &device{
-		stack: s, context: context, info: info, nodePath: C.GoString(&dev.dev_path[0]),
-		siw: madeBy(context, vendorSIW), invalidated: C.IBV_WC_WITH_INV,
+		stack: s, nodePath: C.GoString(&dev.dev_path[0]), invalidated: C.IBV_WC_WITH_INV,
 		cqs: map[uintptr]*cq{}, srqs: map[uintptr]*srq{}, qps: map[uintptr]*qp{},
 	}
-	if madeBy(context, vendorSoftRoCE) {
+	d.node, _ = os.Stat(d.nodePath)
+	var err error
+	if d.context, d.description, err = openContext(dev); err != nil {
+		return nil, err
+	}
+	if d.siw = d.vendor == vendorSIW; d.vendor == vendorSoftRoCE {
 		// It passes on the kernel's own bit, which means something else to us.
 		d.invalidated |= C.IBV_WC_IP_CSUM_OK
 	}
-	d.node, _ = os.Stat(d.nodePath)
-	if err := d.startWatching(); err != nil {
-		d.close()
-		return nil, failed("watch "+info.Name, err)
+	if d.completions, err = C.ibv_create_comp_channel(d.context); d.completions == nil {
+		C.ibv_close_device(d.context)
+		return nil, failed("open a completion channel on "+d.info.Name, cause(err))
 	}
-	s.devices[dev] = d
-	if deviceVanished() {
-		s.offload(verbs.LaneTeardown, rescan, func() {})
-	}
+	d.bindAnchor()
 	return d, nil
 }
 
-func (d *device) startWatching() error {
-	channel, errno := C.ibv_create_comp_channel(d.context)
-	if channel == nil {
-		return cause(errno)
+func (d *device) bindAnchor() {
+	for _, port := range d.info.Ports {
+		for _, addr := range port.Addrs {
+			// No listener of ours uses this port space.
+			c, err := d.stack.createCMID(C.RDMA_PS_IB)
+			if err != nil {
+				return
+			}
+			if bindAddr(c, netip.AddrPortFrom(addr, 0)) == nil && c.verbs != nil && c.verbs.device == d.context.device {
+				d.anchor = c
+				return
+			}
+			C.rdma_destroy_id(c)
+		}
 	}
-	d.completions = channel
-	for fd, ready := range map[C.int]func(){channel.fd: d.fetchNotification, d.context.async_fd: d.fetchAsyncEvent} {
+}
+
+// install puts an opened device to use, or closes it.
+func (s *stack) install(d *device) error {
+	if s.closed || s.devices[d.context.device] != nil {
+		d.close()
+		return errClosed
+	}
+	if err := d.startWatching(); err != nil {
+		d.close()
+		return failed("watch "+d.info.Name, err)
+	}
+	s.devices[d.context.device] = d
+	s.rescanIfNeeded()
+	return nil
+}
+
+func (d *device) startWatching() error {
+	for fd, ready := range map[C.int]func(){d.completions.fd: d.fetchNotification, d.context.async_fd: d.fetchAsyncEvent} {
 		watch, err := d.stack.watchFD(fd, ready)
 		if err != nil {
 			return err
@@ -110,14 +146,18 @@ func (d *device) closeIfUnused() {
 
 func (d *device) close() {
 	d.stopWatching()
-	context, completions := d.context, d.completions
+	context := d.context
 	d.context, d.lost = nil, true
-	delete(d.stack.devices, context.device)
-	// Closing is quick, and Stack.Close must not finish before it.
-	if completions != nil {
-		C.ibv_destroy_comp_channel(completions)
+	if d.stack.devices[context.device] == d {
+		delete(d.stack.devices, context.device)
 	}
-	C.ibv_close_device(context)
+	d.stack.offload(verbs.LaneTeardown, func() {
+		if d.anchor != nil {
+			C.rdma_destroy_id(d.anchor)
+		}
+		C.ibv_destroy_comp_channel(d.completions)
+		C.ibv_close_device(context)
+	}, nothing)
 }
 
 func (d *device) Info() verbs.DeviceInfo { return d.info }
@@ -209,16 +249,17 @@ func (d *device) fetchAsyncEvent() {
 	qpKind, ofQP := qpEvents[e.kind]
 	switch q := d.qps[queue]; {
 	case ofPort:
-		d.gids = nil
+		d.ports.gids = nil
+		d.stack.refresh()
 		d.raise(verbs.DeviceEvent{Kind: portKind, Port: int(e.port)})
-	case ofSRQ && d.srqs[queue] != nil:
+	case ofSRQ && d.srqs[queue] != nil && d.srqs[queue].c != nil:
 		d.raise(verbs.DeviceEvent{Kind: srqKind, SRQ: d.srqs[queue]})
 	case ofQP && q != nil:
 		q.noteFailure()
 		d.raise(verbs.DeviceEvent{Kind: qpKind, QP: q})
 	case e.kind == C.IBV_EVENT_COMM_EST && q != nil:
 		q.id.NoteEarlyReceive()
-	case e.kind == C.IBV_EVENT_CQ_ERR && d.cqs[queue] != nil:
+	case e.kind == C.IBV_EVENT_CQ_ERR && d.cqs[queue] != nil && d.cqs[queue].c != nil:
 		d.raise(verbs.DeviceEvent{Kind: verbs.CQError, CQ: d.cqs[queue]})
 	case e.kind == C.IBV_EVENT_DEVICE_FATAL:
 		d.fail()

@@ -48,9 +48,9 @@ func (q *qp) encode(to *C.struct_rr_send, segments []C.struct_ibv_sge, r *verbs.
 		id: C.uint64_t(r.ID), opcode: operations[r.Op].code, flags: sendFlags[r.Flags&15], segments: C.uint32_t(count),
 		key: C.uint32_t(r.Key), remote_addr: C.uint64_t(r.RemoteAddr), immediate: C.uint32_t(r.Immediate),
 	}
-	if q.ledger != nil && r.Flags&verbs.Inline == 0 {
+	if q.order != nil && r.Flags&verbs.Inline == 0 {
 		// For a silent request siw lends our pages to TCP, which reads them after a
-		// later completion has told us that they are free. The ledger hides this one.
+		// later completion has told us that they are free. The sendOrder hides this one.
 		to.flags |= C.IBV_SEND_SIGNALED
 	}
 	switch r.Op {
@@ -92,13 +92,15 @@ func (q *qp) encodeBind(to *C.struct_rr_send, b *verbs.Binding) error {
 	}
 	w, _ := b.Window.(*window)
 	m, _ := b.Region.(*mr)
-	switch {
+	switch limit := q.pd.device.info.Limits.WindowSize; {
 	case w == nil || m == nil || w.pd != q.pd || m.pd != q.pd:
 		return fmt.Errorf("a bind needs a window and a region of the queue pair's PD: %w", syscall.EINVAL)
 	case w.c == nil || m.c == nil:
 		return errClosed
 	case b.Offset < 0 || b.Length < 0 || b.Length > m.length-b.Offset:
 		return fmt.Errorf("cannot bind %d bytes at %d of a region of %d: %w", b.Length, b.Offset, m.length, verbs.ErrAccess)
+	case limit > 0 && b.Length > limit:
+		return fmt.Errorf("a window of %d bytes is over the device's limit of %d: %w", b.Length, limit, syscall.EMSGSIZE)
 	}
 	to.window, to.region = C.uintptr_t(key(w.c)), C.uintptr_t(key(m.c))
 	to.remote_addr, to.bind_length = C.uint64_t(m.addr+uint64(b.Offset)), C.uint64_t(b.Length)

@@ -23,12 +23,12 @@ const (
 )
 
 func (s *stack) fetchEvents() {
-	raw := new(C.struct_rr_event)
 	for range eventsPerTurn {
+		raw := new(C.struct_rr_event)
 		result, errno := C.rr_next_event(s.channel, raw)
 		if err := check(result, errno); err != nil {
 			if !transient(err) {
-				// The patrol tries again, so that a lasting failure cannot spin the loop.
+				// The next scan tries again, so that a lasting failure cannot spin the loop.
 				s.host.Logger().Error("cannot read connection-manager events "+
 					"(a process must not change its credentials while it uses RDMA)", "error", err)
 				_ = s.watch.Want(0)
@@ -39,7 +39,7 @@ func (s *stack) fetchEvents() {
 	}
 }
 
-func (s *stack) dispatch(raw *C.struct_rr_event) {
+func decodeEvent(raw *C.struct_rr_event) verbs.Event {
 	e := verbs.Event{Kind: verbs.EventKind(raw.kind), Status: int(raw.status)}
 	if e.Status == -1 && raw.error != 0 && raw.error != C.EAGAIN {
 		// The library itself failed.
@@ -48,8 +48,12 @@ func (s *stack) dispatch(raw *C.struct_rr_event) {
 	if raw.data_length > 0 {
 		e.PrivateData = bytes.Clone(unsafe.Slice((*byte)(&raw.data[0]), raw.data_length))
 	}
-	if e.Kind == verbs.EventConnectRequest {
-		listener := s.ids[raw.listener]
+	return e
+}
+
+func (s *stack) dispatch(raw *C.struct_rr_event) {
+	if raw.kind == C.RDMA_CM_EVENT_CONNECT_REQUEST {
+		e, listener := decodeEvent(raw), s.ids[raw.listener]
 		if id := s.admit(raw.id, listener); id != nil {
 			id.initiatorDepth, id.responderResources = int(raw.initiator_depth), int(raw.responder_resources)
 			e.Listener, e.InitiatorDepth, e.ResponderResources = listener, id.initiatorDepth, id.responderResources
@@ -61,16 +65,27 @@ func (s *stack) dispatch(raw *C.struct_rr_event) {
 	if id == nil {
 		return
 	}
-	if e, ok := id.interpret(e, raw); ok {
-		id.deliver(e)
-	}
-	if e.Kind == verbs.EventDeviceRemoval && id.device != nil {
+	id.events = append(id.events, raw)
+	id.handleEvents()
+	if raw.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL && id.device != nil {
 		id.device.remove()
 	}
 }
 
+func (id *cmID) handleEvents() {
+	for len(id.events) > 0 && !id.busy() {
+		raw := id.events[0]
+		if id.events = id.events[1:]; len(id.events) == 0 {
+			id.events = nil
+		}
+		if e, ok := id.interpret(decodeEvent(raw), raw); ok {
+			id.deliver(e)
+		}
+	}
+}
+
 // interpret does what the event asks of the provider, and reports whether the
-// sink is to hear of it.
+// sink is to get it now.
 func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, bool) {
 	switch e.Kind {
 	case verbs.EventAddrResolved:
@@ -86,12 +101,17 @@ func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, b
 		}
 		id.stage = routed
 	case verbs.EventConnectResponse:
-		return id.confirm(e, raw), true
+		id.confirm(e, raw)
+		return e, false
 	case verbs.EventEstablished:
 		if id.service == verbs.Datagram {
 			e.Peer = id.device.peerOf(raw, id.path.Remote.Addr())
 		} else if id.stage == connecting {
 			id.settleDepths(&e, raw)
+		}
+	case verbs.EventRejected:
+		if err := parseMTURefusal(e.PrivateData, id.path.MTU); err != nil {
+			return failure(verbs.EventConnectError, err), true
 		}
 	case verbs.EventUnreachable:
 		if id.service == verbs.Datagram && e.Status == sidrUnsupported {
@@ -100,7 +120,8 @@ func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, b
 			e.Kind, e.Status = verbs.EventRejected, verbs.RejectByPeer
 		}
 	case verbs.EventMulticastJoin, verbs.EventMulticastError:
-		return id.groupEvent(e, raw)
+		id.groupEvent(e, raw)
+		return e, false
 	default:
 	}
 	return e, true
@@ -109,9 +130,13 @@ func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, b
 // settleDepths takes the Read depths from the answer to our dial.
 func (id *cmID) settleDepths(e *verbs.Event, raw *C.struct_rr_event) {
 	initiator, responder := int(raw.initiator_depth), int(raw.responder_resources)
-	if id.device.siw {
+	switch id.device.vendor {
+	case vendorSIW:
 		// siw gives them from our view on a request, but from the peer's here.
 		initiator, responder = responder, initiator
+	case vendorERDMA:
+		// It does not negotiate them, and leaves both at zero.
+		initiator, responder = id.initiatorDepth, id.responderResources
 	}
 	e.InitiatorDepth = min(initiator, id.initiatorDepth)
 	e.ResponderResources = min(responder, id.device.info.Limits.ResponderResources)
@@ -119,30 +144,37 @@ func (id *cmID) settleDepths(e *verbs.Event, raw *C.struct_rr_event) {
 }
 
 // confirm ends the dialler's handshake on InfiniBand and RoCE.
-func (id *cmID) confirm(e verbs.Event, raw *C.struct_rr_event) verbs.Event {
+func (id *cmID) confirm(e verbs.Event, raw *C.struct_rr_event) {
 	id.settleDepths(&e, raw)
-	err := id.qp.connect(e.InitiatorDepth, e.ResponderResources)
-	if err == nil {
-		result, errno := C.rdma_establish(id.c)
-		err = failed("confirm the connection", check(result, errno))
-	}
-	if err != nil {
-		C.rdma_reject(id.c, nil, 0)
-		return failure(verbs.EventConnectError, err)
-	}
 	e.Kind = verbs.EventEstablished
-	return e
+	id.offload(verbs.LaneDial, func() {
+		err := errClosed
+		if !id.closed.Load() {
+			err = id.qp.connect(e.InitiatorDepth, e.ResponderResources)
+		}
+		if err == nil {
+			result, errno := C.rdma_establish(id.c)
+			err = failed("confirm the connection", check(result, errno))
+		}
+		if err != nil {
+			C.rdma_reject(id.c, nil, 0)
+			e = failure(verbs.EventConnectError, err)
+		}
+	}, func() { id.deliver(e) })
 }
 
 // deliver notes what the event says of the connection, and hands it on.
 func (id *cmID) deliver(e verbs.Event) {
+	if id.closed.Load() {
+		return
+	}
 	if q := id.qp; q != nil && id.service == verbs.Reliable {
 		switch e.Kind {
 		case verbs.EventEstablished:
 			id.stage, q.ready = established, true
 		case verbs.EventRejected, verbs.EventConnectError:
 			id.stage = ended
-			_ = q.Fail()
+			q.failSoon()
 		case verbs.EventUnreachable:
 			if id.stage != established {
 				id.stage = ended

@@ -6,9 +6,12 @@ package ibv
 import "C"
 
 import (
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -25,21 +28,28 @@ func (id *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	if err := id.available(); err != nil {
 		return err
 	}
-	return failed("resolve "+dst.String(), id.resolveAddr(src.Unmap(), dst))
-}
-
-func (id *cmID) resolveAddr(src netip.Addr, dst netip.AddrPort) (err error) {
-	if src.IsUnspecified() || src.IsLoopback() {
+	if src = src.Unmap(); src.IsUnspecified() || src.IsLoopback() {
 		src = netip.Addr{}
 	}
-	if to := dst.Addr().Unmap(); to.IsLoopback() || to.IsUnspecified() {
-		if !src.IsValid() {
-			if src, err = thisMachine(to); err != nil {
-				return err
-			}
-		}
-		dst = netip.AddrPortFrom(src, dst.Port())
+	switch to := dst.Addr().Unmap(); {
+	case !to.IsLoopback() && !to.IsUnspecified():
+		return failed("resolve "+dst.String(), id.resolveAddr(src, dst))
+	case src.IsValid():
+		return failed("resolve "+dst.String(), id.resolveAddr(src, netip.AddrPortFrom(src, dst.Port())))
 	}
+	id.stack.DevicesAsync(func(infos []verbs.DeviceInfo, _ error) {
+		src, err := thisMachine(dst.Addr().Unmap(), infos)
+		if err = cmp.Or(err, id.available()); err == nil {
+			err = id.resolveAddr(src, netip.AddrPortFrom(src, dst.Port()))
+		}
+		if err != nil {
+			id.deliver(failure(verbs.EventAddrError, err))
+		}
+	})
+	return nil
+}
+
+func (id *cmID) resolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	to, err := encodeSockaddr(dst)
 	if err != nil {
 		return err
@@ -59,11 +69,18 @@ func (id *cmID) resolveAddr(src netip.Addr, dst netip.AddrPort) (err error) {
 }
 
 func (id *cmID) ResolveRoute() error {
-	if err := id.onDevice(); err != nil {
+	if err := cmp.Or(id.available(), id.onDevice()); err != nil {
 		return err
 	}
-	result, errno := C.rdma_resolve_route(id.c, resolveMillis)
-	return failed("resolve the route", check(result, errno))
+	// The library waits for ibacm, if that runs.
+	id.step(verbs.LaneDial, func() error {
+		if id.closed.Load() {
+			return errClosed
+		}
+		result, errno := C.rdma_resolve_route(id.c, resolveMillis)
+		return check(result, errno)
+	}, as(verbs.EventRouteError))
+	return nil
 }
 
 func checkPrivateData(data []byte, limit int) error {
@@ -119,26 +136,15 @@ func (id *cmID) Connect(p verbs.ConnParams) error {
 	if err != nil {
 		return err
 	}
-	if !id.device.iwarp() {
-		result, errno := C.rr_handshake(id.c, terms, 0)
-		if err := check(result, errno); err != nil {
-			return failed("connect", err)
-		}
-		id.stage = connecting
-		return nil
-	}
 	id.stage = connecting
-	var failure error
-	id.offload(func() {
-		if !id.closed.Load() {
-			result, errno := C.rr_connect_undisturbed(id.c, terms)
-			failure = check(result, errno)
+	q := id.qp
+	id.step(verbs.LaneDial, func() error {
+		if id.closed.Load() || q != nil && q.abandoned.Load() {
+			return syscall.ECANCELED
 		}
-	}, func() {
-		if failure != nil && !id.closed.Load() {
-			id.deliver(dialFailure(failure))
-		}
-	})
+		result, errno := C.rr_connect_undisturbed(id.c, terms)
+		return check(result, errno)
+	}, dialFailure)
 	return nil
 }
 
@@ -166,8 +172,8 @@ func failure(kind verbs.EventKind, err error) verbs.Event {
 }
 
 func (id *cmID) unanswered() error {
-	if err := id.available(); err != nil {
-		return err
+	if id.closed.Load() {
+		return errClosed
 	}
 	if id.stage != requested {
 		return fmt.Errorf("the id is not an unanswered request: %w", syscall.EINVAL)
@@ -176,28 +182,54 @@ func (id *cmID) unanswered() error {
 }
 
 func (id *cmID) Accept(p verbs.ConnParams) error {
-	if err := errors.Join(id.unanswered(), id.onDevice()); err != nil {
+	if err := cmp.Or(id.unanswered(), id.available(), id.onDevice()); err != nil {
 		return err
 	}
 	terms, err := id.terms(p, id.dataLimit(id.device.info.Limits.AcceptData, datagramAnswerData), id.initiatorDepth, id.responderResources)
 	if err != nil {
 		return err
 	}
-	reliable := id.service == verbs.Reliable
-	if reliable && !id.device.iwarp() {
-		if err := id.qp.connect(id.initiatorDepth, id.responderResources); err != nil {
-			return failed("accept", err)
-		}
+	answer := func() error {
+		result, errno := C.rr_handshake(id.c, terms, 1)
+		return failed("accept (has the peer given up?)", check(result, errno))
 	}
-	result, errno := C.rr_handshake(id.c, terms, 1)
-	if err := check(result, errno); err != nil {
+	if id.service == verbs.Datagram {
 		id.stage = ended
-		return failed("accept (has the peer given up?)", err)
-	}
-	if id.stage = ended; reliable {
-		id.stage, id.qp.ready = accepting, true
+		// That fails only if the peer has given up, and the id gets no more events.
+		id.offload(verbs.LaneTeardown, func() { _ = answer() }, nothing)
+	} else {
+		id.acceptReliable(answer)
 	}
 	return nil
+}
+
+func (id *cmID) acceptReliable(answer func() error) {
+	q, path, iwarp, lane := id.qp, id.path, id.device.iwarp(), verbs.LaneTeardown
+	if !iwarp {
+		// Connecting the QP can wait for the peer's address.
+		lane = verbs.LaneDial
+	}
+	accept := sync.OnceValue(func() error {
+		if id.closed.Load() {
+			return errClosed
+		}
+		if !iwarp {
+			if err := id.checkMTU(path); err != nil {
+				return err
+			}
+			if err := q.connect(id.initiatorDepth, id.responderResources); err != nil {
+				return failed("accept", err)
+			}
+		}
+		return answer()
+	})
+	id.stage, q.accept = accepting, accept
+	var err error
+	id.offload(lane, func() { err = accept() }, func() {
+		if q.accept, q.ready = nil, err == nil; err != nil {
+			id.deliver(failure(verbs.EventConnectError, err))
+		}
+	})
 }
 
 func (id *cmID) Reject(data []byte) error {
@@ -207,18 +239,26 @@ func (id *cmID) Reject(data []byte) error {
 	if err := checkPrivateData(data, id.dataLimit(id.device.info.Limits.RejectData, datagramAnswerData)); err != nil {
 		return err
 	}
+	id.reject(bytes.Clone(data))
+	return nil
+}
+
+func (id *cmID) reject(data []byte) {
 	id.stage = ended
-	// The copy keeps cgo from inspecting whatever object holds the caller's bytes.
-	own := append([]byte(nil), data...)
-	result, errno := C.rdma_reject(id.c, unsafe.Pointer(unsafe.SliceData(own)), C.uint8_t(len(own)))
-	return failed("reject", check(result, errno))
+	id.offload(verbs.LaneTeardown, func() { sendReject(id.c, data) }, nothing)
+}
+
+// sendReject fails only if the peer has given up.
+func sendReject(c *C.struct_rdma_cm_id, data []byte) {
+	C.rdma_reject(c, unsafe.Pointer(unsafe.SliceData(data)), C.uint8_t(len(data)))
 }
 
 // NoteEarlyReceive implements [verbs.EarlyReceiver].
 func (id *cmID) NoteEarlyReceive() {
-	if id.stage == accepting && id.available() == nil && !id.device.iwarp() {
+	if id.stage == accepting && !id.notified && !id.closed.Load() && !id.device.iwarp() {
+		id.notified = true
 		// It fails only if the handshake has ended meanwhile.
-		C.rdma_notify(id.c, C.IBV_EVENT_COMM_EST)
+		id.offload(verbs.LaneDial, func() { C.rdma_notify(id.c, C.IBV_EVENT_COMM_EST) }, nothing)
 	}
 }
 
@@ -226,24 +266,20 @@ func (id *cmID) Disconnect() error {
 	if id.closed.Load() {
 		return errClosed
 	}
-	if id.service != verbs.Reliable || id.qp == nil || id.stage < connecting {
+	q := id.qp
+	if id.service != verbs.Reliable || q == nil || id.stage < connecting {
 		return fmt.Errorf("disconnect: %w", syscall.ENOTCONN)
 	}
-	if !id.device.iwarp() {
-		flushErr := id.qp.Fail()
-		result, errno := C.rdma_disconnect(id.c)
-		return errors.Join(flushErr, failed("disconnect", check(result, errno)))
-	}
-	id.qp.failed = true
-	queuePair, siw := id.qp.c, id.device.siw
-	id.offload(func() {
-		// siw closes its socket in the same way from both states, but flushes
-		// Reads only in this one.
-		if siw {
-			C.ibv_modify_qp(queuePair, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+	q.beginFailure()
+	// An iWARP adapter closes in good order by itself. siw closes its socket in the
+	// same way from the error state, and flushes Reads only there.
+	flush := !id.device.iwarp() || id.device.siw
+	id.offload(verbs.LaneTeardown, func() {
+		// These fail only if the connection or the device is gone already.
+		if flush {
+			_ = q.fail()
 		}
-		// This fails only if the connection has ended already.
 		C.rdma_disconnect(id.c)
-	}, id.qp.ledger.end)
+	}, q.order.end)
 	return nil
 }

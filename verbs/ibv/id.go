@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync/atomic"
@@ -34,9 +35,15 @@ type cmID struct {
 	// The Read depths of a request, or those that we dialled with.
 	initiatorDepth, responderResources int
 
-	// calls are those for workers, run one at a time; the first is running.
-	calls []call
-	// closed is also read by a connect that was waiting for a worker.
+	typeOfService uint8
+	// notified means that the kernel has been told of an early message.
+	notified bool
+
+	// calls wait for the one that is on a worker, and events for them all.
+	calls   []idCall
+	calling bool
+	events  []*C.struct_rr_event
+	// closed is also read by calls that were waiting for a worker.
 	closed atomic.Bool
 }
 
@@ -53,52 +60,27 @@ const (
 	ended
 )
 
-type call struct{ work, done func() }
-
-// offload runs a call that can wait, after the id's earlier ones.
-func (id *cmID) offload(work, done func()) {
-	id.calls = append(id.calls, call{work, done})
-	if len(id.calls) == 1 {
-		id.startCall()
-	}
-}
-
-func (id *cmID) startCall() {
-	// Any call on an iWARP id waits for its connect, and so for the peer.
-	lane := verbs.LaneTeardown
-	if id.stage == connecting && id.device.iwarp() {
-		lane = verbs.LaneDial
-	}
-	next := id.calls[0]
-	id.stack.offload(lane, next.work, func() {
-		id.calls[0] = call{}
-		if id.calls = id.calls[1:]; len(id.calls) > 0 {
-			id.startCall()
-		}
-		next.done()
-	})
-}
-
 // available reports why the loop cannot call the library for this id.
 func (id *cmID) available() error {
 	switch {
 	case id.closed.Load():
 		return errClosed
-	case len(id.calls) > 0:
-		return fmt.Errorf("the id is still connecting or disconnecting: %w", syscall.EALREADY)
+	case id.busy():
+		return fmt.Errorf("an earlier step of the id is still under way: %w", syscall.EALREADY)
 	}
 	return nil
 }
 
 func (id *cmID) onDevice() error {
-	if err := id.available(); err != nil {
-		return err
-	}
 	switch {
+	case id.closed.Load():
+		return errClosed
 	case id.device == nil:
 		return fmt.Errorf("the id has no device yet (resolve it, or bind it to a device's own address): %w", syscall.EINVAL)
 	case id.service == verbs.Datagram && !id.device.info.Capabilities.Datagrams:
 		return id.device.lacks("datagrams")
+	case id.device.info.Unusable != "":
+		return fmt.Errorf("cannot use %s: %s: %w", id.device.info.Name, id.device.info.Unusable, errors.ErrUnsupported)
 	}
 	return id.device.usable()
 }
@@ -125,12 +107,7 @@ func (id *cmID) locate() error {
 	if ports := id.device.info.Ports; id.path.Port >= 1 && id.path.Port <= len(ports) {
 		id.path.MTU = ports[id.path.Port-1].MTU
 	}
-	if id.service == verbs.Datagram {
-		// A change of MTU raises no event, and an oversized datagram no error.
-		if port, err := queryPort(id.device.context, id.path.Port); err == nil {
-			id.path.MTU = mtuBytes(int(port.active_mtu))
-		}
-	} else if c.route.num_paths > 0 && !id.device.iwarp() {
+	if id.service == verbs.Reliable && c.route.num_paths > 0 && !id.device.iwarp() {
 		id.path.MTU = mtuBytes(int(c.route.path_rec.mtu))
 	}
 	return nil
@@ -150,6 +127,7 @@ func (id *cmID) SetOptions(options verbs.IDOptions) error {
 		if err := setOption(id.c, C.RDMA_OPTION_ID_TOS, options.TypeOfService); err != nil {
 			return failed("set the type of service", err)
 		}
+		id.typeOfService = options.TypeOfService
 	}
 	if options.ACKTimeout == 0 || id.service == verbs.Datagram {
 		return nil
@@ -163,17 +141,17 @@ func setOption[T uint8 | int32](c *C.struct_rdma_cm_id, option C.int, value T) e
 	return check(result, errno)
 }
 
-// forget stops the id's events, and returns what is left to destroy.
-func (id *cmID) forget() (*C.struct_ibv_qp, map[netip.Addr]*group) {
+// untrack stops the id's events.
+func (id *cmID) untrack() {
 	id.closed.Store(true)
+	id.events = nil
 	delete(id.stack.ids, id.c)
 	delete(id.stack.ids, id.twin)
-	var queuePair *C.struct_ibv_qp
-	if id.qp != nil {
-		queuePair, id.qp.c = id.qp.c, nil
-		delete(id.device.qps, key(queuePair))
+	delete(id.stack.listeners, id)
+	if q := id.qp; q != nil {
+		q.closed = true
+		delete(id.device.qps, key(q.c))
 	}
-	return queuePair, id.groups
 }
 
 func (id *cmID) release() {
@@ -187,22 +165,22 @@ func (id *cmID) release() {
 
 func (id *cmID) Close(done func()) {
 	if id.closed.Load() {
-		id.offload(func() {}, done)
+		id.offload(verbs.LaneTeardown, nothing, done)
 		return
 	}
-	queuePair, groups := id.forget()
+	id.untrack()
 	var err error
-	id.offload(func() {
-		for _, g := range groups {
-			_ = g.leave(id.c, queuePair)
+	id.offload(verbs.LaneTeardown, func() {
+		for _, g := range id.groups {
+			_ = g.leave(id.c, id.qp.c)
 		}
 		// The id goes first: on iWARP it holds the QP until its connect has ended.
 		C.rdma_destroy_id(id.c)
 		if id.twin != nil {
 			C.rdma_destroy_id(id.twin)
 		}
-		if queuePair != nil {
-			err = destroyed("queue pair", C.ibv_destroy_qp(queuePair))
+		if id.qp != nil {
+			err = destroyed("queue pair", C.ibv_destroy_qp(id.qp.c))
 		}
 	}, func() {
 		if err != nil {

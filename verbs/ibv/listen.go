@@ -115,7 +115,25 @@ func (id *cmID) Listen(backlog int) error {
 			return failed("listen on "+id.path.Local.String(), err)
 		}
 	}
+	if id.device != nil {
+		id.stack.listeners[id] = struct{}{}
+	}
 	return nil
+}
+
+// reportMovedListeners tells of each listener whose address is now on another
+// device. The kernel leaves it on the old one, where no request comes.
+func (s *stack) reportMovedListeners() {
+	for id := range s.listeners {
+		addr := id.path.Local.Addr()
+		for _, d := range s.devices {
+			if d.ports.serves(addr) && !id.device.ports.serves(addr) {
+				delete(s.listeners, id)
+				id.deliver(verbs.Event{Kind: verbs.EventAddrChange})
+				break
+			}
+		}
+	}
 }
 
 // admit takes up a request, or refuses it and returns nil.
@@ -132,8 +150,8 @@ func (s *stack) admit(c *C.struct_rdma_cm_id, listener *cmID) *cmID {
 	}
 	if err != nil {
 		s.host.Logger().Debug("refused a connection request", "from", id.path.Remote, "error", err)
-		C.rdma_reject(c, nil, 0)
-		id.Close(func() {})
+		id.reject(nil)
+		id.Close(nothing)
 		return nil
 	}
 	return id
@@ -158,7 +176,7 @@ func (id *cmID) Detach() (verbs.Ticket, error) {
 	if err := id.unanswered(); err != nil {
 		return nil, err
 	}
-	if id.qp != nil {
+	if id.qp != nil || id.busy() {
 		return nil, fmt.Errorf("a request with a queue pair cannot move: %w", syscall.EINVAL)
 	}
 	channel, err := newChannel()
@@ -169,7 +187,7 @@ func (id *cmID) Detach() (verbs.Ticket, error) {
 		C.rdma_destroy_event_channel(channel)
 		return nil, err
 	}
-	id.forget()
+	id.untrack()
 	id.release()
 	return &ticket{
 		c: id.c, channel: channel, service: id.service,

@@ -8,6 +8,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"runtime"
 	"syscall"
 
@@ -19,19 +20,42 @@ type pd struct {
 	c      *C.struct_ibv_pd
 	// children counts what was made from the PD, or is being made on a worker.
 	children int
+	// closingAddresses destroys each closed handle that may still exist.
+	closingAddresses map[*address]func() error
 }
 
-func (d *device) AllocPD() (verbs.PD, error) {
+func (d *device) AllocPD() (verbs.PD, error) { return d.allocPD().now() }
+
+// AllocPDAsync implements [verbs.AsyncDevice].
+func (d *device) AllocPDAsync(done func(verbs.PD, error)) {
+	d.allocPD().later(d.stack, verbs.LaneMemory, done)
+}
+
+func (d *device) allocPD() creation[verbs.PD] {
 	if err := d.usable(); err != nil {
-		return nil, err
+		return refused[verbs.PD](err)
 	}
-	c, errno := C.ibv_alloc_pd(d.context)
-	if c == nil {
-		return nil, failed("allocate a protection domain on "+d.info.Name, cause(errno))
-	}
+	p, name := &pd{device: d, closingAddresses: map[*address]func() error{}}, d.info.Name
 	d.users++
-	d.pds++
-	return &pd{device: d, c: c}, nil
+	return creation[verbs.PD]{object: p, slowCall: slowCall{
+		work: func() (errno error) {
+			if p.c, errno = C.ibv_alloc_pd(d.context); p.c == nil {
+				return failed("allocate a protection domain on "+name, cause(errno))
+			}
+			return nil
+		},
+		finish: func(err error) {
+			if err != nil {
+				d.release()
+				return
+			}
+			d.pds++
+			if d.removed {
+				// The news came when there was no PD to tell of it.
+				d.stack.host.Defer(func() { d.raise(verbs.DeviceEvent{Kind: verbs.DeviceRemoved}) })
+			}
+		},
+	}}
 }
 
 func (p *pd) usable() error {
@@ -41,21 +65,63 @@ func (p *pd) usable() error {
 	return p.device.usable()
 }
 
-func (p *pd) Close() error {
-	if p.c == nil {
-		return errClosed
-	}
-	if p.children > 0 {
-		return fmt.Errorf("the protection domain still has %d objects: %w", p.children, syscall.EBUSY)
-	}
-	if err := destroyed("protection domain", C.ibv_dealloc_pd(p.c)); err != nil {
-		return err
-	}
-	p.c = nil
-	p.device.pds--
-	p.device.release()
-	return nil
+func (p *pd) Close() error { return p.destroy().now() }
+
+// CloseAsync implements [verbs.AsyncCloser].
+func (p *pd) CloseAsync(done func(error)) {
+	p.destroy().later(p.device.stack, verbs.LaneTeardown, done)
 }
+
+func (p *pd) destroy() slowCall {
+	if p.children > 0 {
+		return slowCall{refusal: fmt.Errorf("the protection domain still has %d objects: %w", p.children, syscall.EBUSY)}
+	}
+	addresses := maps.Clone(p.closingAddresses)
+	deallocate := func(c *C.struct_ibv_pd) C.int {
+		for _, destroy := range addresses {
+			_ = destroy()
+		}
+		return C.ibv_dealloc_pd(c)
+	}
+	return destruction(&p.c, "protection domain", deallocate, func() {
+		p.device.pds--
+		p.device.release()
+	})
+}
+
+// destruction destroys the object in *slot, which is nil from now on unless that fails.
+func destruction[T any](slot **T, what string, destroy func(*T) C.int, gone func()) slowCall {
+	c := *slot
+	if c == nil {
+		return slowCall{refusal: errClosed}
+	}
+	*slot = nil
+	return slowCall{
+		work: func() error { return destroyed(what, destroy(c)) },
+		finish: func(err error) {
+			if err != nil {
+				*slot = c
+				return
+			}
+			gone()
+		},
+	}
+}
+
+// child counts the object that work makes as one of the PD's.
+func child[T any](p *pd, object T, work func() error) creation[T] {
+	if err := p.usable(); err != nil {
+		return refused[T](err)
+	}
+	p.children++
+	return creation[T]{object: object, slowCall: slowCall{work: work, finish: func(err error) {
+		if err != nil {
+			p.releaseChild()
+		}
+	}}}
+}
+
+func (p *pd) releaseChild() { p.children-- }
 
 var accessFlags = [...]struct {
 	right verbs.Access
@@ -132,23 +198,8 @@ func (m *mr) RemoteKey() uint32 { return m.remoteKey }
 func (m *mr) Addr() uint64      { return m.addr }
 
 func (m *mr) Close(done func(error)) {
-	s, c := m.pd.device.stack, m.c
-	if c == nil {
-		s.host.Defer(func() { done(errClosed) })
-		return
-	}
-	m.c = nil
-	var err error
-	s.offload(verbs.LaneMemory, func() {
-		err = destroyed("memory region (is a window still bound to it?)", C.ibv_dereg_mr(c))
-	}, func() {
-		if err == nil {
-			m.release()
-		} else {
-			m.c = c
-		}
-		done(err)
-	})
+	deregister := func(c *C.struct_ibv_mr) C.int { return C.ibv_dereg_mr(c) }
+	destruction(&m.c, "memory region (is a window still bound to it?)", deregister, m.release).later(m.pd.device.stack, verbs.LaneMemory, done)
 }
 
 func (m *mr) release() {
@@ -162,31 +213,36 @@ type window struct {
 	key uint32
 }
 
-func (p *pd) AllocWindow() (verbs.Window, error) {
+func (p *pd) AllocWindow() (verbs.Window, error) { return p.allocWindow().now() }
+
+// AllocWindowAsync implements [verbs.AsyncPD].
+func (p *pd) AllocWindowAsync(done func(verbs.Window, error)) {
+	p.allocWindow().later(p.device.stack, verbs.LaneMemory, done)
+}
+
+func (p *pd) allocWindow() creation[verbs.Window] {
 	if !p.device.info.Capabilities.Windows {
-		return nil, p.device.lacks("memory windows")
+		return refused[verbs.Window](p.device.lacks("memory windows"))
 	}
-	if err := p.usable(); err != nil {
-		return nil, err
-	}
-	c, errno := C.ibv_alloc_mw(p.c, C.IBV_MW_TYPE_2)
-	if c == nil {
-		return nil, failed("allocate a memory window", cause(errno))
-	}
-	p.children++
-	return &window{pd: p, c: c, key: uint32(c.rkey)}, nil
+	w := &window{pd: p}
+	return child[verbs.Window](p, w, func() (errno error) {
+		if w.c, errno = C.ibv_alloc_mw(p.c, C.IBV_MW_TYPE_2); w.c == nil {
+			return failed("allocate a memory window", cause(errno))
+		}
+		w.key = uint32(w.c.rkey)
+		return nil
+	})
 }
 
 func (w *window) Key() uint32 { return w.key }
 
-func (w *window) Close() error {
-	if w.c == nil {
-		return errClosed
-	}
-	if err := destroyed("memory window", C.ibv_dealloc_mw(w.c)); err != nil {
-		return err
-	}
-	w.c = nil
-	w.pd.children--
-	return nil
+func (w *window) Close() error { return w.destroy().now() }
+
+// CloseAsync implements [verbs.AsyncCloser].
+func (w *window) CloseAsync(done func(error)) {
+	w.destroy().later(w.pd.device.stack, verbs.LaneMemory, done)
+}
+
+func (w *window) destroy() slowCall {
+	return destruction(&w.c, "memory window", func(c *C.struct_ibv_mw) C.int { return C.ibv_dealloc_mw(c) }, w.pd.releaseChild)
 }

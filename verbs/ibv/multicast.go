@@ -15,14 +15,15 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// group is an id's membership of a multicast group.
+// group is an id's membership of a multicast group. What changes in it belongs
+// to the id's calls on workers.
 type group struct {
 	addr *C.struct_sockaddr
 	// token names the membership in its events.
-	token    uintptr
-	attached bool
-	gid      C.union_ibv_gid
-	lid      C.uint16_t
+	token            uintptr
+	joined, attached bool
+	gid              C.union_ibv_gid
+	lid              C.uint16_t
 }
 
 var lastToken atomic.Uintptr
@@ -46,32 +47,45 @@ func (id *cmID) Join(addr netip.Addr) error {
 		return err
 	}
 	g := &group{addr: sa, token: lastToken.Add(1)}
-	result, errno := C.rr_join(id.c, sa, C.uintptr_t(g.token))
-	if err := check(result, errno); err != nil {
-		return failed("join "+addr.String(), err)
-	}
 	if id.groups == nil {
 		id.groups = map[netip.Addr]*group{}
 	}
 	id.groups[addr] = g
+	id.offload(verbs.LaneTeardown, func() {
+		result, errno := C.rr_join(id.c, sa, C.uintptr_t(g.token))
+		err = failed("join "+addr.String(), check(result, errno))
+		g.joined = err == nil
+	}, func() {
+		if err != nil {
+			id.deliverForGroup(failure(verbs.EventMulticastError, err), addr, g)
+		}
+	})
 	return nil
 }
 
-func (id *cmID) groupEvent(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, bool) {
-	for addr, g := range id.groups {
-		if g.token != uintptr(raw.token) {
-			continue
-		}
-		if e.Kind == verbs.EventMulticastJoin {
-			e.Peer = id.device.peerOf(raw, addr)
-			if err := g.attach(id.qp.c, &raw.route); err != nil {
-				e = failure(verbs.EventMulticastError, err)
-			}
-		}
-		e.Group = addr
-		return e, true
+func (id *cmID) deliverForGroup(e verbs.Event, addr netip.Addr, g *group) {
+	if e.Group = addr; id.groups[addr] == g {
+		id.deliver(e)
 	}
-	return e, false
+}
+
+func (id *cmID) groupEvent(e verbs.Event, raw *C.struct_rr_event) {
+	for addr, g := range id.groups {
+		switch {
+		case g.token != uintptr(raw.token):
+			continue
+		case e.Kind == verbs.EventMulticastJoin:
+			e.Peer = id.device.peerOf(raw, addr)
+			id.offload(verbs.LaneTeardown, func() {
+				if err := g.attach(id.qp.c, &raw.route); err != nil {
+					e = failure(verbs.EventMulticastError, err)
+				}
+			}, func() { id.deliverForGroup(e, addr, g) })
+		default:
+			id.deliverForGroup(e, addr, g)
+		}
+		return
+	}
 }
 
 func (g *group) attach(queuePair *C.struct_ibv_qp, route *C.struct_ibv_ah_attr) error {
@@ -86,22 +100,27 @@ func (g *group) attach(queuePair *C.struct_ibv_qp, route *C.struct_ibv_ah_attr) 
 }
 
 func (id *cmID) Leave(addr netip.Addr) error {
-	if err := id.available(); err != nil {
-		return err
+	if id.closed.Load() {
+		return errClosed
 	}
 	g := id.groups[addr.Unmap()]
 	if g == nil {
 		return fmt.Errorf("leave %v: not joined: %w", addr, syscall.EADDRNOTAVAIL)
 	}
 	delete(id.groups, addr.Unmap())
-	if err := g.leave(id.c, id.qp.c); !id.device.lost {
-		return failed("leave "+addr.String(), err)
-	}
+	var err error
+	id.offload(verbs.LaneTeardown, func() { err = g.leave(id.c, id.qp.c) }, func() {
+		if err != nil && !id.device.lost {
+			id.stack.host.Logger().Warn("cannot leave a multicast group", "group", addr, "error", err)
+		}
+	})
 	return nil
 }
 
-// leave does not wait, because every event is acknowledged as it is fetched.
 func (g *group) leave(c *C.struct_rdma_cm_id, queuePair *C.struct_ibv_qp) error {
+	if !g.joined {
+		return nil
+	}
 	var detachErr error
 	if gid := g.gid; g.attached {
 		detachErr = check(C.ibv_detach_mcast(queuePair, &gid, g.lid), nil)

@@ -9,6 +9,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net/netip"
+	"slices"
+	"sync"
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -16,6 +18,9 @@ import (
 
 // hopLimit is the one that datagrams to a single peer start with.
 const hopLimit = 64
+
+// ecnBits are the part of the traffic class that switches change on the way.
+const ecnBits = 3
 
 // route is what Peer.Route holds.
 type route struct {
@@ -53,6 +58,7 @@ func (d *device) peerOf(e *C.struct_rr_event, ip netip.Addr) verbs.Peer {
 	if d.info.Transport == verbs.RoCE && !ip.IsMulticast() {
 		// These make a resolved peer equal to the same one as a sender.
 		ip, r.flow, r.lid, r.hops, r.pathBits, r.rate = ip.WithZone(""), 0, 0, hopLimit, 0, 0
+		r.class &^= ecnBits
 	}
 	return verbs.Peer{IP: ip, QP: uint32(e.qp), Route: r.encode()}
 }
@@ -82,28 +88,50 @@ func (p *pd) Sender(c verbs.Completion, header []byte, port int) (verbs.Peer, er
 	if c.Status != verbs.StatusOK || c.Op != verbs.OpReceive || len(header) < verbs.DatagramHeaderSize {
 		return verbs.Peer{}, fmt.Errorf("a sender is known only from a received datagram and its header: %w", syscall.EINVAL)
 	}
-	from := unpackSource(c.Source)
+	h := [verbs.DatagramHeaderSize]byte(header)
+	peer, ok := d.ports.sender(c, h, port)
+	if !ok {
+		d.ports.gids = queryGIDs(d.context, d.ports.gidRoom)
+		if peer, ok = d.ports.sender(c, h, port); !ok {
+			return verbs.Peer{}, fmt.Errorf("port %d of %s has no address from which to answer %v: %w",
+				port, d.info.Name, peer.IP, syscall.EADDRNOTAVAIL)
+		}
+	}
+	return peer, nil
+}
+
+// sender reports false if none of the known GIDs can answer.
+func (p *ports) sender(c verbs.Completion, header [verbs.DatagramHeaderSize]byte, port int) (verbs.Peer, bool) {
+	from, roce := unpackSource(c.Source), p.transport == verbs.RoCE
 	r := route{qkey: C.RDMA_UDP_QKEY, port: uint8(port)}
-	roce := d.info.Transport == verbs.RoCE
+	byLID := func() verbs.Peer {
+		ip := [16]byte{0: 0xfe, 1: 0x80, 14: byte(r.lid >> 8), 15: byte(r.lid)}
+		return verbs.Peer{IP: netip.AddrFrom16(ip), QP: from.qp, Route: r.encode()}
+	}
 	if !roce {
 		r.lid, r.sl, r.pathBits = from.lid, from.sl, from.pathBits
 		if c.Flags&verbs.HasRouting == 0 {
 			// Within a subnet there is no GID, so the LID has to name the sender.
-			ip := [16]byte{0: 0xfe, 1: 0x80, 14: byte(r.lid >> 8), 15: byte(r.lid)}
-			return verbs.Peer{IP: netip.AddrFrom16(ip), QP: from.qp, Route: r.encode()}, nil
+			return byLID(), true
 		}
 	}
-	h := parseRouting([verbs.DatagramHeaderSize]byte(header), roce)
-	index, ok := h.replyFrom(d.gids, port)
-	if !ok {
-		d.gids = queryGIDs(d.context)
-		if index, ok = h.replyFrom(d.gids, port); !ok {
-			return verbs.Peer{}, fmt.Errorf("port %d of %s has no address from which to answer %v: %w",
-				port, d.info.Name, h.src, syscall.EADDRNOTAVAIL)
-		}
+	h := parseRouting(header, roce)
+	index, ok := h.replyFrom(p.gids, port)
+	if ok && !roce && !p.sharedLID && h.dst.IsMulticast() && p.inSubnet(h.src, port) {
+		// A group's datagram always has a GID, which the sender's direct ones lack.
+		r.pathBits = 0
+		return byLID(), true
 	}
 	r.gid, r.gidIndex, r.class, r.hops, r.global = h.src.As16(), uint8(index), h.class, hopLimit, 1
-	return verbs.Peer{IP: h.src, QP: from.qp, Route: r.encode()}, nil
+	if roce {
+		r.class &^= ecnBits
+	}
+	return verbs.Peer{IP: h.src, QP: from.qp, Route: r.encode()}, ok
+}
+
+func (p *ports) inSubnet(addr netip.Addr, port int) bool {
+	const prefixBits = 64
+	return slices.ContainsFunc(p.gids, func(g gid) bool { return g.port == port && sharedBits(g.value, addr.As16()) >= prefixBits })
 }
 
 type address struct {
@@ -113,31 +141,12 @@ type address struct {
 }
 
 func (p *pd) CreateAddress(peer verbs.Peer) (verbs.Address, error) {
-	if err := p.usableForDatagrams(); err != nil {
-		return nil, err
-	}
-	a, err := p.newAddress(peer)
-	if err == nil {
-		p.children++
-	}
-	return a, err
+	return p.createAddress(peer).now()
 }
 
 // ResolveAddress implements [verbs.AddressResolver].
 func (p *pd) ResolveAddress(peer verbs.Peer, done func(verbs.Address, error)) {
-	s, err := p.device.stack, p.usableForDatagrams()
-	if err != nil {
-		s.host.Defer(func() { done(nil, err) })
-		return
-	}
-	p.children++
-	var a verbs.Address
-	s.offload(verbs.LaneDial, func() { a, err = p.newAddress(peer) }, func() {
-		if err != nil {
-			p.children--
-		}
-		done(a, err)
-	})
+	p.createAddress(peer).later(p.device.stack, verbs.LaneDial, done)
 }
 
 func (p *pd) usableForDatagrams() error {
@@ -147,8 +156,10 @@ func (p *pd) usableForDatagrams() error {
 	return p.usable()
 }
 
-// newAddress may run on a worker.
-func (p *pd) newAddress(peer verbs.Peer) (verbs.Address, error) {
+func (p *pd) createAddress(peer verbs.Peer) creation[verbs.Address] {
+	if err := p.usableForDatagrams(); err != nil {
+		return refused[verbs.Address](err)
+	}
 	r := decodeRoute(peer.Route)
 	attr := C.struct_ibv_ah_attr{
 		grh: C.struct_ibv_global_route{
@@ -158,21 +169,29 @@ func (p *pd) newAddress(peer verbs.Peer) (verbs.Address, error) {
 		dlid: C.uint16_t(r.lid), sl: C.uint8_t(r.sl), src_path_bits: C.uint8_t(r.pathBits),
 		static_rate: C.uint8_t(r.rate), is_global: C.uint8_t(r.global), port_num: C.uint8_t(r.port),
 	}
-	c, errno := C.ibv_create_ah(p.c, &attr)
-	if c == nil {
-		return nil, failed("make an address handle for "+peer.IP.String(), cause(errno))
-	}
-	return &address{pd: p, c: c, qp: peer.QP, qkey: r.qkey}, nil
+	a := &address{pd: p, qp: peer.QP, qkey: r.qkey}
+	return child[verbs.Address](p, a, func() (errno error) {
+		if a.c, errno = C.ibv_create_ah(p.c, &attr); a.c == nil {
+			return failed("make an address handle for "+peer.IP.String(), cause(errno))
+		}
+		return nil
+	})
 }
 
+// Close leaves the destruction to a worker, since some adapters wait for firmware.
 func (a *address) Close() error {
-	if a.c == nil {
+	p, c, s := a.pd, a.c, a.pd.device.stack
+	if c == nil {
 		return errClosed
 	}
-	if err := destroyed("address handle", C.ibv_destroy_ah(a.c)); err != nil {
-		return err
-	}
 	a.c = nil
-	a.pd.children--
+	p.releaseChild()
+	destroy := sync.OnceValue(func() error { return destroyed("address handle", C.ibv_destroy_ah(c)) })
+	p.closingAddresses[a] = destroy
+	slowCall{work: destroy, finish: func(error) { delete(p.closingAddresses, a) }}.later(s, verbs.LaneTeardown, func(err error) {
+		if err != nil {
+			s.host.Logger().Error("an address handle was leaked", "error", err)
+		}
+	})
 	return nil
 }

@@ -102,7 +102,7 @@ func (d *device) postReceive(q *C.struct_ibv_qp, shared *C.struct_ibv_srq, maxSe
 
 func (q *qp) PostReceive(batch []verbs.ReceiveRequest) (int, error) {
 	switch {
-	case q.c == nil:
+	case q.closed:
 		return 0, errClosed
 	case q.srq != nil:
 		return 0, fmt.Errorf("the queue pair receives through its SRQ: %w", syscall.EINVAL)
@@ -114,13 +114,13 @@ func (q *qp) PostReceive(batch []verbs.ReceiveRequest) (int, error) {
 }
 
 func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
-	if q.c == nil || q.failed || !q.ready {
+	if q.closed || q.failed || !q.ready {
 		if err := q.checkState(); err != nil {
 			return 0, err
 		}
 	}
 	var refusal error
-	if l := q.ledger; l != nil && l.entries.Len()+len(batch) > q.sizes.SendDepth {
+	if l := q.order; l != nil && l.entries.Len()+len(batch) > q.sizes.SendDepth {
 		batch, refusal = batch[:q.sizes.SendDepth-l.entries.Len()], verbs.ErrQueueFull
 	}
 	s, total := &q.id.stack.scratch, 0
@@ -133,8 +133,8 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 			batch, refusal = batch[:i], err
 			break
 		}
-		if q.ledger != nil {
-			sends[i].id = C.uint64_t(q.ledger.number(i))
+		if q.order != nil {
+			sends[i].id = C.uint64_t(q.order.number(i))
 		}
 		used += int(sends[i].segments)
 	}
@@ -146,12 +146,12 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 	// The device saw inline bytes only as numbers.
 	runtime.KeepAlive(&batch[0])
 	if posted.stuck != 0 {
-		// The ledger knows nothing of these, and drops any that siw flushes.
-		_ = q.Fail()
+		// The sendOrder knows nothing of these, and drops any that siw flushes.
+		q.failSoon()
 		return int(posted.taken), errQPFailed
 	}
-	if q.ledger != nil {
-		q.ledger.record(batch[:posted.taken])
+	if q.order != nil {
+		q.order.record(batch[:posted.taken])
 	}
 	return outcome(posted, refusal)
 }
@@ -159,12 +159,18 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 // checkState refuses what siw would take and then never complete.
 func (q *qp) checkState() error {
 	switch {
-	case q.c == nil:
+	case q.closed:
 		return errClosed
 	case q.failed && (!q.ready || q.pd.device.iwarp()):
 		return errQPFailed
 	case q.ready:
 		return nil
+	case q.accept != nil:
+		// The caller posts right behind its Accept, and so has to wait for it.
+		if q.ready = q.accept() == nil; q.ready {
+			return nil
+		}
+		return errQPFailed
 	}
 	// On iWARP a first message can be polled before EventEstablished is fetched.
 	if status, err := q.Query(); err != nil || status.State != verbs.QPReady {

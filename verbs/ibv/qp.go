@@ -6,9 +6,12 @@ package ibv
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -19,6 +22,9 @@ const (
 	maxInline = 1024
 	// rnrTimer is the code for 0.64 ms. The connection manager's own is 655 ms.
 	rnrTimer = 12
+	// modestSegments is worth asking for whatever the device reports, which is the
+	// smaller of its limits for sends and receives. On eRDMA those are 6 and 1.
+	modestSegments = 4
 )
 
 // qp is a queue pair that librdmacm does not know of, because it lives on the
@@ -40,34 +46,82 @@ type qp struct {
 	readDepth int
 	// ready and failed are what we know; the device may be ahead.
 	ready, failed bool
-	ledger        *ledger // nil except on siw
+	// closed means that c is being destroyed.
+	closed bool
+	// accept and fail each change the state once, on whichever goroutine needs it
+	// first. accept is nil unless an Accept is under way.
+	accept, fail func() error
+	// abandoned is the workers' copy of failed.
+	abandoned atomic.Bool
+	order     *sendOrder // nil except on siw
 }
 
 func (id *cmID) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	if err := id.onDevice(); err != nil {
-		return nil, err
+	return id.createQP(domain, cfg).now()
+}
+
+// CreateQPAsync implements [verbs.AsyncID].
+func (id *cmID) CreateQPAsync(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, error)) {
+	call := id.createQP(domain, cfg)
+	if call.refusal != nil {
+		call.later(id.stack, verbs.LaneTeardown, done)
+		return
+	}
+	err := errClosed
+	id.offload(verbs.LaneTeardown, func() {
+		if !id.closed.Load() {
+			err = call.work()
+		}
+	}, func() {
+		if call.finish(err); id.closed.Load() {
+			err = errClosed
+		}
+		done(call.result(err))
+	})
+}
+
+func (id *cmID) createQP(domain verbs.PD, cfg verbs.QPConfig) creation[verbs.QP] {
+	if err := cmp.Or(id.available(), id.onDevice()); err != nil {
+		return refused[verbs.QP](err)
 	}
 	q, err := id.planQP(domain, cfg)
 	if err != nil {
-		return nil, err
+		return refused[verbs.QP](err)
 	}
-	if err := q.create(cfg.Sizes); err != nil {
-		return nil, err
-	}
-	if err := q.start(); err != nil {
-		C.ibv_destroy_qp(q.c)
-		return nil, err
-	}
-	id.qp = q
-	id.device.qps[key(q.c)] = q
 	q.countUses(+1)
+	info, path := id.device.info, id.path
+	return creation[verbs.QP]{object: q, slowCall: slowCall{
+		work: func() error {
+			if err := q.create(cfg.Sizes, info); err != nil {
+				return err
+			}
+			err := q.start(path)
+			if err != nil {
+				C.ibv_destroy_qp(q.c)
+			}
+			return err
+		},
+		finish: func(err error) {
+			if err != nil {
+				q.countUses(-1)
+				return
+			}
+			id.attach(q)
+		},
+	}}
+}
+
+func (id *cmID) attach(q *qp) {
+	if id.qp, q.closed = q, id.closed.Load(); !q.closed {
+		id.device.qps[key(q.c)] = q
+	}
 	if id.device.siw {
-		q.ledger = q.sendCQ.newLedger(q.number)
+		q.order = q.sendCQ.newSendOrder(q.number)
 	}
 	if id.service == verbs.Datagram {
+		id.path.MTU = q.mtu
 		q.receiveCQ.datagramNumbers = append(q.receiveCQ.datagramNumbers, q.number)
 	}
-	return q, nil
 }
 
 func (id *cmID) planQP(domain verbs.PD, cfg verbs.QPConfig) (*qp, error) {
@@ -86,15 +140,17 @@ func (id *cmID) planQP(domain verbs.PD, cfg verbs.QPConfig) (*qp, error) {
 		return nil, errClosed
 	}
 	q.opcodes = opcodesOf(d.info.Capabilities, id.service)
+	q.fail = sync.OnceValue(func() error {
+		return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+	})
 	return q, nil
 }
 
-func (q *qp) create(want verbs.QPSizes) error {
-	info := q.pd.device.info
+func (q *qp) create(want verbs.QPSizes, info verbs.DeviceInfo) error {
 	init := &C.struct_ibv_qp_init_attr{send_cq: q.sendCQ.c, recv_cq: q.receiveCQ.c, qp_type: q.id.c.qp_type}
 	ask := C.struct_ibv_qp_cap{
 		max_send_wr:     C.uint32_t(clamp(want.SendDepth, 1, info.Limits.QueueDepth)),
-		max_send_sge:    C.uint32_t(clamp(want.SendSegments, 1, info.Limits.Segments)),
+		max_send_sge:    C.uint32_t(clamp(want.SendSegments, 1, max(info.Limits.Segments, modestSegments))),
 		max_inline_data: C.uint32_t(clamp(want.Inline, 0, maxInline)),
 	}
 	if q.srq != nil {
@@ -110,7 +166,9 @@ func (q *qp) create(want verbs.QPSizes) error {
 			q.c, q.number = c, uint32(c.qp_num)
 			break
 		}
-		if !errors.Is(cause(errno), syscall.EINVAL) || !shrink(&ask) {
+		if reported := C.uint32_t(max(info.Limits.Segments, 1)); ask.max_send_sge > reported {
+			ask.max_send_sge--
+		} else if !errors.Is(cause(errno), syscall.EINVAL) || !shrink(&ask) {
 			return pinFailed("create a queue pair on "+info.Name, errno)
 		}
 	}
@@ -126,7 +184,7 @@ func (q *qp) create(want verbs.QPSizes) error {
 // shrink asks for less. The limits that a device reports hold one at a time,
 // and mlx5 refuses a queue that reaches several.
 func shrink(ask *C.struct_ibv_qp_cap) bool {
-	const modestInline, modestDepth, modestSegments = 64, 1024, 4
+	const modestInline, modestDepth = 64, 1024
 	switch {
 	case ask.max_inline_data > modestInline:
 		ask.max_inline_data = max(ask.max_inline_data/2, modestInline)
@@ -144,7 +202,7 @@ func shrink(ask *C.struct_ibv_qp_cap) bool {
 
 func (q *qp) release() {
 	q.countUses(-1)
-	q.ledger.close()
+	q.order.close()
 	if i := slices.Index(q.receiveCQ.datagramNumbers, q.number); i >= 0 && q.id.service == verbs.Datagram {
 		q.receiveCQ.datagramNumbers = slices.Delete(q.receiveCQ.datagramNumbers, i, i+1)
 	}

@@ -8,15 +8,24 @@ import "C"
 import "github.com/rdmareactor/rdmareactor/verbs"
 
 // start makes a new QP take receives, and a datagram QP send as well.
-func (q *qp) start() error {
+func (q *qp) start(path verbs.Path) error {
 	if err := q.advance(C.IBV_QPS_INIT, keep); err != nil || q.id.service == verbs.Reliable {
 		return err
 	}
-	q.mtu, q.ready = q.id.path.MTU, true
+	// A change of MTU raises no event, and an oversized datagram no error.
+	q.mtu, q.ready = q.pd.device.currentMTU(path), true
 	if err := q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, C.IBV_QP_STATE); err != nil {
 		return err
 	}
 	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTS}, C.IBV_QP_STATE|C.IBV_QP_SQ_PSN)
+}
+
+// currentMTU asks the device, and so belongs on a worker.
+func (d *device) currentMTU(path verbs.Path) int {
+	if port, err := queryPort(d.context, path.Port); err == nil {
+		return mtuBytes(int(port.active_mtu))
+	}
+	return path.MTU
 }
 
 func keep(*C.struct_ibv_qp_attr) {}
@@ -30,6 +39,10 @@ func (q *qp) connect(initiatorDepth, responderResources int) error {
 	}
 	if err := q.advance(C.IBV_QPS_RTR, func(attr *C.struct_ibv_qp_attr) {
 		attr.max_dest_rd_atomic, attr.min_rnr_timer = C.uint8_t(responderResources), rnrTimer
+		if tos := q.id.typeOfService; tos != 0 && attr.ah_attr.is_global != 0 {
+			// An accepted connection would take the class of the dialler's request.
+			attr.ah_attr.grh.traffic_class = C.uint8_t(tos)
+		}
 	}); err != nil {
 		return err
 	}
@@ -56,7 +69,7 @@ func (q *qp) Number() uint32       { return q.number }
 func (q *qp) Sizes() verbs.QPSizes { return q.sizes }
 
 func (q *qp) Query() (verbs.QPStatus, error) {
-	if q.c == nil {
+	if q.closed {
 		return verbs.QPStatus{}, errClosed
 	}
 	attr, init := new(C.struct_ibv_qp_attr), new(C.struct_ibv_qp_init_attr)
@@ -85,20 +98,41 @@ func (q *qp) Query() (verbs.QPStatus, error) {
 }
 
 func (q *qp) Fail() error {
-	if q.c == nil {
+	if q.closed {
 		return errClosed
 	}
+	q.beginFailure()
+	defer q.order.end()
+	return q.fail()
+}
+
+// FailAsync implements [verbs.AsyncQP].
+func (q *qp) FailAsync(done func(error)) {
+	if q.closed {
+		q.id.stack.host.Defer(func() { done(errClosed) })
+		return
+	}
+	q.beginFailure()
+	var err error
+	q.id.offload(verbs.LaneTeardown, func() { err = q.fail() }, func() {
+		q.order.end()
+		done(err)
+	})
+}
+
+func (q *qp) beginFailure() {
 	q.failed = true
+	q.abandoned.Store(true)
 	q.sendCQ.expectFailure()
 	q.receiveCQ.expectFailure()
-	defer q.ledger.end()
-	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
 }
+
+func (q *qp) failSoon() { q.FailAsync(func(error) {}) }
 
 // noteFailure is called when the device has failed the QP by itself.
 func (q *qp) noteFailure() {
 	q.failed = true
-	if q.ledger != nil && !q.ledger.over {
-		_ = q.Fail()
+	if q.order != nil && !q.abandoned.Load() {
+		q.failSoon()
 	}
 }

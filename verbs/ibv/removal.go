@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"maps"
 	"os"
 	"path/filepath"
 	"sync"
@@ -14,10 +15,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// patrolPeriod bounds how long a removal goes unnoticed when no id is bound to
+// scanPeriod bounds how long a removal goes unnoticed when no id is bound to
 // the device. Software devices announce theirs to bound ids alone, and an id
 // can be bound only to a device that still has an address.
-const patrolPeriod = time.Second
+const scanPeriod = time.Second
 
 // seen remembers the devices that librdmacm, whose contexts belong to the whole
 // process, may be holding open.
@@ -49,15 +50,23 @@ func deviceVanished() bool {
 			vanished = true
 		}
 	}
-	paths, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*")
-	for _, path := range paths {
+	for path, node := range deviceNodes() {
 		if seen.nodes[path] == nil {
-			if node, err := os.Stat(path); err == nil {
-				seen.nodes[path] = node
-			}
+			seen.nodes[path] = node
 		}
 	}
 	return vanished
+}
+
+func deviceNodes() map[string]os.FileInfo {
+	nodes := map[string]os.FileInfo{}
+	paths, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*")
+	for _, path := range paths {
+		if node, err := os.Stat(path); err == nil {
+			nodes[path] = node
+		}
+	}
+	return nodes
 }
 
 // rescan makes librdmacm close its context on each removed device, now or with
@@ -71,16 +80,25 @@ func rescan() {
 	}
 }
 
-func (s *stack) lookForRemovals() {
-	s.patrol.Reset(patrolPeriod)
-	_ = s.watch.Want(verbs.Readable)
+func (s *stack) rescanIfNeeded() {
 	if deviceVanished() {
-		s.offload(verbs.LaneTeardown, rescan, func() {})
+		s.offload(verbs.LaneTeardown, rescan, nothing)
 	}
+}
+
+// scan looks for devices that have come or gone.
+func (s *stack) scan() {
+	s.scanTimer.Reset(scanPeriod)
+	_ = s.watch.Want(verbs.Readable)
+	s.rescanIfNeeded()
 	for _, d := range s.devices {
 		if d.node != nil && !stillThere(d.nodePath, d.node) {
 			d.remove()
 		}
+	}
+	if nodes := deviceNodes(); !maps.EqualFunc(nodes, s.nodes, os.SameFile) {
+		s.nodes = nodes
+		s.refresh()
 	}
 }
 
@@ -90,7 +108,7 @@ func (d *device) remove() {
 		return
 	}
 	d.removed, d.lost = true, true
-	d.stack.offload(verbs.LaneTeardown, rescan, func() {})
+	d.stack.offload(verbs.LaneTeardown, rescan, nothing)
 	d.raise(verbs.DeviceEvent{Kind: verbs.DeviceRemoved})
 	d.closeIfUnused()
 }

@@ -79,12 +79,11 @@ func decodeSockaddr(c *C.struct_sockaddr) netip.AddrPort {
 
 // thisMachine turns a loopback or unspecified destination into an address that
 // a device serves. The kernel would pick a device and then find no route on it.
-func thisMachine(dst netip.Addr) (netip.Addr, error) {
-	infos, _ := listDevices()
+func thisMachine(dst netip.Addr, infos []verbs.DeviceInfo) (netip.Addr, error) {
 	var served []netip.Addr
 	for _, info := range infos {
 		for _, port := range info.Ports {
-			if port.Active {
+			if port.Active && info.Unusable == "" {
 				served = append(served, port.Addrs...)
 			}
 		}
@@ -123,5 +122,5 @@ func isLocal(addr netip.Addr) bool {
 }
 
 func (d *device) hasGID(value [16]byte) bool {
-	return slices.ContainsFunc(queryGIDs(d.context), func(g gid) bool { return g.value == value })
+	return slices.ContainsFunc(queryGIDs(d.context, d.ports.gidRoom), func(g gid) bool { return g.value == value })
 }

@@ -19,29 +19,34 @@ type srq struct {
 	qps             int
 }
 
-func (p *pd) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
-	d := p.device
+func (p *pd) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) { return p.createSRQ(cfg).now() }
+
+// CreateSRQAsync implements [verbs.AsyncPD].
+func (p *pd) CreateSRQAsync(cfg verbs.SRQConfig, done func(verbs.SRQ, error)) {
+	p.createSRQ(cfg).later(p.device.stack, verbs.LaneMemory, done)
+}
+
+func (p *pd) createSRQ(cfg verbs.SRQConfig) creation[verbs.SRQ] {
+	d, name := p.device, p.device.info.Name
 	if !d.info.Capabilities.SRQ {
-		return nil, d.lacks("shared receive queues")
+		return refused[verbs.SRQ](d.lacks("shared receive queues"))
 	}
-	if err := p.usable(); err != nil {
-		return nil, err
-	}
-	var limits C.struct_ibv_device_attr
-	if err := check(C.ibv_query_device(d.context, &limits), nil); err != nil {
-		return nil, failed("query "+d.info.Name, err)
-	}
+	q := &srq{pd: p, segments: clamp(cfg.Segments, 1, d.srqSegments)}
 	init := new(C.struct_ibv_srq_init_attr)
-	depth, segments := clamp(cfg.Depth, 1, d.info.Limits.SRQDepth), clamp(cfg.Segments, 1, int(limits.max_srq_sge))
-	init.attr.max_wr, init.attr.max_sge = C.uint32_t(depth), C.uint32_t(segments)
-	c, errno := C.ibv_create_srq(p.c, init)
-	if c == nil {
-		return nil, pinFailed("create a shared receive queue on "+d.info.Name, errno)
+	init.attr.max_wr, init.attr.max_sge = C.uint32_t(clamp(cfg.Depth, 1, d.info.Limits.SRQDepth)), C.uint32_t(q.segments)
+	call := child[verbs.SRQ](p, q, func() (errno error) {
+		if q.c, errno = C.ibv_create_srq(p.c, init); q.c == nil {
+			return pinFailed("create a shared receive queue on "+name, errno)
+		}
+		return nil
+	})
+	count := call.finish
+	call.finish = func(err error) {
+		if count(err); err == nil {
+			q.depth, d.srqs[key(q.c)] = int(init.attr.max_wr), q
+		}
 	}
-	q := &srq{pd: p, c: c, depth: int(init.attr.max_wr), segments: segments}
-	d.srqs[key(c)] = q
-	p.children++
-	return q, nil
+	return call
 }
 
 func (q *srq) Depth() int { return q.depth }
@@ -65,18 +70,20 @@ func (q *srq) SetLimit(n int) error {
 	return failed("set the shared receive queue's limit", check(result, errno))
 }
 
-func (q *srq) Close() error {
-	if q.c == nil {
-		return errClosed
-	}
+func (q *srq) Close() error { return q.destroy().now() }
+
+// CloseAsync implements [verbs.AsyncCloser].
+func (q *srq) CloseAsync(done func(error)) {
+	q.destroy().later(q.pd.device.stack, verbs.LaneTeardown, done)
+}
+
+func (q *srq) destroy() slowCall {
 	if q.qps > 0 {
-		return fmt.Errorf("a queue pair still uses the shared receive queue: %w", syscall.EBUSY)
+		return slowCall{refusal: fmt.Errorf("a queue pair still uses the shared receive queue: %w", syscall.EBUSY)}
 	}
-	if err := destroyed("shared receive queue", C.ibv_destroy_srq(q.c)); err != nil {
-		return err
-	}
-	delete(q.pd.device.srqs, key(q.c))
-	q.c = nil
-	q.pd.children--
-	return nil
+	at := key(q.c)
+	return destruction(&q.c, "shared receive queue", func(c *C.struct_ibv_srq) C.int { return C.ibv_destroy_srq(c) }, func() {
+		forget(q.pd.device.srqs, at, q)
+		q.pd.releaseChild()
+	})
 }

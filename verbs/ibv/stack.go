@@ -8,7 +8,9 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -17,14 +19,21 @@ import (
 
 // stack is one loop's event channel, ids and device contexts.
 type stack struct {
-	host    verbs.Host
-	sink    verbs.Sink
-	channel *C.struct_rdma_event_channel
-	watch   verbs.Watch
-	ids     map[*C.struct_rdma_cm_id]*cmID
-	devices map[*C.struct_ibv_device]*device
-	patrol  verbs.Timer
-	scratch scratch
+	host      verbs.Host
+	sink      verbs.Sink
+	channel   *C.struct_rdma_event_channel
+	watch     verbs.Watch
+	ids       map[*C.struct_rdma_cm_id]*cmID
+	devices   map[*C.struct_ibv_device]*device
+	scanTimer verbs.Timer
+	scratch   scratch
+	// listeners are those bound to one device.
+	listeners map[*cmID]struct{}
+
+	// nodes is what the last scan found.
+	nodes             map[string]os.FileInfo
+	awaitingInventory []func([]verbs.DeviceInfo, error)
+	takingInventory   bool
 
 	// offloaded counts the calls on workers, which Close waits for.
 	offloaded int
@@ -33,14 +42,15 @@ type stack struct {
 }
 
 func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
-	infos, err := listDevices()
-	if !slices.ContainsFunc(infos, hasActivePort) {
-		if err == nil {
-			err = noneUsable(errors.New("every port is down (see `rdma link` and `ip link`)"))
-		}
+	// Trying the devices first leaves nothing to undo if none will do.
+	if err := checkUsable(listDevices()); err != nil {
 		return nil, err
 	}
-	s := &stack{host: host, sink: sink, ids: map[*C.struct_rdma_cm_id]*cmID{}, devices: map[*C.struct_ibv_device]*device{}}
+	s := &stack{
+		host: host, sink: sink, nodes: deviceNodes(),
+		ids: map[*C.struct_rdma_cm_id]*cmID{}, listeners: map[*cmID]struct{}{}, devices: map[*C.struct_ibv_device]*device{},
+	}
+	var err error
 	if s.channel, err = newChannel(); err != nil {
 		return nil, noneUsable(err)
 	}
@@ -48,13 +58,30 @@ func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 		C.rdma_destroy_event_channel(s.channel)
 		return nil, err
 	}
-	s.patrol = host.NewTimer(s.lookForRemovals)
-	s.lookForRemovals()
+	// The loop has no connection yet that this could delay.
+	_, _ = s.Devices()
+	s.scanTimer = host.NewTimer(s.scan)
+	s.scan()
 	return s, nil
 }
 
-func hasActivePort(info verbs.DeviceInfo) bool {
-	return slices.ContainsFunc(info.Ports, func(p verbs.PortInfo) bool { return p.Active })
+// checkUsable says why none of the listed devices can carry a connection.
+func checkUsable(infos []verbs.DeviceInfo, listErr error) error {
+	var reasons []string
+	for _, info := range infos {
+		switch {
+		case info.Unusable != "":
+			reasons = append(reasons, info.Name+": "+info.Unusable)
+		case slices.ContainsFunc(info.Ports, func(p verbs.PortInfo) bool { return p.Active }):
+			return nil
+		default:
+			reasons = append(reasons, info.Name+": every port is down (see `rdma link` and `ip link`)")
+		}
+	}
+	if listErr != nil {
+		return listErr
+	}
+	return noneUsable(errors.New(strings.Join(reasons, "; ")))
 }
 
 func newChannel() (*C.struct_rdma_event_channel, error) {
@@ -85,14 +112,6 @@ func (s *stack) offload(lane verbs.Lane, work, done func()) {
 	})
 }
 
-func (s *stack) Devices() ([]verbs.DeviceInfo, error) {
-	infos, err := listDevices()
-	if len(infos) > 0 || errors.Is(err, verbs.ErrNoDevice) {
-		return infos, nil
-	}
-	return nil, err
-}
-
 func (s *stack) NewID(service verbs.Service) (verbs.ID, error) {
 	c, err := s.createID(service)
 	if err != nil {
@@ -102,17 +121,18 @@ func (s *stack) NewID(service verbs.Service) (verbs.ID, error) {
 }
 
 func (s *stack) createID(service verbs.Service) (*C.struct_rdma_cm_id, error) {
-	var space C.enum_rdma_port_space
 	switch {
 	case s.closed:
 		return nil, errClosed
 	case service == verbs.Reliable:
-		space = C.RDMA_PS_TCP
+		return s.createCMID(C.RDMA_PS_TCP)
 	case service == verbs.Datagram:
-		space = C.RDMA_PS_UDP
-	default:
-		return nil, fmt.Errorf("service %d: %w", service, errors.ErrUnsupported)
+		return s.createCMID(C.RDMA_PS_UDP)
 	}
+	return nil, fmt.Errorf("service %d: %w", service, errors.ErrUnsupported)
+}
+
+func (s *stack) createCMID(space C.enum_rdma_port_space) (*C.struct_rdma_cm_id, error) {
 	c := new(*C.struct_rdma_cm_id)
 	result, errno := C.rdma_create_id(s.channel, c, nil, space)
 	return *c, failed("create a connection-manager id", check(result, errno))
@@ -130,7 +150,7 @@ func (s *stack) Close(done func()) {
 		return
 	}
 	s.closed = true
-	s.patrol.Stop()
+	s.scanTimer.Stop()
 	for _, id := range s.ids {
 		id.Close(func() {})
 	}
@@ -142,16 +162,24 @@ func (s *stack) closeIfIdle() {
 	if s.onIdle == nil || s.offloaded > 0 {
 		return
 	}
+	for _, d := range s.devices {
+		d.closeIfUnused()
+	}
+	if s.offloaded > 0 {
+		return
+	}
 	done := s.onIdle
 	s.onIdle = nil
 	s.watch.Stop()
 	s.scratch.free()
 	for _, d := range s.devices {
-		if d.users > 0 {
-			s.host.Logger().Warn("the provider was closed before its objects", "device", d.info.Name, "open", d.users)
-		}
+		s.host.Logger().Warn("the provider was closed before its objects", "device", d.info.Name, "open", d.users)
 		d.stopWatching()
-		d.closeIfUnused()
+		// The id cannot outlive its channel.
+		if d.anchor != nil {
+			C.rdma_destroy_id(d.anchor)
+			d.anchor = nil
+		}
 	}
 	s.host.Offload(verbs.LaneTeardown, func() {
 		C.rdma_destroy_event_channel(s.channel)

@@ -7,13 +7,13 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// ledger keeps the promises of PostSend that siw breaks. That driver completes
+// sendOrder keeps the promises of PostSend that siw breaks. That driver completes
 // a Send ahead of earlier Reads, and loses requests that are posted while its
 // QP is failing. A fence would order them, but it also holds back the answers
 // to the peer's Reads, so that two fencing peers deadlock.
 //
-// The device sees the ledger's own numbers in place of the requests' IDs.
-type ledger struct {
+// The device sees the sendOrder's own numbers in place of the requests' IDs.
+type sendOrder struct {
 	cq       *cq
 	tag, qp  uint32
 	first    uint32 // the number of the front entry
@@ -28,36 +28,36 @@ type entry struct {
 	signalled, done bool
 }
 
-// ledgers is a CQ's share of the bookkeeping.
-type ledgers struct {
-	byTag   map[uint32]*ledger
+// sendOrders is a CQ's share of the bookkeeping.
+type sendOrders struct {
+	byTag   map[uint32]*sendOrder
 	lastTag uint32
 	ready   fifo.Queue[verbs.Completion]
-	// over lists the ledgers to empty once the CQ has been polled dry.
-	over  []*ledger
+	// over lists those to empty once the CQ has been polled dry.
+	over  []*sendOrder
 	armed bool
 }
 
-func (q *cq) newLedger(qp uint32) *ledger {
+func (q *cq) newSendOrder(qp uint32) *sendOrder {
 	q.siw.lastTag++
-	l := &ledger{cq: q, tag: q.siw.lastTag, qp: qp}
+	l := &sendOrder{cq: q, tag: q.siw.lastTag, qp: qp}
 	q.siw.byTag[l.tag] = l
 	return l
 }
 
 // number is the work request ID for the i-th request of the next batch.
-func (l *ledger) number(i int) uint64 {
+func (l *sendOrder) number(i int) uint64 {
 	return uint64(l.tag)<<32 | uint64(l.first+uint32(l.entries.Len()+i))
 }
 
-func (l *ledger) record(batch []verbs.SendRequest) {
+func (l *sendOrder) record(batch []verbs.SendRequest) {
 	for i := range batch {
 		r := &batch[i]
 		l.entries.Push(entry{Completion: verbs.Completion{ID: r.ID, Op: r.Op, QP: l.qp}, signalled: r.Flags&verbs.Signalled != 0})
 	}
 }
 
-func (l *ledger) complete(c *verbs.Completion) {
+func (l *sendOrder) complete(c *verbs.Completion) {
 	i := uint32(c.ID) - l.first
 	if i >= uint32(l.entries.Len()) {
 		return
@@ -74,7 +74,7 @@ func (l *ledger) complete(c *verbs.Completion) {
 	}
 }
 
-func (l *ledger) retire() {
+func (l *sendOrder) retire() {
 	e := l.entries.Pop()
 	l.first++
 	l.sent = max(l.sent-1, 0)
@@ -86,7 +86,7 @@ func (l *ledger) retire() {
 
 // end is called once the QP has been moved to its error state, which waits for
 // the driver's own flush.
-func (l *ledger) end() {
+func (l *sendOrder) end() {
 	if l == nil || l.over {
 		return
 	}
@@ -99,7 +99,7 @@ func (l *ledger) end() {
 
 // flush reports what the driver lost. Silent requests ahead of the first
 // failure have most likely succeeded, and stay silent.
-func (l *ledger) flush() {
+func (l *sendOrder) flush() {
 	for l.entries.Len() > 0 {
 		if e := l.entries.Front(); !e.done && (e.signalled || e.Op == verbs.OpRead || l.flushing) {
 			e.Status = verbs.StatusFlushed
@@ -108,7 +108,7 @@ func (l *ledger) flush() {
 	}
 }
 
-func (l *ledger) close() {
+func (l *sendOrder) close() {
 	if l != nil {
 		delete(l.cq.siw.byTag, l.tag)
 	}

@@ -1,0 +1,111 @@
+//go:build ibverbs && cgo && linux
+
+package ibv
+
+// #include "control.h"
+import "C"
+
+import (
+	"errors"
+	"maps"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// inventory opens the devices that are new to the stack, and reads the ports of
+// the others again. So a connection finds its device open, and no description
+// needs a second context. The call can fill infos and still fail for some devices.
+func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
+	var (
+		opened  []*device
+		known   = maps.Clone(s.devices)
+		before  = map[*device]verbs.DeviceInfo{}
+		current = map[*device]ports{}
+	)
+	for _, d := range known {
+		d.users++
+		before[d] = d.info
+	}
+	describe := func(dev *C.struct_ibv_device) (verbs.DeviceInfo, error) {
+		if d := known[dev]; d != nil {
+			info := before[d]
+			p, err := queryPorts(d.context, len(info.Ports))
+			if err == nil {
+				current[d], info.Ports = p, p.infos
+			}
+			return info, failed("query "+info.Name, err)
+		}
+		d, err := s.openDevice(dev)
+		if err != nil {
+			return verbs.DeviceInfo{}, err
+		}
+		opened = append(opened, d)
+		return d.info, nil
+	}
+	return slowCall{
+		work: func() (err error) {
+			*infos, err = describeEach(describe)
+			return err
+		},
+		finish: func(error) {
+			for d, p := range current {
+				d.ports, d.info.Ports = p, p.infos
+			}
+			for _, d := range known {
+				d.release()
+			}
+			for _, d := range opened {
+				// An id that needs the device tries again, and has somewhere to report.
+				_ = s.install(d)
+			}
+		},
+	}
+}
+
+// listed is the result of Devices, to which an empty machine is no failure.
+func listed(infos []verbs.DeviceInfo, err error) ([]verbs.DeviceInfo, error) {
+	if len(infos) > 0 || errors.Is(err, verbs.ErrNoDevice) {
+		return infos, nil
+	}
+	return nil, err
+}
+
+func (s *stack) Devices() ([]verbs.DeviceInfo, error) {
+	if s.closed {
+		return nil, errClosed
+	}
+	var infos []verbs.DeviceInfo
+	err := s.inventory(&infos).now()
+	return listed(infos, err)
+}
+
+// DevicesAsync implements [verbs.AsyncStack]. Callers that come during one
+// inventory share the next.
+func (s *stack) DevicesAsync(done func([]verbs.DeviceInfo, error)) {
+	s.awaitingInventory = append(s.awaitingInventory, done)
+	s.startInventory()
+}
+
+func (s *stack) startInventory() {
+	if s.takingInventory || len(s.awaitingInventory) == 0 {
+		return
+	}
+	var infos []verbs.DeviceInfo
+	waiting, call := s.awaitingInventory, slowCall{refusal: errClosed}
+	if !s.closed {
+		call = s.inventory(&infos)
+	}
+	s.awaitingInventory, s.takingInventory = nil, true
+	call.later(s, verbs.LaneTeardown, func(err error) {
+		s.takingInventory = false
+		s.startInventory()
+		for _, done := range waiting {
+			done(listed(infos, err))
+		}
+	})
+}
+
+// refresh follows a change in the devices or their addresses.
+func (s *stack) refresh() {
+	s.DevicesAsync(func([]verbs.DeviceInfo, error) { s.reportMovedListeners() })
+}

@@ -1,0 +1,107 @@
+//go:build rdmavm && ibverbs
+
+package ibv_test
+
+import (
+	"errors"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+func TestAStackHoldsEveryDeviceUntilItCloses(t *testing.T) {
+	held := func() string {
+		output, err := exec.Command("rdma", "resource", "show", "cm_id").CombinedOutput()
+		if err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+		return string(output)
+	}
+	n := newNode(t)
+	ids := held()
+	for _, device := range []string{"rxe0", "siw0", "rxe1"} {
+		if !strings.Contains(ids, device) {
+			t.Errorf("no id is bound to %s:\n%s", device, ids)
+		}
+	}
+	if n.close(); held() != "" {
+		t.Errorf("ids outlive the stack:\n%s", held())
+	}
+}
+
+func TestASendMayFollowAcceptAtOnce(t *testing.T) {
+	n := newNode(t)
+	listener, dst := n.listen(here())
+	client := n.dial(dst)
+	client.receive()
+	server := n.equip(n.next(listener, verbs.EventConnectRequest).ID)
+	server.receive()
+	get(n, func() (int, error) {
+		if err := server.id.Accept(terms); err != nil {
+			return 0, err
+		}
+		return server.qp.PostSend([]verbs.SendRequest{inline("first")})
+	})
+	n.next(client.id, verbs.EventEstablished)
+	if testenv.OnSIW() {
+		// siw overlooks what comes right behind its reply, until more comes.
+		server.send(inline("second"))
+	}
+	if got := string(client.mem[:client.completion().Bytes]); got != "first" {
+		t.Fatalf("received %q", got)
+	}
+}
+
+func TestBothEndsLearnThatTheirMTUsDiffer(t *testing.T) {
+	if testenv.OnSIW() {
+		t.Skip("TCP settles the segment size on iWARP")
+	}
+	n := newNode(t)
+	listener, dst := n.listen(here())
+	// One device is both ends, with a smaller MTU by the time that it answers.
+	restore := func() { run(t, "ip link set roce0 mtu 1500") }
+	defer restore()
+	run(t, "ip link set roce0 mtu 9000")
+	client := n.dial(dst)
+	server := n.equip(n.next(listener, verbs.EventConnectRequest).ID)
+	restore()
+	n.do(func() error { return server.id.Accept(terms) })
+	for _, e := range []*endpoint{client, server} {
+		err := n.next(e.id, verbs.EventConnectError).Err()
+		if !errors.Is(err, syscall.EMSGSIZE) || !strings.Contains(err.Error(), "is 4096 and the listener's only 1024") {
+			t.Errorf("got %v", err)
+		}
+	}
+}
+
+func TestADatagramQPTakesTheCurrentMTU(t *testing.T) {
+	n := newNode(t)
+	run(t, "ip link set spare0 mtu 9000")
+	defer run(t, "ip link set spare0 mtu 1500")
+	id, _ := n.bind(verbs.Datagram, at("203.0.113.1", 0))
+	if n.equip(id); read(n, id.Path).MTU != 4096 {
+		t.Errorf("the path is %+v", read(n, id.Path))
+	}
+}
+
+func TestAListenerLearnsThatItsAddressHasMoved(t *testing.T) {
+	const moving = "192.168.78.1"
+	n := newNode(t)
+	run(t, "ip addr add "+moving+"/24 dev roce0")
+	listener := n.newID(verbs.Reliable)
+	n.until("the address to get its GID", func() bool { return listener.Bind(at(moving, 0)) == nil })
+	n.do(func() error { return listener.Listen(8) })
+	run(t, "ip addr del "+moving+"/24 dev roce0")
+	run(t, "ip addr add "+moving+"/24 dev spare0")
+	defer run(t, "ip addr del "+moving+"/24 dev spare0")
+
+	n.next(listener, verbs.EventAddrChange)
+	local := read(n, listener.Path).Local
+	n.wait(listener.Close)
+	listener, local = n.listen(local)
+	connect(n, n, listener, local)
+}
