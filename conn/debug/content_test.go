@@ -103,6 +103,37 @@ func TestShowsBothEndsOfAConnection(t *testing.T) {
 	wantPhrases(t, body(t, h, ""), "No connections to show")
 }
 
+func TestShowsOneSidedTraffic(t *testing.T) {
+	p, ctx := bed.Connect(t, conn.Config{}, conn.Config{}), bed.Context(t)
+	// Where a Read's destination needs RemoteWrite, this region has it.
+	region, err := conn.Register(make([]byte, 8<<10), conn.LocalWrite|conn.RemoteRead|conn.RemoteWrite)
+	bed.Must(t, err)
+	defer region.Close()
+	remote, err := p.Server.Describe(ctx, region.Slice(0, 4<<10))
+	bed.Must(t, err)
+	for range 2 {
+		bed.Must(t, p.Client.Write(ctx, remote, 0, region.Slice(4<<10, 1<<10)))
+	}
+	bed.Must(t, p.Client.Read(ctx, remote, 0, region.Slice(4<<10, 3<<10)))
+	bed.Must(t, p.Client.Send(make([]byte, 2<<10)))
+	bed.Receive(t, p.Server.Messages)
+
+	h := patient(p.Client.Reactor())
+	c := fetch(t, h, "").Connections[0]
+	want(t, "counters", [6]uint64{c.Writes, c.BytesWritten, c.Reads, c.BytesRead, c.Atomics, c.BytesSent}, [6]uint64{2, 2 << 10, 1, 3 << 10, 0, 2 << 10})
+	wantPhrases(t, body(t, h, ""), `"Sent">4.0 KiB<`, `"Received">3.0 KiB<`, "Writes</dt><dd>2 (2.0 KiB)", "Reads</dt><dd>1 (3.0 KiB)")
+}
+
+func TestCountsClientsOfAnotherProtocol(t *testing.T) {
+	r := bed.Reactor(t, reactor.Config{})
+	ln := bed.Listen(t, r, conn.Config{})
+	if _, err := conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{Raw: &conn.RawConfig{}, NoRetry: true}); err == nil {
+		t.Fatal("a managed listener accepted a raw client")
+	}
+	wantPhrases(t, body(t, patient(r), "format=json"), `"invalid_clients": 1`)
+	wantPhrases(t, body(t, patient(r), ""), `Invalid clients</dt><dd class="bad">1<`)
+}
+
 func TestASlowConsumerShowsAtBothEnds(t *testing.T) {
 	p := bed.Connect(t, conn.Config{MaxBacklog: 1 << 16}, conn.Config{})
 	h := patient(p.Client.Reactor(), p.Server.Reactor())

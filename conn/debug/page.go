@@ -28,6 +28,7 @@ var pageTemplate = sync.OnceValue(func() *template.Template {
 		"count64": grouped,
 		"size64":  size,
 		"add":     func(a, b int) int { return a + b },
+		"add64":   func(a, b uint64) uint64 { return a + b },
 		"times":   func(a, b int) int { return a * b },
 		"tone":    tone,
 	}).Parse(pageSource))

@@ -75,7 +75,7 @@ type listener struct {
 	Handshakes     int            `json:"handshakes"`
 	Accepted       uint64         `json:"accepted"`
 	Refused        uint64         `json:"refused"`
-	InvalidClients uint64         `json:"invalidClients"`
+	InvalidClients uint64         `json:"invalid_clients"`
 }
 
 type failedDial struct {
@@ -108,6 +108,11 @@ type connection struct {
 	MessagesReceived uint64         `json:"messages_received"`
 	BytesSent        uint64         `json:"bytes_sent"`
 	BytesReceived    uint64         `json:"bytes_received"`
+	Reads            uint64         `json:"reads"`
+	Writes           uint64         `json:"writes"`
+	Atomics          uint64         `json:"atomics"`
+	BytesRead        uint64         `json:"bytes_read"`
+	BytesWritten     uint64         `json:"bytes_written"`
 	LastError        string         `json:"last_error,omitempty"`
 	Transitions      []transition   `json:"transitions,omitempty"`
 }
@@ -136,6 +141,7 @@ func connectionOf(reactor int, s status.Connection) connection {
 		Backlog: s.Backlog, Retained: s.Retained,
 		MessagesSent: s.MessagesSent, MessagesReceived: s.MessagesReceived,
 		BytesSent: s.BytesSent, BytesReceived: s.BytesReceived, LastError: s.LastError,
+		Reads: s.Reads, Writes: s.Writes, Atomics: s.Atomics, BytesRead: s.BytesRead, BytesWritten: s.BytesWritten,
 	}
 	for _, t := range s.Transitions {
 		c.Transitions = append(c.Transitions, transition{t.At, t.From, t.Event, t.To})

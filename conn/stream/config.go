@@ -29,7 +29,7 @@ type Config struct {
 	// Conn tunes the connection underneath: its timeouts, source address, a
 	// listener's limits and so on. The stream needs the callbacks, PrivateData,
 	// Raw, MaxMessageSize, MaxBacklog and Reconnect for itself, so they must be
-	// unset. NoRetry is always on.
+	// unset. NoRetry and AllowMutualPause are always on.
 	Conn conn.Config
 }
 
@@ -66,6 +66,8 @@ func (cfg Config) resolve() (Config, error) {
 	unset("Reconnect", c.Reconnect)
 
 	c.PrivateData, c.MaxMessageSize, c.NoRetry = greeting(), maxMessage, true
+	// As over TCP, two ends that both write and do not read wait without limit.
+	c.AllowMutualPause = true
 	// An accepted connection stops delivering at MaxBacklog, but the directions
 	// of a stream are independent. So Write keeps its own, lower limit.
 	c.MaxBacklog = 4 * maxBuffer

@@ -325,3 +325,18 @@ func TestInfoAndStatsDescribeTheStream(t *testing.T) {
 		t.Errorf("got %+v", info)
 	}
 }
+
+func TestBothEndsMayWriteAndBeSlowToRead(t *testing.T) {
+	stall := time.Duration(testbed.Scale(300, 1500)) * time.Millisecond
+	cfg := tight()
+	cfg.Conn.StallTimeout = stall
+	client, server := newBed(t, cfg).connect(t)
+	toServer, toClient := fill(t, client), fill(t, server)
+	// A Write that is blocked would report a break.
+	testbed.Must(t, client.SetWriteDeadline(time.Now().Add(4*stall)))
+	extra := make([]byte, 1<<20)
+	n, err := client.Write(extra)
+	expect(t, err, "write", os.ErrDeadlineExceeded)
+	testbed.Must(t, errors.Join(client.CloseWrite(), server.CloseWrite()))
+	testbed.Must(t, errors.Join(readToEnd(server, append(toServer, extra[:n]...)), readToEnd(client, toClient)))
+}
