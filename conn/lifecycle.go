@@ -76,7 +76,8 @@ func (c *Conn) flush(step tracing.Step) {
 		c.link.Stop()
 	}
 	// The caller may be in the middle of a completion or a message.
-	c.shared.loop.Schedule(loop.Poll, c.tearDown)
+	// As a task, the rest never stands ahead of completions, however many connections end.
+	c.shared.loop.Post(c.tearDown)
 }
 
 // tearDown destroys the queue pair. Only then is what it was using returned.
