@@ -14,8 +14,7 @@ import (
 
 func TestSmallMessagesPassLongReads(t *testing.T) {
 	t.Parallel()
-	// Operations start in order, so a message does wait for Reads beyond ReadDepth.
-	for name, reads := range map[string]int{"one": 1, "read-depth": 16} {
+	for name, reads := range map[string]int{"one": 1, "many": 40} {
 		onLink(t, name, 50*megabit, func(t *testing.T) {
 			const size = 32 << 20
 			p := bed.Connect(t, read.config(time.Hour), read.config(time.Hour))

@@ -54,7 +54,7 @@ func (s *Session) mayBegin(size int) bool {
 	if n := len(s.unfinished); n > 0 && len(s.unfinished[n-1].buffer.Bytes) < s.unfinished[n-1].size {
 		return false
 	}
-	return s.gate.Open() && s.ready.Len() <= maxReady &&
+	return s.gate.Open() && s.ready.Len() <= maxReady && len(s.unfinished) <= wire.MaxLends &&
 		(s.undelivered == 0 || s.undelivered+size <= maxUndelivered)
 }
 

@@ -18,6 +18,8 @@ const (
 	// reading a flag after its data.
 	longRead   = 64 << 10
 	firstSlice = 1 << 10
+	// maxReading bounds the Reads that have started and have slices left.
+	maxReading = 1024
 	// signalledSlice is the size from which each slice has a completion of its own.
 	signalledSlice = 4 << 10
 )
@@ -110,7 +112,7 @@ func (q *QP) Prepare(op *path.Op) bool {
 
 func (q *QP) mayPassReads(op *path.Op) bool {
 	if op.Kind == path.Read {
-		return !op.Fence && op.Size > longRead && q.reading.Len() < q.limits.ReadDepth
+		return !op.Fence && op.Size > longRead && q.reading.Len() < maxReading
 	}
 	return !op.Fence && !op.Invalidate && (op.Kind == path.Send || op.Kind == path.Describe)
 }
@@ -160,7 +162,8 @@ func (q *QP) Resume() bool {
 	q.postInvalidations()
 	for q.reading.Len() > 0 {
 		op := *q.reading.Front()
-		if !q.postSlice(op, op.Size) {
+		// The last of the Read depth is for the first slice of the next Read.
+		if (q.reads > 0 && q.reads+1 == q.limits.ReadDepth) || !q.postSlice(op, op.Size) {
 			return false
 		}
 		if op.Posted == op.Size {
