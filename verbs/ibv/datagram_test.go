@@ -156,7 +156,7 @@ func TestRemovalWithAGroupJoinedLeaksNothing(t *testing.T) {
 	}
 	e.join()
 	wait := testenv.RemoveDevice(t)
-	n.hears(verbs.DeviceRemoved)
+	n.deviceEvent(verbs.DeviceRemoved)
 	n.closeOwned()
 	wait()
 }

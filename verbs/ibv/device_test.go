@@ -48,9 +48,9 @@ func TestRemovalReachesEveryStackAndTheDeviceReturns(t *testing.T) {
 	wait := testenv.RemoveDevice(t)
 
 	busy.next(client.id, verbs.EventDeviceRemoval)
-	busy.hears(verbs.DeviceRemoved)
+	busy.deviceEvent(verbs.DeviceRemoved)
 	busy.closeOwned()
-	if e := idle.hears(verbs.DeviceRemoved); e.Device != old {
+	if e := idle.deviceEvent(verbs.DeviceRemoved); e.Device != old {
 		t.Fatalf("the event names %v", e.Device)
 	}
 	idle.closeOwned()
@@ -113,7 +113,7 @@ func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
 		client.send(verbs.SendRequest{})
 	}
 	for n, srq := range queues {
-		if e := n.hears(verbs.SRQLimit); e.SRQ != srq {
+		if e := n.deviceEvent(verbs.SRQLimit); e.SRQ != srq {
 			t.Fatalf("the event names %v, not the stack's own SRQ", e.SRQ)
 		}
 	}
@@ -147,7 +147,7 @@ func TestPortEventsReachEveryStack(t *testing.T) {
 	}{{"down", verbs.PortDown}, {"up", verbs.PortUp}} {
 		setLink(t, testenv.Netdev(), step.state)
 		for _, n := range nodes {
-			if e := n.hears(step.kind); e.Port != 1 {
+			if e := n.deviceEvent(step.kind); e.Port != 1 {
 				t.Fatalf("got %+v", e)
 			}
 		}

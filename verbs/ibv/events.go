@@ -7,6 +7,8 @@ import "C"
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
 	"syscall"
 	"unsafe"
 
@@ -22,20 +24,37 @@ const (
 	sidrRejected    = 2
 )
 
+// The kernel serves a channel only to the very credentials that opened it. After
+// setuid each thread has its own, so a new channel is of no use either.
+var errCredentials = fmt.Errorf("the kernel refuses RDMA to a process that has changed its user or group "+
+	"(start it as the user that it is to run as): %w", syscall.EACCES)
+
 func (s *stack) fetchEvents() {
 	for range eventsPerTurn {
 		raw := new(C.struct_rr_event)
 		result, errno := C.rr_next_event(s.channel, raw)
 		if err := check(result, errno); err != nil {
 			if !transient(err) {
-				// The next scan tries again, so that a lasting failure cannot spin the loop.
-				s.host.Logger().Error("cannot read connection-manager events "+
-					"(a process must not change its credentials while it uses RDMA)", "error", err)
-				_ = s.watch.Want(0)
+				s.fetchFailed(err)
 			}
 			return
 		}
 		s.dispatch(raw)
+	}
+}
+
+func (s *stack) fetchFailed(err error) {
+	// The next scan tries again, so that a lasting failure cannot spin the loop.
+	_ = s.watch.Want(0)
+	if !errors.Is(err, syscall.EACCES) {
+		s.host.Logger().Error("cannot read connection-manager events", "error", err)
+		return
+	}
+	for _, id := range s.ids {
+		if !id.refusedByKernel {
+			id.refusedByKernel = true
+			id.deliver(failure(verbs.EventUnreachable, errCredentials))
+		}
 	}
 }
 

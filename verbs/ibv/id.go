@@ -38,6 +38,8 @@ type cmID struct {
 	typeOfService uint8
 	// notified means that the kernel has been told of an early message.
 	notified bool
+	// refusedByKernel means that the sink has been given errCredentials.
+	refusedByKernel bool
 
 	// calls wait for the one that is on a worker, and events for them all.
 	calls   []idCall

@@ -130,7 +130,7 @@ func (n *node) next(id verbs.ID, want verbs.EventKind) (e verbs.Event) {
 	return e
 }
 
-func (n *node) hears(kind verbs.DeviceEventKind) (e verbs.DeviceEvent) {
+func (n *node) deviceEvent(kind verbs.DeviceEventKind) (e verbs.DeviceEvent) {
 	n.Helper()
 	n.until(kind.String(), func() bool {
 		i := slices.IndexFunc(n.deviceEvents, func(e verbs.DeviceEvent) bool { return e.Kind == kind })

@@ -5,7 +5,7 @@
 // loaded at the first use, so a program built with the tag starts without them.
 //
 // Each loop opens its own context on a device. So it has its own doorbells and
-// hears its own asynchronous events, whatever other loops and libraries in the
+// gets its own asynchronous events, whatever other loops and libraries in the
 // process do.
 //
 // RDMA devices have no loopback address. A listener on one therefore listens on

@@ -90,6 +90,8 @@ func (s *stack) rescanIfNeeded() {
 func (s *stack) scan() {
 	s.scanTimer.Reset(scanPeriod)
 	_ = s.watch.Want(verbs.Readable)
+	// This finds a change of credentials before a client does.
+	s.fetchEvents()
 	s.rescanIfNeeded()
 	for _, d := range s.devices {
 		if d.node != nil && !stillThere(d.nodePath, d.node) {

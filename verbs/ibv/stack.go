@@ -61,7 +61,8 @@ func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	// The loop has no connection yet that this could delay.
 	_, _ = s.Devices()
 	s.scanTimer = host.NewTimer(s.scan)
-	s.scan()
+	s.scanTimer.Reset(scanPeriod)
+	s.rescanIfNeeded()
 	return s, nil
 }
 
@@ -135,7 +136,11 @@ func (s *stack) createID(service verbs.Service) (*C.struct_rdma_cm_id, error) {
 func (s *stack) createCMID(space C.enum_rdma_port_space) (*C.struct_rdma_cm_id, error) {
 	c := new(*C.struct_rdma_cm_id)
 	result, errno := C.rdma_create_id(s.channel, c, nil, space)
-	return *c, failed("create a connection-manager id", check(result, errno))
+	err := check(result, errno)
+	if errors.Is(err, unix.EACCES) {
+		return nil, errCredentials
+	}
+	return *c, failed("create a connection-manager id", err)
 }
 
 func (s *stack) track(c *C.struct_rdma_cm_id, service verbs.Service) *cmID {

@@ -8,8 +8,12 @@ import (
 	"os/exec"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
+	"github.com/rdmareactor/rdmareactor/conn"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
@@ -57,4 +61,22 @@ func TestAProgramStartsWithoutRDMACore(t *testing.T) {
 		t.Fatalf("a reactor does not fall back to the embedded provider: %v", err)
 	}
 	_ = r.Close()
+}
+
+func TestAChangeOfUserEndsListenersAndIsNamed(t *testing.T) {
+	if !inChild() {
+		runChild(t, "env")
+		return
+	}
+	r := bed.Reactor(t, reactor.Config{})
+	p := bed.ConnectOn(t, r, r, conn.Config{}, conn.Config{})
+	const nobody = 65534
+	bed.Must(t, syscall.Setuid(nobody))
+	bed.Receive(t, p.Listener.Done())
+	_, listenErr := conn.Listen(r, testenv.HostPort(0), conn.Config{})
+	for _, err := range []error{listenErr, bed.Receive(t, p.Server.Closed)} {
+		if !errors.Is(err, syscall.EACCES) || !strings.Contains(err.Error(), "changed its user") {
+			t.Errorf("got %v", err)
+		}
+	}
 }
