@@ -17,10 +17,10 @@ import (
 
 // siw replies before it listens to its socket, and overlooks what lands in
 // between until more comes. So a peer that has not answered our first FPDU gets
-// an empty Write after firstNudge, and one more after lastNudge.
+// an empty Write after firstRepeat, and one more after lastRepeat.
 const (
-	firstNudge = 100 * time.Millisecond
-	lastNudge  = time.Second
+	firstRepeat = 100 * time.Millisecond
+	lastRepeat  = time.Second
 )
 
 var (
@@ -69,7 +69,7 @@ func (id *streamID) openSocket() error {
 	}
 	if err == nil && id.pinned {
 		// Leaving the port to connect lets dials to different peers share one.
-		err = errors.Join(fd.Set(unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1), fd.Bind(id.local))
+		err = errors.Join(fd.Set(unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1), fd.Bind(id.local), fd.LeaveBy(id.local.Addr(), id.remote))
 	}
 	id.fd, err = fd.Unless(err)
 	return err
@@ -167,17 +167,17 @@ func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
 	q.feed(rest)
 }
 
-// spoke follows our first FPDU.
-func (id *streamID) spoke() {
-	if id.initiator && !id.qp.in.heard {
-		id.setTimer(firstNudge, func() {
-			id.nudge()
-			id.setTimer(lastNudge, id.nudge)
+// onFirstWrite follows our first FPDU.
+func (id *streamID) onFirstWrite() {
+	if id.initiator && !id.qp.in.started {
+		id.setTimer(firstRepeat, func() {
+			id.repeatEmptyWrite()
+			id.setTimer(lastRepeat, id.repeatEmptyWrite)
 		})
 	}
 }
 
-func (id *streamID) nudge() {
+func (id *streamID) repeatEmptyWrite() {
 	id.stopTimer()
 	id.qp.out.owesEmptyWrite = true
 	id.qp.schedule()

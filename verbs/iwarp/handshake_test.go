@@ -114,12 +114,12 @@ func TestImpossibleOptionsAreNamed(t *testing.T) {
 	}
 }
 
-func TestInitiatorNudgesASilentResponder(t *testing.T) {
+func TestInitiatorRepeatsItsEmptyWrite(t *testing.T) {
 	p, _, _ := acceptRaw(newNode(t, iwarp.Provider{}))
 	p.say(enhanced.Append(nil, mpa.Reply))
 	p.nextIs(rdmap.OpWrite)
 	if _, payload := p.nextIs(rdmap.OpWrite); len(payload) > 0 {
-		t.Errorf("the nudge carries %x", payload)
+		t.Errorf("the repeated Write carries %x", payload)
 	}
 }
 

@@ -18,8 +18,8 @@ type linger struct {
 	timer verbs.Timer
 }
 
-// closeGently writes last and closes the socket.
-func (s *stack) closeGently(fd sock.FD, last []byte) {
+// closeGracefully writes last and closes the socket.
+func (s *stack) closeGracefully(fd sock.FD, last []byte) {
 	if len(last) == 0 && fd.Delivered() {
 		fd.Close()
 		return

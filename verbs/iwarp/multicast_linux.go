@@ -44,11 +44,11 @@ func (id *datagramID) Join(group netip.Addr) error {
 		return fmt.Errorf("iwarp: already in group %v: %w", group, syscall.EADDRINUSE)
 	}
 	m := &membership{}
-	heard, local := group, id.local.Addr()
+	listenOn, local := group, id.local.Addr()
 	if id.carries(group) {
-		m.carried, heard, local = group.AsSlice(), carrierOf(group), carrierSource
+		m.carried, listenOn, local = group.AsSlice(), carrierOf(group), carrierSource
 	}
-	fd, err := sock.Join(netip.AddrPortFrom(heard, groupPort), local)
+	fd, err := sock.Join(netip.AddrPortFrom(listenOn, groupPort), local)
 	if err == nil {
 		err = fd.Set(syscall.SOL_SOCKET, syscall.SO_RCVBUF, datagramBuffer)
 	}

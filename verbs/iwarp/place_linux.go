@@ -29,7 +29,7 @@ func (q *streamQP) begin() rdmap.Fault {
 	if fault != rdmap.None {
 		return fault
 	}
-	return q.aim()
+	return q.findTarget()
 }
 
 // checkWhole checks a message that must come in one segment.
@@ -111,8 +111,8 @@ func (q *streamQP) localWork() (*work, int) {
 	}
 }
 
-// aim finds the memory for the open FPDU's payload.
-func (q *streamQP) aim() (fault rdmap.Fault) {
+// findTarget finds the memory for the open FPDU's payload.
+func (q *streamQP) findTarget() (fault rdmap.Fault) {
 	in := &q.in
 	w, filled := q.localWork()
 	in.start = filled
@@ -140,9 +140,9 @@ func (q *streamQP) targetFaulted() {
 // finish acts on an FPDU that has wholly arrived.
 func (q *streamQP) finish() (fault rdmap.Fault) {
 	in := &q.in
-	if !in.heard && in.Op != rdmap.OpTerminate {
-		in.heard = true
-		q.id.heard()
+	if !in.started && in.Op != rdmap.OpTerminate {
+		in.started = true
+		q.id.onFirstFrame()
 	}
 	switch in.Op {
 	case rdmap.OpWrite:

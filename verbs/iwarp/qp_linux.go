@@ -157,11 +157,11 @@ func (q *streamQP) stop() {
 	q.flush()
 }
 
-// farewell returns what must still be written before the socket closes.
-func (q *streamQP) farewell() []byte {
+// finalBytes returns what must still be written before the socket closes.
+func (q *streamQP) finalBytes() []byte {
 	last := q.out.spill
 	q.out.spill = nil
-	if q.out.owesEmptyWrite && !q.out.spoke {
+	if q.out.owesEmptyWrite && !q.out.started {
 		// A close ahead of the ready-to-receive message can crash a siw peer.
 		last = mpa.Finish(emptyWrite.Append(last), len(last), q.crc)
 	}

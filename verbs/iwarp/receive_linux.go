@@ -36,9 +36,9 @@ type inbound struct {
 
 	allowance int
 	limited   bool
-	// heard is set by the first whole FPDU, which may be the ready-to-receive
+	// started is set by the first whole FPDU, which may be the ready-to-receive
 	// message that sendRTR or readRTR announces.
-	heard, sendRTR, readRTR bool
+	started, sendRTR, readRTR bool
 	// bulky guesses from the last FPDU that the next is worth placing directly.
 	bulky bool
 }
@@ -50,7 +50,7 @@ func (q *streamQP) receive() {
 	in, s := &q.in, q.stack
 	// The target may have been revoked since the last read.
 	if in.open && in.placed < in.Payload {
-		if fault := q.aim(); fault != rdmap.None {
+		if fault := q.findTarget(); fault != rdmap.None {
 			q.refuse(fault)
 			return
 		}

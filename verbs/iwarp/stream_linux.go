@@ -138,8 +138,8 @@ func (id *streamID) readHandshake(kind mpa.Kind) (h mpa.Handshake, rest []byte, 
 	return h, b[size:], true, nil
 }
 
-// heard follows the peer's first FPDU.
-func (id *streamID) heard() {
+// onFirstFrame follows the peer's first FPDU.
+func (id *streamID) onFirstFrame() {
 	id.stopTimer()
 	id.release()
 	if id.state == accepting {
@@ -195,7 +195,7 @@ func (id *streamID) end(cause error) {
 // hangUp gives up the socket, and flushes the QP.
 func (id *streamID) hangUp() {
 	if id.qp != nil && id.fd != sock.None && !id.connecting() {
-		id.stack.closeGently(id.takeSocket(), id.qp.farewell())
+		id.stack.closeGracefully(id.takeSocket(), id.qp.finalBytes())
 	}
 	id.takeSocket().Close()
 	if id.qp != nil {

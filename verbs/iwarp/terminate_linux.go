@@ -14,7 +14,7 @@ func terminateError(fault rdmap.Fault, control [rdmap.ControlSize]byte, fromPeer
 
 // terminate tells the peer why the connection ends, and ends it.
 func (q *streamQP) terminate(t rdmap.Terminate) {
-	last := q.farewell()
+	last := q.finalBytes()
 	q.out.owesEmptyWrite = false
 	q.out.spill = mpa.Finish(t.Append(last), len(last), q.crc)
 	q.id.end(terminateError(t.Fault, t.Control(), false))

@@ -26,7 +26,8 @@ type outbound struct {
 	held bool
 	// blocked waits for room in the socket.
 	blocked bool
-	spoke   bool
+	// started is set by the first write.
+	started bool
 	// broken is why writing failed. The receiving half reports it at the stream's
 	// end, so that what has arrived is still delivered.
 	broken syscall.Errno
@@ -69,9 +70,9 @@ func (q *streamQP) writeBatch(copyAll bool) bool {
 		return full
 	}
 	n, errno := q.stack.vector.Write(q.id.fd, b.finish(), q.crc)
-	if n > 0 && !out.spoke {
-		out.spoke = true
-		q.id.spoke()
+	if n > 0 && !out.started {
+		out.started = true
+		q.id.onFirstWrite()
 	}
 	switch {
 	case n == b.size:

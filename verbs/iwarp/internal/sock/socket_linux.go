@@ -142,6 +142,38 @@ func Source(src netip.Addr, dst netip.AddrPort) (netip.Addr, error) {
 	return local.Addr(), err
 }
 
+// LeaveBy ties the socket to the interface that has src, if dst is in that
+// address's subnet and the routing table prefers another interface there. Linux
+// routes by destination alone, so binding to src is not enough.
+func (fd FD) LeaveBy(src netip.Addr, dst netip.AddrPort) error {
+	preferred, _ := Source(netip.Addr{}, dst)
+	if !preferred.IsValid() || preferred == src || dst.Addr().IsLoopback() {
+		return nil
+	}
+	var ours string
+	links, _ := net.Interfaces()
+	for _, link := range links {
+		addrs, _ := link.Addrs()
+		for _, addr := range addrs {
+			switch subnet, _ := netip.ParsePrefix(addr.String()); {
+			case subnet.Addr() == dst.Addr():
+				// What stays on this machine leaves by no interface.
+				return nil
+			case subnet.Addr() == src && subnet.Contains(dst.Addr()) && subnet.Contains(preferred) && link.Flags&net.FlagLoopback == 0:
+				ours = link.Name
+			}
+		}
+	}
+	if ours == "" {
+		return nil
+	}
+	// Before Linux 5.7 this needs a privilege, and without it routing decides.
+	if err := unix.BindToDevice(int(fd), ours); !errors.Is(err, unix.EPERM) {
+		return os.NewSyscallError("bind to "+ours, err)
+	}
+	return nil
+}
+
 // Dial makes a UDP socket that talks to dst alone, from src if that is valid.
 func Dial(src netip.Addr, dst netip.AddrPort) (FD, error) {
 	fd, err := Open(unix.SOCK_DGRAM, dst.Addr())
