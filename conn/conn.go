@@ -32,7 +32,7 @@ type Conn struct {
 	done    chan struct{}
 	// These are bound once, so that waking the loop allocates nothing.
 	schedule, applyFunc func()
-	value               atomic.Pointer[any]
+	value               *atomic.Pointer[any]
 
 	queue    backlog.Queue
 	received messaging.Counters
@@ -82,9 +82,9 @@ func sharedOf(e *engine.Engine) *shared {
 
 var serials atomic.Uint64
 
-func newConn(s *shared, cfg *settings, accepted bool) *Conn {
-	c := &Conn{shared: s, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle}
-	c.queue.Init(owner{c}, s.sessions.Buffers(), cfg.MaxBacklog, accepted)
+func newConn(s *shared, cfg *settings, request *connect.Request) *Conn {
+	c := &Conn{shared: s, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle, request: request, value: new(atomic.Pointer[any])}
+	c.queue.Init(owner{c}, s.sessions.Buffers(), cfg.MaxBacklog, request != nil)
 	c.job.Init(s.loop, loop.Flush, func() { c.guard(c.turn) })
 	c.schedule, c.applyFunc, c.timer = c.job.Schedule, c.apply, s.loop.NewTimer(c.deadlinePassed)
 	return c
@@ -107,6 +107,10 @@ type Info struct {
 	// PeerData is the peer's private data. On a raw connection the device may
 	// have padded it with zeros. It must not be modified.
 	PeerData []byte
+	// Provider names the provider that carries the connection, such as "ibv" or "iwarp".
+	Provider string
+	// Fallback is why a dial on reactor.Any did not connect by RDMA. Otherwise it is nil.
+	Fallback error
 }
 
 // Stats are a connection's counters, over all its reconnections.

@@ -24,6 +24,9 @@ import (
 // *DialError. Once connected, ctx no longer matters. Its span, if it has one,
 // becomes the parent of the connection's trace at both ends.
 //
+// addr may list several, as in "A:PORT,B:PORT". These and the addresses of a name are
+// raced, 250 ms apart, and the first to connect wins.
+//
 // In a callback, use [Start].
 func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
 	d, err := newDial(ctx, r, addr, cfg)
@@ -85,7 +88,7 @@ func (c *Conn) LastDialError() error {
 	if c.dial == nil {
 		return nil
 	}
-	if p := c.dial.Progress(); p.State != fsm.Established && c.State() != fsm.Established {
+	if p := c.dial.Progress(); p.State != fsm.Established {
 		return p.Cause
 	}
 	return nil
@@ -107,17 +110,17 @@ type dial struct {
 }
 
 func newDial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*dial, error) {
-	target, err := address.ParseRemote(addr)
+	targets, name, err := address.ParseRemotes(addr)
 	if err != nil {
 		return nil, fmt.Errorf("dial: %w", err)
 	}
 	resolved, err := cfg.resolve(wire.MaxHelloData)
 	if err != nil {
-		return nil, fmt.Errorf("dial %s: %w", target, err)
+		return nil, fmt.Errorf("dial %s: %w", name, err)
 	}
-	c := newConn(sharedOf((*engine.Engine)(r)), resolved, false)
+	c := newConn(sharedOf((*engine.Engine)(r)), resolved, nil)
 	c.history.Follow(trace.SpanContextFromContext(ctx))
-	c.dial = &dial{Dialer: c.shared.network.NewDialer(&resolved.connect, owner{c}, target), conn: c, settled: make(chan struct{})}
+	c.dial = &dial{Dialer: c.shared.network.NewDialer(&resolved.connect, owner{c}, &c.oneSided, targets, name), conn: c, settled: make(chan struct{})}
 	return c.dial, nil
 }
 
@@ -188,15 +191,12 @@ func (d *dial) settleLocked(outcome *DialError) {
 	}
 }
 
-// connect is the action of Connecting.
-func (d *dial) connect() {
-	l := d.conn.link
-	if d.route == nil || l.Limits.Device == nil {
-		d.Connect()
-		return
+// routed is the action of Connecting.
+func (d *dial) routed() {
+	if l := d.conn.link; d.route != nil && l.Limits.Device != nil {
+		*d.route = Route{l.Limits.Device.Name, l.Limits.Device.Transport, l.Route.Port, l.Route.Local.Addr(), d.Remote, l.Route.MTU}
+		d.cancel(errRouteFound)
 	}
-	*d.route = Route{l.Limits.Device.Name, l.Limits.Device.Transport, l.Route.Port, l.Route.Local.Addr(), d.Remote, l.Route.MTU}
-	d.cancel(errRouteFound)
 }
 
 func (d *dial) connected() {

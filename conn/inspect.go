@@ -38,7 +38,9 @@ func (o owner) Connection() status.Connection {
 		s.LastError = lastErr.Error()
 	}
 	if l := c.link; l != nil {
-		s.Device = l.DeviceName()
+		if s.Device, s.Provider = l.DeviceName(), l.Provider(); l.Fallback != nil {
+			s.Fallback = l.Fallback.Error()
+		}
 		if l.Path != nil {
 			s.Credits, s.Granted, s.Window = l.Path.Credits()
 		}

@@ -6,7 +6,6 @@ import (
 	"net"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/session"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -19,11 +18,6 @@ func (c *Conn) join() {
 	if c.place = c.shared.Join(owner{c}); c.place == nil {
 		c.abortWith(loop.ErrClosed)
 	}
-}
-
-func (c *Conn) newLink() *connect.Link {
-	c.link = c.shared.network.NewLink(&c.cfg.connect, owner{c}, &c.oneSided)
-	return c.link
 }
 
 // open is the action of Established.
@@ -43,7 +37,7 @@ func (c *Conn) open(step tracing.Step) {
 	c.info = Info{
 		Local: l.Route.Local, Remote: l.Route.Remote, Device: d.Name, Port: l.Route.Port, Transport: d.Transport,
 		Capabilities: d.Capabilities, MTU: l.Route.MTU, MaxMessageSize: l.Limits.MaxMessage, ReadDepth: l.Limits.ReadDepth,
-		PeerData: l.Peer.Data,
+		PeerData: l.Peer.Data, Provider: l.Provider(), Fallback: l.Fallback,
 	}
 	c.err, c.everOpened = nil, true
 	c.queue.Open(&l.Limits)

@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -92,8 +93,8 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 func (ln *Listener) guard(fn func()) { ln.loop.Guard("a listener's callback", fn, nil) }
 
 func (ln *Listener) newConn(r *connect.Request, on *engine.Engine) connect.Accepted {
-	c := newConn(sharedOf(on), ln.cfg, true)
-	c.request = r
+	c := newConn(sharedOf(on), ln.cfg, r)
+	c.value = cmp.Or(r.Value, c.value)
 	c.history.Follow(r.Terms.Trace)
 	return owner{c}
 }

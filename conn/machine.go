@@ -47,11 +47,8 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 	if c.dial != nil {
 		step.Attempt, step.Remote = c.dial.AttemptOf(t), c.dial.Remote
 	}
-	if l := c.link; l != nil {
-		step.Local, step.Device = l.Route.Local, l.DeviceName()
-		if l.Route.Remote.IsValid() {
-			step.Remote = l.Route.Remote
-		}
+	if c.link != nil {
+		c.link.Describe(&step)
 	}
 	c.history.Record(c.shared.Engine, &step, c.dial != nil)
 	c.mu.Lock()
@@ -62,18 +59,17 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 
 // enter starts the new state's deadline and does its work.
 func (c *Conn) enter(step tracing.Step) {
-	if c.current.In(fsm.ResolvingAddr, fsm.ResolvingRoute, fsm.Connecting, fsm.Requested, fsm.Accepting) {
+	// Each attempt of a dial keeps its own deadlines.
+	if c.current.In(fsm.Requested, fsm.Accepting) {
 		c.timer.Reset(c.cfg.HandshakeTimeout)
 	} else if c.current.In(fsm.Draining, fsm.Disconnecting) {
 		c.timer.Reset(c.cfg.CloseTimeout)
 	}
 	switch step.To {
 	case fsm.ResolvingAddr:
-		c.dial.ResolveAddr(c.newLink())
-	case fsm.ResolvingRoute:
-		c.dial.ResolveRoute()
+		c.dial.Attempt()
 	case fsm.Connecting:
-		c.dial.connect()
+		c.dial.routed()
 	case fsm.Requested:
 		if c.request.Consider(c.cfg.OnRequest != nil) {
 			c.guard(func() { c.cfg.OnRequest(&Request{c}) })

@@ -30,11 +30,13 @@ func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
 
 func (o owner) State() fsm.State                 { return o.c.current.State() }
 func (o owner) Fire(name fsm.Event, cause error) { o.c.fire(name, cause) }
+func (o owner) Use(l *connect.Link)              { o.c.link = l }
 func (o owner) SpanContext() trace.SpanContext   { return o.c.history.Context() }
 
 func (o owner) Begin() *connect.Link {
 	o.c.join()
-	return o.c.newLink()
+	o.c.link = o.c.shared.network.NewLink(&o.c.cfg.connect, o, &o.c.oneSided)
+	return o.c.link
 }
 
 func (o owner) Stopped() error {

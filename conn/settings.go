@@ -21,6 +21,8 @@ const (
 	maxWindow      = 4096
 	maxRetries     = 7
 	maxHeartbeat   = time.Hour
+	// maxDuration is as good as for ever, and leaves room for sums.
+	maxDuration = 20 * 365 * 24 * time.Hour
 	// maxRawPrivateData is what the API's 8-bit length can say.
 	maxRawPrivateData = 255
 )
@@ -53,7 +55,7 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 		if *value < 0 {
 			errs = append(errs, fmt.Errorf("%s is %v; use a positive time, or 0 for the default", name, *value))
 		}
-		*value = cmp.Or(*value, byDefault)
+		*value = min(cmp.Or(*value, byDefault), maxDuration)
 	}
 	const huge = 1 << 30
 	count("MaxMessageSize", &c.MaxMessageSize, maxMessageSize, maxMessageSize)

@@ -11,22 +11,30 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
-// ProviderNamed turns a flag's value, "auto", "ibv" or "iwarp" in any case, into
-// a value for Config.Provider. For "auto" and "" that is nil.
+// ProviderNamed turns a flag's value, "any", "auto", "ibv" or "iwarp" in any case,
+// into a value for Config.Provider. For "auto" and "" that is nil.
 func ProviderNamed(name string) (verbs.Provider, error) {
 	switch strings.ToLower(strings.TrimSpace(name)) {
 	case "auto", "":
 		return nil, nil
+	case "any":
+		return Any{}, nil
 	case "ibv":
 		return ibv.Provider{}, nil
 	case "iwarp":
 		return iwarp.Provider{}, nil
 	}
-	return nil, fmt.Errorf("unknown provider %q; use auto, ibv or iwarp", name)
+	return nil, fmt.Errorf("unknown provider %q; use auto, ibv or iwarp, or any for both", name)
 }
 
 func start(cfg engine.Config) (*engine.Engine, error) {
-	if cfg.Provider != nil {
+	switch p := cfg.Provider.(type) {
+	case nil:
+	case Any:
+		return p.start(cfg)
+	case *Any:
+		return p.start(cfg)
+	default:
 		return engine.New(cfg)
 	}
 	cfg.Provider = ibv.Provider{}

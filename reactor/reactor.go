@@ -38,6 +38,7 @@ type Config struct {
 	// Provider is the RDMA implementation. Nil means rdma-core on a machine
 	// that has an RDMA device and the embedded iWARP provider on one that has
 	// none. If there are devices and none can be used, New fails and says why.
+	// [Any] uses both at once.
 	Provider verbs.Provider
 	// Spin is how long the loop polls without sleeping after its last activity,
 	// trading a core for latency. Zero, or GOMAXPROCS=1, means never.
@@ -96,8 +97,13 @@ func New(cfg Config) (*Reactor, error) {
 
 func (r *Reactor) engine() *engine.Engine { return (*engine.Engine)(r) }
 
-// Provider names the provider in use, such as "ibv" or "iwarp".
-func (r *Reactor) Provider() string { return r.engine().Config().Provider.Name() }
+// Provider names the provider in use, such as "ibv", "iwarp" or "any".
+func (r *Reactor) Provider() string {
+	if r.engine().Config().Devices.Fallback != nil {
+		return Any{}.Name()
+	}
+	return r.engine().Config().Provider.Name()
+}
 
 // Close aborts every connection, closes every listener and ends the loop. It
 // does not wait; Done tells when all is released.

@@ -36,7 +36,7 @@ type Metrics struct {
 	published Counters
 
 	connections, poolUsage                               metric.Int64UpDownCounter
-	retries, closes, failures                            metric.Int64Counter
+	retries, closes, failures, fallbacks                 metric.Int64Counter
 	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
 	operations, operationBytes, invalidClients           metric.Int64Counter
 	connectTime, lag                                     metric.Float64Histogram
@@ -67,6 +67,7 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 		connections:      level("rdma.connection.count", "{connection}", "Connections by state."),
 		connectTime:      seconds("rdma.connection.connect.duration", "Time from a dial or request to Established, retries included."),
 		retries:          counter("rdma.connection.retries", "{retry}", "Dial attempts scheduled after a failure, by cause."),
+		fallbacks:        counter("rdma.connection.fallbacks", "{connection}", "Dials that the preferred provider did not win, by cause."),
 		closes:           counter("rdma.connection.closes", "{close}", "Established connections that ended, by cause."),
 		messages:         counter("rdma.messages", "{message}", "Messages and datagrams."),
 		bytes:            counter("rdma.io", "By", "Payload of messages and datagrams."),
@@ -146,6 +147,12 @@ func (m *Metrics) Connected(took time.Duration) {
 // Retried counts a redial after a failure of the given class.
 func (m *Metrics) Retried(class string) {
 	m.retries.Add(context.Background(), 1, labelled("error.type", class))
+}
+
+// FellBack counts a dial that the given provider won, after a failure of the given
+// class on the preferred one.
+func (m *Metrics) FellBack(provider, class string) {
+	m.fallbacks.Add(context.Background(), 1, metric.WithAttributes(attribute.String("rdma.provider", provider), attribute.String("error.type", class)))
 }
 
 // Closed counts the end of a connection; the class of a clean close is empty.

@@ -32,6 +32,9 @@ type Step struct {
 	// Lasting marks a state without a deadline. Its span is an instant, and the
 	// time spent in it is an attribute.
 	Lasting bool
+	// Provider carries the connection, and Fallback is why the preferred one does not.
+	Provider string
+	Fallback error
 }
 
 // Lifecycle is the trace of one connection or membership: a series of phases,
@@ -103,7 +106,7 @@ func (l *Lifecycle) End(last Step, err error) {
 }
 
 func (s Step) place() []attribute.KeyValue {
-	attrs := append(make([]attribute.KeyValue, 0, 11), attribute.Int("rdma.attempt", s.Attempt))
+	attrs := append(make([]attribute.KeyValue, 0, 13), attribute.Int("rdma.attempt", s.Attempt))
 	if s.Local.IsValid() {
 		attrs = append(attrs,
 			attribute.String("network.local.address", s.Local.Addr().String()),
@@ -116,6 +119,12 @@ func (s Step) place() []attribute.KeyValue {
 	}
 	if s.Device != "" {
 		attrs = append(attrs, attribute.String("rdma.device", s.Device))
+	}
+	if s.Provider != "" {
+		attrs = append(attrs, attribute.String("rdma.provider", s.Provider))
+	}
+	if s.Fallback != nil {
+		attrs = append(attrs, attribute.String("rdma.fallback", s.Fallback.Error()))
 	}
 	return attrs
 }

@@ -62,9 +62,17 @@ func (c *client) checkConnect(ctx context.Context) (_ string, err error) {
 	if err != nil {
 		return "", &verdict{statusFail, err.Error(), c.connectAdvice(ctx, err)}
 	}
-	c.remote = a.Endpoint
+	info := c.control.Info()
+	if c.remote = a.Endpoint; info.Device != c.local.Device {
+		// With two providers, the route that was found first may not be the one that won.
+		c.local = c.endpoint(c.devices, info.Local.Addr(), info.Device, info.Port)
+	}
 	if c.remote.Transport != c.local.Transport {
 		return "", fmt.Errorf("%w: it claims to be on %v", errNotRdmacheck, c.remote)
+	}
+	if info.Fallback != nil {
+		return "", &verdict{statusWarn, fmt.Sprintf("to %v on the server, after falling back from %v", c.remote, info.Fallback),
+			"the rows below say nothing of RDMA; run both ends with -provider ibv to see why it fails"}
 	}
 	return fmt.Sprintf("to %v on the server", c.remote), nil
 }

@@ -42,7 +42,12 @@ type Endpoint struct {
 	memberships      []*membership
 	resolutions      []*resolution
 	opened, stopping bool
+	// isTwin marks the RDMA half of another endpoint, and noTwin is why there is none.
+	isTwin     bool
+	noTwin     error
+	portsTried int
 
+	twin   atomic.Pointer[Endpoint]
 	counts counts
 	// closing is set under mu.
 	closing atomic.Bool
@@ -81,6 +86,9 @@ func (e *Endpoint) Addr() netip.AddrPort {
 func (e *Endpoint) MTU() int {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if twin := e.twin.Load(); twin != nil {
+		return min(e.mtu, twin.MTU())
+	}
 	return e.mtu
 }
 
@@ -89,6 +97,9 @@ func (e *Endpoint) MTU() int {
 func (e *Endpoint) Close() error {
 	if e.markClosing(nil) {
 		e.host.loop.Post(e.drain)
+	}
+	if twin := e.twin.Load(); twin != nil {
+		return twin.Close()
 	}
 	return nil
 }

@@ -97,7 +97,7 @@ func (hs *handles) created(h *handle, address verbs.Address, err error) {
 	e := h.endpoint
 	hs.creations--
 	if h.failed = err != nil; h.failed {
-		e.host.loop.Logger().Debug("cannot reach a datagram's peer", "peer", Peer{h.peer}, "error", err)
+		e.host.loop.Logger().Debug("cannot reach a datagram's peer", "peer", Peer{route: h.peer}, "error", err)
 	} else {
 		h.address = address
 		e.counts.handles.Add(1)

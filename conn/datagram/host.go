@@ -65,7 +65,7 @@ func (h *host) lookUp(cfg *Config, target address.Target, done func([]netip.Addr
 		err   error
 	)
 	ctx, cancel := context.WithTimeout(h.Lifetime(), cfg.Timeout)
-	h.loop.Offload(verbs.LaneLookup, func() { addrs, err = address.Lookup(ctx, cfg.Resolver, target.Host) }, func() {
+	h.loop.Offload(loop.LaneResolver, func() { addrs, err = address.Lookup(ctx, cfg.Resolver, "ip", target.Host) }, func() {
 		cancel()
 		done(addrs, err)
 	})

@@ -20,7 +20,7 @@ func (m member) Drain() { _ = m.endpoint.Close() }
 
 // linked puts a link that has just become ready to work.
 func (e *Endpoint) linked(l *link) {
-	if !e.publish(l) {
+	if l.ended || !e.publish(l) {
 		return
 	}
 	e.timer.Stop()
@@ -134,6 +134,10 @@ func (e *Endpoint) stop() {
 	e.stopping = true
 	e.timer.Stop()
 	e.cancelLookup()
+	// After Close the twin may still be sending its backlog.
+	if twin := e.twin.Load(); twin != nil && !twin.closing.Load() {
+		twin.abort(e.Err())
+	}
 	e.dropLink(fsm.Leave, e.Err(), e.refusal())
 	// A Join or Resolve that was posted before the close must get its answer first.
 	e.links++

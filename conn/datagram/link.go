@@ -78,7 +78,7 @@ func (l *link) boundID(addr netip.AddrPort) (verbs.ID, error) {
 
 // newID may return an ID, which must be closed, with its error.
 func (e *Endpoint) newID(owner device.Owner) (verbs.ID, error) {
-	id, err := e.host.Hub().NewID(verbs.Datagram, owner)
+	id, err := e.provider().NewID(verbs.Datagram, owner)
 	if err == nil {
 		err = id.SetOptions(verbs.IDOptions{TypeOfService: e.cfg.TypeOfService})
 	}
@@ -109,7 +109,7 @@ func (l *link) proceed() {
 		if err != nil {
 			l.Failed(err)
 		} else if l.ready = posted; posted {
-			l.endpoint.linked(l)
+			l.endpoint.openTwin(l, func() { l.endpoint.linked(l) })
 		}
 	}
 }

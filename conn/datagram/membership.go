@@ -116,7 +116,7 @@ func (m *membership) enter(state fsm.State, cause error) {
 	case fsm.Joined:
 		m.attempt = 0
 		m.delays.Connected()
-		m.report(Peer{verbs.Peer{IP: m.group}}, nil)
+		m.report(Peer{route: verbs.Peer{IP: m.group}}, nil)
 	case fsm.Backoff:
 		m.detach()
 		if delay, ok := e.nextDelay(&m.delays); ok {

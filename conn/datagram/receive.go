@@ -108,7 +108,7 @@ func (l *link) parse(slot *[2]verbs.Segment, c *verbs.Completion) (Message, bool
 	}
 	from, err := l.qp.Device().PD().Sender(*c, header, l.path.Port)
 	// A forged sender must not make us reply to a whole group.
-	return Message{payload[:size:size], Peer{from}}, err == nil && !from.IP.IsMulticast()
+	return Message{payload[:size:size], Peer{route: from}}, err == nil && !from.IP.IsMulticast()
 }
 
 // deliver drops a datagram whose link has ended, because its buffer may be gone.

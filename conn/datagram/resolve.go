@@ -51,6 +51,8 @@ type resolution struct {
 	target   address.Target
 	done     func(Peer, error)
 	finished bool
+	// rivalry is set on a reactor with two providers.
+	rivalry *resolveRace
 
 	cancelLookup    func()
 	untried         []netip.Addr
@@ -87,12 +89,21 @@ func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, er
 
 func (r *resolution) start() {
 	e := r.endpoint
-	if err := e.refusal(); err != nil {
+	if err := e.refusal(); err != nil || r.finished {
 		r.finish(Peer{}, err)
 		return
 	}
 	e.resolutions = append(e.resolutions, r)
 	r.deadline.Reset(e.cfg.Timeout)
+	if e.provider().Index > 0 {
+		r.race()
+	} else {
+		r.lookUp()
+	}
+}
+
+func (r *resolution) lookUp() {
+	e := r.endpoint
 	r.cancelLookup = e.host.lookUp(&e.cfg, r.target, func(addrs []netip.Addr, err error) {
 		if r.finished {
 			return
@@ -110,7 +121,11 @@ func (r *resolution) start() {
 func (r *resolution) tryNext(failure error) {
 	r.closeID()
 	if r.failure = cmp.Or(r.failure, failure); len(r.untried) == 0 {
-		r.finish(Peer{}, r.failure)
+		if r.rivalry != nil && r.rivalry.twin != nil {
+			r.rivalry.ownFailure = r.failure
+		} else {
+			r.finish(Peer{}, r.failure)
+		}
 		return
 	}
 	e, to := r.endpoint, netip.AddrPortFrom(r.untried[0], r.target.Port)
@@ -138,7 +153,7 @@ func (r *resolution) CMEvent(ev verbs.Event) {
 	case verbs.EventRouteResolved:
 		r.take(func() error { return r.id.Connect(verbs.ConnParams{}) })
 	case verbs.EventEstablished:
-		r.finish(Peer{ev.Peer}, nil)
+		r.finish(Peer{route: ev.Peer}, nil)
 	case verbs.EventAddrError, verbs.EventRouteError:
 		if err := ev.Err(); len(r.untried) == 0 && errors.Is(err, syscall.ETIMEDOUT) {
 			r.lastTimeout = err
@@ -181,6 +196,9 @@ func (r *resolution) finish(peer Peer, err error) {
 	r.finished = true
 	r.deadline.Stop()
 	r.cancelLookup()
+	if r.rivalry != nil {
+		r.rivalry.end(peer, err)
+	}
 	r.closeID()
 	e := r.endpoint
 	e.resolutions = slices.DeleteFunc(e.resolutions, func(other *resolution) bool { return other == r })

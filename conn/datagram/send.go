@@ -42,6 +42,7 @@ var errNoPeer = fmt.Errorf("send: %w: the zero Peer names nobody", ErrAddress)
 // returns ErrMessageSize over the MTU, ErrBacklogFull at Config.MaxBacklog, and
 // ErrUnavailable while the device or the group is lost.
 func (e *Endpoint) Send(to Peer, payload []byte) error {
+	e = e.via(to)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.sendLocked(to, payload)
@@ -54,7 +55,7 @@ func (e *Endpoint) SendWait(ctx context.Context, to Peer, payload []byte) error 
 		return err
 	}
 	for {
-		changed, refusal := e.sendOrWatch(to, payload)
+		changed, refusal := e.via(to).sendOrWatch(to, payload)
 		if changed == nil {
 			return refusal
 		}

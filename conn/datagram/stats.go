@@ -32,13 +32,21 @@ type counts struct {
 
 // Stats returns the endpoint's counts.
 func (e *Endpoint) Stats() Stats {
+	var s Stats
+	e.addStats(&s)
+	if twin := e.twin.Load(); twin != nil {
+		twin.addStats(&s)
+	}
+	return s
+}
+
+func (e *Endpoint) addStats(s *Stats) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	c := &e.counts
-	return Stats{
-		Sent: c.sent.Load(), Received: c.received.Load(), SendDrops: c.sendDrops.Load(), ReceiveDrops: c.receiveDrops.Load(),
-		Backlog: e.backlog.size, Handles: int(c.handles.Load()),
-	}
+	s.Sent, s.Received = s.Sent+c.sent.Load(), s.Received+c.received.Load()
+	s.SendDrops, s.ReceiveDrops = s.SendDrops+c.sendDrops.Load(), s.ReceiveDrops+c.receiveDrops.Load()
+	s.Backlog, s.Handles = s.Backlog+e.backlog.size, s.Handles+int(c.handles.Load())
 }
 
 func (e *Endpoint) countDrops(direction *atomic.Uint64, n uint64) {

@@ -76,6 +76,7 @@ type listener struct {
 	Accepted       uint64         `json:"accepted"`
 	Refused        uint64         `json:"refused"`
 	InvalidClients uint64         `json:"invalid_clients"`
+	Providers      string         `json:"providers,omitempty"`
 }
 
 type failedDial struct {
@@ -95,6 +96,8 @@ type connection struct {
 	Remote           netip.AddrPort `json:"remote,omitzero"`
 	Target           string         `json:"target,omitempty"`
 	Device           string         `json:"device,omitempty"`
+	Provider         string         `json:"provider,omitempty"`
+	Fallback         string         `json:"fallback,omitempty"`
 	Raw              bool           `json:"raw"`
 	Paused           bool           `json:"paused"`
 	Attempts         int            `json:"attempts"`
@@ -135,7 +138,7 @@ func deviceOf(info verbs.DeviceInfo) device {
 func connectionOf(reactor int, s status.Connection) connection {
 	c := connection{
 		ID: s.Serial, Reactor: reactor, State: s.State, Since: s.Since,
-		Local: s.Local, Remote: s.Remote, Target: s.Target, Device: s.Device,
+		Local: s.Local, Remote: s.Remote, Target: s.Target, Device: s.Device, Provider: s.Provider, Fallback: s.Fallback,
 		Raw: s.Raw, Paused: s.Paused, Attempts: s.Attempts,
 		Credits: s.Credits, Granted: s.Granted, Window: s.Window, CreditStalls: s.CreditStalls,
 		Backlog: s.Backlog, Retained: s.Retained,

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"strings"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/address"
@@ -47,24 +48,30 @@ func (d Dialer) DialContext(ctx context.Context, network, addr string) (net.Conn
 	return c, nil
 }
 
-// dialVersion tries the host's addresses of one family, "ip4" or "ip6", in callMu.
+// dialVersion races the host's addresses of one family, "ip4" or "ip6".
 func (d Dialer) dialVersion(ctx context.Context, family, addr string) (*Conn, error) {
-	target, err := address.ParseRemote(addr)
-	if err != nil {
-		return nil, err
-	}
-	if local, _ := address.Parse(addr); local.Host == "" && family == "ip6" {
-		target.Host = "::1"
-	}
-	ips, err := d.Config.Conn.Resolver.LookupNetIP(ctx, family, target.Host)
-	for _, ip := range ips {
-		c, failure := dial(ctx, d.Reactor, netip.AddrPortFrom(ip, target.Port).String(), d.Config)
-		if failure == nil || ctx.Err() != nil {
-			return c, failure
+	var (
+		found   []string
+		failure error
+	)
+	for part := range strings.SplitSeq(addr, ",") {
+		target, err := address.ParseRemote(part)
+		if err != nil {
+			return nil, err
 		}
-		err = cmp.Or(err, failure)
+		if local, _ := address.Parse(part); local.Host == "" && family == "ip6" {
+			target.Host = "::1"
+		}
+		ips, err := address.Lookup(ctx, d.Config.Conn.Resolver, family, target.Host)
+		failure = cmp.Or(failure, err)
+		for _, ip := range ips {
+			found = append(found, netip.AddrPortFrom(ip, target.Port).String())
+		}
 	}
-	return nil, err
+	if len(found) == 0 {
+		return nil, failure
+	}
+	return dial(ctx, d.Reactor, strings.Join(found, ","), d.Config)
 }
 
 // Dial connects to addr, which is HOST:PORT. Like net.Dial it tries each address

@@ -31,7 +31,7 @@ func runClient(ctx context.Context, args []string) error {
 	flags.IntVar(&p.conns, "conns", 1, "open `C` connections")
 	flags.IntVar(&p.inflight, "inflight", 1, "keep `K` messages in flight on each connection")
 	var (
-		addr    = flags.String("addr", defaultAddr, "the server's `HOST:PORT`")
+		addr    = flags.String("addr", defaultAddr, "the server's `HOST:PORT`, or several with commas, of which the first to answer is used")
 		timeout = flags.Duration("timeout", 30*time.Second, "give up a dial after `D`")
 		hold    = flags.Duration("hold", 0, "keep the connections open and idle for `D` afterwards")
 		asJSON  = flags.Bool("json", false, "print the result as one JSON object")
@@ -81,7 +81,12 @@ func measure(s *session, p plan, asJSON bool) error {
 		return err
 	}
 	if asJSON {
-		return res.writeJSON(os.Stdout)
+		// With one provider the object has only numbers, which its readers may rely on.
+		var first conn.Info
+		if s.reactor.Provider() == (reactor.Any{}).Name() {
+			first = s.conns[0].Info()
+		}
+		return res.writeJSON(os.Stdout, first)
 	}
 	return res.writeText(os.Stdout)
 }

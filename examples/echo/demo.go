@@ -64,7 +64,7 @@ func runDemo(ctx context.Context, args []string) error {
 			return err
 		}
 
-		fmt.Printf("provider    %s\n", r.Provider())
+		fmt.Printf("provider    %s\n", info.Provider)
 		if fallback != "" {
 			fmt.Printf("because     %s\n", fallback)
 		}

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/term"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/examples/internal/waterfall"
 )
 
@@ -38,14 +39,20 @@ func (r *result) writeText(w io.Writer) error {
 	return err
 }
 
-func (r *result) writeJSON(w io.Writer) error {
+func (r *result) writeJSON(w io.Writer, first conn.Info) error {
+	var fallback string
+	if first.Fallback != nil {
+		fallback = first.Fallback.Error()
+	}
 	micros := func(q float64) float64 { return float64(r.latency.quantile(q)) / float64(time.Microsecond) }
 	return json.NewEncoder(w).Encode(struct {
 		Messages  int64   `json:"messages"`
 		P50       float64 `json:"p50_us"`
 		P99       float64 `json:"p99_us"`
 		PerSecond float64 `json:"msgs_per_s"`
-	}{r.total(), micros(0.5), micros(0.99), math.Round(r.perSecond()*1000) / 1000})
+		Provider  string  `json:"provider,omitempty"`
+		Fallback  string  `json:"fallback,omitempty"`
+	}{r.total(), micros(0.5), micros(0.99), math.Round(r.perSecond()*1000) / 1000, first.Provider, fallback})
 }
 
 // progress is a line on standard error that rewrites itself, if that is a terminal.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -31,10 +32,11 @@ type session struct {
 	addr        string
 	dialTimeout time.Duration
 
-	ctx     context.Context
-	fail    context.CancelCauseFunc
-	signals context.Context
-	closing atomic.Bool
+	ctx      context.Context
+	fail     context.CancelCauseFunc
+	signals  context.Context
+	closing  atomic.Bool
+	warnOnce sync.Once
 
 	mu    sync.Mutex
 	conns []*conn.Conn
@@ -65,6 +67,9 @@ func (s *session) dial(cfg conn.Config) (*conn.Conn, error) {
 	c, err := conn.Dial(ctx, s.reactor, s.addr, cfg)
 	if err != nil {
 		return nil, err
+	}
+	if c.Info().Fallback != nil {
+		s.warnOnce.Do(func() { cli.WarnOfFallback(c.Info()) })
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -41,7 +41,7 @@ var commands = map[string]command{
 
 func (cmd command) run(ctx context.Context, name string, args []string) error {
 	flags, options := cli.NewFlags("kv "+name, usage)
-	addr := flags.String("addr", defaultAddr, "the server's `HOST:PORT`")
+	addr := flags.String("addr", defaultAddr, "the server's `HOST:PORT`, or several with commas, of which the first to answer is used")
 	timeout := flags.Duration("timeout", 30*time.Second, "give up after this `DURATION`, dialling included")
 	operands, err := parseMixed(flags, args)
 	switch {

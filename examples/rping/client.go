@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -25,9 +26,11 @@ func runClient(ctx context.Context, r *reactor.Reactor, s settings) error {
 	var server *peer
 	cfg := rawConfig(func(p *peer) { server = p })
 	cfg.NoRetry = true
-	if _, err := conn.Dial(ctx, r, s.addr, cfg); err != nil {
+	c, err := conn.Dial(ctx, r, s.addr, cfg)
+	if err != nil {
 		return err
 	}
+	cli.WarnOfFallback(c.Info())
 	for n := uint64(0); s.count == 0 || n < s.count; n++ {
 		compose(source.Bytes(), n)
 		clear(sink.Bytes())

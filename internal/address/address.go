@@ -7,12 +7,15 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 )
 
 // ErrMalformed is wrapped by every error of parsing.
 var ErrMalformed = errors.New("malformed address")
+
+var loopback4 = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
 // Target is a host and port. IP is valid if the host is numeric, and the host
 // is empty for a wildcard.
@@ -36,9 +39,10 @@ func Parse(text string) (Target, error) {
 	if addrErr, ok := errors.AsType[*net.AddrError](err); ok {
 		return malformed(addrErr.Err)
 	}
-	port, err := strconv.ParseUint(portText, 10, 16)
-	if err != nil {
-		return malformed("the port is not a number from 0 to 65535")
+	// Go's own resolver only reads /etc/services, once.
+	port, err := (&net.Resolver{PreferGo: true}).LookupPort(context.Background(), "tcp", portText)
+	if err != nil || strings.Trim(portText, "+-") == "" {
+		return malformed("the port is not a number from 0 to 65535, nor the name of a service")
 	}
 	if ip, err := netip.ParseAddr(host); err == nil {
 		ip = ip.Unmap()
@@ -68,18 +72,47 @@ func ParseRemote(text string) (Target, error) {
 		if t.IP.Is6() {
 			t.IP = netip.IPv6Loopback()
 		} else {
-			t.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+			t.IP = loopback4
 		}
 		t.Host = t.IP.String()
 	}
 	return t, nil
 }
 
-// Lookup returns the addresses of a host name, IPv4 unmapped. It blocks.
-func Lookup(ctx context.Context, resolver *net.Resolver, host string) ([]netip.Addr, error) {
-	addrs, err := resolver.LookupNetIP(ctx, "ip", host)
+// ParseRemotes is ParseRemote for a list with commas. It also returns the list's
+// clean form. As in package net, [::] stands for both loopback addresses, so that a
+// listener's own address can be dialled where IPv6 is switched off.
+func ParseRemotes(text string) (all []Target, clean string, err error) {
+	var names []string
+	for part := range strings.SplitSeq(text, ",") {
+		t, err := ParseRemote(part)
+		if err != nil {
+			return nil, "", err
+		}
+		all, names = append(all, t), append(names, t.String())
+		if typed, _ := Parse(part); typed.IP == netip.IPv6Unspecified() {
+			all, names[len(names)-1] = append(all, Target{loopback4.String(), loopback4, t.Port}), typed.String()
+		}
+	}
+	return all, strings.Join(names, ","), nil
+}
+
+// Lookup returns a host name's addresses in the family "ip", "ip4" or "ip6", IPv4
+// unmapped. It blocks.
+func Lookup(ctx context.Context, resolver *net.Resolver, family, host string) ([]netip.Addr, error) {
+	addrs, err := resolver.LookupNetIP(ctx, family, host)
+	var zoned []net.IPAddr
 	for i := range addrs {
-		addrs[i] = addrs[i].Unmap()
+		if addrs[i] = addrs[i].Unmap(); addrs[i].Is4() || !addrs[i].IsLinkLocalUnicast() {
+			continue
+		}
+		if zoned == nil {
+			// Only this call keeps the zone that a hosts file gives.
+			zoned, _ = resolver.LookupIPAddr(ctx, host)
+		}
+		if at := slices.IndexFunc(zoned, func(z net.IPAddr) bool { return z.IP.Equal(addrs[i].AsSlice()) }); at >= 0 {
+			addrs[i] = addrs[i].WithZone(zoned[at].Zone)
+		}
 	}
 	return addrs, err
 }
@@ -116,16 +149,45 @@ func (s Source) For(dst netip.Addr) (netip.Addr, error) {
 	if err != nil {
 		return s.IP, err
 	}
+	var own []netip.Prefix
 	for _, addr := range addrs {
 		prefix, err := netip.ParsePrefix(addr.String())
 		if ip := prefix.Addr(); err == nil && ip.Is4() == dst.Is4() && ip.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
-			if ip.Is6() && ip.IsLinkLocalUnicast() {
-				ip = ip.WithZone(iface.Name)
-			}
-			return ip, nil
+			own = append(own, prefix)
 		}
 	}
-	return s.IP, fmt.Errorf("interface %s has no address that can reach %v", s.Interface, dst)
+	if len(own) == 0 {
+		return s.IP, fmt.Errorf("interface %s has no address that can reach %v", s.Interface, dst)
+	}
+	ip := nearest(own, dst)
+	if ip.Is6() && ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone(iface.Name)
+	}
+	return ip, nil
+}
+
+// nearest picks the address in dst's own subnet, or else the one that the routing
+// table would, or else the first.
+func nearest(own []netip.Prefix, dst netip.Addr) netip.Addr {
+	var best netip.Prefix
+	for _, p := range own {
+		if p.Contains(dst.WithZone("")) && p.Bits() > best.Bits() {
+			best = p
+		}
+	}
+	if best.IsValid() {
+		return best.Addr()
+	}
+	// Connecting a UDP socket sends nothing.
+	const discardPort = 9
+	if probe, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, discardPort))); err == nil {
+		defer probe.Close()
+		routed := probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+		if slices.ContainsFunc(own, func(p netip.Prefix) bool { return p.Addr() == routed }) {
+			return routed
+		}
+	}
+	return own[0].Addr()
 }
 
 // InUse adds the remedy to the EADDRINUSE of a bind to port.

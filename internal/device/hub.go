@@ -5,7 +5,6 @@
 package device
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -26,14 +25,21 @@ type Config struct {
 	Pool pool.Config
 	// CompletionVector is taken modulo the number that a device has.
 	CompletionVector int
+	// Fallback, if not nil, is a second provider. The first may then fail to open, and
+	// is tried again whenever Probe, which runs off the loop, is nil or returns nil.
+	Fallback verbs.Provider
+	Probe    func() error
 }
 
-// Hub is a loop's open provider.
+// Hub is a loop's open providers.
 type Hub struct {
 	loop    *loop.Loop
 	cfg     Config
 	metrics *tracing.Metrics
-	stack   verbs.Stack
+
+	providers []*Provider
+	// reopen is set if the preferred provider did not open at first.
+	reopen verbs.Timer
 
 	owners map[verbs.ID]Owner
 	// reserved holds the QPs that their endpoints have not been given.
@@ -58,26 +64,15 @@ type Hub struct {
 // Open starts the provider on the loop.
 func Open(l *loop.Loop, provider verbs.Provider, cfg Config, metrics *tracing.Metrics) (*Hub, error) {
 	h := &Hub{loop: l, cfg: cfg, metrics: metrics, owners: map[verbs.ID]Owner{}, reserved: map[verbs.ID]*QP{}}
-	var err error
-	if h.stack, err = provider.Open(l, sink{h}); err != nil {
+	if err := h.openProviders(provider); err != nil {
 		return nil, err
 	}
 	l.SetSpinner(spinner{h})
 	return h, nil
 }
 
-// Stack is the provider's side of the hub.
-func (h *Hub) Stack() verbs.Stack { return h.stack }
-
-// NewID creates an ID whose events go to owner.
-func (h *Hub) NewID(service verbs.Service, owner Owner) (verbs.ID, error) {
-	id, err := h.stack.NewID(service)
-	if err != nil {
-		return nil, fmt.Errorf("create a connection id: %w", err)
-	}
-	h.Own(id, owner)
-	return id, nil
-}
+// Stack is the first provider's side of the hub.
+func (h *Hub) Stack() verbs.Stack { return h.providers[0].stack }
 
 // Own sends the events of a requested or adopted ID to owner.
 func (h *Hub) Own(id verbs.ID, owner Owner) { h.owners[id] = owner }
@@ -92,20 +87,6 @@ func (h *Hub) CloseID(id verbs.ID, done func()) {
 			done()
 		}
 		h.callFinished()
-	})
-}
-
-// ListDevices describes the provider's devices without blocking the loop. Done
-// may run at once.
-func (h *Hub) ListDevices(done func([]verbs.DeviceInfo, error)) {
-	if h.closed {
-		done(nil, loop.ErrClosed)
-		return
-	}
-	h.pending++
-	listDevices(h.stack, func(all []verbs.DeviceInfo, err error) {
-		defer h.callFinished()
-		done(all, err)
 	})
 }
 
@@ -132,6 +113,9 @@ func (h *Hub) UpdateCounters() {
 // Close tears down every device and the stack, once all IDs have been closed.
 func (h *Hub) Close(done func()) {
 	h.onClosed, h.closed = done, true
+	if h.reopen != nil {
+		h.reopen.Stop()
+	}
 	for _, d := range h.allDevices() {
 		d.retire(loop.ErrClosed)
 	}
@@ -141,7 +125,7 @@ func (h *Hub) Close(done func()) {
 func (h *Hub) finishClose() {
 	if done := h.onClosed; done != nil && len(h.devices)+len(h.opening)+h.pending == 0 {
 		h.onClosed = nil
-		h.stack.Close(done)
+		closeProviders(h.providers, done)
 	}
 }
 

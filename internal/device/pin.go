@@ -12,21 +12,20 @@ import (
 // Pin registers a region, which the caller has acquired, with every device that
 // can carry a connection now. Done may run at once.
 func (h *Hub) Pin(r *Region, done func(error)) {
-	h.ListDevices(func(all []verbs.DeviceInfo, err error) {
+	var (
+		found   []verbs.Device
+		skipped []error
+	)
+	h.visitDevices(h.providers, func(p *Provider, info verbs.DeviceInfo) {
+		if device, err := p.findDevice(info); err != nil {
+			skipped = append(skipped, err)
+		} else {
+			found = append(found, device)
+		}
+	}, func(err error) {
 		if err != nil {
 			done(err)
 			return
-		}
-		var (
-			found   []verbs.Device
-			skipped []error
-		)
-		for _, info := range all {
-			if device, err := h.findDevice(info); err != nil {
-				skipped = append(skipped, err)
-			} else {
-				found = append(found, device)
-			}
 		}
 		if len(found) == 0 {
 			done(fmt.Errorf("no device can carry a connection: %w", cmp.Or(errors.Join(skipped...), verbs.ErrNoDevice)))
@@ -38,20 +37,20 @@ func (h *Hub) Pin(r *Region, done func(error)) {
 
 // findDevice binds an ID to one of a device's addresses, which is the only way to
 // get from its description to the device.
-func (h *Hub) findDevice(info verbs.DeviceInfo) (verbs.Device, error) {
+func (p *Provider) findDevice(info verbs.DeviceInfo) (verbs.Device, error) {
 	if err := checkUsable(info); err != nil {
 		return nil, err
 	}
 	failure := errors.New("it has no address")
 	for _, port := range info.Ports {
 		for _, addr := range port.Addrs {
-			id, err := h.stack.NewID(verbs.Reliable)
+			id, err := p.stack.NewID(verbs.Reliable)
 			if err != nil {
 				return nil, fmt.Errorf("create a connection id: %w", err)
 			}
 			err = id.Bind(netip.AddrPortFrom(addr, 0))
 			device := id.Path().Device
-			h.CloseID(id, nil)
+			p.hub.CloseID(id, nil)
 			if err == nil && device != nil && device.Info().Name == info.Name {
 				return device, nil
 			}

@@ -78,6 +78,8 @@ func (p provider) Open(_ verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	return stack{}, nil
 }
 
+func (provider) Name() string { return "test" }
+
 type stack struct{ verbs.Stack }
 
 func (stack) Close(done func()) { done() }

@@ -1,11 +1,18 @@
 package loop
 
 import (
+	"math"
+
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-const laneCount = verbs.LaneLookup + 1
+const (
+	// LaneResolver is for name lookup. It has no limit, because any limit lets that many
+	// unanswered queries hold up a good one. A query costs a goroutine, as in package net.
+	LaneResolver = verbs.LaneLookup + 1
+	laneCount    = LaneResolver + 1
+)
 
 // laneWorkers is how many calls of each lane run at once. The calls that wait
 // behind them are bounded by the ids, regions and destinations that exist.
@@ -14,6 +21,7 @@ var laneWorkers = [laneCount]int{
 	verbs.LaneTeardown: 8,
 	verbs.LaneMemory:   2,
 	verbs.LaneLookup:   8,
+	LaneResolver:       math.MaxInt,
 }
 
 type offload struct{ work, done func() }

@@ -37,10 +37,6 @@ func TestReadmeProgramEchoes(t *testing.T) {
 	var problems strings.Builder
 	cmd.Stderr = &problems
 	output, err := cmd.Output()
-	// On a machine with an RDMA device, a plain build must ask for the tag.
-	if devices, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*"); len(devices) > 0 && strings.Contains(problems.String(), "-tags ibverbs") {
-		return
-	}
 	if err != nil || string(output) != "hello\n" {
 		t.Errorf("got %q, %v:\n%s", output, err, &problems)
 	}

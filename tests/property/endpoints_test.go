@@ -142,7 +142,7 @@ func (d *dial) session() *session {
 	return s
 }
 
-func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config) *dial {
+func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config, rivals ...netip.Addr) *dial {
 	ctx, cancel := context.WithCancel(context.Background())
 	this := &dial{name: fmt.Sprint("dial", len(w.dials)), process: p, target: target, cancel: cancel}
 	w.observe(d, &cfg, 0)
@@ -154,9 +154,14 @@ func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config) 
 		this.failure = err
 		w.actInCallback()
 	}
+	list := target.String()
+	for _, rival := range rivals {
+		other := netip.AddrPortFrom(rival, target.Port()).String()
+		list = oneOf(d, list+","+other, other+","+list)
+	}
 	var err error
-	this.Conn, err = conn.Start(ctx, p.Reactor, target.String(), cfg)
-	w.note("%s of %s to %v with %s, reconnect %t, no retry %t: %v", this.name, p.name, target, describe(cfg), cfg.Reconnect, cfg.NoRetry, err)
+	this.Conn, err = conn.Start(ctx, p.Reactor, list, cfg)
+	w.note("%s of %s to %v with %s, reconnect %t, no retry %t: %v", this.name, p.name, list, describe(cfg), cfg.Reconnect, cfg.NoRetry, err)
 	if err != nil {
 		cancel()
 		w.require(p.closed, "%s did not start: %v", this.name, err)
@@ -183,7 +188,11 @@ func (w *world) dialAtRandom(d rng, p *process) {
 		// Without this a connection that keeps failing would dial without a pause.
 		cfg.HealthyAfter = time.Hour
 	}
-	w.dial(d, p, target, cfg)
+	var rivals []netip.Addr
+	for range oneOf(d, 0, 0, 1, 3) {
+		rivals = append(rivals, oneOf(d, oneOf(d, w.machines...).devices...).addr)
+	}
+	w.dial(d, p, target, cfg, rivals...)
 }
 
 func retries(delay time.Duration, count uint64) func() backoff.BackOff {

@@ -67,6 +67,8 @@ func (s schedule) play(tracers trace.TracerProvider) *world {
 	w := newWorld(s.seed, cmp.Or(profile.Transport(), transport), tracers)
 	if profile != "" {
 		w.holdTo(profile)
+	} else if transport == verbs.RoCE && newRNG(s.seed, 5).oneIn(3) {
+		w.addFallbacks()
 	}
 	w.play(func() {
 		w.setUp(d)

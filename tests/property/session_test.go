@@ -127,7 +127,7 @@ func (w *world) opened(s *session) {
 		s.paused = last.paused
 	}
 	info := s.Info()
-	dialler := [2]netip.AddrPort{info.Local, info.Remote}[s.side]
+	dialler := fmt.Sprint([2]netip.AddrPort{info.Local, info.Remote}[s.side], " on ", info.Transport)
 	if w.pairs[dialler] == nil {
 		w.pairs[dialler] = &pair{opened: w.fabric.Now()}
 	}

@@ -50,9 +50,11 @@ type machine struct {
 	*verbstest.Node
 	faulty *verbstest.Faulty
 	// strict is nil without a profile.
-	strict  *verbstest.Strict
-	devices []*adapter
-	frozen  bool
+	strict *verbstest.Strict
+	// fallback is the second provider of every reactor on the machine, or nil.
+	fallback *verbstest.Node
+	devices  []*adapter
+	frozen   bool
 }
 
 func (m *machine) has(addr netip.Addr) bool {
@@ -94,7 +96,7 @@ type world struct {
 	dials     []*dial
 	requests  []*conn.Request
 	sessions  []*session
-	pairs     map[netip.AddrPort]*pair
+	pairs     map[string]*pair
 	retained  []retained
 	loans     []*loan
 	regions   []*conn.Region
@@ -116,7 +118,7 @@ type world struct {
 
 func newWorld(seed uint64, transport verbs.Transport, tracers trace.TracerProvider) *world {
 	f := verbstest.NewFabric(seed)
-	w := &world{fabric: f, began: f.Now(), tracers: tracers, chance: newRNG(seed, 1), pairs: map[netip.AddrPort]*pair{}}
+	w := &world{fabric: f, began: f.Now(), tracers: tracers, chance: newRNG(seed, 1), pairs: map[string]*pair{}}
 	for i, addrs := range [][]string{{"192.0.2.1", "198.51.100.1"}, {"192.0.2.2"}} {
 		m := &machine{Node: f.AddNode(transport)}
 		m.faulty = verbstest.NewFaulty(m.Provider(), seed+uint64(i))
@@ -128,6 +130,18 @@ func newWorld(seed uint64, transport verbs.Transport, tracers trace.TracerProvid
 	}
 	w.note("a %s fabric", transport)
 	return w
+}
+
+// addFallbacks gives each machine iWARP beside its RoCE, before any reactor starts. No
+// fault touches it.
+func (w *world) addFallbacks() {
+	w.note("every reactor has a fallback")
+	for _, m := range w.machines {
+		m.fallback = w.fabric.AddNode(verbs.IWARP)
+		for _, a := range m.devices {
+			m.fallback.AddDevice(a.addr)
+		}
+	}
 }
 
 // holdTo puts every machine under an adapter's profile, before any reactor starts.
@@ -150,9 +164,13 @@ func (b breaches) Errorf(format string, args ...any) { b.w.failf(format, args...
 
 func (w *world) startProcess(m *machine, buffers pool.Config, maxReassembly int) *process {
 	p := &process{name: fmt.Sprint("reactor", len(w.processes)), machine: m}
+	var provider verbs.Provider = m.faulty
+	if m.fallback != nil {
+		provider = reactor.Any{RDMA: m.faulty, Fallback: m.fallback.Provider()}
+	}
 	var err error
 	p.Reactor, err = reactor.New(reactor.Config{
-		Provider: m.faulty, Pool: buffers, MaxReassembly: maxReassembly, TracerProvider: w.tracers, Logger: slog.New(logChecker{w}),
+		Provider: provider, Pool: buffers, MaxReassembly: maxReassembly, TracerProvider: w.tracers, Logger: slog.New(logChecker{w}),
 	})
 	if w.note("%s at %v with %+v and %d for reassembly: %v", p.name, m.devices[0].addr, buffers, maxReassembly, err); err != nil {
 		w.require(w.faulty(), "a reactor did not start: %v", err)

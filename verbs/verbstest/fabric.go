@@ -94,7 +94,9 @@ func (n *Node) Freeze() { n.inner.SetFrozen(true) }
 // Thaw undoes Freeze.
 func (n *Node) Thaw() { n.inner.SetFrozen(false) }
 
-// AddDevice adds a device at an address that no other on the fabric has.
+// AddDevice adds a device at an address that no other on the fabric has. An iWARP
+// device may share one with a device of another transport, so that two nodes can stand
+// for one machine under reactor.Any.
 func (n *Node) AddDevice(addr netip.Addr) { panicOn(n.inner.AddDevice(addr)) }
 
 // RemoveDevice unplugs the device at addr. It flushes nothing and tells no peer.

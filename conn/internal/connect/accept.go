@@ -1,16 +1,17 @@
 package connect
 
 import (
-	"container/list"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -22,6 +23,7 @@ var (
 	refusalOfConns      = wire.Refusal{Cause: wire.Full, Reason: "the listener has reached its limit of connections"}
 	refusalOfHandshakes = wire.Refusal{Cause: wire.Full, Reason: "the listener has reached its limit of handshakes"}
 	refusalOfResources  = wire.Refusal{Cause: wire.Full, Reason: "the listener has no room for another connection"}
+	refusalOfRival      = wire.Refusal{Cause: wire.Superseded, Reason: "another attempt of this dial has won"}
 	refusalOfSilence    = wire.Refusal{Cause: wire.ByApplication, Reason: "the listener gave no answer"}
 	refusalOfRemote     = wire.Refusal{Cause: wire.ByApplication, Final: true, Reason: "the listener takes only local peers"}
 )
@@ -33,33 +35,36 @@ type Request struct {
 	Terms   wire.Terms
 	Arrived time.Time
 
-	listener *Listener
-	network  *Network
-	conn     Accepted
+	// Value is the application's, and is shared by the requests of one dial.
+	Value *atomic.Pointer[any]
+
+	listener  *Listener
+	network   *Network
+	admission *admission
+	conn      Accepted
+	// provider is an index into the hub's.
+	provider int
 	// The peer's Read depths, from our side's view.
 	initiatorDepth, responderResources int
-	answered                           atomic.Bool
+	admitted                           bool
 
 	// The connection's loop alone uses these. A refusal is sent if the request ends
 	// while it is still pending.
-	link    *Link
-	refusal wire.Refusal
-	reply   []byte
-	pending bool
+	link           *Link
+	refusal        wire.Refusal
+	pending, ended bool
 	// byApplication marks the only kind of reason that a raw peer gets.
 	byApplication bool
-
-	// Listener.mu guards these; place is nil unless the request was admitted.
-	place       *list.Element
-	established bool
+	// held delays the accept.
+	held verbs.Timer
 }
 
 // requested screens a newcomer and starts its connection, on the loop where that
 // is to live.
-func (ln *Listener) requested(ev verbs.Event) {
+func (ln *Listener) requested(ev verbs.Event, on *device.Provider) {
 	route := ev.ID.Path()
 	r := &Request{
-		listener: ln, Remote: route.Remote, Terms: wire.Terms{Data: ev.PrivateData}, Arrived: ln.network.loop.Now(),
+		listener: ln, provider: on.Index, Remote: route.Remote, Terms: wire.Terms{Data: ev.PrivateData}, Arrived: ln.network.loop.Now(),
 		initiatorDepth: ev.InitiatorDepth, responderResources: ev.ResponderResources, refusal: refusalOfSilence,
 	}
 	var malformed error
@@ -88,7 +93,8 @@ func (ln *Listener) requested(ev verbs.Event) {
 func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	r.network = ln.network
+	a := ln.admissionLocked(r.Terms)
+	r.network, r.admission = ln.network, a
 	switch {
 	case ln.addr.Addr().IsLoopback() && !isLocal(route.Local.Addr(), route.Remote.Addr()):
 		// On InfiniBand and RoCE, binding to loopback is binding to everything.
@@ -97,6 +103,12 @@ func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 		r.refusal = wire.Refusal{Cause: wire.BadHandshake, Final: true, Reason: malformed.Error()}
 	case ln.closing:
 		r.refusal = refusalOfClosing
+	case a.established:
+		r.refusal = refusalOfRival
+	case len(a.requests) == maxRivals:
+		r.refusal = refusalOfHandshakes
+	case a.place != nil:
+		r.admitted = true
 	case ln.paused:
 		r.refusal = refusalOfPaused
 	case ln.handshakes.Len()+ln.established.Len() >= ln.cfg.MaxConns:
@@ -104,9 +116,13 @@ func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 	case ln.handshakes.Len() >= ln.cfg.MaxHandshakes:
 		r.refusal = refusalOfHandshakes
 	default:
-		r.place, r.network = ln.handshakes.PushBack(r), ln.nextTarget()
+		if a.place, r.admitted = ln.handshakes.PushBack(a), true; a.network == nil {
+			a.network, a.value = ln.nextTarget(), new(atomic.Pointer[any])
+		}
 	}
-	r.answered.Store(r.place == nil)
+	if r.admitted {
+		r.network, r.Value, a.requests = a.network, a.value, append(a.requests, r)
+	}
 	r.conn = ln.newConn(r, r.network.engine)
 }
 
@@ -128,7 +144,7 @@ func (r *Request) adopt(ticket verbs.Ticket) {
 		r.abandon(cause.ErrClosed)
 		return
 	}
-	r.begin(r.network.engine.Hub().Stack().Adopt(ticket))
+	r.begin(r.network.engine.Hub().Providers()[r.provider].Adopt(ticket))
 }
 
 // abandon gives up a request that lost its ID before its connection began.
@@ -144,6 +160,7 @@ func (r *Request) begin(id verbs.ID, err error) {
 	}
 	l := r.conn.Begin()
 	l.id, r.link, r.pending = id, l, true
+	l.provider, l.racing = r.network.engine.Hub().Providers()[r.provider], r.Terms.Racing
 	l.noteRoute()
 	r.network.engine.Hub().Own(id, l)
 	// OnRequest must not run inside the provider's call.
@@ -151,55 +168,57 @@ func (r *Request) begin(id verbs.ID, err error) {
 }
 
 // Consider is the action of Requested. It reports whether the application is to
-// be asked, which it is only if it wants to be.
+// be asked, which it is only if it wants to be, and once for a dial.
 func (r *Request) Consider(wantsToBeAsked bool) (ask bool) {
-	ln := r.listener
+	ln, a := r.listener, r.admission
 	ln.mu.Lock()
-	admitted, closing := r.place != nil, ln.closing
+	closing, decided := ln.closing, a.established
 	ln.mu.Unlock()
 	switch {
-	case !admitted:
+	case !r.admitted:
 		r.reject(r.refusal)
 	case closing || r.link.owner.Stopped() != nil:
 		r.reject(refusalOfClosing)
+	case decided:
+		r.reject(refusalOfRival)
+	case a.answer != nil:
+		r.follow()
 	case wantsToBeAsked:
-		return true
-	default:
-		r.answered.Store(true)
-		r.reply = ln.cfg.PrivateData
-		r.link.owner.Fire(fsm.Accept, nil)
+		ask, a.asked = !a.asked, true
+	case !a.answered.Swap(true):
+		a.apply(answer{reply: ln.cfg.PrivateData})
 	}
-	return false
+	return ask
 }
 
 // Admit lets the peer in, with a reply. It may be called anywhere.
-func (r *Request) Admit(reply []byte) error {
-	return r.answer(func() {
-		r.reply = reply
-		r.link.owner.Fire(fsm.Accept, nil)
-	})
-}
+func (r *Request) Admit(reply []byte) error { return r.admission.decide(answer{reply: reply}) }
 
 // Refuse turns the peer away. It may be called anywhere.
 func (r *Request) Refuse(refusal wire.Refusal) error {
-	return r.answer(func() {
-		r.byApplication = refusal.Cause == wire.ByApplication
-		r.reject(refusal)
-	})
+	return r.admission.decide(answer{refusal: &refusal, byApplication: refusal.Cause == wire.ByApplication})
 }
 
-func (r *Request) answer(act func()) error {
-	if r.answered.Swap(true) || !r.network.loop.Post(act) {
-		return cause.ErrClosed
+// follow acts on the dial's answer. A request on the fallback gives a rival that has
+// come by RDMA a head start, so that a slow answer does not decide between the two.
+func (r *Request) follow() {
+	answer := r.admission.answer
+	byRDMA := func(rival *Request) bool { return rival.provider == 0 && !rival.ended }
+	switch {
+	case answer.refusal != nil:
+		r.byApplication = answer.byApplication
+		r.reject(*answer.refusal)
+	case r.provider > 0 && slices.ContainsFunc(r.admission.rivals(), byRDMA):
+		r.held = r.network.loop.NewTimer(func() { r.link.owner.Fire(fsm.Accept, nil) })
+		r.held.Reset(min(AttemptDelay, r.listener.cfg.HandshakeTimeout/2))
+	default:
+		r.link.owner.Fire(fsm.Accept, nil)
 	}
-	return nil
 }
 
 func (r *Request) reject(refusal wire.Refusal) {
-	// A closing listener may refuse a request that has yet to reach its loop.
-	if r.refusal = refusal; r.link != nil {
-		r.link.owner.Fire(fsm.Reject, r.link.owner.Rejection(refusal))
-	}
+	r.refusal = refusal
+	r.link.owner.Fire(fsm.Reject, r.link.owner.Rejection(refusal))
 }
 
 // Accept is the action of Accepting.
@@ -213,7 +232,7 @@ func (r *Request) Accept() {
 	l.prepare(func() error {
 		params := l.params(min(cfg.ReadDepth, r.initiatorDepth), min(cfg.ReadDepth, r.responderResources))
 		l.agree(r.Terms)
-		params.PrivateData = l.offer(r.reply)
+		params.PrivateData = l.offer(r.admission.answer.reply)
 		err := l.id.Accept(params)
 		r.pending = errors.Is(err, verbs.ErrPrivateDataSize)
 		if err != nil {
@@ -225,12 +244,19 @@ func (r *Request) Accept() {
 
 // SendRefusal answers a request that ends unaccepted, for the reason why.
 func (r *Request) SendRefusal(why error) {
-	if r.answered.Store(true); !r.pending {
+	if r.ended = true; r.held != nil {
+		r.held.Stop()
+	}
+	if !r.pending {
 		return
 	}
 	r.pending = false
 	if r.link.owner.Stopped() != nil {
 		r.refusal = refusalOfClosing
+	}
+	if a := r.admission; r.admitted && !a.answered.Swap(true) {
+		// The dialler will give up on seeing this, so the application's time is over.
+		a.apply(answer{refusal: new(r.refusal)})
 	}
 	var data []byte
 	if r.listener.cfg.Raw == nil {
@@ -243,35 +269,4 @@ func (r *Request) SendRefusal(why error) {
 	if r.refusal == refusalOfResources {
 		r.network.loop.Logger().Warn("refused a connection", "remote", r.Remote, "error", why)
 	}
-}
-
-// Connected counts the connection as established.
-func (r *Request) Connected() {
-	ln := r.listener
-	ln.mu.Lock()
-	ln.handshakes.Remove(r.place)
-	r.place, r.established = ln.established.PushBack(r), true
-	ln.accepted++
-	shuttingDown := ln.shutdown != nil
-	ln.mu.Unlock()
-	if shuttingDown {
-		_ = r.conn.Close()
-	}
-}
-
-// Finish counts the connection as ended.
-func (r *Request) Finish() {
-	ln := r.listener
-	ln.mu.Lock()
-	switch {
-	case r.established:
-		ln.established.Remove(r.place)
-	case r.place != nil:
-		ln.handshakes.Remove(r.place)
-		fallthrough
-	default:
-		ln.refused++
-	}
-	ln.mu.Unlock()
-	ln.checkShutdown()
 }

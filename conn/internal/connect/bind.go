@@ -1,14 +1,17 @@
 package connect
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -17,7 +20,7 @@ import (
 func (ln *Listener) CMEvent(ev verbs.Event) {
 	switch ev.Kind {
 	case verbs.EventConnectRequest:
-		ln.requested(ev)
+		ln.requested(ev, ln.provider())
 	case verbs.EventConnectError:
 		ln.noteInvalid(ev.Err())
 	case verbs.EventUnreachable:
@@ -30,6 +33,12 @@ func (ln *Listener) CMEvent(ev verbs.Event) {
 		ln.rebindLater()
 	default:
 	}
+}
+
+// provider returns the only one, or the fallback.
+func (ln *Listener) provider() *device.Provider {
+	all := ln.network.engine.Hub().Providers()
+	return all[len(all)-1]
 }
 
 func (ln *Listener) rebindLater() {
@@ -46,12 +55,10 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 			ln.rebindLater()
 		}
 	})
+	ln.rescan = n.loop.NewTimer(func() { ln.scan(func(error) {}) })
 	ln.place = n.engine.Join(ln)
-	bindTo := func(addrs []netip.Addr, err error) {
-		if err == nil {
-			err = ln.bindAny(addrs, target.Port)
-		}
-		if err != nil {
+	finish := func(err error) {
+		if ln.started = true; err != nil {
 			ln.Close()
 		}
 		n.loop.Schedule(loop.Poll, func() { done(err) })
@@ -59,16 +66,13 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 	find := func() {
 		switch {
 		case ln.place == nil:
-			bindTo(nil, loop.ErrClosed)
+			finish(loop.ErrClosed)
 		case target.IP.IsValid():
-			bindTo([]netip.Addr{target.IP}, nil)
+			ln.bindAll([]netip.Addr{target.IP}, target.Port, portTries, finish)
 		case target.Host == "":
-			bindTo([]netip.Addr{netip.IPv6Unspecified(), netip.IPv4Unspecified()}, nil)
+			ln.bindAll([]netip.Addr{netip.IPv6Unspecified(), netip.IPv4Unspecified()}, target.Port, portTries, finish)
 		default:
-			n.lookUp(ln.cfg.Resolver, target.Host, ln.cfg.HandshakeTimeout, func(addrs []netip.Addr, err error) {
-				// As in package net, a name's IPv4 address comes first.
-				bindTo(slices.SortedStableFunc(slices.Values(addrs), func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() }), err)
-			})
+			ln.lookUpAndBind(target, finish)
 		}
 	}
 	// Close does not wait, so the port asked for may be one that is on its way back.
@@ -77,6 +81,50 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 		return
 	}
 	find()
+}
+
+func (ln *Listener) lookUpAndBind(target address.Target, done func(error)) {
+	var deadline verbs.Timer
+	withdraw := ln.network.lookUp(query{ln.cfg.Resolver, "ip", target.Host}, func(addrs []netip.Addr, err error) {
+		if deadline.Stop(); err != nil {
+			done(err)
+			return
+		}
+		// As in package net, a name's IPv4 address comes first.
+		addrs = slices.SortedStableFunc(slices.Values(addrs), func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
+		ln.bindAll(addrs, target.Port, portTries, done)
+	})
+	deadline = ln.network.loop.NewTimer(func() {
+		withdraw()
+		done(&net.DNSError{UnwrapErr: context.DeadlineExceeded, Err: "i/o timeout", Name: target.Host, IsTimeout: true, IsTemporary: true})
+	})
+	deadline.Reset(ln.cfg.HandshakeTimeout)
+}
+
+// portTries is how many free ports are tried, to find one that is so on both providers.
+const portTries = 16
+
+// bindAll takes one port on every provider.
+func (ln *Listener) bindAll(addrs []netip.Addr, port uint16, tries int, done func(error)) {
+	if err := ln.bindAny(addrs, port); err != nil || ln.network.preferred() == nil {
+		done(err)
+		return
+	}
+	ln.scan(func(taken error) {
+		switch {
+		case taken == nil:
+			for _, b := range ln.bindings {
+				b.warn()
+			}
+			done(nil)
+		case port != 0 || tries == 1:
+			done(address.InUse(port, taken))
+		default:
+			ln.closeBindings()
+			ln.unbind()
+			ln.bindAll(addrs, port, tries-1, done)
+		}
+	})
 }
 
 func (ln *Listener) bindAny(addrs []netip.Addr, port uint16) error {
@@ -100,35 +148,45 @@ func (ln *Listener) bindAny(addrs []netip.Addr, port uint16) error {
 	return first
 }
 
-func (ln *Listener) bind(addr netip.AddrPort) error {
-	id, err := ln.network.engine.Hub().NewID(verbs.Reliable, ln)
-	if err != nil {
-		return err
+// listenOn also reports whether it got as far as binding.
+func (ln *Listener) listenOn(p *device.Provider, owner device.Owner, addr netip.AddrPort) (id verbs.ID, bound bool, err error) {
+	if id, err = p.NewID(verbs.Reliable, owner); err != nil {
+		return nil, false, err
 	}
-	ln.id = id
 	if err = id.SetOptions(ln.cfg.Options); err == nil {
 		err = id.Bind(addr)
 	}
-	if err == nil {
+	if bound = err == nil; bound {
 		// A short backlog would drop silently what we can refuse with a reason.
 		err = id.Listen(max(ln.cfg.MaxHandshakes, 1024))
 	}
 	if err != nil {
-		ln.unbind()
+		ln.release(id)
+		return nil, bound, err
+	}
+	return id, true, nil
+}
+
+func (ln *Listener) bind(addr netip.AddrPort) (err error) {
+	if ln.id, _, err = ln.listenOn(ln.provider(), ln, addr); err != nil {
 		return err
 	}
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.addr = netip.AddrPortFrom(addr.Addr(), id.Path().Local.Port())
+	ln.addr = netip.AddrPortFrom(addr.Addr(), ln.id.Path().Local.Port())
 	return nil
 }
 
 func (ln *Listener) unbind() {
-	n, id := ln.network, ln.id
-	if id == nil {
-		return
+	if id := ln.id; id != nil {
+		ln.id = nil
+		ln.release(id)
 	}
-	ln.id = nil
+}
+
+// release closes an ID that may hold the port.
+func (ln *Listener) release(id verbs.ID) {
+	n := ln.network
 	ln.unbinds++
 	n.unbinding++
 	n.engine.Hub().CloseID(id, func() {
@@ -145,6 +203,11 @@ func (ln *Listener) unbind() {
 func (ln *Listener) stop() {
 	ln.stopped = true
 	ln.rebind.Stop()
+	ln.rescan.Stop()
+	if ln.races.timer != nil {
+		ln.races.timer.Stop()
+	}
+	ln.closeBindings()
 	ln.unbind()
 	ln.finishIfUnbound()
 }

@@ -1,5 +1,5 @@
 // Package connect turns a name into an established queue pair, and a port into
-// accepted ones: lookup, resolution, the handshake, retries and a listener's
+// accepted ones: lookup, resolution, the handshake, races, retries and a listener's
 // limits. It raises the events of its owner's state machine, and knows nothing of
 // messages. Everything here is for the loop alone, unless a comment says otherwise.
 package connect
@@ -57,6 +57,8 @@ type Owner interface {
 	Rejection(wire.Refusal) error
 	// Scatter asks the application for the receives of a raw connection.
 	Scatter() [][]path.Slice
+	// Use replaces the link that a dialling connection holds.
+	Use(*Link)
 	// SpanContext identifies the dial to the peer.
 	SpanContext() trace.SpanContext
 }
@@ -68,7 +70,8 @@ type Network struct {
 	queues qp.Shared
 
 	destinations map[destinationKey]*sharedDestination
-	lookups      map[lookupKey]*lookup
+	lookups      map[query]*lookup
+	fallbacks    fallbacks
 	// unbinding counts the listeners whose ports are not yet free, and afterUnbind
 	// holds the new ones that wait for that.
 	unbinding   int
@@ -83,6 +86,6 @@ func newNetwork(e *engine.Engine) *Network {
 		engine: e, loop: e.Loop(),
 		queues:       qp.Shared{Loop: e.Loop(), Hub: e.Hub(), Totals: &e.Metrics().Counters, BufferSize: e.Config().Devices.Pool.BufferSize},
 		destinations: map[destinationKey]*sharedDestination{},
-		lookups:      map[lookupKey]*lookup{},
+		lookups:      map[query]*lookup{},
 	}
 }

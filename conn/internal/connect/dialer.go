@@ -4,9 +4,9 @@ import (
 	"errors"
 	"net/netip"
 	"sync"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
@@ -17,28 +17,24 @@ import (
 
 // Dialer decides when a connection is attempted, and when to give up.
 type Dialer struct {
-	network *Network
-	cfg     *Config
-	owner   Owner
-	target  address.Target
-	source  address.Source
+	network  *Network
+	cfg      *Config
+	owner    Owner
+	counters *qp.Counters
+	targets  []address.Target
+	source   address.Source
 	// Name is what is dialled, and Remote the address in use.
 	Name   string
 	Remote netip.AddrPort
 
-	link        *Link
-	destination *sharedDestination
-	redial      Redial
-	timer       verbs.Timer
-	// delay is that of the next Backoff, unless the dial follows another's probe.
-	delay   time.Duration
-	follows bool
-	// untried holds the host's other addresses.
-	untried []netip.Addr
-	// retryable is the failure, on one of this round's addresses, that is most worth
-	// waiting out, and affectsAll means that other dials would meet it too.
-	retryable            error
-	affectsAll, rejected bool
+	// race is the current round of attempts, until its link has ended.
+	race   *race
+	redial Redial
+	timer  verbs.Timer
+	sharing
+	// retryable means that the round's failure is worth waiting out, and affectsAll
+	// that other dials would meet it too.
+	retryable, affectsAll bool
 
 	mu       sync.Mutex
 	progress Progress
@@ -52,11 +48,17 @@ type Progress struct {
 	Cause    error
 }
 
-// NewDialer prepares a dial. It may be called anywhere.
-func (n *Network) NewDialer(cfg *Config, owner Owner, target address.Target) *Dialer {
-	d := &Dialer{network: n, cfg: cfg, owner: owner, target: target, source: address.ParseSource(cfg.Source), Name: target.String()}
+// NewDialer prepares a dial to HOST:PORT, or to a list of those. It may be called anywhere.
+func (n *Network) NewDialer(cfg *Config, owner Owner, counters *qp.Counters, targets []address.Target, name string) *Dialer {
+	d := &Dialer{network: n, cfg: cfg, owner: owner, counters: counters, targets: targets, source: address.ParseSource(cfg.Source), Name: name}
 	d.redial, d.timer = NewRedial(n.loop, cfg.Backoff, cfg.HealthyAfter), n.loop.NewTimer(d.delayOver)
 	return d
+}
+
+func (d *Dialer) newLink(owner Owner) *Link {
+	l := d.network.NewLink(d.cfg, owner, d.counters)
+	l.dialled = true
+	return l
 }
 
 // Progress may be called anywhere.
@@ -78,19 +80,28 @@ func (d *Dialer) report(state fsm.State, device string, cause error) {
 
 // Begin starts the first attempt, or waits for another dial's.
 func (d *Dialer) Begin() {
-	d.joinDestination()
-	if d.cfg.NoRetry || d.destination.MayAttempt(d) {
+	if d.joinDestination() {
 		d.owner.Fire(fsm.Dial, nil)
-		return
+	} else {
+		d.owner.Fire(fsm.Wait, nil)
 	}
-	d.learnOfFailure(0)
-	d.follows = true
-	d.owner.Fire(fsm.Wait, nil)
 }
 
-// AttemptOf numbers the attempt that a transition belongs to.
+// Attempt is the action of ResolvingAddr. It gives the owner a link and raises every
+// event up to Establish, or one that ends the round. Each round looks names up again.
+func (d *Dialer) Attempt() {
+	d.race = &race{dialer: d}
+	d.race.show(nil)
+	if stop := d.owner.Stopped(); stop != nil {
+		d.owner.Fire(fsm.Cancel, stop)
+		return
+	}
+	d.race.start()
+}
+
+// AttemptOf numbers the round that a transition belongs to.
 func (d *Dialer) AttemptOf(t fsm.Transition) int {
-	if t.Event == fsm.Dial && len(d.untried) == 0 {
+	if t.Event == fsm.Dial {
 		p := d.progress
 		p.Attempts++
 		d.setProgress(p)
@@ -98,31 +109,40 @@ func (d *Dialer) AttemptOf(t fsm.Transition) int {
 	return d.progress.Attempts
 }
 
-// Failed records why an attempt ended.
+// Failed records why a round ended, and stops what is left of it.
 func (d *Dialer) Failed(step tracing.Step) {
+	r := d.race
 	if step.From == fsm.Backoff {
 		return
 	}
-	err, refusal := step.Cause, d.link.refusal
-	if step.Event == fsm.Cancel {
-		err = d.link.resolveErr
+	f := failure{err: step.Cause, state: step.From, device: step.Device}
+	switch {
+	case r.outcome != nil:
+		f = *r.outcome
+	case step.Event != fsm.Cancel:
+	case len(r.failures) > 0:
+		f = r.mostTelling()
+	case r.shown != nil:
+		f.err = r.shown.link.resolveErr
+	default:
+		f.err = nil
 	}
-	passes := err != nil && d.mayPass(err)
-	if d.rejected = refusal != nil; d.rejected {
-		passes = !refusal.Final
-	}
+	r.end(step.Cause)
 	if step.Event != fsm.Cancel {
-		status.Dials(d.network.engine).Add(status.FailedDial{At: step.At, Target: d.Name, State: step.From, Attempt: step.Attempt, Err: err})
-		if d.retryable != nil && !passes && !d.rejected {
-			return
-		}
+		status.Dials(d.network.engine).Add(status.FailedDial{At: step.At, Target: d.Name, State: f.state, Attempt: step.Attempt, Err: f.err})
 	}
-	if err != nil || d.progress.Cause == nil {
-		d.report(step.From, step.Device, err)
+	if f.err != nil || d.progress.Cause == nil {
+		d.report(f.state, f.device, f.err)
 	}
-	if d.retryable = nil; passes {
-		d.retryable, d.affectsAll = err, affectsAll(err, refusal)
+	d.retryable, d.affectsAll = f.err != nil && d.passes(f), affectsAll(f.err, f.refusal)
+}
+
+// passes reports whether a failure is worth another round.
+func (d *Dialer) passes(f failure) bool {
+	if f.refusal != nil {
+		return !f.refusal.Final
 	}
+	return d.mayPass(f.err)
 }
 
 // mayPass reports whether a failure other than a refusal is worth another attempt.
@@ -140,53 +160,31 @@ func affectsAll(err error, refusal *wire.Refusal) bool {
 
 // Retries decides whether a link that has ended is followed by another.
 func (d *Dialer) Retries(wasOpen bool, why error) bool {
-	d.link, d.follows = nil, false
+	d.race = nil
 	switch {
 	case d.owner.Stopped() != nil, wasOpen && !d.cfg.Reconnect:
 		return false
 	case wasOpen:
-	case len(d.untried) > 0 && !d.rejected:
-		d.delay = 0
-		return true
-	case d.cfg.NoRetry || d.retryable == nil:
+	case d.cfg.NoRetry || !d.retryable:
 		return false
-	}
-	shared := !wasOpen && d.affectsAll
-	d.untried, d.retryable = nil, nil
-	var err error
-	if d.delay, err = d.redial.Next(); shared {
+	case d.affectsAll:
 		d.shareFailure()
+	default:
+		d.shareSuccess()
 	}
-	if err != nil {
+	if !d.planNext(d.network.loop.Now()) {
 		return false
 	}
 	d.network.engine.Metrics().Retried(cause.Class(why))
-	if !shared && !wasOpen {
-		d.shareSuccess()
-	}
 	return true
 }
 
 // BackOff is the action of Backoff.
 func (d *Dialer) BackOff() {
-	switch stop := d.owner.Stopped(); {
-	case stop != nil:
+	if stop := d.owner.Stopped(); stop != nil {
 		d.owner.Fire(fsm.Cancel, stop)
-	case d.follows:
-		d.awaitProbe()
-	default:
-		d.timer.Reset(d.delay)
-	}
-}
-
-func (d *Dialer) delayOver() {
-	switch {
-	case !d.waiting():
-	case len(d.untried) > 0 || d.destination.MayAttempt(d):
-		d.owner.Fire(fsm.Dial, nil)
-	default:
-		d.learnOfFailure(0)
-		d.awaitProbe()
+	} else {
+		d.timer.Reset(d.due.Sub(d.network.loop.Now()))
 	}
 }
 
@@ -194,7 +192,7 @@ func (d *Dialer) waiting() bool { return d.owner.State() == fsm.Backoff }
 
 // Connected records an attempt's success.
 func (d *Dialer) Connected() {
-	d.untried, d.retryable = nil, nil
+	d.race = nil
 	d.redial.Connected()
 	d.shareSuccess()
 }

@@ -71,7 +71,10 @@ func (l *Link) established(ev verbs.Event) {
 		terms := wire.Terms{Data: ev.PrivateData}
 		if l.Raw == nil {
 			var err error
-			if terms, err = wire.ParseWelcome(ev.PrivateData); err != nil {
+			if terms, err = wire.ParseWelcome(ev.PrivateData); err == nil && terms.Version > l.offered {
+				err = fmt.Errorf("the listener chose protocol version %d, which was not offered", terms.Version)
+			}
+			if err != nil {
 				l.fail(fmt.Errorf("%w; for a peer that is another RDMA program, set Config.Raw", cause.Protocol(err)))
 				return
 			}
@@ -79,7 +82,7 @@ func (l *Link) established(ev verbs.Event) {
 		l.Limits.ReadDepth, l.ResponderDepth = min(l.Limits.ReadDepth, ev.InitiatorDepth), min(l.ResponderDepth, ev.ResponderResources)
 		l.agree(terms)
 	}
-	if l.in(fsm.Connecting) || l.in(fsm.Accepting) {
+	if committed := !l.racing || len(l.early) > 0; l.in(fsm.Connecting) || l.in(fsm.Accepting) && committed {
 		l.noteRoute()
 		l.owner.Fire(fsm.Establish, nil)
 	}

@@ -9,6 +9,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/tracing"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -18,6 +20,7 @@ type Link struct {
 	cfg      *Config
 	owner    Owner
 	counters *qp.Counters
+	provider *device.Provider
 	id       verbs.ID
 
 	// Route is as much as is known of where the ID stands.
@@ -32,9 +35,9 @@ type Link struct {
 	Peer   wire.Terms
 	// ResponderDepth is how many of the peer's Reads may be in flight.
 	ResponderDepth int
+	// Fallback is why a dial did not connect on the preferred provider.
+	Fallback error
 
-	// cancelWait ends the lookup or retry that the attempt awaits.
-	cancelWait func()
 	// resolveFailed gets the failures of resolution, of which resolveErr is the last.
 	resolveFailed func(error)
 	resolveErr    error
@@ -44,6 +47,10 @@ type Link struct {
 	early []path.Frame
 
 	dialled, handshakeSent, opened bool
+	// racing means that the hello says so, and that the dialler's first frame commits.
+	racing bool
+	// offered is the version in our hello.
+	offered uint8
 	// mustDisconnect means that the transport is, or was, connected.
 	mustDisconnect  bool
 	closing, closed bool
@@ -62,16 +69,25 @@ func (l *Link) DeviceName() string {
 	return l.Limits.Device.Name
 }
 
+// Provider returns the name of the link's provider, if it has one yet.
+func (l *Link) Provider() string {
+	if l.provider == nil {
+		return ""
+	}
+	return l.provider.Name
+}
+
+// Describe adds what is known of the link to a step.
+func (l *Link) Describe(step *tracing.Step) {
+	step.Local, step.Device, step.Provider, step.Fallback = l.Route.Local, l.DeviceName(), l.Provider(), l.Fallback
+	if l.Route.Remote.IsValid() {
+		step.Remote = l.Route.Remote
+	}
+}
+
 func (l *Link) in(state fsm.State) bool { return !l.closed && l.owner.State() == state }
 
 func (l *Link) fail(err error) { l.owner.Fire(fsm.Fail, err) }
-
-func (l *Link) stopWaiting() {
-	if l.cancelWait != nil {
-		l.cancelWait()
-		l.cancelWait = nil
-	}
-}
 
 // noteRoute reads what the ID has learnt.
 func (l *Link) noteRoute() {
@@ -90,7 +106,9 @@ func (l *Link) prepare(send func() error) {
 	} else {
 		cfg := *l.cfg.Raw
 		if cfg.Depth == 0 {
-			cfg.Lists = l.owner.Scatter()
+			if cfg.Lists = l.owner.Scatter(); !l.in(state) {
+				return
+			}
 		}
 		l.Raw = qp.NewRaw(shared, l.counters, cfg, l)
 		l.QP = &l.Raw.QP
@@ -137,12 +155,17 @@ func (l *Link) offer(data []byte) []byte {
 	}
 	_, granted, _ := l.Path.Credits()
 	terms := wire.Terms{
-		Version: wire.Version, Reads: l.Fetches(), FrameSize: l.network.queues.BufferSize, MaxMessage: l.largestAccepted(),
+		Version: wire.Version1, Racing: l.racing, Reads: l.Fetches(), FrameSize: l.network.queues.BufferSize, MaxMessage: l.largestAccepted(),
 		Credits: granted, Heartbeat: l.cfg.HeartbeatTimeout, Data: data,
 	}
 	if !l.dialled {
+		terms.Version = min(l.Peer.Version, wire.Version)
 		return terms.Welcome()
 	}
+	if l.racing {
+		terms.Version = wire.Version2
+	}
+	l.offered = terms.Version
 	terms.Trace = l.owner.SpanContext()
 	return terms.Hello()
 }
@@ -163,6 +186,8 @@ func (l *Link) agree(peer wire.Terms) {
 func (l *Link) HandshakeTimeout() error {
 	err := fmt.Errorf("%w after %v", cause.ErrHandshakeTimeout, l.cfg.HandshakeTimeout)
 	switch {
+	case l.racing && !l.dialled && l.mustDisconnect:
+		return fmt.Errorf("%w: the dialler did not commit to this attempt", err)
 	case l.resolveErr != nil:
 		return fmt.Errorf("%w: %w", err, l.resolveErr)
 	case l.dialled && l.handshakeSent && l.QP.Unanswered():
@@ -174,7 +199,11 @@ func (l *Link) HandshakeTimeout() error {
 // Frame implements path.Events, until the link is handed over.
 func (l *Link) Frame(f *path.Frame) error {
 	l.early = append(l.early, *f)
-	l.noteArrival()
+	if l.racing && !l.dialled && l.mustDisconnect {
+		l.CMEvent(verbs.Event{Kind: verbs.EventEstablished})
+	} else {
+		l.noteArrival()
+	}
 	return nil
 }
 
@@ -199,6 +228,10 @@ func (l *Link) Failed(err error) {
 func (l *Link) HandOver(to path.Events) {
 	early := l.early
 	l.early, l.opened = nil, true
+	if l.dialled && l.Peer.Racing {
+		// The listener waits for a frame, and the application may have none.
+		l.Path.Announce(path.Status{})
+	}
 	for i := range early {
 		if err := to.Frame(&early[i]); err != nil {
 			to.Failed(cause.Protocol(err))
@@ -208,7 +241,6 @@ func (l *Link) HandOver(to path.Events) {
 
 // Stop ends sending, and whatever the link waits for.
 func (l *Link) Stop() {
-	l.stopWaiting()
 	if l.QP != nil {
 		l.QP.Stop()
 	}

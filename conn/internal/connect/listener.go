@@ -38,7 +38,10 @@ type Listener struct {
 	rebind  verbs.Timer
 	unbinds int
 	next    int
-	stopped bool
+	// bindings are on the preferred provider, where there are two.
+	bindings         []*binding
+	rescan           verbs.Timer
+	started, stopped bool
 	// logged counts the lines about invalid clients since logSince.
 	logged   int
 	logSince time.Time
@@ -46,10 +49,11 @@ type Listener struct {
 	mu              sync.Mutex
 	addr            netip.AddrPort
 	paused, closing bool
-	// These hold the *Request of each admitted connection that has not ended.
+	// These hold the *admission of each dial that was admitted and has not ended.
 	handshakes, established    list.List
 	accepted, refused, invalid uint64
 	shutdown                   *shutdown
+	races                      races
 }
 
 // shutdown is a listener's graceful end.
@@ -101,7 +105,7 @@ func (ln *Listener) Done() <-chan struct{} { return ln.done }
 func requestsIn(lists ...*list.List) (all []*Request) {
 	for _, l := range lists {
 		for at := l.Front(); at != nil; at = at.Next() {
-			all = append(all, at.Value.(*Request))
+			all = append(all, at.Value.(*admission).requests...)
 		}
 	}
 	return all
@@ -171,7 +175,7 @@ func (ln *Listener) Listener() status.Listener {
 	defer ln.mu.Unlock()
 	s := status.Listener{
 		Addr: ln.addr, State: "listening", Connections: ln.handshakes.Len() + ln.established.Len(), Handshakes: ln.handshakes.Len(),
-		Accepted: ln.accepted, Refused: ln.refused, InvalidClients: ln.invalid,
+		Providers: ln.providers(), Accepted: ln.accepted, Refused: ln.refused, InvalidClients: ln.invalid,
 	}
 	switch {
 	case ln.closing:

@@ -4,19 +4,19 @@ import (
 	"context"
 	"net"
 	"net/netip"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-type lookupKey struct {
-	resolver *net.Resolver
-	host     string
+// query is what a lookup asks. Its family is "ip", "ip4" or "ip6".
+type query struct {
+	resolver     *net.Resolver
+	family, host string
 }
 
-// lookup is a query in progress, which everyone who wants that name shares.
+// lookup is a query in progress, which everyone who wants that name shares. It has
+// no deadline: each waiter keeps its own, and the last to withdraw cancels it.
 type lookup struct {
 	waiters []*lookupWaiter
 	// wanted counts the waiters that have not withdrawn.
@@ -28,37 +28,36 @@ type lookupWaiter struct{ done func([]netip.Addr, error) }
 
 // lookUp calls done on the loop with the host's addresses, which it must not
 // modify, unless withdraw is called first.
-func (n *Network) lookUp(resolver *net.Resolver, host string, timeout time.Duration, done func([]netip.Addr, error)) (withdraw func()) {
-	key, waiter := lookupKey{resolver, host}, &lookupWaiter{done}
-	l := n.lookups[key]
+func (n *Network) lookUp(q query, done func([]netip.Addr, error)) (withdraw func()) {
+	l, waiter := n.lookups[q], &lookupWaiter{done}
 	if l == nil {
-		l = n.startLookup(key, timeout)
+		l = n.startLookup(q)
 	}
 	l.waiters, l.wanted = append(l.waiters, waiter), l.wanted+1
 	return func() {
 		waiter.done = nil
-		if n.lookups[key] != l {
+		if n.lookups[q] != l {
 			return
 		}
 		if l.wanted--; l.wanted == 0 {
-			delete(n.lookups, key)
+			delete(n.lookups, q)
 			l.cancel()
 		}
 	}
 }
 
-func (n *Network) startLookup(key lookupKey, timeout time.Duration) *lookup {
-	ctx, cancel := context.WithTimeout(n.engine.Lifetime(), timeout)
+func (n *Network) startLookup(q query) *lookup {
+	ctx, cancel := context.WithCancel(n.engine.Lifetime())
 	l := &lookup{cancel: cancel}
-	n.lookups[key] = l
+	n.lookups[q] = l
 	var (
 		addrs []netip.Addr
 		err   error
 	)
-	n.loop.Offload(verbs.LaneLookup, func() { addrs, err = address.Lookup(ctx, key.resolver, key.host) }, func() {
+	n.loop.Offload(loop.LaneResolver, func() { addrs, err = address.Lookup(ctx, q.resolver, q.family, q.host) }, func() {
 		cancel()
-		if n.lookups[key] == l {
-			delete(n.lookups, key)
+		if n.lookups[q] == l {
+			delete(n.lookups, q)
 		}
 		loop.Each(n.loop, l.waiters, func(w *lookupWaiter) {
 			if w.done != nil {

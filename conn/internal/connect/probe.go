@@ -8,64 +8,160 @@ import (
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-type destinationKey struct {
-	target   address.Target
+// The dials to a place that is down share their attempts, and each keeps its own
+// schedule. One that is due takes another's recent failure as its own, or waits for
+// an attempt that is under way, or else probes. A success wakes them all.
+const (
+	// freshFailure is the age up to which a failure is always recent.
+	freshFailure = 100 * time.Millisecond
+	// probeWait is the age up to which a probe is waited for.
+	probeWait = 500 * time.Millisecond
+)
+
+// place is where a dial goes.
+type place struct {
+	name     string
 	source   address.Source
 	resolver *net.Resolver
-	raw      bool
+}
+
+func (d *Dialer) place() place { return place{d.Name, d.source, d.cfg.Resolver} }
+
+// destinationKey adds the settings that decide how an attempt ends.
+type destinationKey struct {
+	place
+	handshakeTimeout time.Duration
+	options          verbs.IDOptions
+	raw, reconnect   bool
+}
+
+func (d *Dialer) destinationKey() destinationKey {
+	return destinationKey{d.place(), d.cfg.HandshakeTimeout, d.cfg.Options, d.cfg.Raw != nil, d.cfg.Reconnect}
 }
 
 // sharedDestination is what the dials to one place share.
 type sharedDestination struct {
 	destination.Destination[*Dialer]
 	dials int
-	// due is when the next probe starts, and failure what the last one found.
-	due     time.Time
-	failure Progress
+	// probe is the dial whose attempt is under way, since probing.
+	probe   *Dialer
+	probing time.Time
+	// failures counts them, and the other two describe the last.
+	failures int
+	failedAt time.Time
+	failure  Progress
 }
 
-func (d *Dialer) destinationKey() destinationKey {
-	return destinationKey{d.target, d.source, d.cfg.Resolver, d.cfg.Raw != nil}
+// sharing is a dial's own part of that.
+type sharing struct {
+	destination *sharedDestination
+	// due is when its next attempt is, and tolerance how much older a failure may be
+	// to count as that attempt. seen is the last failure that it knows of.
+	due       time.Time
+	tolerance time.Duration
+	seen      int
+	// awaitsProbe means that it is past due.
+	awaitsProbe bool
 }
 
-func (d *Dialer) joinDestination() {
+// joinDestination reports whether the dial may try at once.
+func (d *Dialer) joinDestination() bool {
 	all, key := d.network.destinations, d.destinationKey()
 	if all[key] == nil {
 		all[key] = &sharedDestination{}
 	}
-	d.destination = all[key]
-	d.destination.dials++
+	dest := all[key]
+	dest.dials++
+	if d.destination = dest; d.cfg.NoRetry || !dest.Down() {
+		return true
+	}
+	// A failure from before the dial began is never its own.
+	d.seen, d.due, d.tolerance = dest.failures, dest.failedAt.Add(freshFailure), freshFailure
+	dest.Failed(d)
+	d.learnOfFailure(0)
+	if now := d.network.loop.Now(); d.due.Before(now) {
+		d.due = now
+		return d.takeProbe()
+	}
+	return false
 }
 
 func (d *Dialer) leaveDestination() {
 	dest := d.destination
-	if next, ok := dest.Leave(d); ok && next.waiting() {
-		next.timer.Reset(dest.due.Sub(d.network.loop.Now()))
-	}
+	dest.Leave(d)
+	d.endProbe()
 	if dest.dials--; dest.dials == 0 {
 		delete(d.network.destinations, d.destinationKey())
 	}
 }
 
-// shareFailure makes d the probe, next due after its delay, or else a follower. A
-// probe's failure counts as an attempt of each follower.
-func (d *Dialer) shareFailure() {
-	dest := d.destination
-	if d.follows = !dest.Failed(d); d.follows {
-		return
+// takeProbe reports false if another dial's attempt is worth waiting for.
+func (d *Dialer) takeProbe() bool {
+	dest, now := d.destination, d.network.loop.Now()
+	if dest.probe != nil && now.Sub(dest.probing) < probeWait {
+		return false
 	}
-	dest.due, dest.failure = d.network.loop.Now().Add(d.delay), d.progress
-	loop.Each(d.network.loop, dest.Followers(), func(follower *Dialer) {
-		if !follower.waiting() {
-			return
-		}
-		follower.learnOfFailure(1)
-		if _, err := follower.redial.Next(); err != nil {
-			follower.owner.Fire(fsm.Fail, dest.failure.Cause)
+	dest.probe, dest.probing = d, now
+	return true
+}
+
+func (d *Dialer) endProbe() {
+	if dest := d.destination; dest.probe == d {
+		dest.probe = nil
+		d.wakeOverdue()
+	}
+}
+
+func (d *Dialer) wakeOverdue() {
+	loop.Each(d.network.loop, d.destination.All(), func(other *Dialer) {
+		if other.awaitsProbe && other.waiting() {
+			other.timer.Reset(0)
 		}
 	})
+}
+
+// planNext sets the next attempt by the dial's own schedule, if that goes on.
+func (d *Dialer) planNext(from time.Time) bool {
+	delay, err := d.redial.Next()
+	d.due, d.tolerance, d.seen = from.Add(delay), max(freshFailure, delay/2), d.destination.failures
+	return err == nil
+}
+
+func (d *Dialer) delayOver() {
+	dest, now := d.destination, d.network.loop.Now()
+	switch d.awaitsProbe = false; {
+	case !d.waiting():
+	case !dest.Down():
+		d.owner.Fire(fsm.Dial, nil)
+	case dest.failures != d.seen && d.due.Sub(dest.failedAt) <= d.tolerance:
+		d.learnOfFailure(1)
+		if dest.failedAt.After(d.due) {
+			d.due = dest.failedAt
+		}
+		if !d.planNext(d.due) {
+			d.owner.Fire(fsm.Fail, dest.failure.Cause)
+			return
+		}
+		dest.Failed(d)
+		d.timer.Reset(d.due.Sub(now))
+	case d.takeProbe():
+		d.owner.Fire(fsm.Dial, nil)
+	default:
+		dest.Failed(d)
+		d.awaitsProbe = true
+		d.timer.Reset(dest.probing.Add(probeWait).Sub(now))
+	}
+}
+
+// shareFailure tells the other dials of a failure that they would meet too.
+func (d *Dialer) shareFailure() {
+	dest := d.destination
+	dest.Failed(d)
+	dest.failures, dest.failedAt, dest.failure = dest.failures+1, d.network.loop.Now(), d.progress
+	d.endProbe()
 }
 
 func (d *Dialer) learnOfFailure(attempts int) {
@@ -74,14 +170,9 @@ func (d *Dialer) learnOfFailure(attempts int) {
 	d.setProgress(p)
 }
 
-// awaitProbe waits to be woken or to take over the probe. Its deadline, which only
-// looks again, is past the time by which the probe must have had an answer.
-func (d *Dialer) awaitProbe() {
-	d.timer.Reset(max(0, d.destination.due.Sub(d.network.loop.Now())) + 3*d.cfg.HandshakeTimeout)
-}
-
 // shareSuccess sends off the dials that waited for a destination that answers.
 func (d *Dialer) shareSuccess() {
+	d.destination.probe = nil
 	loop.Each(d.network.loop, d.destination.Reached(d), func(waiter *Dialer) {
 		if waiter.waiting() {
 			waiter.timer.Reset(0)

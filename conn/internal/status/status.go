@@ -39,7 +39,7 @@ type Brief struct {
 type Connection struct {
 	Brief
 	Raw                            bool
-	Device                         string
+	Device, Provider, Fallback     string
 	Since                          time.Time
 	Attempts                       int
 	Credits, Granted, Window       int
@@ -68,6 +68,8 @@ type Listener struct {
 	Accepted, Refused       uint64
 	// InvalidClients counts those that did not speak the listener's protocol.
 	InvalidClients uint64
+	// Providers lists those on which it has its port, with commas, on reactor.Any.
+	Providers string
 }
 
 // FailedDial is an attempt that failed.

@@ -11,9 +11,15 @@ import (
 	"go.opentelemetry.io/otel/trace"
 )
 
-// Version is the newest version of the protocol. A hello offers the dialler's
-// newest, and the welcome names the one that both will speak.
-const Version = 1
+// The versions of the protocol. A hello offers the newest that the dialler has a use
+// for, and the welcome names the one that both will speak.
+const (
+	Version1 = 1
+	// Version2 adds features that a flag offers and accepts, such as racing.
+	Version2 = 2
+	// Version is the newest.
+	Version = Version2
+)
 
 // Sizes in the handshake, which fit InfiniBand's 56, 196 and 148 bytes.
 const (
@@ -42,6 +48,7 @@ const (
 
 	flagReads   = 1 << 0
 	flagSampled = 1 << 1
+	flagRacing  = 1 << 2
 	flagFinal   = 1 << 0
 )
 
@@ -53,6 +60,9 @@ type Terms struct {
 	Version uint8
 	// Reads means that the side will fetch lent messages by RDMA Read.
 	Reads bool
+	// Racing means that the hello is one of several that have the same Trace, and that
+	// the first frame commits the connection. A welcome repeats it. It needs Version2.
+	Racing bool
 	// FrameSize is the size of its receive buffers.
 	FrameSize int
 	// MaxMessage is the largest message that it takes.
@@ -77,7 +87,7 @@ func (t Terms) Welcome() []byte { return append(t.fixed(kindWelcome), t.Data...)
 
 func (t Terms) fixed(kind byte) []byte {
 	b := append(make([]byte, 0, termsSize+traceSize+len(t.Data)), magic0, magic1, t.Version, kind,
-		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled), byte(len(t.Data)))
+		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing), byte(len(t.Data)))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.FrameSize-1))
 	b = binary.BigEndian.AppendUint32(b, uint32(t.MaxMessage))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.Credits))
@@ -119,6 +129,7 @@ func parseTerms(b []byte, kind byte, dataAt, maxData int) (Terms, error) {
 	t := Terms{
 		Version:    b[2],
 		Reads:      b[4]&flagReads != 0,
+		Racing:     b[2] >= Version2 && b[4]&flagRacing != 0,
 		FrameSize:  int(binary.BigEndian.Uint16(b[6:])) + 1,
 		MaxMessage: int(min(binary.BigEndian.Uint32(b[8:]), 1<<31-1)),
 		Credits:    int(binary.BigEndian.Uint16(b[12:])),
@@ -142,6 +153,8 @@ const (
 	Full
 	Closing
 	BadHandshake
+	// Superseded goes only to a racing hello: another of its dial has won.
+	Superseded
 )
 
 // Refusal is the private data of a reject.
@@ -152,10 +165,13 @@ type Refusal struct {
 	Reason string
 }
 
-// Encode cuts the reason to MaxReason bytes.
+// ByApplication reports whether the refusal is, or must be taken for, the application's.
+func (r Refusal) ByApplication() bool { return r.Cause == ByApplication || r.Cause > Superseded }
+
+// Encode cuts the reason to MaxReason bytes. Every dialler can read the result.
 func (r Refusal) Encode() []byte {
 	reason := r.Reason[:min(len(r.Reason), MaxReason)]
-	return append([]byte{magic0, magic1, Version, kindRefusal, bit(r.Final, flagFinal), byte(len(reason)), byte(r.Cause)}, reason...)
+	return append([]byte{magic0, magic1, Version1, kindRefusal, bit(r.Final, flagFinal), byte(len(reason)), byte(r.Cause)}, reason...)
 }
 
 // ParseRefusal decodes a refusal, which may be padded.

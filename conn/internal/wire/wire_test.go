@@ -19,6 +19,10 @@ var (
 	})
 	hello   = Terms{Version: 1, Reads: true, FrameSize: 4096, MaxMessage: 64 << 20, Credits: 8, Heartbeat: 15 * time.Second, Trace: span, Data: []byte("hi")}
 	welcome = Terms{Version: 1, FrameSize: 65536, MaxMessage: 5000, Credits: 1, Data: []byte("ok")}
+	racing  = Terms{
+		Version: 2, Racing: true, FrameSize: 4096, MaxMessage: 64 << 20, Credits: 8, Heartbeat: 15 * time.Second,
+		Trace: trace.SpanContext{}.WithSpanID(span.SpanID()),
+	}
 	refusal = Refusal{Cause: ByApplication, Final: true, Reason: "no"}
 )
 
@@ -28,7 +32,7 @@ func frame(h Header, body []byte) []byte {
 	return append(b, body...)
 }
 
-// golden is version 1 as released. Changing any of it breaks released peers.
+// golden is the protocol as released. Changing any of it breaks released peers.
 var golden = []struct {
 	name    string
 	encoded []byte
@@ -36,6 +40,7 @@ var golden = []struct {
 }{
 	{"hello", hello.Hello(), "5278 01 01 03 02 0fff 04000000 0008 0096 aa0000000000000000000000000000ab cc000000000000cd 6869"},
 	{"welcome", welcome.Welcome(), "5278 01 02 00 02 ffff 00001388 0001 0000 6f6b"},
+	{"racing", racing.Hello(), "5278 02 01 04 00 0fff 04000000 0008 0096 00000000000000000000000000000000 cc000000000000cd"},
 	{"refusal", refusal.Encode(), "5278 01 03 01 02 00 6e6f"},
 	{"Packed", frame(Header{Kind: Packed, Flags: Starved, Limit: 8, Spent: 1}, AppendRecord(AppendRecord(nil, []byte("abc")), nil)),
 		"01 01 00 00 00000008 00000001 0003 616263 0000"},

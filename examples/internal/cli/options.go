@@ -12,6 +12,7 @@ import (
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -46,7 +47,7 @@ func NewFlags(form, usage string) (*flag.FlagSet, *Options) {
 func AddFlags(flags *flag.FlagSet) *Options {
 	o := new(Options)
 	o.Reactor.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	flags.Func("provider", "RDMA provider: `auto|ibv|iwarp` (default auto)", func(name string) (err error) {
+	flags.Func("provider", "RDMA provider: `auto|any|ibv|iwarp` (default auto)", func(name string) (err error) {
 		o.Reactor.Provider, err = reactor.ProviderNamed(name)
 		return err
 	})
@@ -92,5 +93,13 @@ func drain(ctx context.Context, r *reactor.Reactor) {
 	defer cancel()
 	if err := r.Drain(ctx); err != nil {
 		cmdline.Warnf("not every connection closed cleanly: %v", err)
+	}
+}
+
+// WarnOfFallback says why a connection does not use RDMA, for a program that has
+// switched the reactor's log off.
+func WarnOfFallback(info conn.Info) {
+	if info.Fallback != nil {
+		cmdline.Warnf("fell back to %s from %v", info.Provider, info.Fallback)
 	}
 }

@@ -33,11 +33,12 @@ func (d *Destination[D]) Failed(dial D) (probe bool) {
 
 // Followers returns the dials that wait for the probe.
 func (d *Destination[D]) Followers() []D {
-	all := d.all()
+	all := d.All()
 	return all[min(1, len(all)):]
 }
 
-func (d *Destination[D]) all() []D {
+// All returns the dials that know the destination to be down.
+func (d *Destination[D]) All() []D {
 	all := make([]D, 0, d.queue.Len())
 	for at := d.queue.Front(); at != nil; at = at.Next() {
 		all = append(all, at.Value.(D))
@@ -48,7 +49,7 @@ func (d *Destination[D]) all() []D {
 // Reached marks the destination up, and returns the other dials that waited.
 func (d *Destination[D]) Reached(dial D) []D {
 	d.Leave(dial)
-	waited := d.all()
+	waited := d.All()
 	d.queue.Init()
 	d.queued = nil
 	return waited

@@ -61,7 +61,7 @@ func (i *id) Connect(p verbs.ConnParams) error {
 		return err
 	}
 	i.await(connecting, verbs.EventUnreachable)
-	if far := i.node.fabric.deviceAt(i.remote.Addr()); far != nil {
+	if far := i.node.findDevice(i.remote.Addr()); far != nil {
 		i.out = &pipe{from: i.device, to: far}
 		i.out.offer(func() bool { return far.request(i) })
 	}

@@ -187,7 +187,7 @@ func (i *id) ResolveRoute() error {
 
 func (i *id) resolve(next stage, success, failure verbs.EventKind) {
 	f, ev, delay := i.node.fabric, verbs.Event{Kind: success}, i.node.fabric.latency()
-	if !i.device.reaches(f.deviceAt(i.remote.Addr())) {
+	if !i.device.reaches(i.node.findDevice(i.remote.Addr())) {
 		next, ev, delay = i.stage, verbs.Event{Kind: failure, Status: statusTimedOut}, resolveTimeout
 	}
 	i.stage = resolving

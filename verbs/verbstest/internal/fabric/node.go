@@ -78,9 +78,10 @@ func (n *Node) devices() []*device {
 	return slices.DeleteFunc(slices.Clone(n.fabric.devices), func(d *device) bool { return d.node != n })
 }
 
-func (f *Fabric) deviceAt(addr netip.Addr) *device {
-	for _, d := range f.devices {
-		if d.addr == addr.Unmap() {
+// findDevice returns the device at addr that is iWARP if the node is, and otherwise is not.
+func (n *Node) findDevice(addr netip.Addr) *device {
+	for _, d := range n.fabric.devices {
+		if d.addr == addr.Unmap() && d.node.isIWARP() == n.isIWARP() {
 			return d
 		}
 	}
@@ -88,7 +89,7 @@ func (f *Fabric) deviceAt(addr netip.Addr) *device {
 }
 
 func (n *Node) deviceAt(addr netip.Addr) *device {
-	if d := n.fabric.deviceAt(addr); d != nil && d.node == n {
+	if d := n.findDevice(addr); d != nil && d.node == n {
 		return d
 	}
 	return nil

@@ -1,0 +1,139 @@
+package datagram
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/internal/address"
+	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// On a reactor with two providers the application's endpoint runs on the fallback. If
+// a device with datagrams has its address, a twin takes the same port by RDMA. Groups
+// stay on the fallback, which is the one transport that every such endpoint has.
+
+// portTries is how many free ports are tried, to find one that is so on both providers.
+const portTries = 16
+
+func (e *Endpoint) provider() *device.Provider {
+	all := e.host.Hub().Providers()
+	if e.isTwin {
+		return all[0]
+	}
+	return all[len(all)-1]
+}
+
+// openTwin calls then once the endpoint has its twin, or cannot have one.
+func (e *Endpoint) openTwin(l *link, then func()) {
+	if e.opened || e.provider().Index == 0 {
+		then()
+		return
+	}
+	cfg := e.cfg
+	cfg.OnWritable = func(*Endpoint) { e.callOnWritable() }
+	cfg.OnMessage = func(_ *Endpoint, m Message) {
+		if m.from.byTwin = true; e.cfg.OnMessage != nil && e.opened && !e.closing.Load() {
+			e.cfg.OnMessage(e, m)
+		}
+	}
+	cfg.OnClose = func(_ *Endpoint, err error) {
+		if errors.Is(err, ErrPanic) {
+			e.callbackFailed(err)
+		}
+		e.linkGone()
+	}
+	// The endpoint's own deadline must not end it over a device that is stuck.
+	e.timer.Stop()
+	e.links++
+	target := address.Target{Host: l.addr.Addr().String(), IP: l.addr.Addr(), Port: l.addr.Port()}
+	twin := newEndpoint(e.host, target, cfg, func(twin *Endpoint, err error) {
+		if e.noTwin = errors.Unwrap(err); err != nil {
+			defer e.linkGone()
+		} else if e.twin.Store(twin); e.closing.Load() {
+			_ = twin.Close()
+		}
+		switch taken := errors.Is(err, syscall.EADDRINUSE); {
+		case e.closing.Load():
+		case !taken:
+			then()
+		case e.target.Port != 0 || e.portsTried == portTries:
+			e.abort(e.noTwin)
+		default:
+			e.portsTried, e.link = e.portsTried+1, nil
+			l.tearDown()
+			e.timer.Reset(e.cfg.Timeout)
+			e.bindAny([]netip.Addr{l.addr.Addr()})
+		}
+	})
+	twin.isTwin = true
+	e.host.loop.Schedule(loop.Poll, twin.start)
+}
+
+// via returns the endpoint that reaches a peer.
+func (e *Endpoint) via(to Peer) *Endpoint {
+	if twin := e.twin.Load(); to.byTwin && twin != nil {
+		return twin
+	}
+	return e
+}
+
+// resolveRace asks for a peer by RDMA, and on the fallback once that has failed or has
+// had its head start.
+type resolveRace struct {
+	// own is on the fallback. It reports the result, whichever side had it.
+	own, twin *resolution
+	headStart verbs.Timer
+	// why is what is known against RDMA, and ownFailure what the fallback has found.
+	why, ownFailure error
+	ownStarted      bool
+}
+
+// race starts a resolution of an endpoint that has, or could have had, a twin.
+func (r *resolution) race() {
+	e, network := r.endpoint, connect.NetworkOf(r.endpoint.host.Engine)
+	race := &resolveRace{own: r, why: e.noTwin}
+	r.rivalry, race.headStart = race, e.host.loop.NewTimer(race.startOwn)
+	if twin := e.twin.Load(); twin != nil {
+		race.twin, race.why = twin.resolve(r.target.String(), race.twinFinished)
+	}
+	if race.twin == nil || network.SlowLately(r.target.String(), e.cfg.Resolver) {
+		race.startOwn()
+	} else {
+		race.headStart.Reset(connect.AttemptDelay)
+	}
+}
+
+func (race *resolveRace) startOwn() {
+	if !race.ownStarted && !race.own.finished {
+		race.ownStarted = true
+		race.own.lookUp()
+	}
+}
+
+func (race *resolveRace) twinFinished(peer Peer, err error) {
+	switch race.twin, race.why = nil, err; {
+	case err == nil:
+		peer.byTwin = true
+		race.own.finish(peer, nil)
+	case race.ownFailure != nil:
+		race.own.finish(Peer{}, fmt.Errorf("%w; by RDMA: %s", race.ownFailure, err.Error()))
+	default:
+		race.startOwn()
+	}
+}
+
+// end stops the twin's side, and tells of a fallback.
+func (race *resolveRace) end(peer Peer, err error) {
+	race.headStart.Stop()
+	if e := race.own.endpoint; err == nil && !peer.byTwin {
+		connect.NetworkOf(e.host.Engine).NoteFallback(race.own.target.String(), e.cfg.Resolver, race.why)
+	}
+	if race.twin != nil {
+		race.twin.finish(Peer{}, ErrClosed)
+	}
+}

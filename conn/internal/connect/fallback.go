@@ -1,0 +1,120 @@
+package connect
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
+)
+
+// How long, and for how many places, a reactor remembers that a dial fell back.
+const (
+	fallbackMemory = 30 * time.Second
+	keptFallbacks  = 4096
+)
+
+var errNoAnswer = fmt.Errorf("no answer within its head start of %v: %w", AttemptDelay, cause.ErrHandshakeTimeout)
+
+// fallback is a dial that the preferred provider did not win.
+type fallback struct {
+	place place
+	at    time.Time
+	why   error
+	// slow means that the dial had to wait, which later ones are spared. A provider
+	// that fails at once costs nothing to try again.
+	slow bool
+}
+
+// fallbacks is the recent ones, at most one for a place.
+type fallbacks struct {
+	byPlace map[place]*fallback
+	byAge   fifo.Queue[*fallback]
+}
+
+func (fs *fallbacks) recall(p place, now time.Time) *fallback {
+	for fs.byAge.Len() > 0 && (fs.byAge.Len() > keptFallbacks || now.Sub((*fs.byAge.Front()).at) >= fallbackMemory) {
+		if old := fs.byAge.Pop(); fs.byPlace[old.place] == old {
+			delete(fs.byPlace, old.place)
+		}
+	}
+	return fs.byPlace[p]
+}
+
+// note reports whether the fallback is news. An old one is not renewed, so that the
+// preferred provider gets its turn again.
+func (fs *fallbacks) note(f *fallback) bool {
+	if old := fs.recall(f.place, f.at); old != nil {
+		if f.slow && !old.slow {
+			old.why, old.slow = f.why, true
+		}
+		return false
+	}
+	if fs.byPlace == nil {
+		fs.byPlace = map[place]*fallback{}
+	}
+	fs.byPlace[f.place] = f
+	fs.byAge.Push(f)
+	return true
+}
+
+// noteWinner returns why the preferred provider did not win, or nil if it did.
+func (r *race) noteWinner(a *attempt) error {
+	d, n := r.dialer, r.dialer.network
+	if a.lane.provider.Index == 0 {
+		delete(n.fallbacks.byPlace, d.place())
+		return nil
+	}
+	preferred := n.engine.Hub().Providers()[0]
+	f := &fallback{place: d.place(), at: n.loop.Now(), slow: r.secondStarted && r.remembered == nil}
+	// The failure on the winner's own address says the most.
+	onPreferred := slices.DeleteFunc(slices.Clone(r.failures), func(f failure) bool { return f.lane == nil || f.lane.provider != preferred })
+	own := slices.IndexFunc(onPreferred, func(f failure) bool { return f.remote == a.remote })
+	var class string
+	switch {
+	case len(r.lanes) == 1:
+		f.why, class = r.unavailable, "unavailable"
+	case own >= 0:
+		f.why, class = onPreferred[own].err, cause.Class(onPreferred[own].err)
+	case r.remembered != nil:
+		f.why, class = fmt.Errorf("remembered from %v ago: %w", f.at.Sub(r.remembered.at).Round(time.Millisecond), r.remembered.why), "remembered"
+	case len(onPreferred) > 0 && r.lanes[0].running == 0:
+		f.why, class = onPreferred[0].err, cause.Class(onPreferred[0].err)
+	default:
+		f.why, class = errNoAnswer, "no_answer"
+	}
+	return n.announce(f, class, r.remembered == nil)
+}
+
+// announce counts a fallback, and logs it if it is news. It returns the reason.
+func (n *Network) announce(f *fallback, class string, remember bool) error {
+	providers := n.engine.Hub().Providers()
+	why, winner := fmt.Errorf("%s: %w", providers[0].Name, f.why), providers[1].Name
+	n.engine.Metrics().FellBack(winner, class)
+	if remember && n.fallbacks.note(f) {
+		n.loop.Logger().Warn("fell back from RDMA", "target", f.place.name, "provider", winner, "because", why)
+	}
+	return why
+}
+
+// NoteFallback announces that a datagram endpoint has found a peer on the fallback. A
+// nil reason means that RDMA had not answered.
+func (n *Network) NoteFallback(target string, resolver *net.Resolver, why error) {
+	f, class := &fallback{datagramPlace(target, resolver), n.loop.Now(), why, why == nil}, cause.Class(why)
+	if f.slow {
+		f.why, class = errNoAnswer, "no_answer"
+	}
+	_ = n.announce(f, class, true)
+}
+
+// SlowLately reports whether RDMA has lately kept a datagram endpoint waiting for a peer.
+func (n *Network) SlowLately(target string, resolver *net.Resolver) bool {
+	f := n.fallbacks.recall(datagramPlace(target, resolver), n.loop.Now())
+	return f != nil && f.slow
+}
+
+func datagramPlace(target string, resolver *net.Resolver) place {
+	return place{name: "datagrams to " + target, resolver: resolver}
+}

@@ -1,0 +1,155 @@
+package connect
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+const (
+	// AttemptDelay is how long an attempt runs before the next one starts beside it
+	// (RFC 8305, section 5).
+	AttemptDelay = 250 * time.Millisecond
+	// setUpAllowance is how much of our own time in the driver is not held against the
+	// first provider. The first queue pair on a device also pays for its pool.
+	setUpAllowance = 500 * time.Millisecond
+)
+
+// schedule says which of a race's attempts starts when.
+type schedule struct {
+	// lanes has one for each provider that is open. The second starts when the first
+	// has nothing left to try, or has had its head start.
+	lanes []*lane
+	known map[netip.AddrPort]bool
+	// headStart ends at headStartEnds, which is zero before the first attempt.
+	headStart     verbs.Timer
+	headStartEnds time.Time
+	// allowed means that the head start has been extended, and secondStarted that
+	// it is over.
+	allowed, secondStarted bool
+	// remembered is the fallback that puts the preferred provider second, if any.
+	remembered *fallback
+	// unavailable is why the preferred provider has no lane.
+	unavailable error
+}
+
+// lane is the attempts on one provider.
+type lane struct {
+	provider *device.Provider
+	queue    []netip.AddrPort
+	last     netip.AddrPort
+	running  int
+	// delayed holds back the next attempt, until timer fires or one fails.
+	delayed bool
+	timer   verbs.Timer
+}
+
+func (r *race) plan() {
+	d := r.dialer
+	r.known = map[netip.AddrPort]bool{}
+	for _, p := range d.network.engine.Hub().Providers() {
+		if p.Err != nil {
+			r.unavailable = p.Err
+			continue
+		}
+		ln := &lane{provider: p}
+		ln.timer = d.network.loop.NewTimer(func() {
+			ln.delayed = false
+			r.advance()
+		})
+		r.lanes = append(r.lanes, ln)
+	}
+	if len(r.lanes) == 1 {
+		return
+	}
+	r.headStart = d.network.loop.NewTimer(func() {
+		r.secondStarted = true
+		r.advance()
+	})
+	if f := d.network.fallbacks.recall(d.place(), d.network.loop.Now()); f != nil && f.slow {
+		r.remembered = f
+		slices.Reverse(r.lanes)
+	}
+}
+
+func (s *schedule) add(addr netip.AddrPort) {
+	if s.known[addr] {
+		return
+	}
+	s.known[addr] = true
+	for _, ln := range s.lanes {
+		ln.queue = append(ln.queue, addr)
+	}
+}
+
+// skip drops the attempts on an address that have not started.
+func (s *schedule) skip(addr netip.AddrPort) {
+	for _, ln := range s.lanes {
+		ln.queue = slices.DeleteFunc(ln.queue, func(other netip.AddrPort) bool { return other == addr })
+	}
+}
+
+func (s *schedule) queued() (n int) {
+	for _, ln := range s.lanes {
+		n += len(ln.queue)
+	}
+	return n
+}
+
+// dueLane returns a lane whose next attempt should start now, or nil.
+func (s *schedule) dueLane() *lane {
+	first := s.lanes[0]
+	for _, ln := range s.lanes {
+		if len(ln.queue) > 0 && !ln.delayed && (ln == first || s.secondStarted || first.running+len(first.queue) == 0) {
+			return ln
+		}
+	}
+	return nil
+}
+
+// next takes an address off the queue. It changes family if it can, so that a family
+// which is broken costs one delay.
+func (ln *lane) next() netip.AddrPort {
+	i := 0
+	if ln.last.IsValid() {
+		i = max(0, slices.IndexFunc(ln.queue, func(addr netip.AddrPort) bool { return addr.Addr().Is4() != ln.last.Addr().Is4() }))
+	}
+	ln.last = ln.queue[i]
+	ln.queue = slices.Delete(ln.queue, i, i+1)
+	return ln.last
+}
+
+func (r *race) started(ln *lane) {
+	ln.delayed = true
+	ln.timer.Reset(AttemptDelay)
+	if r.headStart != nil && r.headStartEnds.IsZero() {
+		r.headStartEnds = r.dialer.network.loop.Now().Add(AttemptDelay)
+		r.headStart.Reset(AttemptDelay)
+	}
+}
+
+func (*schedule) ended(ln *lane) { ln.running, ln.delayed = ln.running-1, false }
+
+// pauseForSetUp stops the clock of the head start, once, while a queue pair is made.
+func (r *race) pauseForSetUp(ln *lane) (resume func()) {
+	if r.headStart == nil || r.allowed || r.secondStarted || ln != r.lanes[0] {
+		return func() {}
+	}
+	r.allowed = true
+	on := r.dialer.network.loop
+	left := r.headStartEnds.Sub(on.Now())
+	r.headStart.Reset(left + setUpAllowance)
+	return func() { r.headStart.Reset(min(left, r.headStartEnds.Add(setUpAllowance).Sub(on.Now()))) }
+}
+
+func (s *schedule) stopSchedule() {
+	for _, ln := range s.lanes {
+		ln.timer.Stop()
+	}
+	if s.headStart != nil {
+		s.headStart.Stop()
+	}
+}

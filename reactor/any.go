@@ -1,0 +1,63 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/ibv"
+	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
+)
+
+// Any, as Config.Provider, gives a reactor two providers. Its listeners take the
+// clients of both on one address and port. Its dials try RDMA first and then fall
+// back, and conn.Info tells which won and why. The reactor starts without a usable
+// device, and uses one that appears later. The zero value is a good default.
+type Any struct {
+	// RDMA is the preferred provider. Nil means rdma-core.
+	RDMA verbs.Provider
+	// Fallback must always open. Nil means the embedded iWARP provider.
+	Fallback verbs.Provider
+
+	_ struct{}
+}
+
+// Name returns "any".
+func (Any) Name() string { return "any" }
+
+// Open fails, because only a reactor can run two providers. To wrap them, as
+// package verbstest does, wrap each of the two fields.
+func (Any) Open(verbs.Host, verbs.Sink) (verbs.Stack, error) {
+	return nil, fmt.Errorf("reactor.Any must be Config.Provider itself; wrap its RDMA and its Fallback instead: %w", errors.ErrUnsupported)
+}
+
+func (a Any) start(cfg engine.Config) (*engine.Engine, error) {
+	cfg.Provider, cfg.Devices.Fallback = a.RDMA, a.Fallback
+	if a.RDMA == nil {
+		cfg.Provider = ibv.Provider{}
+	}
+	if a.Fallback == nil {
+		cfg.Devices.Fallback = iwarp.Provider{}
+	}
+	if _, ok := cfg.Provider.(ibv.Provider); ok {
+		cfg.Devices.Probe = probeKernelDevices
+	}
+	return engine.New(cfg)
+}
+
+var errNoActivePort = errors.New("no RDMA device is usable and has an active port (see `rdma link`)")
+
+func probeKernelDevices() error {
+	all, err := ibv.Devices()
+	for _, d := range all {
+		if d.Unusable == "" && slices.ContainsFunc(d.Ports, func(p verbs.PortInfo) bool { return p.Active }) {
+			return nil
+		}
+	}
+	if err == nil {
+		return errNoActivePort
+	}
+	return err
+}
