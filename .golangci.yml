@@ -224,6 +224,17 @@ linters:
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn
           deny: *outside
+        transfer:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/transfer/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/tracing
+            - github.com/rdmareactor/rdmareactor/internal/engine # for the reactor's telemetry
+            - github.com/rdmareactor/rdmareactor/reactor
+            - github.com/rdmareactor/rdmareactor/conn$
+          deny: *outside
         verbstest:
           list-mode: lax
           files:

@@ -1,0 +1,249 @@
+package transfer
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+const (
+	// stragglerWait is how long Dial waits for the other links once one is up.
+	stragglerWait = time.Second
+	// clientBacklog is more than a connection can have queued: its quota, and every
+	// notice and Open. So a full backlog means a server that breaks the protocol.
+	clientBacklog = 4 * maxQuota
+)
+
+// Client is a set of links to one server.
+type Client struct {
+	reactor   *reactor.Reactor
+	cfg       ClientConfig
+	token     token
+	telemetry telemetry
+	bytes     metric.Int64Counter
+	links     []*link
+	// changed tells Dial that a link has come up or failed.
+	changed chan struct{}
+	done    chan struct{}
+
+	// mu guards the rest, and the state of every link, connection, Remote and Transfer.
+	mu sync.Mutex
+	// server is that of the first link to connect, whose address is serverAddr.
+	server     token
+	serverAddr string
+	// closed is why the client takes no more work.
+	closed error
+	// serial numbers connections, handles, slices and notices.
+	serial    uint64
+	remotes   map[uint64]*Remote
+	transfers map[*Transfer]struct{}
+	// ready holds the transfers that may have ranges to start, in turn.
+	ready []*Transfer
+	// fences holds the numbers of dead connections through which a Write may yet land.
+	// While there are any, no slice starts.
+	fences  []uint64
+	notices notices
+	// ticker is nil while nothing waits.
+	ticker *time.Timer
+}
+
+// Dial connects to one server at each of addrs, which are HOST:PORT. It retries until
+// ctx ends or one link is up, and then waits up to a second for the rest. Links that
+// are down, then or later, are dialled again for as long as the client is open.
+//
+// If the addresses lead to different servers, the error wraps ErrDifferentServer.
+// An address that turns out to do so later is not used.
+func Dial(ctx context.Context, r *reactor.Reactor, addrs []string, cfg ClientConfig) (*Client, error) {
+	c, err := newClient(r, addrs, cfg)
+	if err == nil {
+		if err = c.connect(ctx); err != nil {
+			_ = c.Close()
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("dial a transfer server: %w", err)
+	}
+	return c, nil
+}
+
+func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client, err error) {
+	switch cfg.Conn, err = connConfig(cfg.Conn, addrs); {
+	case err != nil:
+		return nil, err
+	case len(cfg.Credential) > maxCredential:
+		return nil, invalid("a credential of %d bytes; the limit is %d", len(cfg.Credential), maxCredential)
+	case len(cfg.Sources) != 0 && len(cfg.Sources) != len(addrs):
+		return nil, invalid("%d Sources for %d addresses", len(cfg.Sources), len(addrs))
+	case cfg.OutageTimeout < 0:
+		return nil, invalid("OutageTimeout is negative")
+	}
+	cfg.Credential, cfg.OutageTimeout = bytes.Clone(cfg.Credential), cmp.Or(cfg.OutageTimeout, defaultOutage)
+	cfg.Conn.PrivateData, cfg.Conn.MaxBacklog = []byte(tag), clientBacklog
+	cfg.Conn.HeartbeatTimeout = cmp.Or(cfg.Conn.HeartbeatTimeout, defaultHeartbeat)
+	if cfg.Conn.Backoff == nil {
+		cfg.Conn.Backoff = func() backoff.BackOff {
+			return backoff.NewExponentialBackOff(backoff.WithInitialInterval(quickRedial), backoff.WithMaxInterval(slowRedial), backoff.WithMaxElapsedTime(0))
+		}
+	}
+	c = &Client{
+		reactor: r, cfg: cfg, telemetry: telemetryOf(r), changed: make(chan struct{}, 1), done: make(chan struct{}),
+		remotes: map[uint64]*Remote{}, transfers: map[*Transfer]struct{}{},
+	}
+	_, _ = rand.Read(c.token[:])
+	for i, addr := range addrs {
+		c.links = append(c.links, newLink(c, i, addr))
+	}
+	c.bytes, err = c.telemetry.bytesCounter()
+	return c, err
+}
+
+func (c *Client) connect(ctx context.Context) error {
+	if err := c.dialAll(ctx); err != nil {
+		return err
+	}
+	var stragglers <-chan time.Time
+	for late := false; ; {
+		up, failed, err := c.census()
+		switch {
+		case errors.Is(err, ErrDifferentServer), failed == len(c.links):
+			return err
+		case up > 0 && (late || up+failed == len(c.links)):
+			return nil
+		case ctx.Err() != nil:
+			return fmt.Errorf("%w: %w", ctx.Err(), err)
+		case up > 0 && stragglers == nil:
+			stragglers = time.After(stragglerWait)
+		}
+		select {
+		case <-c.changed:
+		case <-stragglers:
+			late = true
+		case <-ctx.Done():
+			late = true
+		}
+	}
+}
+
+func (c *Client) dialAll(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.links {
+		if err := cmp.Or(ctx.Err(), l.dial(context.WithoutCancel(ctx))); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// census counts the links that are up, and those that a retry would not mend.
+func (c *Client) census() (up, failed int, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.links {
+		if l.live() != nil {
+			up++
+		} else if l.refused || c.closed != nil {
+			failed++
+		}
+	}
+	return up, failed, c.linkErrors()
+}
+
+// linkErrors tells, in one line, why each link is down.
+func (c *Client) linkErrors() (all error) {
+	for _, l := range c.links {
+		if err := l.problem(); err != nil && all == nil {
+			all = fmt.Errorf("%s: %w", l.addr, err)
+		} else if err != nil {
+			all = fmt.Errorf("%w; %s: %w", all, l.addr, err)
+		}
+	}
+	return all
+}
+
+func (c *Client) nextSerial() uint64 {
+	c.serial++
+	return c.serial
+}
+
+// firstLive returns a connection that is up, or nil.
+func (c *Client) firstLive() *connection {
+	for k := range c.liveConnections {
+		return k
+	}
+	return nil
+}
+
+func (c *Client) liveConnections(yield func(*connection) bool) {
+	for _, l := range c.links {
+		if k := l.live(); k != nil && !yield(k) {
+			return
+		}
+	}
+}
+
+// Links reports on each link, in the order of Dial's addresses.
+func (c *Client) Links() []LinkStats {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	all := make([]LinkStats, len(c.links))
+	for i, l := range c.links {
+		all[i] = l.stats
+		all[i].Addr, all[i].Err = l.addr, l.problem()
+	}
+	return all
+}
+
+// Close fails the unfinished transfers and closes the links. It does not wait.
+// Closing or draining the reactor closes the client too.
+func (c *Client) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.shutDown(conn.ErrClosed)
+	return nil
+}
+
+func (c *Client) shutDown(cause error) {
+	if c.closed != nil {
+		return
+	}
+	c.closed = cause
+	for _, l := range c.links {
+		l.close()
+	}
+	for t := range c.transfers {
+		t.giveUp(cause)
+	}
+	for _, r := range c.remotes {
+		r.end(cause)
+	}
+	c.linkChanged()
+}
+
+func (c *Client) linkChanged() {
+	select {
+	case c.changed <- struct{}{}:
+	default:
+	}
+	if c.closed != nil && !slices.ContainsFunc(c.links, func(l *link) bool { return l.current != nil }) {
+		if c.ticker != nil {
+			c.ticker.Stop()
+		}
+		close(c.done)
+	}
+}
+
+// Done is closed when the client has closed, and all its transfers are done.
+func (c *Client) Done() <-chan struct{} { return c.done }

@@ -1,0 +1,97 @@
+package transfer
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+)
+
+const (
+	maxLinks = 64
+	// maxBatches and maxRemotes limit what one client has unfinished, and open.
+	maxBatches = 4096
+	maxRemotes = 1024
+	// grace is how long work that is no longer wanted may stay in flight, after which
+	// its connection is ended.
+	grace = 2 * time.Second
+
+	defaultOutage = 5 * time.Second
+	// defaultHeartbeat leaves half a second of the two that a failover may take.
+	defaultHeartbeat = 1500 * time.Millisecond
+	// defaultReadDepth keeps a link busy with Reads of small pages.
+	defaultReadDepth = 128
+)
+
+// ServerConfig describes a server. The zero value is a good default.
+type ServerConfig struct {
+	// OnNotice gets each batch's notice, once, after all of the batch's bytes have
+	// landed. It runs on the reactor's loop and must not block. The bytes last until
+	// it returns, and the batch completes after that.
+	OnNotice func(from Peer, notice []byte)
+	// Prepare is called before a name that a client opens is looked up, and so may
+	// publish it on demand. It has a goroutine of its own, and may block until ctx
+	// ends. An error refuses the client, which is given its text.
+	Prepare func(ctx context.Context, from Peer, name string) error
+	// Conn tunes the connections, and its ReadDepth defaults to 128. Its callbacks
+	// other than OnRequest must be unset, as must PrivateData, Raw, Spread, Reconnect,
+	// NoRetry, MaxMessageSize and MaxBacklog.
+	Conn conn.Config
+}
+
+// RegionConfig says who may do what with published memory.
+type RegionConfig struct {
+	// Access is conn.RemoteRead, conn.RemoteWrite or both.
+	Access conn.Access
+	// Allow, if not nil, returns the part of Access that a peer gets. It is asked for
+	// each link of a client that opens the region, on a goroutine of its own.
+	Allow func(Peer) conn.Access
+	// Unpinned keeps the memory from ever being registered with a device, so that its
+	// bytes always travel as messages. It suits a mapped file too large to pin.
+	Unpinned bool
+}
+
+// Peer is one link of a client, as the server sees it.
+type Peer struct {
+	Addr netip.AddrPort
+	// Credential is the client's ClientConfig.Credential. It must not be modified.
+	Credential []byte
+}
+
+// ClientConfig describes a client. The zero value is a good default.
+type ClientConfig struct {
+	// Credential, of up to 1 KiB, tells the server who we are. It is not encrypted.
+	Credential []byte
+	// Sources, if not empty, has for each address the IP address or interface to dial
+	// it from, for a host with several adapters on one subnet.
+	Sources []string
+	// OutageTimeout is how long a batch or an Open waits while no link works. Zero
+	// means 5 s.
+	OutageTimeout time.Duration
+	// Conn tunes the connections, as in ServerConfig. Its HeartbeatTimeout, after which
+	// a quiet link's work moves, defaults to 1.5 s.
+	Conn conn.Config
+}
+
+// connConfig checks the application's settings, and adds those of both ends.
+func connConfig(cfg conn.Config, addrs []string) (conn.Config, error) {
+	switch {
+	case len(addrs) == 0 || len(addrs) > maxLinks:
+		return cfg, invalid("%d addresses; give 1 to %d", len(addrs), maxLinks)
+	case cfg.OnOpen != nil || cfg.OnMessage != nil || cfg.OnWritable != nil || cfg.OnPeerClose != nil || cfg.OnClose != nil || cfg.OnDialError != nil:
+		return cfg, invalid("of the callbacks in Conn, only OnRequest may be set")
+	case cfg.PrivateData != nil || cfg.Raw != nil || cfg.Spread != nil || cfg.Reconnect || cfg.NoRetry || cfg.MaxMessageSize != 0 || cfg.MaxBacklog != 0:
+		return cfg, invalid("PrivateData, Raw, Spread, Reconnect, NoRetry, MaxMessageSize and MaxBacklog must not be set in Conn")
+	}
+	cfg.MaxMessageSize, cfg.ReadDepth = maxMessage, cmp.Or(cfg.ReadDepth, defaultReadDepth)
+	return cfg, nil
+}
+
+func checkName(name string) error {
+	if name == "" || len(name) > maxName {
+		return invalid("a name has 1 to %d bytes, not %d", maxName, len(name))
+	}
+	return nil
+}

@@ -1,0 +1,81 @@
+package transfer
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+)
+
+// The errors of this package. It also uses conn.ErrInvalid for a bad argument,
+// conn.ErrClosed after a Close, and conn.ErrBacklogFull for too many batches or
+// open regions.
+var (
+	// ErrNotFound means that the server has published nothing under the name.
+	ErrNotFound = errors.New("no such region")
+	// ErrDenied means that this peer lacks the right to read or write the region.
+	ErrDenied = errors.New("permission denied")
+	// ErrWithdrawn means that the server has withdrawn the region. One that it
+	// publishes later under the same name must be opened anew.
+	ErrWithdrawn = errors.New("the region was withdrawn")
+	// ErrDifferentServer means that an address leads to another server than the rest,
+	// or to one that has been restarted.
+	ErrDifferentServer = errors.New("the address leads to a different server")
+	// ErrNoLink means that no link has worked for ClientConfig.OutageTimeout, or that
+	// links kept failing under a batch.
+	ErrNoLink = errors.New("no live link")
+	// ErrInDoubt accompanies the error of a batch whose remote ranges may still
+	// change, or whose notice may have been delivered. Without it, a failed batch has
+	// no further effect, and its notice is never delivered.
+	ErrInDoubt = errors.New("the outcome is in doubt")
+)
+
+var (
+	errUnfenced      = fmt.Errorf("%w: the remote ranges may still change", ErrInDoubt)
+	errNoticeInDoubt = fmt.Errorf("%w: the notice may have been delivered", ErrInDoubt)
+	errFault         = errors.New("memory cannot be accessed; it may be a mapping that is read-only, or whose file was truncated")
+	errNoNotices     = fmt.Errorf("the server has no OnNotice: %w", errors.ErrUnsupported)
+)
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", conn.ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+func violation(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", conn.ErrProtocol, fmt.Sprintf(format, args...))
+}
+
+// statusError returns the error that a server's answer stands for.
+func statusError(m message) error {
+	switch m.code {
+	case statusOK:
+		return nil
+	case statusNotFound:
+		return ErrNotFound
+	case statusDenied:
+		return ErrDenied
+	case statusWithdrawn:
+		return ErrWithdrawn
+	case statusFault:
+		return fmt.Errorf("the server's %w", errFault)
+	case statusForgotten:
+		return fmt.Errorf("the server has forgotten this client; %w", errNoticeInDoubt)
+	case statusNoNotices:
+		return errNoNotices
+	}
+	return fmt.Errorf("the server refused: %q", m.body[:min(len(m.body), maxText)])
+}
+
+// statusOf is the inverse of statusError, for the errors of an Open.
+func statusOf(err error) (status uint8, text []byte) {
+	switch {
+	case errors.Is(err, ErrNotFound):
+		return statusNotFound, nil
+	case errors.Is(err, ErrDenied):
+		return statusDenied, nil
+	case errors.Is(err, ErrWithdrawn):
+		return statusWithdrawn, nil
+	}
+	text = []byte(err.Error())
+	return statusOther, text[:min(len(text), maxText)]
+}

@@ -1,0 +1,215 @@
+//go:build linux && !rdmavm
+
+package transfer_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/transfer"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
+)
+
+// freezeUnderWrite starts Writes until the frozen first link holds one, and returns it.
+func freezeUnderWrite(b *bed, remote *transfer.Remote, batch transfer.Batch) (held *transfer.Transfer) {
+	b.t.Helper()
+	p := b.proxies[0]
+	for caught := false; !caught; {
+		p.thaw()
+		allUp(b.t, b.client)
+		b.useAll(remote)
+		p.freeze()
+		held = remote.Write(b.t.Context(), batch)
+		testbed.Until(b.t, "the Write is held or done", func() bool {
+			caught = p.holds() >= 8<<10
+			return caught || isClosed(held.Done())
+		})
+	}
+	return held
+}
+
+// The server here would wait for a quiet client for ever, so only the fence can end the
+// old connection.
+func TestDelayedWriteCannotLandLate(t *testing.T) {
+	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
+		const size = 1 << 20
+		b := newBed(t, setup{proxied: true, client: impatient(), server: transfer.ServerConfig{Conn: conn.Config{HeartbeatTimeout: -1}}})
+		mem, local := b.memory(1, size), b.region(2, size)
+		remote := b.share(mem, cfg)
+		// Small ranges make short slices, which fit the credits of a frozen link whole.
+		const piece = 32
+		batch, want := transfer.Batch{Local: local}, make([]byte, size)
+		for at := 0; at < size; at += piece {
+			batch.Ranges = append(batch.Ranges, transfer.Range{Local: at, Remote: at ^ piece, Length: piece})
+			copy(want[at^piece:], local.Bytes()[at:][:piece])
+		}
+		succeeds(t, freezeUnderWrite(b, remote, batch))
+		same(t, "the server's memory after the failover", mem, want)
+		wantError(t, b.client.Links()[0].Err, nil)
+
+		clear(mem)
+		b.proxies[0].thawAndDrain(t)
+		same(t, "the memory that the server has reused", mem, make([]byte, size))
+		allUp(t, b.client)
+		b.useAll(remote)
+	})
+}
+
+// This is also the control of the test above: without a fence, the Write does land.
+func TestWithNoLinkTheRangesMayStillChange(t *testing.T) {
+	const size = 16 << 10
+	cfg := impatient()
+	cfg.OutageTimeout = time.Second
+	b := newBed(t, setup{links: 1, proxied: true, client: cfg})
+	mem, local := b.memory(1, size), b.region(2, size)
+	remote := b.share(mem, transfer.RegionConfig{})
+	err := outcome(t, freezeUnderWrite(b, remote, whole(local)))
+	wantError(t, err, transfer.ErrNoLink, b.addrs[0])
+	wantError(t, err, transfer.ErrInDoubt, "remote ranges may still change")
+	same(t, "the server's memory", mem, testbed.Payload(1, size))
+
+	read := remote.Read(t.Context(), whole(local))
+	_, err = b.client.Open(t.Context(), "region")
+	wantError(t, err, transfer.ErrNoLink)
+	if wantError(t, outcome(t, read), transfer.ErrNoLink); errors.Is(read.Wait(), transfer.ErrInDoubt) {
+		t.Errorf("a Read is in doubt: %v", read.Wait())
+	}
+	b.proxies[0].thawAndDrain(t)
+	if bytes.Equal(mem, testbed.Payload(1, size)) {
+		t.Error("the proxy did not deliver the delayed Write")
+	}
+}
+
+func TestFailedBatchCannotOverwriteALaterOne(t *testing.T) {
+	const size = 1 << 20
+	cfg := impatient()
+	cfg.OutageTimeout = time.Second
+	b := newBed(t, setup{proxied: true, client: cfg, server: transfer.ServerConfig{Conn: conn.Config{HeartbeatTimeout: -1}}})
+	mem, later := b.memory(1, size), b.region(3, size)
+	remote := b.share(mem, transfer.RegionConfig{})
+	b.useAll(remote)
+	b.proxies[0].freeze()
+	b.proxies[1].freeze()
+	wantError(t, outcome(t, remote.Write(t.Context(), whole(b.region(2, size)))), transfer.ErrInDoubt)
+
+	b.proxies[1].thaw()
+	testbed.Until(t, "a link is back", func() bool { return b.client.Links()[1].Err == nil })
+	succeeds(t, remote.Write(t.Context(), whole(later)))
+	b.proxies[0].thawAndDrain(t)
+	same(t, "the server's memory", mem, later.Bytes())
+}
+
+func TestNoticeWhoseAnswerIsLost(t *testing.T) {
+	for name, forget := range map[string]bool{"failover": false, "forgotten": true} {
+		t.Run(name, func(t *testing.T) {
+			var delivered atomic.Int32
+			b := newBed(t, setup{proxied: true, server: transfer.ServerConfig{OnNotice: func(transfer.Peer, []byte) { delivered.Add(1) }}})
+			remote := b.share(nil, transfer.RegionConfig{})
+			b.proxies[0].freezeAnswers()
+			first, second := remote.Write(t.Context(), transfer.Batch{Notice: []byte("1")}), remote.Write(t.Context(), transfer.Batch{Notice: []byte("2")})
+			testbed.Until(t, "the server has the notices", func() bool { return delivered.Load() == 2 })
+			if forget {
+				b.proxies[1].freezeAnswers()
+				b.proxies[1].reset()
+			}
+			b.proxies[0].reset()
+			if forget {
+				testbed.Until(t, "the server has forgotten the client", func() bool {
+					forgotten := make(chan bool)
+					testbed.Must(t, b.serverSide.Post(func() { forgotten <- b.server.ForgetIdleClients() }))
+					return <-forgotten
+				})
+				b.proxies[1].thaw()
+				wantError(t, outcome(t, first), transfer.ErrInDoubt, "may have been delivered")
+				wantError(t, outcome(t, second), transfer.ErrInDoubt)
+			} else {
+				succeeds(t, first)
+				succeeds(t, second)
+			}
+			succeeds(t, remote.Write(t.Context(), transfer.Batch{Notice: []byte("3")}))
+			if delivered.Load() != 3 {
+				t.Errorf("3 notices made %d deliveries", delivered.Load())
+			}
+		})
+	}
+}
+
+// Both ends would wait for a quiet link for much longer than they do here.
+func TestQuietLinkHoldsUpNeitherCancellationNorWithdrawal(t *testing.T) {
+	const size = 1 << 20
+	never := conn.Config{HeartbeatTimeout: -1}
+	b := newBed(t, setup{links: 1, proxied: true, client: transfer.ClientConfig{Conn: never}, server: transfer.ServerConfig{Conn: never}})
+	mem, local := b.memory(1, size), b.region(2, size)
+	p := b.publish("region", mem, transfer.RegionConfig{})
+	remote := b.open("region")
+	b.proxies[0].freeze()
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	var all []*transfer.Transfer
+	for range 4096 {
+		all = append(all, remote.Read(ctx, whole(local)))
+	}
+	wantError(t, outcome(t, remote.Read(ctx, whole(local))), conn.ErrBacklogFull, "4096")
+	cancel()
+	testbed.Must(t, p.Withdraw(testbed.Context(t)))
+	for _, each := range all {
+		wantError(t, outcome(t, each), context.Canceled)
+	}
+	testbed.Must(t, local.Release(testbed.Context(t)))
+
+	// The client missed the withdrawal, and must not reach the name's next owner.
+	b.publish("region", b.memory(3, size), transfer.RegionConfig{})
+	b.proxies[0].thaw()
+	wantError(t, outcome(t, remote.Read(t.Context(), whole(b.region(4, size)))), transfer.ErrWithdrawn)
+}
+
+func TestRestartedServerIsNotUsed(t *testing.T) {
+	b := newBed(t, setup{links: 1})
+	testbed.Must(t, b.server.Close())
+	testbed.Receive(t, b.server.Done())
+	restarted, err := transfer.Listen(b.serverSide, b.addrs, transfer.ServerConfig{})
+	testbed.Must(t, err)
+	defer restarted.Close()
+	testbed.Until(t, "the link is refused", func() bool { return errors.Is(b.client.Links()[0].Err, transfer.ErrDifferentServer) })
+}
+
+func TestTruncatedMappings(t *testing.T) {
+	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
+		const size = 1 << 20
+		b := newBed(t, setup{})
+		file, truncated := b.mappedFile(size, unix.PROT_READ|unix.PROT_WRITE)
+		testbed.Must(t, file.Truncate(size/2))
+		b.publish("truncated", truncated, cfg)
+		mem := b.memory(1, size)
+		bad, good := b.open("truncated"), b.share(mem, cfg)
+		badLocal, goodLocal := b.register(truncated, conn.LocalWrite), b.region(2, size)
+		wantError(t, outcome(t, bad.Read(t.Context(), whole(goodLocal))), nil, "the server's memory", "truncated")
+		wantError(t, outcome(t, bad.Write(t.Context(), whole(goodLocal))), nil, "the server's memory", "truncated")
+		wantError(t, outcome(t, good.Read(t.Context(), whole(badLocal))), nil, "the local memory", "truncated")
+		wantError(t, outcome(t, good.Write(t.Context(), whole(badLocal))), nil, "the local memory", "truncated")
+		roundTrip(b, good, mem, goodLocal)
+	})
+}
+
+func TestRegionOfSeveralKeys(t *testing.T) {
+	const gib = 1 << 30
+	b := newBed(t, setup{})
+	mem, local := b.blank(5*gib+7), b.region(1, 3000)
+	batch := transfer.Batch{Local: local, Ranges: []transfer.Range{
+		{Remote: gib - 500, Length: 1000}, {Local: 1000, Remote: 4*gib - 1, Length: 1000}, {Local: 2000, Remote: len(mem) - 1000, Length: 1000},
+	}}
+	succeeds(t, b.share(mem, transfer.RegionConfig{}).Write(t.Context(), batch))
+	for _, r := range batch.Ranges {
+		same(t, "a range across keys", mem[r.Remote:][:r.Length], local.Bytes()[r.Local:][:r.Length])
+	}
+	if copied := b.totals().BytesCopied; copied != 0 {
+		t.Errorf("%d bytes travelled as messages", copied)
+	}
+}

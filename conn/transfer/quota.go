@@ -1,0 +1,48 @@
+package transfer
+
+import "time"
+
+const (
+	minQuota = 64 << 10
+	maxQuota = 16 << 20
+	// slicesPerQuota keeps a link busy while its oldest slice is acknowledged.
+	slicesPerQuota = 4
+	// queueDelay is how long a slice should wait behind others.
+	queueDelay = 40 * time.Millisecond
+	// rangeCost is what a range counts for beside its bytes, so that tiny ones cannot
+	// fill the connection's backlog.
+	rangeCost = 512
+)
+
+// quota limits a connection's bytes in flight to what it carries in a moment. Each
+// link then takes work as fast as it finishes it, they all finish a batch at about
+// the same time, and a Fence or a cancellation never waits long.
+type quota struct {
+	limit, used int
+	// fastest is the shortest time that a slice has taken.
+	fastest time.Duration
+}
+
+func (q *quota) full() bool { return q.used >= q.limit }
+
+func (q *quota) sliceSize() int { return q.limit / slicesPerQuota &^ (4<<10 - 1) }
+
+// before orders links by how full they are, and idle ones by their speed. An idle link
+// always comes before a busy one, or one that has just returned would never be measured.
+func (q *quota) before(other *quota) bool {
+	mine, theirs := int64(q.used)*int64(other.limit), int64(other.used)*int64(q.limit)
+	return mine < theirs || (mine == theirs && q.limit > other.limit)
+}
+
+// adjust doubles the limit with each round of quick slices, and halves it with each
+// round of slow ones. The slice still counts as used.
+func (q *quota) adjust(cost int, took time.Duration) {
+	if q.fastest == 0 || took < q.fastest {
+		q.fastest = took
+	}
+	if took > 2*q.fastest+queueDelay {
+		q.limit = max(minQuota, q.limit-cost/2)
+	} else if 2*q.used >= q.limit || (cost >= q.sliceSize() && took < queueDelay/slicesPerQuota) {
+		q.limit = min(maxQuota, q.limit+cost)
+	}
+}

@@ -1,0 +1,44 @@
+//go:build linux && rdmavm
+
+package rdmacp
+
+import (
+	"fmt"
+	"syscall"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/tests/internal/process"
+)
+
+// The link that goes is the one on the device under test.
+func TestSoftRoCEAndSIWWithOneDeleted(t *testing.T) {
+	const size = 96 << 20
+	other := "198.51.100.1:0"
+	if testenv.OnSIW() {
+		other = "192.0.2.1:0"
+	}
+	file, out := newFile(t, "file", size), newOut(t)
+	server := command(t, words(t, "serve", testenv.HostPort(0)+","+other, file)).Start()
+	p := get(t, server.Listening(), "-timeout", "1m", "file", out)
+	reaches(t, out, 4<<20)
+	testenv.RemoveDevice(t)()
+	if p.Exited() {
+		t.Fatal("the copy had ended before the device went")
+	}
+	links := copies(t, p, file, out)
+	if t.Log(links); links[0] == 0 || links[1] == 0 {
+		t.Errorf("the links carried %v", links)
+	}
+	process.Contains(t, p.Out.String(), "on "+testenv.Device()+"; it is down", "on rxe0", "on siw0")
+	server.Signal(syscall.SIGTERM)
+	server.Succeeds()
+}
+
+func TestFileLargerThanLockedMemory(t *testing.T) {
+	limited := fmt.Sprintf("ulimit -l %d; exec setpriv --bounding-set -ipc_lock", 8<<10)
+	file, out := newFile(t, "file", 12<<20), newOut(t)
+	server := under(t, limited, words(t, "serve", testenv.HostPort(0), file)...)
+	copies(t, under(t, limited, words(t, "get", server.Listening(), "-timeout", "1m", "file", out)...), file, out)
+	stop(server)
+}

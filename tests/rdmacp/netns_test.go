@@ -1,0 +1,162 @@
+//go:build linux && netns
+
+package rdmacp
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/tests/internal/netns"
+	"github.com/rdmareactor/rdmareactor/tests/internal/process"
+)
+
+// measuring asks also for the tests that measure speed or take long.
+var measuring = os.Getenv("RDMAREACTOR_TEST_MEASURE") != ""
+
+const (
+	firstAddr  = netns.FarAddr + ":7475"
+	secondAddr = "192.168.78.2:7475"
+	bothAddrs  = firstAddr + "," + secondAddr
+)
+
+// twoLinks is a server in a namespace of its own, at the end of two veth pairs.
+type twoLinks struct {
+	t   *testing.T
+	far *netns.Host
+}
+
+func serveFar(t *testing.T, file string) twoLinks {
+	l := twoLinks{t, netns.NewHost(t)}
+	l.remote("ip link add name far1 type veth peer name near1 netns %d; ip address add 192.168.78.2/24 dev far1; ip link set far1 up", os.Getpid())
+	l.remote("echo reno >/proc/sys/net/ipv4/tcp_congestion_control")
+	under(t, "ip address add 192.168.78.1/24 dev near1; ip link set near1 up; :").Succeeds()
+	serve := words(t, "serve", ":7475", file)
+	l.far.Command(serve[0], serve[1:]...).Start().Listening()
+	return l
+}
+
+func (l twoLinks) remote(script string, args ...any) string {
+	l.t.Helper()
+	return l.far.Command("sh", "-ec", fmt.Sprintf(script, args...)).Start().Succeeds()
+}
+
+// limit sets the rate at which a link carries the file.
+func (l twoLinks) limit(link, megabits int) {
+	l.remote("tc qdisc replace dev far%d root tbf rate %dmbit burst 128kb limit 16mb", link, megabits)
+}
+
+// silence drops a link's packets both ways, and neither end is told.
+func (l twoLinks) silence(link int) {
+	l.remote("tc qdisc replace dev far%d root pfifo limit 0", link)
+	under(l.t, fmt.Sprintf("tc qdisc replace dev near%d root pfifo limit 0; :", link)).Succeeds()
+}
+
+func (l twoLinks) restore(link, megabits int) {
+	l.limit(link, megabits)
+	under(l.t, fmt.Sprintf("tc qdisc delete dev near%d root; :", link)).Succeeds()
+}
+
+func TestLinksShareByTheirRates(t *testing.T) {
+	netns.Run(t, func(t *testing.T) {
+		file, out := newFile(t, "file", 12<<20), newOut(t)
+		l := serveFar(t, file)
+		l.limit(0, 10)
+		l.limit(1, 40)
+		if links := copies(t, get(t, bothAddrs, "file", out), file, out); links[0] == 0 || links[1] < 2*links[0] {
+			t.Errorf("links of 10 and 40 Mbit/s carried %v", links)
+		}
+	})
+}
+
+func TestLinksAreCutInMidCopy(t *testing.T) {
+	netns.Run(t, func(t *testing.T) {
+		const size = 96 << 20
+		file, out := newFile(t, "file", size), newOut(t)
+		l := serveFar(t, file)
+		l.limit(0, 40)
+		l.limit(1, 40)
+		p := get(t, bothAddrs, "file", out)
+		reaches(t, out, 2<<20)
+		cut := time.Now()
+		l.silence(0)
+		info, err := os.Stat(out + ".part")
+		bed.Must(t, err)
+		// The file grows in order, so this needs the slices that the link had.
+		reaches(t, out, int(info.Size())+6<<20)
+		if t.Logf("the file grew again within %v", time.Since(cut)); measuring && time.Since(cut) > 2*time.Second {
+			t.Error("want 2 s")
+		}
+		p.Await(&p.Err, firstAddr)
+
+		// Only the link that returns can finish the copy.
+		under(t, "ip link set near1 down; :").Succeeds()
+		l.restore(0, 1000)
+		if links := copies(t, p, file, out); links[0]+links[1] != size {
+			t.Errorf("the links carried %v", links)
+		}
+		process.Contains(t, p.Out.String(), "it is down")
+	})
+}
+
+func TestFullDisk(t *testing.T) {
+	netns.Run(t, func(t *testing.T) {
+		file, out := newFile(t, "file", 8<<20), newOut(t)
+		server, addrs := serve(t, file)
+		script := fmt.Sprintf(`mount -t tmpfs -o size=3m none %[1]s
+			! "$@" || exit 9; test ! -e %[2]s
+			mount -o remount,size=9m %[1]s; "$@"; cmp %[2]s %[3]s`, filepath.Dir(out), out, file)
+		p := command(t, append([]string{"unshare", "--mount", "sh", "-ec", script, "sh"}, words(t, "get", addrs, "file", out)...)).Start()
+		p.Fails(0, "no space left on device", "resuming after")
+		stop(server)
+	})
+}
+
+func TestMeasureLinksAddUp(t *testing.T) {
+	if !measuring {
+		t.Skip("it measures speed; set RDMAREACTOR_TEST_MEASURE")
+	}
+	netns.Run(t, func(t *testing.T) {
+		const size = 64 << 20
+		file := newFile(t, "file", size)
+		l := serveFar(t, file)
+		rate := func(megabits ...int) float64 {
+			for link, each := range megabits {
+				l.limit(link, each)
+			}
+			out, start := newOut(t), time.Now()
+			p := get(t, strings.Join([]string{firstAddr, secondAddr}[:len(megabits)], ","), "file", out)
+			p.Succeeds()
+			took := time.Since(start)
+			t.Logf("%v Mbit/s: %v, of which %s", megabits, took, regexp.MustCompile("total.*").FindString(p.Out.String()))
+			copies(t, p, file, out)
+			return size / took.Seconds()
+		}
+		one := rate(200)
+		equal, unequal := rate(200, 200)/one, rate(200, 50)/(one+rate(50))
+		if t.Logf("two equal links: %.2f times one; unequal links: %.2f of their sum", equal, unequal); equal < 1.8 || unequal < 0.85 {
+			t.Error("want 1.8 and 0.85")
+		}
+	})
+}
+
+func TestMeasureFileOver4GiB(t *testing.T) {
+	if !measuring {
+		t.Skip("it writes 4 GiB; set RDMAREACTOR_TEST_MEASURE")
+	}
+	file, out := newFile(t, "file", 1<<20), newOut(t)
+	f, err := os.OpenFile(file, os.O_WRONLY, 0)
+	bed.Must(t, err)
+	defer f.Close()
+	_, err = f.WriteAt(bed.Payload(1, 3<<20), 4<<30-1000)
+	bed.Must(t, err)
+	_, addrs := serve(t, file)
+	p := get(t, addrs, "file", out)
+	copies(t, p, file, out)
+	t.Log(&p.Out)
+}
