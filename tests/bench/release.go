@@ -30,7 +30,7 @@ func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []
 		}
 	}
 	for _, r := range rows {
-		if slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
+		if r.unreleased || slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
 			continue
 		}
 		old := r.ours
@@ -45,7 +45,8 @@ func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []
 }
 
 // buildRelease builds this program's source against the release's library, so that
-// the library is the only difference. The source may use only what that exports.
+// the library is the only difference. A file that uses what the release does not
+// export is left out by the tag "release".
 func buildRelease(ctx context.Context, dir, tags string) (program string, err error) {
 	fmt.Fprintln(os.Stderr, "building the release")
 	current, err := release.Current(ctx)
@@ -57,7 +58,7 @@ func buildRelease(ctx context.Context, dir, tags string) (program string, err er
 		return "", err
 	}
 	program = filepath.Join(dir, "bench-release")
-	return program, build(ctx, old, program, tags)
+	return program, build(ctx, old, program, tags+",release")
 }
 
 func build(ctx context.Context, tree release.Tree, program, tags string) error {

@@ -30,6 +30,8 @@ type row struct {
 	peerName string
 	// release means that the peer is the release, doing our job.
 	release bool
+	// unreleased means that the release cannot do our job.
+	unreleased bool
 }
 
 var rows = []row{
