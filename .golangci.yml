@@ -134,6 +134,20 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/device
             - github.com/rdmareactor/rdmareactor/internal/loop
           deny: *outside
+        path-shm:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/path/shm/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/path
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/internal/engine
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
         # It sees the seam, and no queue pair, device or loop.
         messaging:
           list-mode: lax

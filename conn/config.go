@@ -56,7 +56,7 @@ type Config struct {
 	PrivateQueue bool
 	// ReadThreshold is the size from which the peer fetches a message by RDMA
 	// Read, where the device can lend memory to that peer alone. Zero means
-	// 64 KiB, and a negative value never.
+	// 64 KiB, except over shared memory, and a negative value never.
 	ReadThreshold int
 	// ReadDepth is how many Reads may be in flight each way, as far as the
 	// devices and the peer allow. Zero means 16, and a negative value none.

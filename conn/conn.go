@@ -111,6 +111,9 @@ type Info struct {
 	Provider string
 	// Fallback is why a dial on reactor.Any did not connect by RDMA. Otherwise it is nil.
 	Fallback error
+	// SharedMemory means that the messages take shared memory now. It comes and goes
+	// with the traffic; see reactor.Config.SharedMemory.
+	SharedMemory bool
 }
 
 // Stats are a connection's counters, over all its reconnections.

@@ -108,7 +108,7 @@ type RejectedError struct {
 	// closing listener never is, nor is one on a raw connection.
 	Final bool
 
-	rejection
+	rejection //nolint:unused // cause.Class looks for its method.
 }
 
 func (e *RejectedError) Error() string {
@@ -132,4 +132,4 @@ func (e *InFlightError) Error() string { return "the operation is still in fligh
 func (e *InFlightError) Unwrap() error { return e.Err }
 
 // rejection is embedded under a name that is not exported.
-type rejection = cause.IsRejection
+type rejection = cause.IsRejection //nolint:unused // See RejectedError.

@@ -21,7 +21,7 @@ func (o owner) Brief() status.Brief {
 func (o owner) Connection() status.Connection {
 	c, stats := o.c, o.c.Stats()
 	s := status.Connection{
-		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.history.Entered, Attempts: 1, Transitions: c.history.Recent(),
+		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.history.Entered, Attempts: 1, SharedMemory: c.Info().SharedMemory, Transitions: c.history.Recent(),
 		Backlog: stats.Backlog, CreditStalls: stats.CreditStalls,
 		MessagesSent: stats.MessagesSent, MessagesReceived: stats.MessagesReceived,
 		BytesSent: stats.BytesSent, BytesReceived: stats.BytesReceived,

@@ -75,6 +75,13 @@ func (o owner) PeerClosed(tell bool) (closesItself bool) {
 	return closesItself
 }
 
+func (o owner) PathChanged(sharedMemory bool) {
+	o.c.history.RecordPath(o.c.shared.Engine, sharedMemory)
+	o.c.mu.Lock()
+	defer o.c.mu.Unlock()
+	o.c.info.SharedMemory = sharedMemory
+}
+
 // CloseAfterPeer is Close, except that a reconnecting dial goes on.
 func (o owner) CloseAfterPeer() {
 	o.c.queue.Refuse(o.c.refusalAfter(nil))

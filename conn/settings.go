@@ -57,6 +57,7 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 		}
 		*value = min(cmp.Or(*value, byDefault), maxDuration)
 	}
+	alwaysLends := c.ReadThreshold > 0
 	const huge = 1 << 30
 	count("MaxMessageSize", &c.MaxMessageSize, maxMessageSize, maxMessageSize)
 	count("MaxBacklog", &c.MaxBacklog, 4<<20, huge)
@@ -93,7 +94,7 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	c.PrivateData, c.Spread = bytes.Clone(c.PrivateData), slices.Clone(c.Spread)
 	return &settings{c, c.connectConfig(), session.Config{
 		MaxRetained: c.MaxRetained, ReadThreshold: c.ReadThreshold, HeartbeatTimeout: c.HeartbeatTimeout,
-		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause,
+		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause, AlwaysLends: alwaysLends,
 	}}, errors.Join(errs...)
 }
 

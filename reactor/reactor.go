@@ -53,6 +53,12 @@ type Config struct {
 	// MaxReassembly bounds the bytes of all large messages that are arriving at
 	// one time, and so the size of one. Zero means 256 MiB.
 	MaxReassembly int
+	// SharedMemory says whether a busy connection between two processes of this host
+	// moves its messages to shared memory. Both ends must allow it.
+	SharedMemory SharedMemory
+	// SharedMemoryUsers lists the user ids, beside this process's own, that it shares
+	// memory with.
+	SharedMemoryUsers []int
 	// TracerProvider and MeterProvider receive the telemetry. Nil means otel's
 	// global provider.
 	TracerProvider trace.TracerProvider
@@ -82,6 +88,9 @@ func New(cfg Config) (*Reactor, error) {
 		MaxReassembly: cmp.Or(cfg.MaxReassembly, 256<<20),
 		Tracers:       cmp.Or(cfg.TracerProvider, otel.GetTracerProvider()),
 		Meters:        cmp.Or(cfg.MeterProvider, otel.GetMeterProvider()),
+	}
+	if inner.SharedMemory, err = cfg.sharedMemory(); err != nil {
+		return nil, err
 	}
 	e, err := start(inner)
 	if err != nil {

@@ -35,7 +35,7 @@ type Metrics struct {
 	Counters
 	published Counters
 
-	connections, poolUsage                               metric.Int64UpDownCounter
+	connections, poolUsage, sharedMemory                 metric.Int64UpDownCounter
 	retries, closes, failures, fallbacks                 metric.Int64Counter
 	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
 	operations, operationBytes, invalidClients           metric.Int64Counter
@@ -65,6 +65,7 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 	}
 	return &Metrics{
 		connections:      level("rdma.connection.count", "{connection}", "Connections by state."),
+		sharedMemory:     level("rdma.connection.shared_memory", "{connection}", "Connections whose messages take shared memory."),
 		connectTime:      seconds("rdma.connection.connect.duration", "Time from a dial or request to Established, retries included."),
 		retries:          counter("rdma.connection.retries", "{retry}", "Dial attempts scheduled after a failure, by cause."),
 		fallbacks:        counter("rdma.connection.fallbacks", "{connection}", "Dials that the preferred provider did not win, by cause."),
@@ -137,6 +138,15 @@ func (m *Metrics) count(state fsm.State, change int64) {
 		m.states[state] = labelled("rdma.connection.state", string(state))
 	}
 	m.connections.Add(ctx, change, m.states[state])
+}
+
+// PathChanged counts a connection into shared memory, or out of it.
+func (m *Metrics) PathChanged(sharedMemory bool) {
+	change := int64(-1)
+	if sharedMemory {
+		change = 1
+	}
+	m.sharedMemory.Add(context.Background(), change)
 }
 
 // Connected records how long a connection took to open.

@@ -90,6 +90,21 @@ func (l *Lifecycle) Record(tracer trace.Tracer, s Step) {
 	span.End(trace.WithTimestamp(s.At))
 }
 
+// PathChanged adds an instant span, if the connection is sampled, for a move of its
+// messages to shared memory or back.
+func (l *Lifecycle) PathChanged(tracer trace.Tracer, sharedMemory bool, at time.Time) {
+	if !l.Context().IsSampled() {
+		return
+	}
+	path := "queue_pair"
+	if sharedMemory {
+		path = "shared_memory"
+	}
+	_, span := tracer.Start(trace.ContextWithSpanContext(context.Background(), l.Context()), "rdma.path",
+		trace.WithTimestamp(at), trace.WithAttributes(attribute.String("rdma.path", path)))
+	span.End(trace.WithTimestamp(at))
+}
+
 // End closes the open phase at its last step, as failed if err is not nil.
 func (l *Lifecycle) End(last Step, err error) {
 	if l.phase == nil {

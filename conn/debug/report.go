@@ -98,6 +98,7 @@ type connection struct {
 	Device           string         `json:"device,omitempty"`
 	Provider         string         `json:"provider,omitempty"`
 	Fallback         string         `json:"fallback,omitempty"`
+	SharedMemory     bool           `json:"shared_memory"`
 	Raw              bool           `json:"raw"`
 	Paused           bool           `json:"paused"`
 	Attempts         int            `json:"attempts"`
@@ -139,7 +140,7 @@ func connectionOf(reactor int, s status.Connection) connection {
 	c := connection{
 		ID: s.Serial, Reactor: reactor, State: s.State, Since: s.Since,
 		Local: s.Local, Remote: s.Remote, Target: s.Target, Device: s.Device, Provider: s.Provider, Fallback: s.Fallback,
-		Raw: s.Raw, Paused: s.Paused, Attempts: s.Attempts,
+		Raw: s.Raw, SharedMemory: s.SharedMemory, Paused: s.Paused, Attempts: s.Attempts,
 		Credits: s.Credits, Granted: s.Granted, Window: s.Window, CreditStalls: s.CreditStalls,
 		Backlog: s.Backlog, Retained: s.Retained,
 		MessagesSent: s.MessagesSent, MessagesReceived: s.MessagesReceived,

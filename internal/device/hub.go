@@ -67,7 +67,7 @@ func Open(l *loop.Loop, provider verbs.Provider, cfg Config, metrics *tracing.Me
 	if err := h.openProviders(provider); err != nil {
 		return nil, err
 	}
-	l.SetSpinner(spinner{h})
+	l.AddSpinner(spinner{h})
 	return h, nil
 }
 

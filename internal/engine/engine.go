@@ -28,8 +28,18 @@ type Config struct {
 	Loop          loop.Config
 	Devices       device.Config
 	MaxReassembly int
+	SharedMemory  SharedMemory
 	Tracers       trace.TracerProvider
 	Meters        metric.MeterProvider
+}
+
+// SharedMemory says whether connections within this host use it, and with whom.
+type SharedMemory struct {
+	On    bool
+	Users []int
+	// Churn is for tests. Unless it is zero, rings are offered at the first frame, one
+	// frame in Churn stays on the queue pair, and the rings come and go at random.
+	Churn int
 }
 
 // Engine has no exported fields, so that reactor.Reactor, which is defined as

@@ -84,7 +84,7 @@ type Loop struct {
 	running      *Job
 	exitReported bool
 
-	spinner  Spinner
+	spinners []Spinner
 	spinning bool
 	stopping bool
 	// overtime means that a phase of this turn has used up its time.
@@ -160,10 +160,10 @@ func (l *Loop) Yield() {
 // HasPosts reports whether posted tasks are waiting.
 func (l *Loop) HasPosts() bool { return l.hasPosted.Load() }
 
-// SetSpinner names the work to poll for while the loop spins.
-func (l *Loop) SetSpinner(s Spinner) { l.spinner = s }
+// AddSpinner adds work to poll for while the loop spins.
+func (l *Loop) AddSpinner(s Spinner) { l.spinners = append(l.spinners, s) }
 
-// Spinning reports whether the Spinner will be polled, or told to rest, before
+// Spinning reports whether the spinners will be polled, or told to rest, before
 // the loop sleeps.
 func (l *Loop) Spinning() bool { return l.spinning }
 

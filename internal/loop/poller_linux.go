@@ -29,6 +29,7 @@ type poller struct {
 	beginFunc    func()
 	inTurn       bool
 	active       bool
+	firstSpinner int
 	watchdog     watchdog
 	stopWatchdog func()
 	// These count from the epoch.

@@ -162,6 +162,10 @@ func (p *poller) readBusiest() {
 // 20 µs for a while, on a core that spinning needs.
 const rescheduleEvery = 7 * time.Millisecond
 
+// turnsPerPoll is how many turns the spinners may start before the descriptors are looked
+// at again. That costs a system call, which takes longer than a turn.
+const turnsPerPoll = 16
+
 // spin runs each time the poller looks at its descriptors during a spin.
 func (p *poller) spin() bool {
 	l := p.loop
@@ -176,18 +180,30 @@ func (p *poller) spin() bool {
 		p.rescheduled = now
 		runtime.Gosched()
 	}
-	if l.busy() {
-		p.begin()
-	} else if l.spinner != nil {
-		l.spinner.Spin(p.beginFunc)
+	for turns := 1; ; turns++ {
+		if l.busy() {
+			p.begin()
+			break
+		}
+		// The spinners take turns to go first, so that a busy one starves no other.
+		for i := 0; i < len(l.spinners) && !p.inTurn; i++ {
+			l.spinners[(p.firstSpinner+i)%len(l.spinners)].Spin(p.beginFunc)
+		}
+		if !p.inTurn || turns == turnsPerPoll {
+			break
+		}
+		if !p.end() {
+			return false
+		}
 	}
+	p.firstSpinner++
 	if !p.inTurn {
 		p.readBusiest()
 	}
 	if p.inTurn {
 		return p.end()
 	}
-	if now-p.lastActive < l.cfg.Spin {
+	if p.active || now-p.lastActive < l.cfg.Spin {
 		// What we wait for may be queued on this very core: a woken goroutine's
 		// thread, or the kernel's worker for a software device.
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
@@ -195,8 +211,8 @@ func (p *poller) spin() bool {
 	}
 	l.spinning = false
 	p.keepAwake(false)
-	if l.spinner != nil {
-		l.spinner.Rest()
+	for _, s := range l.spinners {
+		s.Rest()
 	}
 	p.watchdog.enter()
 	return p.end()

@@ -6,10 +6,12 @@ import (
 	"context"
 	"math/rand/v2"
 	"os"
+	"strconv"
 	"testing"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
@@ -23,7 +25,8 @@ func Context(t testing.TB) context.Context {
 }
 
 // Reactor starts a reactor, by default on the provider under test, held to the
-// profile that RDMAREACTOR_TEST_PROFILE names. The test fails unless the reactor
+// profile that RDMAREACTOR_TEST_PROFILE names. If RDMAREACTOR_TEST_SHM is a number, it
+// uses shared memory with that engine.SharedMemory.Churn. The test fails unless the reactor
 // ends when the test does.
 func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 	t.Helper()
@@ -33,8 +36,16 @@ func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 			cfg.Provider = verbstest.NewStrict(t, cfg.Provider, verbstest.Profile(profile), 0)
 		}
 	}
+	churn, err := strconv.Atoi(os.Getenv("RDMAREACTOR_TEST_SHM"))
+	forced := err == nil && cfg.SharedMemory == reactor.SharedMemoryDefault
+	if forced {
+		cfg.SharedMemory = reactor.SharedMemoryOn
+	}
 	r, err := reactor.New(cfg)
 	Must(t, err)
+	if forced {
+		(*engine.Engine)(r).Config().SharedMemory.Churn = churn
+	}
 	t.Cleanup(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 		defer cancel()

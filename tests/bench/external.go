@@ -81,12 +81,15 @@ func awaitListener(ctx context.Context, port int) error {
 	return ctx.Err()
 }
 
+// overTCP holds UCX to TCP. Without it, UCX chooses shared memory.
+var overTCP = []string{"UCX_TLS=tcp", "UCX_NET_DEVICES=lo"}
+
 // ucx runs about perSecond iterations for each second of a round. Its latency
 // test counts two messages, and so half an operation, for each way.
-func ucx(test string, size, perSecond int, operationsPerMessage float64) contender {
+func ucx(transports []string, test string, size, perSecond int, operationsPerMessage float64) contender {
 	return func(ctx context.Context, length time.Duration) (float64, error) {
 		n := max(100, int(float64(perSecond)*length.Seconds()))
-		fields, err := runTool(ctx, "ucx_perftest", "ucx-utils", []string{"UCX_TLS=tcp", "UCX_NET_DEVICES=lo"},
+		fields, err := runTool(ctx, "ucx_perftest", "ucx-utils", transports,
 			"-t", test, "-s", strconv.Itoa(size), "-n", strconv.Itoa(n), "-w", strconv.Itoa(n/4), "-f", "-v")
 		if err != nil {
 			return 0, err

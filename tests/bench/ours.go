@@ -14,6 +14,9 @@ import (
 )
 
 func (j job) reactor() (*reactor.Reactor, error) {
+	if j.Local {
+		return reactor.New(reactor.Config{Spin: j.Spin})
+	}
 	if j.Kernel {
 		return reactor.New(reactor.Config{Provider: ibv.Provider{}, Spin: j.Spin})
 	}

@@ -34,6 +34,11 @@ type job struct {
 	Spin, Length time.Duration
 	// Kernel means the ibv provider, in the guest.
 	Kernel bool
+	// Local means the default provider, and so shared memory.
+	Local bool
+	// Network is that of package net for a stream, or empty for ours.
+	Network   string
+	Unbatched bool
 	// These are for -scale.
 	Idle, ReadThreshold int
 	NoHeartbeat, Flood  bool
@@ -61,6 +66,9 @@ type ends struct {
 var kinds = map[string]ends{
 	"echo":        {serveEcho, driveEcho},
 	"bulk":        {serveSink, driveBulk},
+	"flood":       {serveFlood, driveFlood},
+	"stream-echo": {serveStream, driveStreamEcho},
+	"stream-bulk": {serveStream, driveStreamBulk},
 	"idle":        {serveEcho, driveIdle},
 	"connect":     {serveEcho, driveConnect},
 	"connect-tcp": {serveTCP, driveConnectTCP},
@@ -91,6 +99,9 @@ func play(encoded string) error {
 		got, err := kinds[j.Kind].drive(j)
 		if err != nil {
 			return err
+		}
+		if maps, _ := os.ReadFile("/proc/self/maps"); j.Kind != "idle" && j.Local != strings.Contains(string(maps), "memfd:rdmareactor") {
+			return errors.New("the messages did not take the path that the row is meant to measure")
 		}
 		return json.NewEncoder(os.Stdout).Encode(got)
 	}

@@ -30,7 +30,7 @@ func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []
 		}
 	}
 	for _, r := range rows {
-		if r.unreleased || slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
+		if r.unreleased || r.ours.Local || slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
 			continue
 		}
 		old := r.ours

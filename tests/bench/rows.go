@@ -13,6 +13,7 @@ const (
 	microseconds = "µs"
 	smallSize    = 64
 	bulkSize     = 1 << 20
+	streamWrite  = 64 << 10
 	concurrency  = 64
 	// spin outlasts any gap in a round, so a spinning loop never sleeps.
 	spin = 10 * time.Millisecond
@@ -35,16 +36,32 @@ type row struct {
 }
 
 var rows = []row{
+	{name: "shm-rtt", unit: microseconds, target: 2, peerName: "UCX ucp_am_lat, shared memory",
+		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin, Local: true}, peer: ucx(nil, "ucp_am_lat", smallSize, 1_500_000, 0.5)},
+	{name: "shm-rate", unit: "messages/s", target: 1.5, peerName: "UCX ucp_am_bw, shared memory",
+		ours: job{Kind: "flood", Size: smallSize, Width: 2, Spin: spin, Local: true}, peer: ucx(nil, "ucp_am_bw", smallSize, 5_000_000, 1)},
+	{name: "shm-rate-single", unit: "messages/s", peerName: "UCX ucp_am_bw, shared memory",
+		ours: job{Kind: "flood", Size: smallSize, Width: 2, Spin: spin, Local: true, Unbatched: true}, peer: ucx(nil, "ucp_am_bw", smallSize, 5_000_000, 1)},
+	{name: "shm-bulk", unit: "bytes/s", target: 1, peerName: "UCX ucp_am_bw, shared memory",
+		ours: job{Kind: "bulk", Size: bulkSize, Spin: spin, Local: true}, peer: ucx(nil, "ucp_am_bw", bulkSize, 8000, 1)},
+	{name: "shm-sleep", unit: microseconds, target: 1, peerName: "a Unix socket",
+		ours: job{Kind: "echo", Size: smallSize, Width: 1, Local: true}, peer: pair(job{Kind: "stream-echo", Size: smallSize, Network: "unix"})},
+	{name: "shm-stream", unit: microseconds, target: 1, peerName: "a Unix socket",
+		ours: job{Kind: "stream-echo", Size: smallSize, Local: true}, peer: pair(job{Kind: "stream-echo", Size: smallSize, Network: "unix"})},
+	{name: "stream-rtt", unit: microseconds, target: 1.4, peerName: "package net",
+		ours: job{Kind: "stream-echo", Size: smallSize}, peer: pair(job{Kind: "stream-echo", Size: smallSize, Network: "tcp"})},
+	{name: "stream-bulk", unit: "bytes/s", target: 0.9, peerName: "package net",
+		ours: job{Kind: "stream-bulk", Size: streamWrite}, peer: pair(job{Kind: "stream-bulk", Size: streamWrite, Network: "tcp"})},
 	{name: "rtt-spin", unit: microseconds, target: 1.2, peerName: "UCX ucp_am_lat",
-		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin}, peer: ucx("ucp_am_lat", smallSize, 80_000, 0.5)},
+		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin}, peer: ucx(overTCP, "ucp_am_lat", smallSize, 80_000, 0.5)},
 	{name: "rtt-sleep", unit: microseconds, target: 1.2, peerName: "bare TCP on gnet's poller",
 		ours: job{Kind: "echo", Size: smallSize, Width: 1}, peer: pair(job{Kind: "poller", Size: smallSize})},
 	{name: "rate", unit: "messages/s", target: 5, peerName: "UCX ucp_am_bw",
-		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: ucx("ucp_am_bw", smallSize, 150_000, 1)},
+		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: ucx(overTCP, "ucp_am_bw", smallSize, 150_000, 1)},
 	{name: "rate-tcp", unit: "messages/s", target: 0.8, peerName: "TCP batched with bufio",
 		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: pair(job{Kind: "batched-tcp", Size: smallSize, Width: concurrency})},
 	{name: "bulk", unit: "bytes/s", target: 0.8, peerName: "UCX ucp_am_bw",
-		ours: job{Kind: "bulk", Size: bulkSize, Spin: spin}, peer: ucx("ucp_am_bw", bulkSize, 3000, 1)},
+		ours: job{Kind: "bulk", Size: bulkSize, Spin: spin}, peer: ucx(overTCP, "ucp_am_bw", bulkSize, 3000, 1)},
 	{name: "rpc-rtt", unit: microseconds, target: 0.5, peerName: "grpc-go over TCP",
 		ours: job{Kind: "rpc", Size: smallSize, Width: 1, Spin: spin}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: 1})},
 	{name: "rpc-rtt-sleep", unit: microseconds, target: 0.5, peerName: "grpc-go over TCP",
@@ -92,7 +109,7 @@ func (r row) inUnit(perSecond float64) float64 {
 	case microseconds:
 		return 1e6 / perSecond
 	case "bytes/s":
-		return perSecond * bulkSize
+		return perSecond * float64(r.ours.Size)
 	}
 	return perSecond
 }

@@ -144,6 +144,16 @@ func (l *Link) Fetches() bool {
 	return l.Limits.ReadDepth > 0 && !d.Capabilities.ReadNeedsRemoteWrite && (d.Transport != verbs.IWARP || d.Capabilities.Windows)
 }
 
+func (l *Link) mayShareMemory() bool {
+	return l.network.engine.Config().SharedMemory.On && isLocal(l.Route.Local.Addr(), l.Route.Remote.Addr())
+}
+
+// SharesMemory reports whether both ends have agreed to try shared memory.
+func (l *Link) SharesMemory() bool { return l.Peer.SharedMemory && l.mayShareMemory() }
+
+// Dialled reports whether this is the end that dialled.
+func (l *Link) Dialled() bool { return l.dialled }
+
 func (l *Link) largestAccepted() int {
 	return min(l.cfg.MaxMessageSize, l.network.engine.Config().MaxReassembly)
 }
@@ -159,10 +169,10 @@ func (l *Link) offer(data []byte) []byte {
 		Credits: granted, Heartbeat: l.cfg.HeartbeatTimeout, Data: data,
 	}
 	if !l.dialled {
-		terms.Version = min(l.Peer.Version, wire.Version)
+		terms.Version, terms.SharedMemory = min(l.Peer.Version, wire.Version), l.SharesMemory()
 		return terms.Welcome()
 	}
-	if l.racing {
+	if terms.SharedMemory = l.mayShareMemory(); l.racing || terms.SharedMemory {
 		terms.Version = wire.Version2
 	}
 	l.offered = terms.Version
@@ -198,7 +208,9 @@ func (l *Link) HandshakeTimeout() error {
 
 // Frame implements path.Events, until the link is handed over.
 func (l *Link) Frame(f *path.Frame) error {
-	l.early = append(l.early, *f)
+	if l.early = append(l.early, *f); !f.Kind.IsData() {
+		l.early[len(l.early)-1].Body = nil
+	}
 	if l.racing && !l.dialled && l.mustDisconnect {
 		l.CMEvent(verbs.Event{Kind: verbs.EventEstablished})
 	} else {

@@ -54,10 +54,10 @@ type loan struct {
 }
 
 func (p *pipe) Reserve(size int) []byte {
-	if p.reserved != nil || size > p.end.terms.frameBody {
-		p.end.fatalf("reserved twice, or %d bytes", size)
+	if p.reserved != nil {
+		p.end.fatalf("reserved twice")
 	}
-	if p.ahead = size == path.Ahead; p.ahead {
+	if p.ahead = size == path.Ahead; p.ahead || size > p.end.terms.frameBody {
 		size = p.end.terms.frameBody
 	}
 	if p.credits > 0 && !p.gone {
@@ -143,7 +143,7 @@ func (p *pipe) Release(buffer path.Buffer) {
 
 func (p *pipe) Tick(time.Duration) (bool, error) { return false, nil }
 
-func (p *pipe) MayPin(pinned int) path.Memory {
+func (p *pipe) MayPin(_ path.Buffer, pinned int) path.Memory {
 	if 2*(pinned+1) > p.end.terms.window {
 		return nil
 	}

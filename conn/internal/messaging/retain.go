@@ -37,7 +37,7 @@ func (s *Session) Retain(message []byte) ([]byte, Retention) {
 		return message, Retention{buffer: a.large.buffer}
 	}
 	if pinner, ok := s.path.(path.Pinner); ok && a.large == nil && a.pin == nil {
-		if memory := pinner.MayPin(s.pinned); memory != nil {
+		if memory := pinner.MayPin(a.buffer, s.pinned); memory != nil {
 			a.pin = &pinnedFrame{session: s, memory: memory, buffer: a.buffer, refs: 1}
 			s.pinned++
 		}

@@ -122,9 +122,9 @@ func (s *Session) sendFragment(op *path.Op) bool {
 	limits, first := s.cfg.Limits, !op.Started
 	// The frame's own bytes take one segment. Where that is all, slices are copied.
 	gathers := s.oneSided != nil && limits.Segments > 1 && len(op.Local) > 0
-	size := limits.FrameBody
-	if !gathers {
-		size = min(size, wire.SizeOverhead+op.Size-op.Posted)
+	size := wire.SizeOverhead + op.Size - op.Posted
+	if gathers {
+		size = max(size, limits.FrameBody)
 	}
 	body := s.reserveFor(op, size)
 	if body == nil {
@@ -136,16 +136,16 @@ func (s *Session) sendFragment(op *path.Op) bool {
 	} else if first {
 		kind, body = wire.First, wire.AppendSize(body, op.Size)
 	}
-	body = append(body, op.TakeHeader(limits.FrameBody-len(body))...)
-	for !gathers && op.Posted < op.Size && len(body) < limits.FrameBody {
-		body = append(body, op.TakeSlice(limits.FrameBody-len(body)).Bytes()...)
+	body = append(body, op.TakeHeader(cap(body)-len(body))...)
+	for !gathers && op.Posted < op.Size && len(body) < cap(body) {
+		body = append(body, op.TakeSlice(cap(body)-len(body)).Bytes()...)
 	}
 	if s.oneSided == nil {
 		s.commit(kind, body)
 		return true
 	}
 	s.noteData()
-	s.oneSided.CommitOp(kind, body, op, limits.FrameBody-len(body))
+	s.oneSided.CommitOp(kind, body, op, cap(body)-len(body))
 	return true
 }
 

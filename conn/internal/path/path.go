@@ -21,8 +21,9 @@ const Ahead = -1
 // Path carries frames. Any of its methods may raise Writable, and only Flush may
 // raise Failed, because the others can run under the backlog's lock.
 type Path interface {
-	// Reserve returns empty memory for the body of the next data frame, with room
-	// for size bytes. If it returns nil, Writable follows. There is one
+	// Reserve returns empty memory for the body of the next data frame, whose
+	// capacity is size or, past Limits.FrameBody, as much of that as one frame takes.
+	// If it returns nil, Writable follows. There is one
 	// reservation at a time, and any goroutine may fill it.
 	Reserve(size int) []byte
 	// Commit sends the reserved frame, at the next Flush.
@@ -72,7 +73,8 @@ type Hints struct {
 	Closing bool
 }
 
-// Frame is a frame that has arrived. A control frame has only Kind and Status.
+// Frame is a frame that has arrived. A control frame has no Buffer, and its Body
+// lasts only for the call.
 type Frame struct {
 	Kind   wire.Kind
 	Status Status
@@ -88,9 +90,9 @@ type Buffer struct {
 
 // Pinner is a path whose frames the application may hold on to.
 type Pinner interface {
-	// MayPin returns the memory that the path's buffers are in, or nil if it
-	// cannot spare one more beside those that are pinned already.
-	MayPin(pinned int) Memory
+	// MayPin returns the memory that a buffer is in, or nil if the path cannot
+	// spare it beside those that are pinned already.
+	MayPin(buffer Buffer, pinned int) Memory
 }
 
 // Memory stays mapped while it is pinned. Unpin may be called anywhere.

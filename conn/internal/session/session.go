@@ -14,6 +14,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/messaging/budget"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/shm"
 	"github.com/rdmareactor/rdmareactor/conn/internal/raw"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
@@ -34,6 +35,8 @@ type Config struct {
 	MaxRetained, ReadThreshold     int
 	HeartbeatTimeout, StallTimeout time.Duration
 	AllowMutualPause               bool
+	// AlwaysLends means that the application has set ReadThreshold itself.
+	AlwaysLends bool
 }
 
 // Owner is the connection that a session belongs to. Its first three methods call
@@ -46,6 +49,8 @@ type Owner interface {
 	PeerClosed(tell bool) (closesItself bool)
 	// CloseAfterPeer closes our direction for an application that will not.
 	CloseAfterPeer()
+	// PathChanged says that messages have moved to shared memory, or back.
+	PathChanged(sharedMemory bool)
 	State() fsm.State
 	Fire(fsm.Event, error)
 	// Schedule asks for a turn.
@@ -56,12 +61,13 @@ type Owner interface {
 type Shared struct {
 	loop     *loop.Loop
 	messages messaging.Shared
+	rings    *shm.Shared
 	tickers  loop.Tickers
 }
 
 // NewShared may be called anywhere.
 func NewShared(e *engine.Engine) *Shared {
-	return &Shared{loop: e.Loop(), messages: messaging.Shared{
+	return &Shared{loop: e.Loop(), rings: shm.NewShared(e.Loop(), e.Config().SharedMemory), messages: messaging.Shared{
 		Buffers: bulk.NewCache(e.Loop()), Reassembly: budget.New(e.Config().MaxReassembly), Counters: &e.Metrics().Counters,
 	}}
 }
@@ -88,6 +94,8 @@ type Session struct {
 	protocol protocol
 	managed  *messaging.Session
 	raw      *raw.Session
+	// local is the path of a managed session that may use shared memory.
+	local *shm.Path
 
 	stopTicks func()
 	// deliversFirst tells who got the first use of the backlog's latest room.
@@ -116,16 +124,30 @@ func (s *Session) Start(cfg *Config, received *messaging.Counters) {
 		s.protocol = s.raw
 		s.queue.Attach(s.raw)
 	} else {
-		terms := cfg.terms(l)
-		s.managed = messaging.New(terms, &s.shared.messages, parts{s}, s.queue, &s.gate, received, l.Path)
-		s.managed.Stagger(s.shared.loop.Random().Float64())
-		s.protocol, events, period = s.managed, s.managed, s.managed.TickPeriod(period)
-		l.Path.Start(l.Peer.Credits, terms.MaxDelay())
+		events = s.startManaged(cfg, received)
+		s.protocol, period = s.managed, s.managed.TickPeriod(period)
 	}
 	l.QP.Open(events, &l.Limits, cfg.StallTimeout)
 	s.stopTicks = s.shared.tickers.Subscribe(s.shared.loop, max(fastestTick, period), s.tick)
 	l.HandOver(events)
 	s.owner.Schedule()
+}
+
+// startManaged returns what is to get the queue pair's events.
+func (s *Session) startManaged(cfg *Config, received *messaging.Counters) path.Events {
+	l, terms := s.link, cfg.terms(s.link)
+	l.Path.Start(l.Peer.Credits, terms.MaxDelay())
+	var carrier path.Path = l.Path
+	if l.SharesMemory() {
+		s.local = shm.New(s.shared.rings, shm.Config{Offers: l.Dialled(), Lends: cfg.AlwaysLends, Changed: s.owner.PathChanged}, l.Path)
+		carrier = s.local
+	}
+	s.managed = messaging.New(terms, &s.shared.messages, parts{s}, s.queue, &s.gate, received, carrier)
+	if s.managed.Stagger(s.shared.loop.Random().Float64()); s.local == nil {
+		return s.managed
+	}
+	s.local.Notify(s.managed)
+	return s.local
 }
 
 // terms combines the config with what a link has agreed.
@@ -207,6 +229,9 @@ func (s *Session) Stop() {
 // Destroyed says that the queue pair is gone. What has arrived is then delivered in
 // spite of any pause, and before the ops that are left are failed.
 func (s *Session) Destroyed() {
+	if s.local != nil {
+		s.local.Stop()
+	}
 	s.gate.End()
 	s.queue.Later(func(error) { s.protocol.Deliver() }, nil)
 }

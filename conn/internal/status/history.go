@@ -48,6 +48,12 @@ func (h *History) Record(e *engine.Engine, step *tracing.Step, dialled bool) {
 	h.Entered = step.At
 }
 
+// RecordPath reports that the messages have moved to shared memory, or back.
+func (h *History) RecordPath(e *engine.Engine, sharedMemory bool) {
+	h.PathChanged(e.Tracer(), sharedMemory, e.Loop().Now())
+	e.Metrics().PathChanged(sharedMemory)
+}
+
 // Recent returns the latest transitions, oldest first.
 func (h *History) Recent() (all []Transition) {
 	for i := range h.recent.Len() {

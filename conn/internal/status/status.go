@@ -38,6 +38,7 @@ type Brief struct {
 // Connection describes a connection.
 type Connection struct {
 	Brief
+	SharedMemory                   bool
 	Raw                            bool
 	Device, Provider, Fallback     string
 	Since                          time.Time

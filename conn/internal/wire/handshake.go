@@ -46,10 +46,11 @@ const (
 	kindWelcome = 2
 	kindRefusal = 3
 
-	flagReads   = 1 << 0
-	flagSampled = 1 << 1
-	flagRacing  = 1 << 2
-	flagFinal   = 1 << 0
+	flagReads        = 1 << 0
+	flagSampled      = 1 << 1
+	flagRacing       = 1 << 2
+	flagSharedMemory = 1 << 7
+	flagFinal        = 1 << 0
 )
 
 // ErrForeign means that private data is not this protocol's.
@@ -63,6 +64,8 @@ type Terms struct {
 	// Racing means that the hello is one of several that have the same Trace, and that
 	// the first frame commits the connection. A welcome repeats it. It needs Version2.
 	Racing bool
+	// SharedMemory means that the side takes part in offers of it. It needs Version2.
+	SharedMemory bool
 	// FrameSize is the size of its receive buffers.
 	FrameSize int
 	// MaxMessage is the largest message that it takes.
@@ -87,7 +90,8 @@ func (t Terms) Welcome() []byte { return append(t.fixed(kindWelcome), t.Data...)
 
 func (t Terms) fixed(kind byte) []byte {
 	b := append(make([]byte, 0, termsSize+traceSize+len(t.Data)), magic0, magic1, t.Version, kind,
-		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing), byte(len(t.Data)))
+		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing)|bit(t.SharedMemory, flagSharedMemory),
+		byte(len(t.Data)))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.FrameSize-1))
 	b = binary.BigEndian.AppendUint32(b, uint32(t.MaxMessage))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.Credits))
@@ -127,13 +131,14 @@ func parseTerms(b []byte, kind byte, dataAt, maxData int) (Terms, error) {
 		return Terms{}, ErrForeign
 	}
 	t := Terms{
-		Version:    b[2],
-		Reads:      b[4]&flagReads != 0,
-		Racing:     b[2] >= Version2 && b[4]&flagRacing != 0,
-		FrameSize:  int(binary.BigEndian.Uint16(b[6:])) + 1,
-		MaxMessage: int(min(binary.BigEndian.Uint32(b[8:]), 1<<31-1)),
-		Credits:    int(binary.BigEndian.Uint16(b[12:])),
-		Heartbeat:  time.Duration(binary.BigEndian.Uint16(b[14:])) * HeartbeatUnit,
+		Version:      b[2],
+		Reads:        b[4]&flagReads != 0,
+		Racing:       b[2] >= Version2 && b[4]&flagRacing != 0,
+		SharedMemory: b[2] >= Version2 && b[4]&flagSharedMemory != 0,
+		FrameSize:    int(binary.BigEndian.Uint16(b[6:])) + 1,
+		MaxMessage:   int(min(binary.BigEndian.Uint32(b[8:]), 1<<31-1)),
+		Credits:      int(binary.BigEndian.Uint16(b[12:])),
+		Heartbeat:    time.Duration(binary.BigEndian.Uint16(b[14:])) * HeartbeatUnit,
 	}
 	dataSize := int(b[5])
 	if dataSize > maxData || dataAt+dataSize > len(b) || t.FrameSize < MinFrameSize || t.Credits == 0 {

@@ -302,6 +302,14 @@ func (q *QP) follow(op *path.Op) {
 	}
 }
 
+// FinishInOrder keeps a message that took another path from being done before the
+// ops that were given earlier.
+func (q *QP) FinishInOrder(op *path.Op) {
+	if q.follow(op); op.Done != nil && q.slots.Oldest() != nil {
+		q.slots.HoldWithNewest(held{op: op.Ref()})
+	}
+}
+
 func (q *QP) releaseFollowers() {
 	for q.readsEnded++; q.followers.Len() > 0 && q.followers.Front().after == q.readsEnded; {
 		q.followers.Pop().op.Unref(nil)

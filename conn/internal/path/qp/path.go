@@ -33,6 +33,8 @@ type Path struct {
 	status path.Status
 	// frame is the memory of the reservation.
 	frame verbs.Segment
+	// enclosure waits for a control frame.
+	enclosure []byte
 
 	// starved means that a frame has waited for credit in this turn, and wasStarved
 	// that the peer has not been told of one.
@@ -113,7 +115,7 @@ func (p *Path) Reserve(size int) []byte {
 		}
 		size = p.limits.FrameBody
 	}
-	if !p.hasRoom(1) {
+	if size = min(size, p.limits.FrameBody); !p.hasRoom(1) {
 		return nil
 	}
 	frame, ok := p.stage(wire.HeaderSize + size)
@@ -121,16 +123,27 @@ func (p *Path) Reserve(size int) []byte {
 		return nil
 	}
 	p.frame, p.reserved = frame, 1
-	return frame.Bytes[wire.HeaderSize:wire.HeaderSize]
+	return frame.Bytes[wire.HeaderSize : wire.HeaderSize : wire.HeaderSize+size]
 }
 
 func (p *Path) noteStall() {
 	if p.starved = true; !p.wasStarved {
 		p.wasStarved = true
-		p.shared.Totals.CreditStalls++
-		p.counters.CreditStalls.Add(1)
+		p.CountStall()
 	}
 }
+
+// CountStall records that sending has had to wait for the peer.
+func (p *Path) CountStall() {
+	p.shared.Totals.CreditStalls++
+	p.counters.CreditStalls.Add(1)
+}
+
+// FrameBody returns the largest body of a frame.
+func (p *Path) FrameBody() int { return p.limits.FrameBody }
+
+// Enclose gives the next control frame a body, and has one sent.
+func (p *Path) Enclose(body []byte) { p.enclosure = body }
 
 // Cancel implements path.Path.
 func (p *Path) Cancel() {
@@ -205,7 +218,7 @@ func (p *Path) addNews(hints path.Hints) {
 	if p.wantsWindow && !hints.Behind {
 		p.widen()
 	}
-	if p.mustTell || p.flow.ShouldGrant() || ((hints.Waiting || p.starved) && p.flow.OwesReply()) {
+	if p.mustTell || p.enclosure != nil || p.flow.ShouldGrant() || ((hints.Waiting || p.starved) && p.flow.OwesReply()) {
 		p.addControl()
 	}
 	if p.keepalive && p.mustTell && p.shared.batch.n == 0 && p.slots.Settled() {
@@ -219,8 +232,8 @@ func (p *Path) addControl() {
 	if !allowed || p.slots.Free() <= p.reserved {
 		return
 	}
-	if frame, ok := p.stage(wire.HeaderSize); ok {
-		frame.Bytes = frame.Bytes[:wire.HeaderSize]
+	if frame, ok := p.stage(wire.HeaderSize + len(p.enclosure)); ok {
+		frame.Bytes, p.enclosure = append(frame.Bytes[:wire.HeaderSize], p.enclosure...), nil
 		p.stamp(kind, frame.Bytes)
 		p.addSend(frame, 0, 0, nil)
 	}
@@ -277,14 +290,18 @@ func (p *Path) arrive(buffer verbs.Segment, c *verbs.Completion) error {
 	if err == nil {
 		shrunk, err = p.flow.Receive(&h)
 	}
-	if err != nil || !h.Kind.IsData() {
-		p.dev.Release(buffer)
-		buffer, body = verbs.Segment{}, nil
-	} else {
-		p.noteArrival(h.Flags&wire.Starved != 0)
-	}
 	if err != nil {
+		p.dev.Release(buffer)
 		return err
+	}
+	f := &p.shared.frame
+	f.Kind, f.Status, f.Body, f.Buffer = h.Kind, path.Status{Flags: h.Flags, Fetched: h.LendsDone}, body, path.Buffer{}
+	if h.Kind.IsData() {
+		f.Buffer = path.Buffer(buffer)
+		p.noteArrival(h.Flags&wire.Starved != 0)
+	} else {
+		f.Body = p.shared.control[:copy(p.shared.control[:], body)]
+		p.dev.Release(buffer)
 	}
 	if shrunk > 0 {
 		p.dev.Promise(p.flow.Promised())
@@ -292,8 +309,6 @@ func (p *Path) arrive(buffer verbs.Segment, c *verbs.Completion) error {
 	}
 	p.peerActive = true
 	p.peerInvalidated(c)
-	f := &p.shared.frame
-	f.Kind, f.Status, f.Body, f.Buffer = h.Kind, path.Status{Flags: h.Flags, Fetched: h.LendsDone}, body, path.Buffer(buffer)
 	return p.events.Frame(f)
 }
 
@@ -311,7 +326,7 @@ func (p *Path) Release(buffer path.Buffer) {
 
 // MayPin implements path.Pinner. It leaves half the window, so that messages keep
 // arriving.
-func (p *Path) MayPin(pinned int) path.Memory {
+func (p *Path) MayPin(_ path.Buffer, pinned int) path.Memory {
 	if d := p.dev.Device(); 2*(pinned+1) <= p.flow.Window() && !d.LowOnBuffers() {
 		return d.Pool()
 	}

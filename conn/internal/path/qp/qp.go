@@ -39,8 +39,10 @@ type Shared struct {
 	BufferSize int
 
 	batch batch
-	// frame is scratch space for the frame that has just arrived.
+	// frame is scratch space for the frame that has just arrived, and control for as
+	// much of a control frame's body as any has a use for.
 	frame    path.Frame
+	control  [64]byte
 	shortage shortage
 }
 

@@ -49,6 +49,9 @@ func (q *Queue[T]) Take() (tag uint32, signal bool) {
 // Hold keeps held until the request last taken has completed.
 func (q *Queue[T]) Hold(held T) { q.holding.Push(entry[T]{q.posted, held}) }
 
+// HoldWithNewest keeps held for as long as the value last held, which must exist.
+func (q *Queue[T]) HoldWithNewest(held T) { q.holding.Push(entry[T]{q.holding.Back().tag, held}) }
+
 // Signal records that the request last taken is signalled.
 func (q *Queue[T]) Signal() { q.signalled = q.posted }
 
