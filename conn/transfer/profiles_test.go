@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
+	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
@@ -69,4 +70,10 @@ func TestWriteOnlyRegionHasNoSharedKey(t *testing.T) {
 	if got := b.totals().BytesCopied; got != 100 {
 		t.Errorf("%d of 100 bytes travelled as messages", got)
 	}
+}
+
+// Messages and one-sided operations then take different paths, which must keep their order.
+func TestModelWithSharedMemory(t *testing.T) {
+	side := reactor.Config{Provider: reactor.Any{}}
+	runModel(t, setup{serverSide: side, clientSide: side}, 200, 60)
 }

@@ -377,7 +377,7 @@ func TestLongBatchLetsAShortOnePass(t *testing.T) {
 	b := newBed(t, setup{})
 	remote := b.share(b.memory(1, 1<<20), transfer.RegionConfig{})
 	// The same MiB, read into every part of a region that is too large to finish soon.
-	long := transfer.Batch{Local: b.register(b.blank(testbed.Scale(1024, 64)<<20), conn.RemoteWrite)}
+	long := transfer.Batch{Local: b.register(b.blank(testbed.Scale(8192, 64)<<20), conn.RemoteWrite)}
 	for at := 0; at < len(long.Local.Bytes()); at += 1 << 20 {
 		long.Ranges = append(long.Ranges, transfer.Range{Local: at, Length: 1 << 20})
 	}
