@@ -40,7 +40,7 @@ func init() {
 func transferBuffer() []byte { return bytes.Repeat([]byte("transfer"), transferSize/8) }
 
 // timeBatches runs whole batches for the job's length, after one to warm up. Successive
-// ones use different pages, in a random order at each end. It counts in units of bulkSize.
+// ones use different pages, in a random order at each end. It counts ranges.
 func (j job) timeBatches(write func([]transfer.Range) error) (outcome, error) {
 	random, pages := rand.New(rand.NewPCG(1, 2)), transferSize/j.Size
 	local, remote := random.Perm(pages), random.Perm(pages)
@@ -57,7 +57,7 @@ func (j job) timeBatches(write func([]transfer.Range) error) (outcome, error) {
 		if n == 0 {
 			start = time.Now()
 		} else if took := time.Since(start); took >= j.Length {
-			return outcome{PerSecond: float64(n) * float64(j.Width*j.Size) / bulkSize / took.Seconds()}, nil
+			return outcome{PerSecond: float64(n*j.Width) / took.Seconds()}, nil
 		}
 	}
 }
