@@ -11,7 +11,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
-// Any, as Config.Provider, gives a reactor two providers. Its listeners take the
+// Any is a Config.Provider that gives a reactor two providers. Its listeners take the
 // clients of both on one address and port. Its dials try RDMA first and then fall
 // back, and conn.Info tells which won and why. The reactor starts without a usable
 // device, and uses one that appears later. The zero value is a good default.

@@ -45,7 +45,7 @@ func (e *Endpoint) ResolveFunc(addr string, done func(Peer, error)) error {
 	return err
 }
 
-// resolution is one call of Resolve. It tries the host's addresses in turn.
+// resolution is one call of Resolve. It races the host's addresses, as a dial does.
 type resolution struct {
 	endpoint *Endpoint
 	target   address.Target
@@ -54,14 +54,21 @@ type resolution struct {
 	// rivalry is set on a reactor with two providers.
 	rivalry *resolveRace
 
-	cancelLookup    func()
-	untried         []netip.Addr
-	id              verbs.ID
-	step            func() error
-	delays          backoff.BackOff
-	deadline, again verbs.Timer
+	cancelLookup   func()
+	untried        []netip.Addr
+	queries        []*query
+	deadline, next verbs.Timer
 	// failure is that of the first address, and lastTimeout that of a repeated step.
 	failure, lastTimeout error
+}
+
+// query asks one address.
+type query struct {
+	*resolution
+	id     verbs.ID
+	step   func() error
+	delays backoff.BackOff
+	again  verbs.Timer
 }
 
 func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, error) {
@@ -73,7 +80,7 @@ func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, er
 		return nil, fmt.Errorf("resolve: %w %q: it is a group; use Join", ErrAddress, addr)
 	}
 	r := &resolution{endpoint: e, target: target, done: done, cancelLookup: func() {}}
-	r.deadline, r.again = e.host.loop.NewTimer(r.expire), e.host.loop.NewTimer(func() { r.take(r.step) })
+	r.deadline, r.next = e.host.loop.NewTimer(r.expire), e.host.loop.NewTimer(func() { r.tryNext(nil) })
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err = e.refusalLocked(); err == nil && e.resolving == maxResolves {
@@ -117,58 +124,69 @@ func (r *resolution) lookUp() {
 	})
 }
 
-// tryNext moves on to the next address, after the last one's failure.
+// tryNext asks the next address, after another's failure or delay.
 func (r *resolution) tryNext(failure error) {
-	r.closeID()
-	if r.failure = cmp.Or(r.failure, failure); len(r.untried) == 0 {
-		if r.rivalry != nil && r.rivalry.twin != nil {
-			r.rivalry.ownFailure = r.failure
-		} else {
-			r.finish(Peer{}, r.failure)
-		}
-		return
+	switch r.failure = cmp.Or(r.failure, failure); {
+	case len(r.untried) > 0:
+		r.next.Reset(connect.AttemptDelay)
+		to := netip.AddrPortFrom(r.untried[0], r.target.Port)
+		r.untried = r.untried[1:]
+		r.ask(to)
+	case len(r.queries) > 0:
+	case r.rivalry != nil && r.rivalry.twin != nil:
+		r.rivalry.ownFailure = r.failure
+	default:
+		r.finish(Peer{}, r.failure)
 	}
-	e, to := r.endpoint, netip.AddrPortFrom(r.untried[0], r.target.Port)
-	r.untried, r.delays = r.untried[1:], connect.ResolutionDelays()
-	var err error
-	if r.id, err = e.newID(r); err != nil {
-		r.tryNext(err)
-		return
-	}
-	r.take(func() error { return r.id.ResolveAddr(e.addr.Addr(), to) })
 }
 
-func (r *resolution) take(step func() error) {
-	r.step = step
+func (r *resolution) ask(to netip.AddrPort) {
+	e, q := r.endpoint, &query{resolution: r, delays: connect.ResolutionDelays()}
+	q.again, r.queries = e.host.loop.NewTimer(func() { q.take(q.step) }), append(r.queries, q)
+	var err error
+	if q.id, err = e.newID(q); err != nil {
+		q.fail(err)
+		return
+	}
+	q.take(func() error { return q.id.ResolveAddr(e.addr.Addr(), to) })
+}
+
+func (q *query) fail(err error) {
+	q.close()
+	q.tryNext(err)
+}
+
+func (q *query) take(step func() error) {
+	q.step = step
 	if err := step(); err != nil {
-		r.tryNext(err)
+		q.fail(err)
 	}
 }
 
 // CMEvent implements device.Owner.
-func (r *resolution) CMEvent(ev verbs.Event) {
+func (q *query) CMEvent(ev verbs.Event) {
 	switch ev.Kind {
 	case verbs.EventAddrResolved:
-		r.take(r.id.ResolveRoute)
+		q.take(q.id.ResolveRoute)
 	case verbs.EventRouteResolved:
-		r.take(func() error { return r.id.Connect(verbs.ConnParams{}) })
+		q.take(func() error { return q.id.Connect(verbs.ConnParams{}) })
 	case verbs.EventEstablished:
-		r.finish(Peer{route: ev.Peer}, nil)
+		q.finish(Peer{route: ev.Peer}, nil)
 	case verbs.EventAddrError, verbs.EventRouteError:
-		if err := ev.Err(); len(r.untried) == 0 && errors.Is(err, syscall.ETIMEDOUT) {
-			r.lastTimeout = err
-			r.again.Reset(r.delays.NextBackOff())
+		if err := ev.Err(); len(q.untried) == 0 && errors.Is(err, syscall.ETIMEDOUT) {
+			q.lastTimeout = err
+			q.again.Reset(q.delays.NextBackOff())
 		} else {
-			r.tryNext(err)
+			q.fail(err)
 		}
 	case verbs.EventUnreachable:
 		if ev.Status > 0 {
 			// On InfiniBand and RoCE a positive status is the host's own answer.
 			ev.Cause = syscall.ECONNREFUSED
 		}
-		r.tryNext(ev.Err())
+		q.fail(ev.Err())
 	case verbs.EventRejected, verbs.EventConnectError, verbs.EventDeviceRemoval, verbs.EventAddrChange:
-		r.tryNext(ev.Err())
+		q.fail(ev.Err())
 	default:
 	}
 }
@@ -181,11 +199,11 @@ func (r *resolution) expire() {
 	r.finish(Peer{}, err)
 }
 
-func (r *resolution) closeID() {
-	r.again.Stop()
-	if r.id != nil {
-		r.endpoint.host.Hub().CloseID(r.id, nil)
-		r.id = nil
+func (q *query) close() {
+	q.again.Stop()
+	q.queries = slices.DeleteFunc(q.queries, func(other *query) bool { return other == q })
+	if q.id != nil {
+		q.endpoint.host.Hub().CloseID(q.id, nil)
 	}
 }
 
@@ -199,7 +217,10 @@ func (r *resolution) finish(peer Peer, err error) {
 	if r.rivalry != nil {
 		r.rivalry.end(peer, err)
 	}
-	r.closeID()
+	r.next.Stop()
+	for len(r.queries) > 0 {
+		r.queries[0].close()
+	}
 	e := r.endpoint
 	e.resolutions = slices.DeleteFunc(e.resolutions, func(other *resolution) bool { return other == r })
 	e.mu.Lock()

@@ -79,10 +79,15 @@ func ParseRemote(text string) (Target, error) {
 	return t, nil
 }
 
+const maxRemotes = 1024
+
 // ParseRemotes is ParseRemote for a list with commas. It also returns the list's
 // clean form. As in package net, [::] stands for both loopback addresses, so that a
 // listener's own address can be dialled where IPv6 is switched off.
 func ParseRemotes(text string) (all []Target, clean string, err error) {
+	if n := strings.Count(text, ",") + 1; n > maxRemotes {
+		return nil, "", fmt.Errorf("%w: the list has %d addresses, and the limit is %d", ErrMalformed, n, maxRemotes)
+	}
 	var names []string
 	for part := range strings.SplitSeq(text, ",") {
 		t, err := ParseRemote(part)

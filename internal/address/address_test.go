@@ -2,6 +2,7 @@ package address
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 )
@@ -48,6 +49,18 @@ func TestPortInUseGetsARemedyThatFits(t *testing.T) {
 	for port, want := range map[uint16]string{0: "no ephemeral port is free", 7471: "another port"} {
 		if err := InUse(port, cause); !errors.Is(err, cause) || !strings.Contains(err.Error(), want) {
 			t.Errorf("port %d: got %v", port, err)
+		}
+	}
+}
+
+func TestListsOfAddresses(t *testing.T) {
+	all, clean, err := ParseRemotes(" A.test:1, [::]:+2 ,:03")
+	if got := fmt.Sprint(all); err != nil || got != "[a.test:1 [::1]:2 127.0.0.1:2 127.0.0.1:3]" || clean != "a.test:1,[::]:2,127.0.0.1:3" {
+		t.Errorf("got %s, %q, %v", got, clean, err)
+	}
+	for typed, why := range map[string]string{"a:1,": "missing port", "a,b:1": "missing port", strings.Repeat("a:1,", 1024) + "a:1": "limit is 1024"} {
+		if _, _, err := ParseRemotes(typed); !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), why) {
+			t.Errorf("%.20q: got %v, want %q", typed, err, why)
 		}
 	}
 }

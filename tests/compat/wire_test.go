@@ -28,5 +28,15 @@ func TestWire(t *testing.T) {
 				server.Succeeds()
 			})
 		}
+		if scenario == "small" || scenario == "server-closes" || scenario == "stream" || scenario == "calls" {
+			t.Run(scenario+"/old-server-in-a-race", func(t *testing.T) {
+				t.Parallel()
+				// A second address makes the dialler offer version 2. Nothing listens there.
+				server := process.New(t, old, scenario).Start()
+				addr := server.Listening()
+				process.New(t, current, scenario, addr+","+strings.Replace(addr, "127.0.0.1", "127.0.0.2", 1)).Start().Succeeds()
+				server.Succeeds()
+			})
+		}
 	}
 }

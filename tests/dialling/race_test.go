@@ -3,6 +3,7 @@
 package dialling
 
 import (
+	"encoding/hex"
 	"errors"
 	"math"
 	"strings"
@@ -94,6 +95,26 @@ func TestTheAnswerServesARequestThatWasNotTheOneAsked(t *testing.T) {
 	s.Advance(time.Minute)
 	if srv.want(t, 1, 1); srv.opened[0].Value() != "tenant" || srv.opened[0].Info().Provider != "iwarp" {
 		t.Errorf("got %v and %+v", srv.opened[0].Value(), srv.opened[0].Info())
+	}
+}
+
+func TestAListenerOfVersion1SeesOnlyAnExtraConnectionThatCloses(t *testing.T) {
+	welcome, err := hex.DecodeString("527801020000ffff0000138800010000")
+	bed.Must(t, err)
+	var frames, closes int
+	s := newSite(t)
+	srv := s.serve(s.start(s.host(1, 2).embedded()), ":1", conn.Config{
+		Raw: &conn.RawConfig{}, PrivateData: welcome,
+		OnMessage: func(*conn.Conn, conn.Message) { frames++ }, OnClose: func(*conn.Conn, error) { closes++ },
+	}, nil)
+	o := s.begin(s.start(s.host(100).embedded()), at(1, 2), conn.Config{HeartbeatTimeout: -1})
+	s.Advance(time.Second)
+	for _, r := range srv.requests {
+		accept(r)
+	}
+	s.await(o).wantOpen(t, "iwarp", time.Second)
+	if s.Advance(time.Second); len(srv.requests) != 2 || len(srv.opened)-closes != 1 || s.Live().QPs != 2 || frames != 0 {
+		t.Errorf("%d requests, %d opens, %d closes and %d frames left %+v", len(srv.requests), len(srv.opened), closes, frames, s.Live())
 	}
 }
 

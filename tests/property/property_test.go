@@ -84,7 +84,7 @@ func (s schedule) play(tracers trace.TracerProvider) *world {
 }
 
 func TestRandomSchedules(t *testing.T) {
-	var schedules, opens, messages int
+	var schedules, opens, messages, fallbacks int
 	byProfile := map[verbstest.Profile]int{}
 	rapid.Check(t, func(t *rapid.T) {
 		w := drawSchedule(t).play(nil)
@@ -94,16 +94,19 @@ func TestRandomSchedules(t *testing.T) {
 		}
 		schedules, opens = schedules+1, opens+len(w.sessions)
 		for _, s := range w.sessions {
+			if s.Info().Fallback != nil {
+				fallbacks++
+			}
 			messages += s.incoming().arrived
 			byProfile[w.profile] += s.incoming().arrived
 		}
 	})
-	t.Logf("%d schedules opened %d ends and delivered %d messages", schedules, opens, messages)
+	t.Logf("%d schedules opened %d ends, %d by falling back, and delivered %d messages", schedules, opens, fallbacks, messages)
 	// Near the deadline rapid stops, and calls that a pass.
 	if asked, _ := strconv.Atoi(flag.Lookup("rapid.checks").Value.String()); schedules < asked && !testing.Short() {
 		t.Errorf("there was time for only %d of %d schedules; raise -timeout", schedules, asked)
 	}
-	if schedules >= 100 && (opens < schedules || messages < opens) {
+	if schedules >= 100 && (opens < schedules || messages < opens || fallbacks == 0) {
 		t.Error("the schedules do too little to prove anything")
 	}
 	for _, profile := range profiles {

@@ -98,7 +98,10 @@ func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 	switch {
 	case ln.addr.Addr().IsLoopback() && !isLocal(route.Local.Addr(), route.Remote.Addr()):
 		// On InfiniBand and RoCE, binding to loopback is binding to everything.
-		r.refusal = refusalOfRemote
+		if r.refusal = refusalOfRemote; r.Terms.Racing {
+			// It is not the application's word, and must not hide the dial's other addresses.
+			r.refusal.Cause = wire.BadHandshake
+		}
 	case malformed != nil:
 		r.refusal = wire.Refusal{Cause: wire.BadHandshake, Final: true, Reason: malformed.Error()}
 	case ln.closing:

@@ -1,6 +1,7 @@
 package connect
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -105,6 +106,8 @@ func (n *Network) NoteFallback(target string, resolver *net.Resolver, why error)
 	f, class := &fallback{datagramPlace(target, resolver), n.loop.Now(), why, why == nil}, cause.Class(why)
 	if f.slow {
 		f.why, class = errNoAnswer, "no_answer"
+	} else if n.preferred().Err != nil || errors.Is(why, errors.ErrUnsupported) {
+		class = "unavailable"
 	}
 	_ = n.announce(f, class, true)
 }
