@@ -32,8 +32,13 @@ func TestLowLockedMemory(t *testing.T) {
 }
 
 func TestTheUsualLockedMemoryIsEnough(t *testing.T) {
-	out := limited(t, 8<<10, words(t, "", "-quick", "-addr", testenv.HostPort(0))).Succeeds()
-	process.Contains(t, out, "warn  locked memory", "8 MiB is low", "with more locked memory it would try more", testenv.Device()+" port 1")
+	bothEnds := words(t, "", "-quick")
+	if testenv.OnSIW() {
+		// Without an address it takes the first device, which is Soft-RoCE.
+		bothEnds = append(bothEnds, "-addr", testenv.HostPort(0))
+	}
+	process.Contains(t, limited(t, 8<<10, bothEnds).Succeeds(),
+		"warn  locked memory", "8 MiB is low", "with more locked memory it would try more", "to "+testenv.Device()+" port 1")
 }
 
 func TestDeviceThatIsDown(t *testing.T) {

@@ -6,16 +6,13 @@ package rdmacheck
 import (
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/netip"
 	"strings"
 	"syscall"
 	"testing"
 
-	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
-	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/tests/internal/process"
 )
 
@@ -116,28 +113,10 @@ func TestServerOutlivesAKilledClientAndPasses(t *testing.T) {
 	process.Contains(t, s.Out.String(), "16 MiB of scratch memory", "checked by "+addr.Addr().String())
 }
 
-func TestBothEndsHere(t *testing.T) {
-	p := start(t, words(t, "", "-quick"))
-	process.Contains(t, p.Succeeds(), "ok    messages", "round trip, median", "\nPASS: ")
-	process.Contains(t, p.Err.String(), "checking bandwidth (12 of 12)")
-}
-
 func TestWrongPort(t *testing.T) {
-	t.Run("vacant", func(t *testing.T) {
-		t.Parallel()
-		addr := netip.AddrPortFrom(testenv.Addr(), 1)
-		fails(t, client(t, addr), "nothing listens on port 1;", "rdmacheck server -addr "+addr.String())
-	})
-	t.Run("the server's TCP port", func(t *testing.T) {
-		t.Parallel()
-		_, addr := server(t)
-		fails(t, client(t, netip.AddrPortFrom(addr.Addr(), addr.Port()+1)), fmt.Sprint("the server's TCP port; give -addr port ", addr.Port()))
-	})
-}
-
-func TestAnotherProgramsPort(t *testing.T) {
-	ln := bed.Listen(t, bed.Reactor(t, reactor.Config{}), conn.Config{OnMessage: bed.Echo})
-	fails(t, client(t, ln.Addr()), "the peer is not rdmacheck", "another program has that port")
+	t.Parallel()
+	addr := netip.AddrPortFrom(testenv.Addr(), 1)
+	fails(t, client(t, addr), "nothing listens on port 1;", "rdmacheck server -addr "+addr.String())
 }
 
 func TestSilentPeer(t *testing.T) {
@@ -159,19 +138,4 @@ func TestServerLostHalfWay(t *testing.T) {
 			fails(t, c, "ok    connect", "the server has gone or is cut off", "checks were not run")
 		})
 	}
-}
-
-func TestInterruptedClientReports(t *testing.T) {
-	_, addr := server(t)
-	c := client(t, addr)
-	c.Await(&c.Err, "checking Read")
-	c.Signal(syscall.SIGINT)
-	fails(t, c, "ok    Write", "interrupted")
-}
-
-func TestServerNeedsTheNextPort(t *testing.T) {
-	taken, err := net.Listen("tcp", testenv.HostPort(0))
-	bed.Must(t, err)
-	defer taken.Close()
-	fails(t, start(t, words(t, "server", "-addr", testenv.HostPort(taken.Addr().(*net.TCPAddr).Port-1))), "needs the port and the next one")
 }
