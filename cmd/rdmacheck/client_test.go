@@ -15,6 +15,7 @@ import (
 	"unicode"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
 // flipper changes the byte at one offset of a stream.
@@ -157,5 +158,24 @@ func TestWithoutTCPOnlyTheComparisonIsLost(t *testing.T) {
 	}
 	if m := c.report.measurements; len(m) != 6 || slices.ContainsFunc(m, func(m measurement) bool { return m.RDMA <= 0 || m.TCP != 0 }) {
 		t.Errorf("the measurements are %v", m)
+	}
+}
+
+// Between two local ends, shared memory would pass the checks in the device's place.
+func TestMessagesNeverTakeSharedMemory(t *testing.T) {
+	s := testSettings
+	s.reactor.SharedMemory = reactor.SharedMemoryOn
+	srv, ok := startServer(t.Context(), testHost(t, s), newReport(io.Discard), io.Discard)
+	if !ok {
+		t.Fatal("the server did not start")
+	}
+	defer func() { must(t, srv.close()) }()
+	s.addr = srv.listening()
+	l, err := (&client{host: testHost(t, s)}).dial(t.Context(), servicePing, nil)
+	must(t, err)
+	for range 5000 {
+		if must(t, l.echo(t.Context(), []byte("busy"))); l.Info().SharedMemory {
+			t.Fatal("the connection left its device")
+		}
 	}
 }

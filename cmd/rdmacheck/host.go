@@ -65,6 +65,8 @@ func (s settings) inspect() (found hostcheck.Host, rows []row) {
 
 func (h *host) open(ctx context.Context) {
 	h.Host, h.rows = h.inspect()
+	// Shared memory would carry a local peer's messages in place of the device.
+	h.reactor.SharedMemory = reactor.SharedMemoryOff
 	r, err := reactor.New(h.reactor)
 	if err == nil {
 		if h.devices, err = r.Devices(ctx); err != nil {
