@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -189,4 +190,28 @@ func FuzzFrames(f *testing.F) {
 			t.Fatalf("the server is left with %+v", u)
 		}
 	})
+}
+
+func TestBadFrameThatOvertakesTheHandshakeIsReported(t *testing.T) {
+	faults := faulttest.Wrap(testenv.Provider(), 1)
+	p := bed.ConnectOn(t, bed.Reactor(t, reactor.Config{}), bed.Reactor(t, reactor.Config{Provider: faults}), conn.Config{}, conn.Config{})
+	arrived := false
+	faults.SetScript(faulttest.Script{
+		Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
+			if ev.Kind == verbs.EventEstablished && !arrived {
+				return faulttest.Hold
+			}
+			return faulttest.Pass
+		},
+		Polled: func(c verbs.Completion) {
+			if c.Op == verbs.OpReceive && c.Bytes == 3 {
+				arrived = true
+				faults.Post(func(s *faulttest.Stack) { s.ReleaseEvents() })
+			}
+		},
+	})
+	bed.Must(t, newRogue(t, p).Send([]byte{1, 2, 3}))
+	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrProtocol) {
+		t.Errorf("got %v", err)
+	}
 }

@@ -2,6 +2,7 @@ package connect
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
@@ -45,6 +46,8 @@ type Link struct {
 	refusal *wire.Refusal
 	// early holds the frames that overtook the end of the handshake.
 	early []path.Frame
+	// violation is what was wrong with the frame after those.
+	violation error
 
 	dialled, handshakeSent, opened bool
 	// racing means that the hello says so, and that the dialler's first frame commits.
@@ -231,7 +234,13 @@ func (l *Link) noteArrival() {
 
 // Failed implements path.Events.
 func (l *Link) Failed(err error) {
-	if !l.closed {
+	switch {
+	case l.closed:
+	case l.in(fsm.Accepting) && !l.racing && errors.Is(err, cause.ErrProtocol):
+		// The application learns of it only if the connection opens first.
+		l.violation = err
+		l.noteArrival()
+	default:
 		l.owner.Lost(err)
 	}
 }
@@ -248,6 +257,9 @@ func (l *Link) HandOver(to path.Events) {
 		if err := to.Frame(&early[i]); err != nil {
 			to.Failed(cause.Protocol(err))
 		}
+	}
+	if l.violation != nil {
+		to.Failed(l.violation)
 	}
 }
 
