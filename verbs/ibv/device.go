@@ -11,7 +11,6 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"syscall"
 
@@ -28,10 +27,6 @@ type device struct {
 	siw      bool
 	nodePath string
 	node     os.FileInfo
-	// anchor is an id that stays bound to the device, if that had an address.
-	// Without one, librdmacm opens the device or allocates a PD inside whichever
-	// call binds the first id, which may be fetching an event on the loop.
-	anchor *C.struct_rdma_cm_id
 	// invalidated holds the completion flags that tell of an invalidated key.
 	invalidated C.uint32_t
 
@@ -79,25 +74,7 @@ func (s *stack) openDevice(dev *C.struct_ibv_device) (*device, error) {
 		C.ibv_close_device(d.context)
 		return nil, failed("open a completion channel on "+d.info.Name, cause(err))
 	}
-	d.bindAnchor()
 	return d, nil
-}
-
-func (d *device) bindAnchor() {
-	for _, port := range d.info.Ports {
-		for _, addr := range port.Addrs {
-			// No listener of ours uses this port space.
-			c, err := d.stack.createCMID(C.RDMA_PS_IB)
-			if err != nil {
-				return
-			}
-			if bindAddr(c, netip.AddrPortFrom(addr, 0)) == nil && c.verbs != nil && c.verbs.device == d.context.device {
-				d.anchor = c
-				return
-			}
-			C.rdma_destroy_id(c)
-		}
-	}
 }
 
 // install puts an opened device to use, or closes it.
@@ -152,9 +129,6 @@ func (d *device) close() {
 		delete(d.stack.devices, context.device)
 	}
 	d.stack.offload(verbs.LaneTeardown, func() {
-		if d.anchor != nil {
-			C.rdma_destroy_id(d.anchor)
-		}
 		C.ibv_destroy_comp_channel(d.completions)
 		C.ibv_close_device(context)
 	}, nothing)

@@ -8,6 +8,8 @@ import "C"
 import (
 	"errors"
 	"maps"
+	"net/netip"
+	"slices"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -17,11 +19,14 @@ import (
 // needs a second context. The call can fill infos and still fail for some devices.
 func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 	var (
-		opened  []*device
-		known   = maps.Clone(s.devices)
-		before  = map[*device]verbs.DeviceInfo{}
-		current = map[*device]ports{}
+		opened    []*device
+		known     = maps.Clone(s.devices)
+		before    = map[*device]verbs.DeviceInfo{}
+		current   = map[*device]ports{}
+		renew     = s.nodesChanged
+		cmDevices **C.struct_ibv_context
 	)
+	s.nodesChanged = false
 	for _, d := range known {
 		d.users++
 		before[d] = d.info
@@ -45,9 +50,19 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 	return slowCall{
 		work: func() (err error) {
 			*infos, err = describeEach(describe)
+			if renew = renew || len(opened) > 0; renew {
+				cmDevices = C.rr_get_devices()
+			}
+			for _, d := range opened {
+				d.bindOnce()
+			}
 			return err
 		},
 		finish: func(error) {
+			if old := s.cmDevices; renew {
+				s.cmDevices = cmDevices
+				s.offload(verbs.LaneTeardown, func() { freeCMDevices(old) }, nothing)
+			}
 			for d, p := range current {
 				d.ports, d.info.Ports = p, p.infos
 			}
@@ -59,6 +74,16 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 				_ = s.install(d)
 			}
 		},
+	}
+}
+
+// bindOnce has librdmacm allocate its PD, which it does for a device's first id.
+func (d *device) bindOnce() {
+	for _, port := range d.info.Ports {
+		// No listener of ours uses this port space.
+		if slices.ContainsFunc(port.Addrs, func(addr netip.Addr) bool { return d.stack.canBind(C.RDMA_PS_IB, addr) }) {
+			return
+		}
 	}
 }
 

@@ -70,7 +70,7 @@ func (id *cmID) bind(c *C.struct_rdma_cm_id, local netip.AddrPort) error {
 		return err
 	}
 	// The kernel also says EADDRNOTAVAIL when the port clashes with a wildcard.
-	if local.Port() != 0 && id.canBind(local.Addr()) {
+	if local.Port() != 0 && id.stack.canBind(c.ps, local.Addr()) {
 		return syscall.EADDRINUSE
 	}
 	return failed("no RDMA device has that address", err)
@@ -85,8 +85,8 @@ func bindAddr(c *C.struct_rdma_cm_id, local netip.AddrPort) error {
 	return check(result, errno)
 }
 
-func (id *cmID) canBind(addr netip.Addr) bool {
-	probe, err := id.stack.createID(id.service)
+func (s *stack) canBind(space C.enum_rdma_port_space, addr netip.Addr) bool {
+	probe, err := s.createCMID(space)
 	if err != nil {
 		return false
 	}

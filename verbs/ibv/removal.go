@@ -75,7 +75,11 @@ func deviceNodes() map[string]os.FileInfo {
 func rescan() {
 	// The rescan opens every other device, so all must be on record.
 	deviceVanished()
-	if list := C.rr_get_devices(); list != nil {
+	freeCMDevices(C.rr_get_devices())
+}
+
+func freeCMDevices(list **C.struct_ibv_context) {
+	if list != nil {
 		C.rdma_free_devices(list)
 	}
 }
@@ -99,7 +103,7 @@ func (s *stack) scan() {
 		}
 	}
 	if nodes := deviceNodes(); !maps.EqualFunc(nodes, s.nodes, os.SameFile) {
-		s.nodes = nodes
+		s.nodes, s.nodesChanged = nodes, true
 		s.refresh()
 	}
 }

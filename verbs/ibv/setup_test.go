@@ -4,7 +4,6 @@ package ibv_test
 
 import (
 	"errors"
-	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
@@ -12,26 +11,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
-
-func TestAStackHoldsEveryDeviceUntilItCloses(t *testing.T) {
-	held := func() string {
-		output, err := exec.Command("rdma", "resource", "show", "cm_id").CombinedOutput()
-		if err != nil {
-			t.Fatalf("%v: %s", err, output)
-		}
-		return string(output)
-	}
-	n := newNode(t)
-	ids := held()
-	for _, device := range []string{"rxe0", "siw0", "rxe1"} {
-		if !strings.Contains(ids, device) {
-			t.Errorf("no id is bound to %s:\n%s", device, ids)
-		}
-	}
-	if n.close(); held() != "" {
-		t.Errorf("ids outlive the stack:\n%s", held())
-	}
-}
 
 func TestASendMayFollowAcceptAtOnce(t *testing.T) {
 	n := newNode(t)

@@ -30,6 +30,12 @@ type stack struct {
 	// listeners are those bound to one device.
 	listeners map[*cmID]struct{}
 
+	// cmDevices keeps librdmacm's own context and PD on each device. Without it the
+	// library makes them inside whichever call binds the first id, which may be
+	// fetching an event on the loop. It is nil if some device cannot be opened.
+	cmDevices **C.struct_ibv_context
+	// nodesChanged asks the next inventory to replace cmDevices.
+	nodesChanged bool
 	// nodes is what the last scan found.
 	nodes             map[string]os.FileInfo
 	awaitingInventory []func([]verbs.DeviceInfo, error)
@@ -180,14 +186,10 @@ func (s *stack) closeIfIdle() {
 	for _, d := range s.devices {
 		s.host.Logger().Warn("the provider was closed before its objects", "device", d.info.Name, "open", d.users)
 		d.stopWatching()
-		// The id cannot outlive its channel.
-		if d.anchor != nil {
-			C.rdma_destroy_id(d.anchor)
-			d.anchor = nil
-		}
 	}
 	s.host.Offload(verbs.LaneTeardown, func() {
 		C.rdma_destroy_event_channel(s.channel)
+		freeCMDevices(s.cmDevices)
 		if deviceVanished() {
 			rescan()
 		}
