@@ -68,8 +68,8 @@ type ID interface {
 	//
 	// A client that never makes a valid request may raise EventConnectError on
 	// the listening ID, which goes on listening. The Cause is a *net.OpError
-	// whose Addr is the client's. EventUnreachable means that the ID can never
-	// take a request again.
+	// whose Addr is the client's. EventUnreachable with a Cause that wraps
+	// syscall.EACCES means that the ID can never take a request again.
 	Listen(backlog int) error
 	// ResolveAddr finds the device for dst; src may be the zero Addr. It leads
 	// to EventAddrResolved or EventAddrError, after which it may be repeated.

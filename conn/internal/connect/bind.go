@@ -24,8 +24,10 @@ func (ln *Listener) CMEvent(ev verbs.Event) {
 	case verbs.EventConnectError:
 		ln.noteInvalid(ev.Err())
 	case verbs.EventUnreachable:
-		ln.network.loop.Logger().Error("listener closed, because no client can reach it", "addr", ln.addr, "error", ev.Err())
-		ln.Close()
+		if errors.Is(ev.Cause, syscall.EACCES) {
+			ln.network.loop.Logger().Error("listener closed, because no client can reach it", "addr", ln.addr, "error", ev.Err())
+			ln.Close()
+		}
 	case verbs.EventDeviceRemoval, verbs.EventAddrChange:
 		ln.network.loop.Logger().Warn("listener lost its address, and will try to get it back", "addr", ln.addr, "event", ev.Kind)
 		ln.unbind()
