@@ -1,7 +1,6 @@
 package transfer
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -47,11 +46,14 @@ func newPlan(b Batch, remoteSize int, write bool) (p plan, total int64, err erro
 			sorted = append(sorted, r)
 		}
 	}
-	destination := func(r Range) int { return r.Local }
-	if write {
-		destination = func(r Range) int { return r.Remote }
+	destination := func(r Range) int {
+		if write {
+			return r.Remote
+		}
+		return r.Local
 	}
-	slices.SortFunc(sorted, func(a, b Range) int { return cmp.Compare(destination(a), destination(b)) })
+	// Offsets are not negative, so their difference cannot overflow.
+	slices.SortFunc(sorted, func(a, b Range) int { return destination(a) - destination(b) })
 	p = sorted[:0]
 	for _, r := range sorted {
 		if total += int64(r.Length); len(p) > 0 {
@@ -71,8 +73,9 @@ func newPlan(b Batch, remoteSize int, write bool) (p plan, total int64, err erro
 }
 
 // take removes the ranges of a slice of up to limit bytes. None of them needs more
-// than one key.
+// than one key. The plan must not be empty.
 func (p *plan) take(limit int) (taken []Range, size int) {
+	taken = make([]Range, 0, min(len(*p), maxExtents, limit/(*p)[len(*p)-1].Length+1))
 	for len(*p) > 0 && len(taken) < maxExtents && size < limit {
 		next := &(*p)[len(*p)-1]
 		if next.Length <= limit && next.Length > limit-size {

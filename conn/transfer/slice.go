@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -22,6 +23,8 @@ type slice struct {
 	// copied means that it travels as a message.
 	copied bool
 
+	// ops counts the unfinished operations. Once they are posted it is for the loop
+	// alone, and needs no lock.
 	ops       int
 	awaitsAck bool
 	err       error
@@ -51,6 +54,9 @@ func (k *connection) start(t *Transfer) {
 	}
 }
 
+// opLists holds room for the arguments of one Post.
+var opLists = sync.Pool{New: func() any { return new([maxExtents]conn.Op) }}
+
 // post makes one operation of each run of ranges that is contiguous at the server.
 func (k *connection) post(s *slice) error {
 	t := s.transfer
@@ -58,7 +64,12 @@ func (k *connection) post(s *slice) error {
 	if t.write {
 		op.Kind = conn.OpWrite
 	}
-	ops, local, first := make([]conn.Op, 0, len(s.ranges)), make([]conn.Slice, len(s.ranges)), 0
+	list := opLists.Get().(*[maxExtents]conn.Op)
+	ops, local, first := list[:0], make([]conn.Slice, len(s.ranges)), 0
+	defer func() {
+		clear(ops)
+		opLists.Put(list)
+	}()
 	for i, r := range s.ranges {
 		local[i] = t.local.Slice(r.Local, r.Length)
 		if i == 0 || r.Remote != s.ranges[i-1].Remote+s.ranges[i-1].Length || r.Remote%keySpan == 0 {
@@ -67,20 +78,23 @@ func (k *connection) post(s *slice) error {
 		}
 		ops[len(ops)-1].Local = local[first : i+1]
 	}
+	s.ops = len(ops)
 	if err := k.conn.Post(ops...); err != nil {
+		s.ops = 0
 		return err
 	}
-	if s.ops, s.awaitsAck = len(ops), t.write; t.write {
+	if s.awaitsAck = t.write; t.write {
 		k.send(message{kind: kindSync, id: s.id})
 	}
 	return nil
 }
 
 func (k *connection) opDone(s *slice, err error) {
-	// The lock is also what orders this after post.
+	if s.ops--; s.ops > 0 && err == nil {
+		return
+	}
 	k.client.onLoop(func() {
-		s.ops, s.err = s.ops-1, cmp.Or(s.err, err)
-		if errors.Is(err, net.ErrClosed) {
+		if s.err = cmp.Or(s.err, err); errors.Is(err, net.ErrClosed) {
 			k.up = false
 		}
 		k.settle(s)
