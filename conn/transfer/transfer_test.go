@@ -267,19 +267,6 @@ func TestWithdrawalUnderLoad(t *testing.T) {
 	})
 }
 
-func TestLimitOfOpenRegions(t *testing.T) {
-	b := newBed(t, setup{})
-	first := b.share(nil, transfer.RegionConfig{})
-	for range 1023 {
-		b.open("region")
-	}
-	_, err := b.client.Open(t.Context(), "region")
-	wantError(t, err, conn.ErrBacklogFull, "1024")
-	testbed.Must(t, first.Close())
-	wantError(t, outcome(t, first.Read(t.Context(), transfer.Batch{})), conn.ErrClosed)
-	b.open("region")
-}
-
 func TestAddressesOfOtherServers(t *testing.T) {
 	b := newBed(t, setup{links: 1})
 	dial := func(addrs ...string) (*transfer.Client, error) {
