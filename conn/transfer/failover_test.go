@@ -17,6 +17,13 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 )
 
+func (p *proxy) freezeAnswers() { p.locked(func() { p.answers = true }) }
+
+func (p *proxy) holds() (n int) {
+	p.locked(func() { n = p.held })
+	return n
+}
+
 // freezeUnderWrite starts Writes until the frozen first link holds one, and returns it.
 func freezeUnderWrite(b *bed, remote *transfer.Remote, batch transfer.Batch) (held *transfer.Transfer) {
 	b.t.Helper()

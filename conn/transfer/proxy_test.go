@@ -105,17 +105,11 @@ func (p *proxy) locked(act func()) {
 	act()
 }
 
-func (p *proxy) freeze()        { p.locked(func() { p.requests, p.answers = true, true }) }
-func (p *proxy) freezeAnswers() { p.locked(func() { p.answers = true }) }
+func (p *proxy) freeze() { p.locked(func() { p.requests, p.answers = true, true }) }
 
 func (p *proxy) thaw() {
 	p.locked(func() { p.requests, p.answers = false, false })
 	p.thawed.Broadcast()
-}
-
-func (p *proxy) holds() (n int) {
-	p.locked(func() { n = p.held })
-	return n
 }
 
 // thawAndDrain returns when the server has closed the connections that were frozen,
