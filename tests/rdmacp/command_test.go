@@ -2,7 +2,7 @@
 
 package rdmacp
 
-// These tests do not depend on the device, and would be slow in the guest.
+// These tests would be slow in the guest.
 
 import (
 	"bytes"
@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -107,4 +108,32 @@ func TestProgressBarOnATerminal(t *testing.T) {
 	if shown, _ := io.ReadAll(terminal); !bytes.Contains(shown, []byte("]   0%")) || !bytes.Contains(shown, []byte("left\r\x1b[K")) {
 		t.Errorf("the terminal shows %q", shown)
 	}
+}
+
+// hugeFile takes no room, and too long to copy for that to finish by mistake.
+func hugeFile(t *testing.T) string {
+	path := newFile(t, "file", 1<<20)
+	bed.Must(t, os.Truncate(path, 64<<30))
+	return path
+}
+
+func TestInterruptionsAndATruncatedSource(t *testing.T) {
+	file, out := hugeFile(t), newOut(t)
+	server, addrs := serve(t, file)
+	p := get(t, addrs, "file", out)
+	reaches(t, out, 1)
+	p.Signal(syscall.SIGSTOP)
+	get(t, addrs, "file", out).Fails(1, "another rdmacp")
+	p.Signal(syscall.SIGINT)
+	p.Signal(syscall.SIGCONT)
+	p.Fails(1, "interrupted", "the same command continues")
+	leaves(t, out, "out.part", "out.part.version")
+
+	p = get(t, addrs, "file", out)
+	p.Await(&p.Err, "resuming after")
+	bed.Must(t, os.Truncate(file, 5000))
+	p.Fails(1, "changed or truncated")
+	leaves(t, out)
+	copies(t, get(t, addrs, "file", out), file, out)
+	stop(server)
 }

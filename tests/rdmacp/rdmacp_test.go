@@ -110,13 +110,6 @@ func reaches(t *testing.T, out string, size int) {
 	})
 }
 
-// hugeFile takes no room, and too long to copy for that to finish by mistake.
-func hugeFile(t *testing.T) string {
-	path := newFile(t, "file", 1<<20)
-	bed.Must(t, os.Truncate(path, 64<<30))
-	return path
-}
-
 func TestCopies(t *testing.T) {
 	size := bed.Scale(40, 5)<<20 + 3
 	files := []string{newFile(t, "empty", 0), newFile(t, "-one byte", 1), newFile(t, "large", size)}
@@ -136,26 +129,5 @@ func TestCopies(t *testing.T) {
 	bed.Must(t, os.Rename(newFile(t, "new", 999), files[0]))
 	folder := t.TempDir()
 	copies(t, get(t, addrs, "empty", folder, "-timeout", "1m"), files[0], filepath.Join(folder, "empty"))
-	stop(server)
-}
-
-func TestInterruptionsAndATruncatedSource(t *testing.T) {
-	file, out := hugeFile(t), newOut(t)
-	server, addrs := serve(t, file)
-	p := get(t, addrs, "file", out)
-	reaches(t, out, 1)
-	p.Signal(syscall.SIGSTOP)
-	get(t, addrs, "file", out).Fails(1, "another rdmacp")
-	p.Signal(syscall.SIGINT)
-	p.Signal(syscall.SIGCONT)
-	p.Fails(1, "interrupted", "the same command continues")
-	leaves(t, out, "out.part", "out.part.version")
-
-	p = get(t, addrs, "file", out)
-	p.Await(&p.Err, "resuming after")
-	bed.Must(t, os.Truncate(file, 5000))
-	p.Fails(1, "changed or truncated")
-	leaves(t, out)
-	copies(t, get(t, addrs, "file", out), file, out)
 	stop(server)
 }
