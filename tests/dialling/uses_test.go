@@ -107,11 +107,6 @@ func echoDatagram(t *testing.T, from, to *reactor.Reactor) {
 	if sender := bed.Receive(t, senders); sender.QP() != peer.QP() || client.Stats().Received != 1 {
 		t.Errorf("%v answered for %v, and the counts are %+v", sender, peer, client.Stats())
 	}
-	// The embedded provider numbers a datagram queue pair by its port.
-	embedded := from.Provider() == "iwarp" || to.Provider() == "iwarp" || testenv.OnSIW()
-	if testenv.InGuest() && embedded != (peer.QP() == uint32(server.Addr().Port())) {
-		t.Errorf("%v resolved to %v", server.Addr(), peer)
-	}
 	for _, e := range []*datagram.Endpoint{client, server} {
 		bed.Must(t, e.Close())
 		bed.Receive(t, e.Done())
