@@ -17,10 +17,10 @@ type Rejection interface {
 	rejection()
 }
 
-// IsRejection, when embedded, makes an error a Rejection.
+// IsRejection makes the error that embeds it a Rejection.
 type IsRejection struct{}
 
-func (IsRejection) rejection() {}
+func (IsRejection) rejection() {} //nolint:unused // Class looks for it.
 
 func is[E error](err error) bool {
 	_, ok := errors.AsType[E](err)

@@ -14,7 +14,7 @@ import (
 // however much is queued on it. It is 100 kbit/s less a fifth for headers.
 const MinRate = 10_000
 
-// Ahead, as the size given to Reserve, asks for a whole frame that nothing is
+// Ahead is the size by which Reserve is asked for a whole frame that nothing is
 // waiting for yet. A path grants it only while it has memory to spare.
 const Ahead = -1
 

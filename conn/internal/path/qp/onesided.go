@@ -132,6 +132,7 @@ func (q *QP) Post(op *path.Op) bool {
 	case path.Describe:
 		*op.Result = describe(q.dev.Device().Registered(op.Local[0].Region), op.Local[0])
 		return true
+	default:
 	}
 	most := op.Size
 	if q.reading.Len() > 0 {
@@ -242,12 +243,14 @@ func (q *QP) noteMoved(h *held) {
 	if h.size > 0 {
 		q.provenKey, q.proven = h.key, true
 	}
-	if h.op.Kind == path.Read {
+	switch h.op.Kind {
+	case path.Read:
 		q.counters.BytesRead.Add(uint64(h.size))
 		q.shared.Totals.BytesRead += int64(h.size)
-	} else if h.op.Kind == path.Write {
+	case path.Write:
 		q.counters.BytesWritten.Add(uint64(h.size))
 		q.shared.Totals.BytesWritten += int64(h.size)
+	default:
 	}
 }
 

@@ -82,7 +82,7 @@ type QP struct {
 	sendQueue
 	oneSided
 	windows
-	stall
+	stall stall
 }
 
 // Create gives a resolved or requested ID its queue pair, with its receives posted.

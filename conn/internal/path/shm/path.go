@@ -109,7 +109,7 @@ func (p *Path) count(kind wire.Kind) {
 func (p *Path) Reserve(size int) []byte {
 	r := p.rings
 	// The only frame without a body is Fin, which must follow everything.
-	if p.inRing = size != 0 && r != nil && !p.needsQP && !p.opNeedsQP && r.writable() && !p.shared.churns(); !p.inRing {
+	if p.inRing = size != 0 && r != nil && !p.needsQP && !p.opNeedsQP && r.writable() && !p.shared.oneIn(p.shared.Churn); !p.inRing {
 		return p.Path.Reserve(size)
 	}
 	ahead := size == path.Ahead
@@ -208,7 +208,7 @@ func (p *Path) Flush(hints path.Hints) bool {
 		}
 		// No data frame on the queue pair will acknowledge the peer's heartbeat.
 		r.written, hints.Waiting = false, true
-		if r.closing || (p.shared.churns() && p.shared.churns()) {
+		if r.closing || p.shared.oneIn(p.shared.Churn*p.shared.Churn) {
 			p.stopWriting()
 		}
 	} else if p.cfg.Offers && (p.frames >= busyFrames || (p.shared.Churn > 0 && p.frames > 0)) && p.holdOff == 0 && !hints.Closing {

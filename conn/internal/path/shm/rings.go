@@ -37,7 +37,7 @@ func NewShared(l *loop.Loop, cfg engine.SharedMemory) *Shared {
 	return &Shared{SharedMemory: cfg, loop: l}
 }
 
-func (s *Shared) churns() bool { return s.Churn > 0 && s.loop.Random().IntN(s.Churn) == 0 }
+func (s *Shared) oneIn(n int) bool { return n > 0 && s.loop.Random().IntN(n) == 0 }
 
 // rings is a connection's shared memory, with the socket that wakes the peer.
 type rings struct {
@@ -213,7 +213,7 @@ func (p *Path) closeIfDone() {
 		r.closed = true
 		r.bell.hangUp()
 	}
-	if r.in.held.Len() > 0 || !(r.abandoned || (r.peerClosed && !r.in.pending())) {
+	if allRead := r.abandoned || (r.peerClosed && !r.in.pending()); !allRead || r.in.held.Len() > 0 {
 		return
 	}
 	r.watch.Stop()
