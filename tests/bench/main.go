@@ -129,7 +129,9 @@ func printTable(chosen []row, results map[string]result) error {
 		if r.unit == microseconds {
 			target = fmt.Sprintf("≤ %g", r.target)
 		}
-		if !got.Met {
+		if r.target == 0 {
+			target, verdict = "none", ""
+		} else if !got.Met {
 			verdict = "MISSED"
 		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%.2f\t%s\t%s\t%s\n", r.name, r.unit,
