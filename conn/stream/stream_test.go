@@ -239,6 +239,8 @@ func TestPeerThatNeverReadsEndsTheClose(t *testing.T) {
 	for name, want := range map[string]error{"timeout": conn.ErrCloseTimeout, "context": context.Canceled} {
 		t.Run(name, func(t *testing.T) {
 			cfg := tight()
+			// More must wait than a ring could take, if one came after the stream had filled.
+			cfg.WriteBuffer = 512 << 10
 			ctx, cancel := context.WithCancel(testbed.Context(t))
 			defer cancel()
 			if name == "timeout" {
