@@ -30,9 +30,9 @@ type Conn struct {
 	dial    *dial
 	request *connect.Request
 	done    chan struct{}
-	// These are bound once, so that waking the loop allocates nothing.
-	schedule, applyFunc func()
-	value               *atomic.Pointer[any]
+	// applyFunc is bound once, so that waking the loop allocates nothing.
+	applyFunc func()
+	value     *atomic.Pointer[any]
 
 	queue    backlog.Queue
 	received messaging.Counters
@@ -86,7 +86,7 @@ func newConn(s *shared, cfg *settings, request *connect.Request) *Conn {
 	c := &Conn{shared: s, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle, request: request, value: new(atomic.Pointer[any])}
 	c.queue.Init(owner{c}, s.sessions.Buffers(), cfg.MaxBacklog, request != nil)
 	c.job.Init(s.loop, loop.Flush, func() { c.guard(c.turn) })
-	c.schedule, c.applyFunc, c.timer = c.job.Schedule, c.apply, s.loop.NewTimer(c.deadlinePassed)
+	c.applyFunc, c.timer = c.apply, s.loop.NewTimer(c.deadlinePassed)
 	return c
 }
 

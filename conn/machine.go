@@ -33,7 +33,8 @@ func (c *Conn) runEvents() {
 			c.shared.loop.Schedule(loop.Poll, c.runEvents)
 		}
 	}()
-	for c.events.Len() > 0 {
+	// Actions log, trace and call the application, so a guest leaves them to the loop.
+	for c.events.Len() > 0 && !c.shared.loop.HasGuest() {
 		ev := c.events.Pop()
 		if t, moved := c.shared.machine.Fire(&c.current, ev.name); moved {
 			c.timer.Stop()

@@ -18,7 +18,7 @@ import (
 // out of the public method set.
 type owner struct{ c *Conn }
 
-func (o owner) Wake()        { o.c.shared.loop.Post(o.c.schedule) }
+func (o owner) Wake()        { o.c.job.Post() }
 func (o owner) Schedule()    { o.c.job.Schedule() }
 func (o owner) OnLoop() bool { return o.c.shared.loop.OnLoop() }
 func (o owner) Yield()       { o.c.shared.loop.Yield() }

@@ -164,9 +164,9 @@ func (r *Reactor) AfterFunc(d time.Duration, task func()) (stop func(), err erro
 	return t.stop, err
 }
 
-// Yield tells a spinning loop that the running callback has woken a goroutine,
-// so that it gives way at the end of the turn. It cuts the latency of handing a
-// message to another goroutine, and does nothing without Config.Spin.
+// Yield tells the loop that the running callback has woken a goroutine, so that it
+// gives way at the end of the turn. It cuts the latency of handing a message to another
+// goroutine, where Config.Spin is set or the turn has also sent a message.
 func (r *Reactor) Yield() { r.engine().Loop().Yield() }
 
 func (r *Reactor) submit(task func()) error {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
 // Conn is one end of a stream. It implements [net.Conn], and has no goroutine.
@@ -16,6 +17,7 @@ type Conn struct {
 	local, remote *net.TCPAddr
 	// place is the stream's among its reactor's members. The loop alone uses it.
 	place *list.Element
+	guest loop.Guest
 	// Where both are locked, in comes first.
 	in  reader
 	out writer
@@ -26,7 +28,8 @@ func attach(under *conn.Conn, cfg *Config) *Conn {
 	info := under.Info()
 	c := &Conn{conn: under, local: net.TCPAddrFromAddrPort(info.Local), remote: net.TCPAddrFromAddrPort(info.Remote)}
 	c.in.changed.L, c.out.changed.L = &c.in.mu, &c.out.mu
-	c.in.limit = cfg.ReadBuffer
+	c.guest.Init(c.engine().Loop())
+	c.in.limit, c.in.guest = cfg.ReadBuffer, &c.guest
 	c.out.batchSize, c.out.batchSentFunc = cfg.WriteBuffer/batches, c.batchSent
 	c.out.pieceSize = max(1, min(info.MaxMessageSize, c.out.batchSize))
 	under.SetValue(c)
@@ -78,6 +81,7 @@ func (c *Conn) Close() error {
 	// As with TCP, closing a broken stream succeeds; Shutdown tells of the break.
 	_ = c.finishWriting()
 	c.out.mu.Unlock()
+	c.guest.Recall()
 	c.conn.Resume()
 	return c.conn.Close()
 }

@@ -5,6 +5,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
 // direction is what reading and writing have in common: a deadline, and one
@@ -20,6 +22,8 @@ type direction struct {
 	deadline time.Time
 	timer    *time.Timer
 	closed   bool
+	// guest is set for reading, which may wait on the connection's descriptor itself.
+	guest *loop.Guest
 }
 
 // interruption returns why a call may not start or go on waiting, or nil.
@@ -44,13 +48,22 @@ func (d *direction) wait() {
 		}
 		defer d.timer.Stop()
 	}
-	d.changed.Wait()
+	if d.guest == nil || !d.guest.Wait(&d.mu) {
+		d.changed.Wait()
+	}
+}
+
+// signal ends a wait. d.mu is held.
+func (d *direction) signal() {
+	if d.changed.Signal(); d.guest != nil {
+		d.guest.Signal()
+	}
 }
 
 func (d *direction) wake() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.changed.Signal()
+	d.signal()
 }
 
 func (d *direction) setDeadline(t time.Time) error {
@@ -60,6 +73,6 @@ func (d *direction) setDeadline(t time.Time) error {
 		return net.ErrClosed
 	}
 	d.deadline = t
-	d.changed.Signal()
+	d.signal()
 	return nil
 }

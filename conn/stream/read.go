@@ -68,8 +68,12 @@ func (c *Conn) received(message []byte) {
 		return
 	}
 	r.finished = len(message) == 0
+	c.guest.Delivered(r.dst != nil && len(message) <= smallMessage)
+	if c.out.direct.Load() != directWrites {
+		c.out.direct.Store(directWrites)
+	}
 	if r.dst != nil {
-		r.changed.Signal()
+		r.signal()
 		c.conn.Reactor().Yield()
 	}
 	n := copy(r.dst, message)
@@ -87,7 +91,7 @@ func (r *reader) fail(err error) {
 	if r.failure == nil {
 		r.failure = err
 	}
-	r.changed.Signal()
+	r.signal()
 }
 
 // close drops what is unread, and reports whether it is the first call.
@@ -96,6 +100,6 @@ func (r *reader) close() bool {
 	defer r.mu.Unlock()
 	first := !r.closed
 	r.closed, r.unread = true, buffer{}
-	r.changed.Signal()
+	r.signal()
 	return first
 }

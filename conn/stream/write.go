@@ -2,6 +2,7 @@ package stream
 
 import (
 	"net"
+	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
@@ -14,6 +15,13 @@ const (
 	messageCost = 16
 )
 
+// After a message has arrived, the next directWrites Writes are taken for its answer. If
+// they are small and the loop sleeps, their caller sends them. Longer runs are worth batching.
+const (
+	directWrites = 4
+	smallMessage = 16 << 10
+)
+
 // writer is the direction to the peer.
 type writer struct {
 	direction
@@ -24,6 +32,8 @@ type writer struct {
 	batchSentFunc func(error)
 	// failure is why nothing more can be written.
 	failure error
+	// direct counts the direct Writes that are left. It needs no lock.
+	direct atomic.Int32
 }
 
 // Write implements [net.Conn]. As with TCP, success means that the bytes are
@@ -34,7 +44,11 @@ func (c *Conn) Write(p []byte) (int, error) {
 	defer w.callMu.Unlock()
 	for written := 0; ; {
 		piece := p[written:min(len(p), written+w.pieceSize)]
-		if err := c.writePiece(piece); err != nil {
+		entered, err := c.writePiece(piece, len(p) <= smallMessage)
+		if entered {
+			c.guest.Leave()
+		}
+		if err != nil {
 			return written, c.opError("write", err)
 		}
 		if written += len(piece); written == len(p) {
@@ -43,19 +57,27 @@ func (c *Conn) Write(p []byte) (int, error) {
 	}
 }
 
-func (c *Conn) writePiece(piece []byte) error {
+// writePiece reports whether it has entered the loop as a guest.
+func (c *Conn) writePiece(piece []byte, small bool) (entered bool, err error) {
 	w := &c.out
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for {
 		switch err := w.interruption(); {
 		case err != nil:
-			return err
+			return false, err
 		case w.failure != nil || len(piece) == 0:
-			return w.failure
-		case w.unsent < batches:
-			return translate(c.send(piece))
+			return false, w.failure
+		case w.unsent >= batches:
+		case small && w.direct.Load() > 0:
+			w.direct.Add(-1)
+			entered = c.guest.Enter()
+			return entered, translate(c.send(piece))
+		default:
+			c.guest.Recall()
+			return false, translate(c.send(piece))
 		}
+		c.guest.Recall()
 		w.wait()
 	}
 }
@@ -78,7 +100,7 @@ func (c *Conn) batchSent(error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.unsent--; w.unsent == batches-1 {
-		w.changed.Signal()
+		w.signal()
 		c.conn.Reactor().Yield()
 	}
 }
@@ -99,7 +121,7 @@ func (c *Conn) CloseWrite() error {
 // finishWriting sends the end of the stream, once. c.out.mu is held.
 func (c *Conn) finishWriting() error {
 	w := &c.out
-	w.changed.Signal()
+	w.signal()
 	if w.failure == errWriteClosed || w.failure == errPeerClosed { //nolint:errorlint // They are never wrapped here.
 		return nil
 	}
@@ -119,5 +141,5 @@ func (w *writer) fail(err error) {
 	if w.failure == nil {
 		w.failure = err
 	}
-	w.changed.Signal()
+	w.signal()
 }

@@ -48,6 +48,7 @@ func (d *Device) addGroup(a *Admission) {
 	size := max(min(d.nextCQSize(), a.maxCQSize), 2*need)
 	g := &group{device: d, byNumber: map[uint32]*QP{}}
 	g.poll.Init(d.hub.loop, loop.Poll, g.serve)
+	g.poll.Internal = true
 	g.linger = d.hub.loop.NewTimer(g.expire)
 	d.creatingQueue = true
 	createCQ(d.verbs, verbs.CQConfig{

@@ -9,14 +9,36 @@ import (
 // keptQueueSize is the largest queue whose memory is kept once it is empty.
 const keptQueueSize = 16 << 10
 
-// run leaves the jobs that its own jobs add for the next round.
-func (l *Loop) run(jobs *fifo.Queue[func()]) {
-	if jobs.Len() == 0 {
-		return
+// entry is a function to call, or else a job. Among the tasks, a job is to be scheduled.
+type entry struct {
+	fn  func()
+	job *Job
+}
+
+func (l *Loop) run(jobs *fifo.Queue[entry]) {
+	if jobs.Len() > 0 {
+		l.runAll(jobs)
 	}
+}
+
+// runAll leaves the jobs that its own jobs add for the next round.
+func (l *Loop) runAll(jobs *fifo.Queue[entry]) {
 	var b budget
 	for n := jobs.Len(); n > 0 && b.spend(l); n-- {
-		jobs.Pop()()
+		if l.guest != nil && !l.guest.mayRun(jobs) {
+			l.overtime = true
+			return
+		}
+		switch e := jobs.Pop(); {
+		case e.job == nil:
+			e.fn()
+		case jobs == &l.tasks:
+			e.job.Schedule()
+		default:
+			e.job.queued, l.running = false, e.job
+			e.job.run()
+			l.running = nil
+		}
 	}
 	jobs.Shrink(keptQueueSize)
 }
@@ -56,22 +78,20 @@ type Job struct {
 	run    func()
 	phase  Phase
 	queued bool
+	// Internal means that the job never runs the application's code, so any Guest may run it.
+	Internal bool
 }
 
 // Init prepares a job, which must not be copied afterwards.
-func (j *Job) Init(l *Loop, p Phase, fn func()) {
-	j.loop, j.phase = l, p
-	j.run = func() {
-		j.queued, l.running = false, j
-		fn()
-		l.running = nil
-	}
-}
+func (j *Job) Init(l *Loop, p Phase, fn func()) { j.loop, j.phase, j.run = l, p, fn }
+
+// Post is Schedule for any goroutine. Callers bound what they post.
+func (j *Job) Post() { j.loop.post(entry{job: j}) }
 
 // Schedule queues the job unless it is queued already.
 func (j *Job) Schedule() {
 	if !j.queued {
 		j.queued = true
-		j.loop.Schedule(j.phase, j.run)
+		j.loop.jobs[j.phase].Push(entry{job: j})
 	}
 }

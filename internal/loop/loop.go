@@ -73,8 +73,12 @@ type Loop struct {
 	random *rand.Rand
 	poller *poller
 
-	jobs     [phases]fifo.Queue[func()]
-	tasks    fifo.Queue[func()]
+	// held is locked by whoever does the loop's work: its goroutine, or a Guest.
+	held  sync.Mutex
+	guest *Guest
+
+	jobs     [phases]fifo.Queue[entry]
+	tasks    fifo.Queue[entry]
 	timers   timerHeap
 	armedFor time.Time
 	lanes    [laneCount]lane
@@ -89,7 +93,9 @@ type Loop struct {
 	stopping bool
 	// overtime means that a phase of this turn has used up its time.
 	overtime bool
-	yield    atomic.Bool
+	// sent and yield copy the calls of Sent and Yield, until the poller acts on them.
+	sent  bool
+	yield atomic.Bool
 	// goroutine is the number of the goroutine that runs the loop.
 	goroutine atomic.Uint64
 
@@ -97,7 +103,7 @@ type Loop struct {
 	asleep    atomic.Bool
 	hasPosted atomic.Bool
 	mu        sync.Mutex
-	posted    fifo.Queue[func()]
+	posted    fifo.Queue[entry]
 	ended     bool
 	done      chan struct{}
 }
@@ -126,20 +132,22 @@ func (l *Loop) Logger() *slog.Logger { return l.logger }
 func (l *Loop) Random() *rand.Rand { return l.random }
 
 // Schedule runs fn in the given phase of this round or a later one.
-func (l *Loop) Schedule(p Phase, fn func()) { l.jobs[p].Push(fn) }
+func (l *Loop) Schedule(p Phase, fn func()) { l.jobs[p].Push(entry{fn: fn}) }
 
 // Defer implements [verbs.Host].
-func (l *Loop) Defer(fn func()) { l.jobs[Settle].Push(fn) }
+func (l *Loop) Defer(fn func()) { l.Schedule(Settle, fn) }
 
 // Post runs fn on the loop, in order with other posts, and reports false if the
 // loop has ended. It may be called anywhere. Callers bound what they post.
-func (l *Loop) Post(fn func()) bool {
+func (l *Loop) Post(fn func()) bool { return l.post(entry{fn: fn}) }
+
+func (l *Loop) post(e entry) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ended {
 		return false
 	}
-	l.posted.Push(fn)
+	l.posted.Push(e)
 	if l.posted.Len() == 1 {
 		l.hasPosted.Store(true)
 		if l.asleep.Load() && l.asleep.CompareAndSwap(true, false) {
@@ -149,13 +157,21 @@ func (l *Loop) Post(fn func()) bool {
 	return true
 }
 
-// Yield tells a spinning loop that a goroutine was woken, which would otherwise
-// wait for another processor to steal it. It may be called anywhere.
+// Yield tells the loop that a goroutine was woken, which might otherwise wait for
+// another processor to steal it. It may be called anywhere.
 func (l *Loop) Yield() {
-	if l.cfg.Spin > 0 && !l.yield.Load() {
+	if !l.yield.Load() {
 		l.yield.Store(true)
 	}
 }
+
+// Sent says that this turn has sent a message. Unless Yield is called too, the loop then
+// expects more work from the peer and none from other goroutines.
+func (l *Loop) Sent() { l.sent = true }
+
+// HasGuest reports whether the caller is a [Guest], on whose goroutine the application's
+// code must not run.
+func (l *Loop) HasGuest() bool { return l.guest != nil }
 
 // HasPosts reports whether posted tasks are waiting.
 func (l *Loop) HasPosts() bool { return l.hasPosted.Load() }

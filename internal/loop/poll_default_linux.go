@@ -2,4 +2,6 @@
 
 package loop
 
+const eventsHoldDescriptors = true
+
 func (p *poller) poll() error { return p.net.Polling(p.dispatch) }

@@ -21,9 +21,10 @@ type poller struct {
 	// kernel holds pointers to its entries.
 	slots []*slot
 
-	// wakeFD and timerFD are edge-triggered, which saves reading them. spinFD is
-	// kept readable during a spin, so that the poller never sleeps.
+	// wakeFD is edge-triggered, which saves reading it. spinFD is kept readable during
+	// a spin, so that the poller never sleeps.
 	wakeFD, timerFD, spinFD int
+	sleeper                 sleeper
 
 	// beginFunc is begin, bound once so that spinning allocates nothing.
 	beginFunc    func()
@@ -40,6 +41,8 @@ type poller struct {
 	busiest  *watch
 	tries    int
 	gotInput bool
+	// loan is the one descriptor that a Guest waits on in the poller's place.
+	loan *loan
 }
 
 type slot struct {
@@ -54,6 +57,7 @@ func openPoller(l *Loop) (*poller, error) {
 	}
 	p := &poller{loop: l, net: net}
 	p.beginFunc = p.begin
+	p.sleeper.init(net)
 	var errs [3]error
 	p.wakeFD, errs[0] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 	p.spinFD, errs[1] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
@@ -61,7 +65,7 @@ func openPoller(l *Loop) (*poller, error) {
 	if err = errors.Join(errs[:]...); err == nil {
 		err = errors.Join(
 			net.AddRead(&p.slot(p.wakeFD).PollAttachment, true),
-			net.AddRead(&p.slot(p.timerFD).PollAttachment, true),
+			net.AddRead(&p.slot(p.timerFD).PollAttachment, false),
 			net.AddRead(&p.slot(p.spinFD).PollAttachment, false),
 		)
 	}
@@ -80,6 +84,9 @@ func (p *poller) run() {
 }
 
 func (p *poller) close() {
+	if p.loan != nil {
+		p.loan.close()
+	}
 	for _, fd := range []int{p.wakeFD, p.spinFD, p.timerFD} {
 		if fd >= 0 {
 			_ = unix.Close(fd)
@@ -99,23 +106,33 @@ func (p *poller) slot(fd int) *slot {
 }
 
 func (p *poller) dispatch(fd int, events netpoll.IOEvent, _ netpoll.IOFlags) error {
-	if fd == p.spinFD {
-		return shutdownUnless(p.spin())
-	}
-	p.begin()
-	if fd == p.timerFD {
-		p.loop.fireTimers()
-	} else if w := p.slots[fd].watch; w != nil {
-		w.deliver(events)
-	}
-	return shutdownUnless(p.end())
-}
-
-func shutdownUnless(running bool) error {
-	if running {
+	if p.handle(fd, events) && p.sleepWhileSending() {
 		return nil
 	}
 	return gneterrors.ErrEngineShutdown
+}
+
+// handle serves one descriptor, and reports whether the loop goes on. If not, it stays held.
+func (p *poller) handle(fd int, events netpoll.IOEvent) (running bool) {
+	l := p.loop
+	l.held.Lock()
+	if fd == p.spinFD {
+		running = p.spin()
+	} else {
+		p.begin()
+		if fd == p.timerFD {
+			drain(fd)
+			l.fireTimers()
+		} else if w := p.slots[fd].watch; w != nil {
+			w.deliver(events)
+		}
+		running = p.end()
+	}
+	if running {
+		p.sleeper.sent, l.sent = p.sleeper.sent || l.sent, false
+		l.held.Unlock()
+	}
+	return running
 }
 
 var eventfdOne = binary.NativeEndian.AppendUint64(nil, 1)
@@ -129,8 +146,12 @@ func (p *poller) keepAwake(awake bool) {
 		_, _ = unix.Write(p.spinFD, eventfdOne)
 		return
 	}
+	drain(p.spinFD)
+}
+
+func drain(fd int) {
 	var count [8]byte
-	_, _ = unix.Read(p.spinFD, count[:])
+	_, _ = unix.Read(fd, count[:])
 }
 
 func (p *poller) setTimer(d time.Duration) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -17,6 +18,16 @@ type poller struct{}
 
 func (*poller) wake()                  {}
 func (*poller) setTimer(time.Duration) {}
+
+// Guest has nothing to do where no loop runs.
+type Guest struct{ guest }
+
+func (*Guest) Delivered(bool)        {}
+func (*Guest) Enter() bool           { return false }
+func (*Guest) Leave()                {}
+func (*Guest) Wait(sync.Locker) bool { return false }
+func (*Guest) Signal()               {}
+func (*Guest) Recall()               {}
 
 func (*Loop) start() error { return errNotLinux }
 

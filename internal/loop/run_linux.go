@@ -19,6 +19,7 @@ func (l *Loop) start() error {
 	// A spinning loop would keep the only processor from every other goroutine.
 	if runtime.GOMAXPROCS(0) == 1 {
 		l.cfg.Spin = 0
+		p.sleeper.fd = -1
 	}
 	started := make(chan error)
 	go func() {
@@ -72,6 +73,7 @@ func (p *poller) restart() {
 	// again. Firing the timerfd starts a turn and arms it again.
 	l.armedFor = l.Now()
 	p.setTimer(0)
+	l.held.Unlock()
 	p.serve()
 }
 
@@ -129,6 +131,13 @@ func (p *poller) end() bool {
 		}
 		return true
 	}
+	p.rest(more)
+	return true
+}
+
+// rest lets the poller sleep, unless there is more to do.
+func (p *poller) rest(more bool) {
+	l := p.loop
 	if !more {
 		l.asleep.Store(true)
 		more = l.hasPosted.Load() && l.asleep.CompareAndSwap(true, false)
@@ -136,7 +145,6 @@ func (p *poller) end() bool {
 	if more {
 		p.wake()
 	}
-	return true
 }
 
 // maxTries bounds how long the busiest watch keeps the poller from the other descriptors.

@@ -32,6 +32,10 @@ func (w *watch) Want(want verbs.Readiness) error {
 	if want == w.want {
 		return nil
 	}
+	if loan := w.poller.loan; loan != nil && loan.watch == w {
+		loan.close()
+		w.want = 0
+	}
 	// gnet can change a registration only to one that includes reading.
 	if w.want != 0 && want&verbs.Readable == 0 {
 		if err := w.poller.net.Delete(w.slot.FD); err != nil {

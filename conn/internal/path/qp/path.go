@@ -184,6 +184,7 @@ func (p *Path) seal(kind wire.Kind, body []byte) verbs.Segment {
 	frame.Bytes = frame.Bytes[:wire.HeaderSize+len(body)]
 	p.stamp(kind, frame.Bytes)
 	p.sent++
+	p.shared.Loop.Sent()
 	return frame
 }
 

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -188,16 +189,20 @@ func mapFile(fd int) ([]byte, error) {
 // because a peer that shares one can make our writes to it block.
 type bell int
 
-var oneByte = []byte{0}
+// call never sleeps, so the scheduler need not hear of it.
+func (b bell) call(trap uintptr, bytes []byte) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(trap, uintptr(b), uintptr(unsafe.Pointer(&bytes[0])), uintptr(len(bytes)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	return int(n), errno
+}
 
 // ring cannot fail in a way that matters: the peer has a byte waiting, or has gone.
-func (b bell) ring() { _ = unix.Send(int(b), oneByte, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) }
+func (b bell) ring() { _, _ = b.call(unix.SYS_SENDTO, []byte{0}) }
 
-// drain reports whether the peer has hung up.
-func (b bell) drain() (hungUp bool) {
+// drain reports what the peer has done.
+func (b bell) drain() (rung, hungUp bool) {
 	var bytes [64]byte
-	n, err := unix.Read(int(b), bytes[:])
-	return n == 0 || (err != nil && !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR))
+	n, errno := b.call(unix.SYS_RECVFROM, bytes[:])
+	return n > 0, n <= 0 && errno != unix.EAGAIN && errno != unix.EINTR
 }
 
 // hangUp says that we write no more to our ring.

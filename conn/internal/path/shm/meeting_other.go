@@ -20,7 +20,7 @@ func host(*offer, []int) (func(context.Context) (meeting, error), error) { retur
 func visit(context.Context, *offer, []int) (meeting, error)              { return meeting{}, errDeclined }
 func decline(*offer)                                                     {}
 
-func (meeting) close()   {}
-func (bell) ring()       {}
-func (bell) drain() bool { return true }
-func (bell) hangUp()     {}
+func (meeting) close()                  {}
+func (bell) ring()                      {}
+func (bell) drain() (rung, hungUp bool) { return false, true }
+func (bell) hangUp()                    {}

@@ -165,6 +165,7 @@ func (p *Path) commit(kind wire.Kind, body []byte) {
 	if p.Sending() {
 		r.out.commit(kind, len(body), p.sent)
 		r.written, r.stalled, r.idle = true, false, 0
+		p.shared.loop.Sent()
 	}
 	p.Cancel()
 }

@@ -88,7 +88,12 @@ func (p *Path) attach(m meeting) error {
 
 func (p *Path) woken(verbs.Readiness) {
 	r := p.rings
-	if r.bell.drain() {
+	rung, hungUp := r.bell.drain()
+	// A spinning loop looks at the ring itself, and must not guess at the socket.
+	if rung && !p.shared.loop.Spinning() {
+		r.watch.Favour()
+	}
+	if hungUp {
 		r.peerClosed = true
 		r.watch.Stop()
 		p.stopWriting()

@@ -1,0 +1,107 @@
+package loop
+
+import (
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+)
+
+// A descriptor is lent after minStreak awaited messages in a row. Each loan that ends
+// too soon to pay for itself doubles that, up to maxStreak.
+const (
+	minStreak = 16
+	maxStreak = 4096
+)
+
+// Guest lets the goroutines that block on one connection do its share of the loop's work
+// while the loop sleeps, which saves waking a thread in each direction. A guest runs that
+// connection's job and the internal work below it. At anything else it stops, and wakes
+// the loop. A loop that spins or is pinned has no guests.
+type Guest struct {
+	guest
+	// source is the watch that the last streak messages came from.
+	source         *watch
+	streak, needed int
+	panicOnFault   bool
+
+	loan atomic.Pointer[loan]
+}
+
+// Delivered is called from the connection's job, for each message. Awaited means that it
+// is small and that a goroutine was waiting for it.
+func (g *Guest) Delivered(awaited bool) {
+	l := g.loop
+	p := l.poller
+	if p == nil || l.cfg.Spin > 0 || len(l.cfg.CPUs) > 0 {
+		return
+	}
+	g.job = l.running
+	switch {
+	case !awaited:
+		if g.streak = 0; g.loan.Load() != nil {
+			p.loan.end()
+		}
+	case g.source != p.busiest:
+		g.source, g.streak = p.busiest, 0
+	case p.loan == nil && g.source != nil:
+		if g.streak++; g.streak >= max(minStreak, g.needed) {
+			g.streak = 0
+			p.lend(g.source, g)
+		}
+	}
+}
+
+// Enter reports whether the caller has taken the sleeping loop's place, so that what it
+// sends wakes nobody. It never waits. If so, Leave must follow at once.
+func (g *Guest) Enter() bool {
+	l := g.loop
+	if !l.asleep.Load() || !l.held.TryLock() {
+		return false
+	}
+	if g.job == nil || !l.asleep.CompareAndSwap(true, false) {
+		l.held.Unlock()
+		return false
+	}
+	l.guest, g.panicOnFault = g, debug.SetPanicOnFault(true)
+	return true
+}
+
+// Leave does the work that has come up. The connection's callbacks may run in it, so the
+// caller must hold none of their locks.
+func (g *Guest) Leave() {
+	l := g.loop
+	l.overtime = false
+	more := l.rounds()
+	l.guest, l.sent = nil, false
+	debug.SetPanicOnFault(g.panicOnFault)
+	l.poller.rest(more || l.stopping)
+	l.held.Unlock()
+}
+
+// Wait is sync.Cond.Wait for one goroutine at a time, which reads the connection's
+// descriptor meanwhile. It reports false, with mu never unlocked, if that is not lent.
+func (g *Guest) Wait(mu sync.Locker) bool {
+	n := g.loan.Load()
+	if n == nil || !n.arrive() {
+		return false
+	}
+	mu.Unlock()
+	defer mu.Lock()
+	n.wait()
+	return true
+}
+
+// Signal ends a Wait. The caller holds its lock.
+func (g *Guest) Signal() {
+	if n := g.loan.Load(); n != nil {
+		n.signal()
+	}
+}
+
+// Recall gives the descriptor back unless a goroutine is in Wait. It comes before work
+// that needs the peer's answers, and may be called anywhere.
+func (g *Guest) Recall() {
+	if n := g.loan.Load(); n != nil && n.recall() {
+		g.loop.Post(n.end)
+	}
+}

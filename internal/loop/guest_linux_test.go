@@ -1,0 +1,179 @@
+package loop
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// line is the least connection with a guest: it counts the bytes of a socket.
+type line struct {
+	guest     Guest
+	job       Job
+	watch     verbs.Watch
+	ours, far int
+	// onInput runs in the watch's callback.
+	onInput func()
+	// byGuest counts the turns that did not run on the loop's goroutine.
+	byGuest atomic.Int32
+	pending int
+
+	mu            sync.Mutex
+	changed       sync.Cond
+	arrived, sent int
+}
+
+func newLine(t *testing.T, l *Loop, onInput func()) *line {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := &line{ours: fds[0], far: fds[1], onInput: onInput}
+	c.changed.L = &c.mu
+	c.guest.Init(l)
+	c.job.Init(l, Flush, func() {
+		if !l.OnLoop() {
+			c.byGuest.Add(1)
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.arrived, c.pending = c.arrived+c.pending, 0
+		c.guest.Delivered(true)
+		c.changed.Signal()
+		c.guest.Signal()
+	})
+	if c.watch, err = Call(t.Context(), l, func() (verbs.Watch, error) { return l.Watch(c.ours, verbs.Readable, c.read) }); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		c.stop(t)
+		_ = unix.Close(c.far)
+	})
+	return c
+}
+
+// read takes one byte, so that a burst needs many calls.
+func (c *line) read(verbs.Readiness) {
+	if n, _ := unix.Read(c.ours, make([]byte, 1)); n > 0 {
+		c.pending++
+		c.watch.Favour()
+		c.job.Schedule()
+		c.onInput()
+	}
+}
+
+func (c *line) stop(t *testing.T) {
+	l, done := c.guest.loop, make(chan struct{})
+	l.Post(func() {
+		if c.ours >= 0 {
+			c.watch.Stop()
+			_ = unix.Close(c.ours)
+		}
+		c.ours = -1
+		close(done)
+	})
+	await(t, l, done)
+}
+
+// exchange sends n bytes and waits for them, as a guest if that is allowed.
+func (c *line) exchange(n int, mayVisit bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, _ = unix.Write(c.far, make([]byte, n))
+	for c.sent += n; c.arrived < c.sent; {
+		if !mayVisit || !c.guest.Wait(&c.mu) {
+			c.changed.Wait()
+		}
+	}
+}
+
+func (c *line) borrow(t *testing.T) {
+	before := c.byGuest.Load()
+	for i := 0; c.byGuest.Load() == before; i++ {
+		if c.exchange(1, true); i == 100*maxStreak {
+			t.Fatal("the guest never did the work")
+		}
+	}
+}
+
+func TestGuestRunsItsOwnJobAndLeavesOtherWorkToTheLoop(t *testing.T) {
+	l := startLoop(t, Config{})
+	var (
+		others sync.WaitGroup
+		job    Job
+	)
+	other := func() {
+		if !l.OnLoop() {
+			t.Error("a guest ran work that is not its own")
+		}
+		others.Done()
+	}
+	job.Init(l, Flush, other)
+	for _, start := range []func(){
+		func() { l.Schedule(Poll, other) },
+		func() { l.Schedule(Flush, other) },
+		func() { l.Post(other) },
+		func() { l.NewTimer(other).Reset(0) },
+		job.Schedule,
+		job.Post,
+	} {
+		var armed atomic.Bool
+		c := newLine(t, l, func() {
+			if l.HasGuest() && armed.Swap(false) {
+				start()
+			}
+		})
+		others.Add(1)
+		for armed.Store(true); armed.Load(); {
+			c.borrow(t)
+		}
+		others.Wait()
+		c.stop(t)
+	}
+}
+
+func TestInputArrivesWhateverTheGuestDoes(t *testing.T) {
+	c := newLine(t, startLoop(t, Config{}), func() {})
+	for _, burst := range []int{1, readsPerLook, 10 * readsPerLook} {
+		for _, comesBack := range []bool{true, false} {
+			c.borrow(t)
+			c.exchange(burst, comesBack)
+		}
+	}
+}
+
+func TestStoppingALentWatchClosesItsDuplicate(t *testing.T) {
+	c := newLine(t, startLoop(t, Config{}), func() {})
+	c.borrow(t)
+	c.stop(t)
+	if n, err := unix.Read(c.far, make([]byte, 1)); n != 0 || err != nil {
+		t.Errorf("the peer read %d, %v; want the end of the stream", n, err)
+	}
+}
+
+func TestTimersFireWhileTheLoopSleepsWithoutGnet(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
+	l, done := startLoop(t, Config{}), make(chan struct{})
+	if eventsHoldDescriptors && l.poller.sleeper.fd < 0 {
+		t.Fatal("gnet's epoll descriptor was not found")
+	}
+	left := 10 * sleepsPerYield
+	var timer verbs.Timer
+	timer = l.NewTimer(func() {
+		if l.Sent(); left == 0 {
+			close(done)
+			return
+		}
+		// The wake-up and the timer come in one batch.
+		left--
+		timer.Reset(0)
+		l.poller.wake()
+	})
+	l.Post(func() { timer.Reset(0) })
+	await(t, l, done)
+}
