@@ -42,7 +42,8 @@ type Usage struct {
 	Device string
 	// Regions counts registrations outside the pool.
 	QPs, CQs, Regions int
-	// Posted counts pooled receives, and Promised the credits that they back.
+	// Posted counts pooled receives, and Promised the credits that they back. With
+	// hundreds of connections, the embedded provider posts fewer than it promises.
 	Posted, Promised int
 	Pool             pool.Stats
 }

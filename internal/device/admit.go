@@ -150,7 +150,7 @@ func (g *group) lacksBuffers(spec Spec) bool {
 	if spec.Shared {
 		wanted -= g.shared.surplus()
 	}
-	return d.pool.Free() < d.sendReserve+wanted && (wanted > 0 || d.pool.Stats().Buffers == 0)
+	return d.free() < d.sendReserve+wanted && (wanted > 0 || d.pool.Stats().Buffers == 0)
 }
 
 // createQP reserves the QP's room and buffers first, so that many QPs can be

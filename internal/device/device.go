@@ -43,8 +43,8 @@ type Device struct {
 	// sendReserve is the number of free buffers that receives may not take.
 	sendReserve int
 	// These are sums over all receive queues.
-	owned, committed, posted, promised int
-	trimTimer                          verbs.Timer
+	owned, owed, committed, posted, promised int
+	trimTimer                                verbs.Timer
 
 	registrations map[*Region]*Registration
 	// byAge orders those that are still wanted, so that a simulation repeats.
@@ -131,6 +131,13 @@ func (d *Device) trim() {
 			}
 		}, nil)
 	}
+	// A pool that could not grow gets another try.
+	d.restock()
+	for _, g := range d.groups {
+		if g.shared != nil {
+			g.shared.suspect /= 2
+		}
+	}
 	d.trimTimer.Reset(trimPeriod)
 }
 
@@ -146,7 +153,8 @@ func (d *Device) Pool() *pool.Pool { return d.pool }
 // Usage counts what a loop has on a device.
 type Usage struct {
 	QPs, CQs, Regions int
-	// Posted receives never fall below the credits that are Promised to peers.
+	// Posted receives never fall below the credits that are Promised to peers, except on
+	// a Waiter that has its stock.
 	Posted, Promised int
 }
 
@@ -173,7 +181,34 @@ func (d *Device) roomToGrow() int {
 // LowOnBuffers reports whether the pool is so full that buffers should not be held.
 func (d *Device) LowOnBuffers() bool { return d.roomToGrow() <= 0 }
 
+// headroom is the number of buffers by which the pool may still grow.
+func (d *Device) headroom() int {
+	s := d.pool.Stats()
+	return s.MaxBuffers - s.Buffers
+}
+
+// debt is the part of what the pool owes that it cannot meet by growing.
+func (d *Device) debt() int {
+	if d.owed == 0 {
+		return 0
+	}
+	return max(0, d.owed-d.headroom())
+}
+
+// free and get are those of the pool, less its debt.
+func (d *Device) free() int                          { return max(0, d.pool.Free()-d.debt()) }
+func (d *Device) get(keep int) (verbs.Segment, bool) { return d.pool.Get(keep + d.debt()) }
+
+func (d *Device) restock() {
+	for _, g := range d.groups {
+		if g.shared != nil && g.shared.owed > 0 {
+			g.shared.post()
+		}
+	}
+}
+
 func (d *Device) poolChanged() {
+	d.restock()
 	d.admit()
 	d.wakeBufferWaiters()
 }
@@ -186,7 +221,7 @@ func (d *Device) put(buffer verbs.Segment) {
 }
 
 func (d *Device) wakeBufferWaiters() {
-	n := min(d.bufferWaiters.Len(), d.pool.Free())
+	n := min(d.bufferWaiters.Len(), d.free())
 	if n > batchSize {
 		n = batchSize
 		d.wakeMore.Schedule()

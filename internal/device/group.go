@@ -116,6 +116,10 @@ func (g *group) addSRQ(a *Admission) {
 		g.shared = newReceives(d, min(depth, srq.Depth()), g.fail)
 		g.shared.queue, g.shared.prefix, g.shared.shared = srq, sharedReceive, true
 		g.shared.withdrawer, _ = srq.(Withdrawer)
+		if waiter, ok := srq.(Waiter); ok {
+			waiter.WaitForReceives(g.shared.starved)
+			g.shared.waits = true
+		}
 		if !g.fits(a) {
 			a.failure = cmp.Or(g.failure, fmt.Errorf("the shared receive queue of %s is too short: %w", d.info.Name, verbs.ErrQueueFull))
 		}

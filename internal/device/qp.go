@@ -84,7 +84,7 @@ func (q *QP) Promise(total int) {
 	if change == 0 {
 		return
 	}
-	q.promised = total
+	q.promised, q.receives.widest = total, max(q.receives.widest, total)
 	q.receives.promise(change)
 	if limiter, ok := q.QP.(verbs.ReceiveLimiter); ok && q.sharing() {
 		limiter.AllowReceives(change)
@@ -103,7 +103,7 @@ func (q *QP) SendBuffer() (verbs.Segment, bool) {
 	if q.sendBuffers >= fairSendBuffers {
 		keep = d.sendReserve / 2
 	}
-	buffer, ok := d.pool.Get(keep)
+	buffer, ok := d.get(keep)
 	if ok {
 		q.sendBuffers++
 	} else if keep == 0 && !q.waitsForBuffer {

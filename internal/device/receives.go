@@ -20,10 +20,21 @@ type Withdrawer interface {
 	WithdrawReceives(n int, take func(id uint64) bool)
 }
 
+// Waiter is implemented by an SRQ whose QPs can leave their input unread, which no
+// adapter can. Such a queue needs a stock of receives, and not one for each promise.
+type Waiter interface {
+	// WaitForReceives makes each QP that has an allowance take input only while at least
+	// that many receives are free. It calls starved when one has to wait.
+	WaitForReceives(starved func())
+}
+
+// stock is how many receives a Waiter has posted, beside the widest promise.
+const stock = 256
+
 // Receives keeps an SRQ, or one QP's receive queue, filled from the pool.
 //
 // Members commit to a number of buffers, which the queue then owns: each is
-// posted, waiting to be, or held by a member. So a member can always promise its
+// posted, waiting to be, held by a member, or owed by the pool. So a member can always promise its
 // peer whatever part of its commitment it does not hold itself.
 type Receives struct {
 	device *Device
@@ -41,12 +52,17 @@ type Receives struct {
 	refill  loop.Job
 
 	owned, committed, posted, promised int
-	shared, closed, relocating         bool
+	// owed counts the buffers that a Waiter has not needed to take from the pool, and
+	// widest is the most that any of its members has promised. suspect is how many posted
+	// receives may be half filled, and so of no use to others.
+	owed, widest, suspect             int
+	shared, waits, closed, relocating bool
 }
 
 func newReceives(d *Device, depth int, failed func(error)) *Receives {
 	r := &Receives{device: d, depth: depth, failed: failed}
 	r.refill.Init(d.hub.loop, loop.Settle, r.post)
+	r.refill.Internal = true
 	return r
 }
 
@@ -65,18 +81,52 @@ func (r *Receives) commit(n int) int {
 	d := r.device
 	n = min(n, r.depth-r.committed)
 	for r.surplus() < n {
-		buffer, ok := d.pool.Get(d.sendReserve)
-		if !ok {
+		if r.stocked() && d.owed < d.headroom() {
+			r.owe(1)
+		} else if buffer, ok := d.get(d.sendReserve); ok {
+			r.waiting = append(r.waiting, buffer)
+		} else {
 			n = r.surplus()
 			break
 		}
-		r.waiting = append(r.waiting, buffer)
 		r.owned++
 		d.owned++
 	}
 	r.committed += n
 	d.committed += n
 	return n
+}
+
+func (r *Receives) stocked() bool {
+	return r.waits && r.posted+len(r.waiting) >= stock+r.widest+r.suspect
+}
+
+// short reports whether too few receives are posted for the promises.
+func (r *Receives) short() bool {
+	return r.promised > r.posted && (r.owed == 0 || r.posted < stock/2+r.widest+r.suspect)
+}
+
+func (r *Receives) starved() {
+	r.suspect = r.posted
+	r.refill.Schedule()
+}
+
+func (r *Receives) owe(n int) {
+	r.owed += n
+	r.device.owed += n
+}
+
+// restock takes what the pool has at hand. If that is too little, the pool grows.
+func (r *Receives) restock() {
+	d := r.device
+	for r.owed > 0 && !r.stocked() {
+		buffer, ok := d.pool.Get(0)
+		if !ok {
+			return
+		}
+		r.owe(-1)
+		r.waiting = append(r.waiting, buffer)
+	}
 }
 
 // grow is commit for a member that wants more than its minimum.
@@ -95,6 +145,14 @@ func (r *Receives) grow(n int) int {
 func (r *Receives) uncommit(n int) {
 	r.committed -= n
 	r.device.committed -= n
+	if forgiven := min(r.owed, r.surplus()); forgiven > 0 {
+		r.owe(-forgiven)
+		r.owned -= forgiven
+		r.device.owned -= forgiven
+		if r.short() {
+			r.refill.Schedule()
+		}
+	}
 	for last := len(r.waiting) - 1; last >= 0 && r.surplus() > 0; last-- {
 		r.put(r.waiting[last])
 		r.waiting = r.waiting[:last]
@@ -109,7 +167,7 @@ func (r *Receives) uncommit(n int) {
 
 func (r *Receives) promise(change int) {
 	r.device.promised += change
-	if r.promised += change; r.promised > r.posted {
+	if r.promised += change; r.short() {
 		r.post()
 	}
 }
@@ -117,6 +175,11 @@ func (r *Receives) promise(change int) {
 func (r *Receives) release(buffer verbs.Segment) {
 	if r.closed || r.surplus() > 0 {
 		r.put(buffer)
+		return
+	}
+	if r.owed > 0 && r.stocked() {
+		r.owe(1)
+		r.device.put(buffer)
 		return
 	}
 	buffer.Bytes = buffer.Bytes[:cap(buffer.Bytes)]
@@ -162,7 +225,13 @@ func (r *Receives) relocate() {
 }
 
 func (r *Receives) post() {
-	if r.closed || len(r.waiting) == 0 {
+	if r.closed {
+		return
+	}
+	if r.owed > 0 && r.short() {
+		r.restock()
+	}
+	if len(r.waiting) == 0 {
 		return
 	}
 	h := r.device.hub
@@ -201,6 +270,9 @@ func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion) {
 		q.promised--
 		r.promised--
 		r.device.promised--
+	}
+	if r.waits && r.short() {
+		r.refill.Schedule()
 	}
 	if q == nil {
 		r.release(buffer)

@@ -35,7 +35,8 @@ type inbound struct {
 	sendMSN, readMSN uint32
 
 	allowance int
-	limited   bool
+	// starved means that reading waits for the SRQ.
+	limited, starved bool
 	// started is set by the first whole FPDU, which may be the ready-to-receive
 	// message that sendRTR or readRTR announces.
 	started, sendRTR, readRTR bool
@@ -48,6 +49,9 @@ var errTorn = fmt.Errorf("the peer closed the connection in the middle of a fram
 // receive reads what the socket has, within a budget.
 func (q *streamQP) receive() {
 	in, s := &q.in, q.stack
+	if q.mustWait() {
+		return
+	}
 	// The target may have been revoked since the last read.
 	if in.open && in.placed < in.Payload {
 		if fault := q.findTarget(); fault != rdmap.None {

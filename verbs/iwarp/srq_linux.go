@@ -46,6 +46,10 @@ type sharedQueue struct {
 	domain       *domain
 	users, limit int
 	closed       bool
+	// starved holds the QPs that read nothing until more receives are posted. None does so
+	// without onStarved.
+	onStarved func()
+	starved   []*streamQP
 }
 
 func (d *domain) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
@@ -62,7 +66,34 @@ func (r *sharedQueue) PostReceive(requests []verbs.ReceiveRequest) (int, error) 
 	if r.closed {
 		return 0, invalid("the SRQ is closed")
 	}
-	return r.post(&r.domain.stack.spare, requests)
+	n, err := r.post(&r.domain.stack.spare, requests)
+	starved := r.starved
+	r.starved = nil
+	for _, q := range starved {
+		if q.in.starved {
+			q.in.starved = false
+			q.updateWatch()
+		}
+	}
+	return n, err
+}
+
+// WaitForReceives lets a reactor post fewer receives than it has promised, so that an idle
+// connection holds none. Package device states the contract.
+func (r *sharedQueue) WaitForReceives(starved func()) { r.onStarved = starved }
+
+// mustWait suspends reading if the peer may have sent more than the SRQ can take.
+func (q *streamQP) mustWait() bool {
+	r := q.srq
+	if r == nil || r.onStarved == nil || r.posted.len >= q.in.allowance {
+		return false
+	}
+	if !q.in.starved {
+		q.in.starved, r.starved = true, append(r.starved, q)
+		r.onStarved()
+		q.updateWatch()
+	}
+	return true
 }
 
 func (r *sharedQueue) Depth() int { return r.depth }

@@ -111,8 +111,15 @@ func (q *streamQP) keepRest(b *batch, n int) bool {
 
 func (q *streamQP) setBlocked(blocked bool) {
 	q.out.blocked = blocked
-	want := verbs.Readable
-	if blocked {
+	q.updateWatch()
+}
+
+func (q *streamQP) updateWatch() {
+	var want verbs.Readiness
+	if !q.in.starved {
+		want = verbs.Readable
+	}
+	if q.out.blocked {
 		want |= verbs.Writable
 	}
 	if err := q.id.watch.Want(want); err != nil {
