@@ -48,14 +48,17 @@ func (l *link) answered(id uint64, a answer) error {
 	}
 	k.finished, k.mayHaveRun = true, !a.refused
 	k.detachLocked()
+	if k.stream != nil {
+		k.stream.endLocked(a.body, a.err)
+	}
 	c.mu.Unlock()
-	k.finish(a.reply(l), a.err)
+	k.finish(a.reply(), a.err)
 	return nil
 }
 
-func (a *answer) reply(l *link) Reply {
+func (a *answer) reply() Reply {
 	if a.err != nil {
 		return Reply{}
 	}
-	return Reply{Body: a.body, Written: int(a.written), Conn: l.out.conn}
+	return Reply{Body: a.body, Written: int(a.written)}
 }

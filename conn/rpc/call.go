@@ -15,6 +15,9 @@ type Call struct {
 	Method string
 	// Body is copied before Do or Go returns.
 	Body []byte
+	// Metadata is for the handler, and is copied too. A server of version 1 cannot take
+	// it, and the call fails with errors.ErrUnsupported.
+	Metadata Metadata
 	// ReplyInto is what Do appends the reply to, so that it need not allocate.
 	ReplyInto []byte
 	// Buffer, if not empty, is lent to the server for this call, and its handler
@@ -30,7 +33,8 @@ type Call struct {
 	WaitForReady bool
 }
 
-// Reply is the answer to a call.
+// Reply is the answer to a call. Header, Trailer and Conn are also set if a call fails
+// after it was sent.
 type Reply struct {
 	// Body belongs to the caller of Do. With Go it is valid until done returns.
 	Body []byte
@@ -39,6 +43,8 @@ type Reply struct {
 	// Conn carried the call, and so is the one on which a descriptor in Body is
 	// valid. Its messages belong to this package.
 	Conn *conn.Conn
+	// Header and Trailer are the metadata that the handler sent, if any.
+	Header, Trailer Metadata
 }
 
 // Call is Do of a method and a body.
@@ -50,8 +56,8 @@ func (c *Client) Call(ctx context.Context, method string, body []byte) ([]byte, 
 // Do makes a call and waits for its answer, or until ctx ends, which cancels it on
 // the server. Every error is a *CallError. In a callback, use Go.
 func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
-	k, err := c.begin(ctx, &call, nil)
-	if err != nil {
+	k := c.newCall(&call, nil)
+	if err := k.begin(ctx, &call); err != nil {
 		return Reply{}, err
 	}
 	if ended := ctx.Done(); ended == nil {
@@ -77,30 +83,39 @@ func (c *Client) Go(ctx context.Context, call Call, done func(Reply, error)) err
 	if done == nil {
 		return &CallError{Method: call.Method, Err: invalid("Go needs a callback")}
 	}
-	_, err := c.begin(ctx, &call, done)
-	return err
+	return c.newCall(&call, done).begin(ctx, &call)
 }
 
-func (c *Client) begin(ctx context.Context, given *Call, done func(Reply, error)) (*call, error) {
+func (c *Client) newCall(given *Call, done func(Reply, error)) *call {
 	k := calls.Get().(*call)
 	k.client, k.id, k.method, k.done = c, c.lastID.Add(1), given.Method, done
 	k.into, k.waitForReady, k.bodySize = given.ReplyInto, given.WaitForReady, len(given.Body)
+	k.timing = c.metrics.Start()
+	return k
+}
+
+func (k *call) begin(ctx context.Context, given *Call) error {
 	err := k.encode(ctx, given)
 	if err == nil {
-		err = c.submit(ctx, k)
+		err = k.client.submit(ctx, k)
 	}
 	if err != nil {
 		k.dropFrame()
-		return nil, k.conclude(err)
+		return k.conclude(err)
 	}
-	return k, nil
+	return nil
 }
 
 func (k *call) encode(ctx context.Context, given *Call) error {
 	if err := checkMethod(given.Method); err != nil {
 		return err
 	}
-	header := wire.Call{ID: k.id, Trace: trace.SpanContextFromContext(ctx)}
+	metadataSize, err := given.Metadata.size()
+	if err != nil {
+		return err
+	}
+	header := wire.Call{ID: k.id, Trace: trace.SpanContextFromContext(ctx), Metadata: wire.Metadata(given.Metadata), Stream: k.stream != nil}
+	k.needsVersion2 = header.Stream || len(header.Metadata) > 0
 	if header.Trace.IsSampled() {
 		k.span = k.client.host.startSpan(ctx, trace.SpanKindClient, k.method, k.client.addr)
 		header.Trace = k.span.SpanContext()
@@ -117,7 +132,7 @@ func (k *call) encode(ctx context.Context, given *Call) error {
 		// The descriptor is filled in when there is one.
 		k.loan, header.Buffer.Length = &loan{call: k, slice: given.Buffer, free: make(chan struct{})}, 1
 	}
-	k.frame = newFrame(headerRoom + len(given.Method) + len(given.Body))
+	k.frame = newFrame(headerRoom + metadataSize + len(given.Method) + len(given.Body))
 	k.frame.bytes = header.Append(k.frame.bytes, given.Method, given.Body)
 	return nil
 }

@@ -59,5 +59,8 @@ func (k *call) cancelLocked(cause error) {
 	if c := k.client; k.place != nil && c.ready == nil {
 		cause = fmt.Errorf("%w while the client was not ready: %s", cause, c.whyNotReadyLocked())
 	}
+	if k.stream != nil && !k.finished {
+		k.stream.pipe.discardLocked()
+	}
 	k.abandonLocked(cause)
 }

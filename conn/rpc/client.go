@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -23,6 +24,9 @@ type Client struct {
 	reactor *reactor.Reactor
 	addr    string
 	cfg     ClientConfig
+	metrics *callmetrics.Recorder
+	// backend is nil unless the client belongs to a Balancer.
+	backend *backend
 	lastID  atomic.Uint64
 	done    chan struct{}
 	// conns counts the retired connections that have not ended, and the callers
@@ -39,8 +43,10 @@ type Client struct {
 	// connection that is to become the next.
 	ready    *link
 	dialling *conn.Conn
-	// changed, if not nil, is closed when the client becomes ready or ends.
-	changed chan struct{}
+	// changed fires when ready, draining or ended changes.
+	changed event
+	// failing means that the last link was lost before it became ready.
+	failing bool
 	// lost is why the last link was lost, and ended why the client has ended.
 	lost, ended error
 	// draining means that the client ends as soon as its calls have finished.
@@ -53,22 +59,24 @@ type Client struct {
 	// pumping means that a task to send more of the queue has been posted.
 	pumping     bool
 	queuedBytes int
-	// unfinished counts the calls in the queue and on the links.
-	unfinished          int
+	// unfinished counts the calls in the queue and on the links, and streams those
+	// among them.
+	unfinished, streams int
 	unwatch, stopRedial func()
 }
 
 // Dial connects to addr, as conn.Dial does, and waits until the client is ready.
 // After that ctx no longer matters.
 func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
-	c, err := newClient(r, addr, cfg)
-	if err != nil {
-		return nil, err
+	if err := cfg.resolve(); err != nil {
+		return nil, fmt.Errorf("dial %s: %w", addr, err)
 	}
+	c := newClient(r, addr, cfg, nil)
 	// Without Reconnect, a name that does not exist is reported at once.
 	first := c.newLink()
 	first.fromDial = true
-	if _, err = conn.Dial(ctx, r, addr, first.config(false)); err == nil {
+	_, err := conn.Dial(ctx, r, addr, first.config(false))
+	if err == nil {
 		if err = c.WaitReady(ctx); err != nil {
 			err = fmt.Errorf("dial %s: %w", addr, err)
 		}
@@ -83,21 +91,19 @@ func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg ClientConfig
 // Start is Dial without the wait, for a server that may not be up yet. It may be
 // called anywhere.
 func Start(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
-	c, err := newClient(r, addr, cfg)
-	if err != nil {
-		return nil, err
+	if err := cfg.resolve(); err != nil {
+		return nil, fmt.Errorf("dial %s: %w", addr, err)
 	}
+	c := newClient(r, addr, cfg, nil)
 	if err := c.connect(); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
 
-func newClient(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
-	if err := cfg.resolve(); err != nil {
-		return nil, fmt.Errorf("dial %s: %w", addr, err)
-	}
-	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, done: make(chan struct{})}
+func newClient(r *reactor.Reactor, addr string, cfg ClientConfig, b *backend) *Client {
+	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, backend: b, done: make(chan struct{})}
+	c.metrics = cfg.recorder(c.host, addr)
 	c.links, c.failFast = make(map[*link]struct{}), make(map[*call]struct{})
 	c.watches = make(map[<-chan struct{}]*contextWatch)
 	c.delays = connect.NewRedial(c.host.Loop(), cfg.Conn.Backoff, cfg.Conn.HealthyAfter)
@@ -106,7 +112,7 @@ func newClient(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, erro
 	stop := context.AfterFunc(c.host.Lifetime(), func() { c.end(reactor.ErrClosed) })
 	c.unwatch, c.stopRedial = func() { stop() }, func() {}
 	c.host.Loop().Post(func() { c.member.join(c.host, engine.Sessions, c.drain) })
-	return c, nil
+	return c
 }
 
 // Ready reports whether a call would be sent now.
@@ -125,10 +131,7 @@ func (c *Client) WaitReady(ctx context.Context) error {
 			defer c.mu.Unlock()
 			return c.ended
 		}
-		if c.changed == nil {
-			c.changed = make(chan struct{})
-		}
-		changed := c.changed
+		changed := c.changed.next()
 		c.mu.Unlock()
 		if err := c.host.Loop().Await(ctx, changed); err != nil {
 			c.mu.Lock()
@@ -161,10 +164,11 @@ func (c *Client) whyNotReadyLocked() string {
 }
 
 func (c *Client) announceLocked() {
-	if c.changed != nil {
-		close(c.changed)
-		c.changed = nil
+	if c.changed.fire() {
 		c.host.Loop().Yield()
+	}
+	if c.backend != nil {
+		c.backend.changedLocked(c)
 	}
 }
 

@@ -96,6 +96,7 @@ func (c *Client) drain() {
 		return
 	}
 	c.draining = true
+	c.announceLocked()
 	c.endIfDrainedLocked()
 	if c.ready == nil {
 		c.failQueueLocked()

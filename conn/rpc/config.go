@@ -2,32 +2,49 @@ package rpc
 
 import (
 	"cmp"
+	"context"
 	"errors"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// Handler serves a method. Make one with [OnLoop] or [OnWorker].
+// Handler serves a method. Make one with [OnLoop], [OnWorker] or [OnGoroutine].
 type Handler struct {
-	serve    func(Request)
-	onWorker bool
+	serve func(Request)
+	place place
 }
+
+// place is where a handler runs.
+type place uint8
+
+const (
+	onLoop place = iota
+	onWorker
+	onGoroutine
+)
 
 // OnLoop runs serve on the connection's loop, which is the fastest way. It must
 // not block. With conn.Config.Spread it runs on several loops at once.
 func OnLoop(serve func(Request)) Handler { return Handler{serve: serve} }
 
 // OnWorker runs serve on one of the server's workers, where it may block.
-func OnWorker(serve func(Request)) Handler { return Handler{serve: serve, onWorker: true} }
+func OnWorker(serve func(Request)) Handler { return Handler{serve: serve, place: onWorker} }
+
+// OnGoroutine runs serve on a goroutine of its own, where it may block for as long as
+// it likes and delays no other call. It is the only kind of handler that takes streams.
+func OnGoroutine(serve func(Request)) Handler { return Handler{serve: serve, place: onGoroutine} }
 
 // ServerConfig describes a server. The zero value of every field is a good default.
 type ServerConfig struct {
 	// Methods maps names, of 1 to 255 bytes, to their handlers.
 	Methods map[string]Handler
-	// MaxRequestSize is the largest body of a request. Zero means 4 MiB.
+	// Fallback, if set, serves every other name.
+	Fallback Handler
+	// MaxRequestSize is the largest body of a request, and the largest message that a
+	// stream receives. Zero means 4 MiB.
 	MaxRequestSize int
-	// MaxCalls is how many calls one connection may have unanswered; more are
-	// refused with ErrOverloaded. Zero means 4096.
+	// MaxCalls is how many calls one connection may have unanswered, and how many
+	// streams beside them; more are refused with ErrOverloaded. Zero means 4096.
 	MaxCalls int
 	// Workers is how many OnWorker handlers run at a time. Zero means 64.
 	Workers int
@@ -35,6 +52,11 @@ type ServerConfig struct {
 	// worker; more are refused with ErrOverloaded. Zero means 1024, and a
 	// negative value none.
 	MaxQueue int
+	// ConnContext, if not nil, returns the values that the contexts of a connection's
+	// calls start with. It is called once for each connection, on the loop.
+	ConnContext func(*conn.Conn) context.Context
+	// NoMetrics leaves the measuring of calls to a layer above.
+	NoMetrics bool
 	// Conn describes the listener and its connections; Spread serves them on
 	// several reactors. Of the callbacks, OnRequest, OnOpen and OnClose may be
 	// set. The private data belongs to this package, so OnRequest accepts with
@@ -44,9 +66,11 @@ type ServerConfig struct {
 
 // ClientConfig describes a client. The zero value of every field is a good default.
 type ClientConfig struct {
-	// MaxCalls is how many calls may be unfinished, sent or not; more fail with
-	// ErrOverloaded. Zero means 65,536.
+	// MaxCalls is how many calls may be unfinished, sent or not, and how many streams
+	// beside them; more fail with ErrOverloaded. Zero means 65,536.
 	MaxCalls int
+	// NoMetrics leaves the measuring of calls to a layer above.
+	NoMetrics bool
 	// Conn describes each connection. Its callbacks, PrivateData and Raw may not
 	// be set. The client always reconnects; NoRetry concerns Dial alone.
 	Conn conn.Config
@@ -64,7 +88,7 @@ func (c *ServerConfig) resolve() error {
 	c.MaxQueue = max(0, cmp.Or(c.MaxQueue, 1024))
 	for name, handler := range c.Methods {
 		if errs = append(errs, checkMethod(name)); handler.serve == nil {
-			errs = append(errs, invalid("method %q has no handler; use OnLoop or OnWorker", name))
+			errs = append(errs, invalid("method %q has no handler; use OnLoop, OnWorker or OnGoroutine", name))
 		}
 	}
 	return errors.Join(errs...)

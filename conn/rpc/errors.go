@@ -98,7 +98,7 @@ func errorOf(f wire.Failure) error {
 		cause = context.DeadlineExceeded
 	case wire.UnknownMethod:
 		cause = ErrUnknownMethod
-	case wire.Overloaded:
+	case wire.Overloaded, wire.Exhausted:
 		cause = ErrOverloaded
 	default:
 		cause = fmt.Errorf("unknown status %d", f.Status)

@@ -29,6 +29,8 @@ func newFrame(size int) *frame {
 	return &frame{make([]byte, 0, 1<<class)}
 }
 
+func (f *frame) room() int { return cap(f.bytes) - len(f.bytes) }
+
 func (f *frame) free() {
 	if cap(f.bytes) <= 1<<maxFrameBits {
 		f.bytes = f.bytes[:0]

@@ -21,22 +21,24 @@ func FuzzServer(f *testing.F) {
 		work    = "01 05 0000000000000003 0000000000000001 aa0000000000000000000000000000ab cc000000000000cd 01 0003 613d62 04 776f726b"
 		fill    = "01 02 0000000000000004 0000000000001000 0000000000000200 0000ab01 04 66696c6c"
 		cancel  = "02 01 0000000000000001"
+		header  = "01 08 0000000000000005 0006 0001 6b 0001 76 04 6563686f"
 	)
-	for _, seed := range [][3]string{{holdOne, cancel, echoTwo}, {work, holdOne, holdOne}, {fill, cancel, ready}} {
+	for _, seed := range [][3]string{{holdOne, cancel, echoTwo}, {work, holdOne, holdOne}, {fill, cancel, ready}, {openOne, dataOne, endOne}, {openOne, creditOne, header}} {
 		f.Add(unhex(f, seed[0]), unhex(f, seed[1]), unhex(f, seed[2]))
 	}
 	logged, source, closed := &logLines{}, register(f, make([]byte, 64), 0), make(chan error, 1)
 	b := newBedOn(f, reactor.Config{Logger: logged.errors()}, rpc.ServerConfig{
 		MaxRequestSize: 100, Conn: conn.Config{OnClose: func(_ *conn.Conn, err error) { closed <- err }},
 		Methods: map[string]rpc.Handler{
-			"work": rpc.OnWorker(func(r rpc.Request) { _ = r.Context(); echo(r) }),
-			"fill": rpc.OnLoop(func(r rpc.Request) { _ = r.Respond(rpc.Response{Write: []conn.Slice{source.All()}}) }),
+			"work":   rpc.OnWorker(func(r rpc.Request) { _ = r.Context(); echo(r) }),
+			"stream": rpc.OnGoroutine(echoStream),
+			"fill":   rpc.OnLoop(func(r rpc.Request) { _ = r.Respond(rpc.Response{Write: []conn.Slice{source.All()}}) }),
 		},
 	}, rpc.ClientConfig{})
 	bystander := works(f, b.client).Conn
 
 	f.Fuzz(func(t *testing.T, first, second, third []byte) {
-		mock := b.mockClient(t, greeting)
+		mock := b.mockClient(t, greeting2)
 		sendAndClose(mock, first, second, third)
 		_ = testbed.Receive(t, closed)
 		for len(b.held) > 0 {
@@ -46,8 +48,8 @@ func FuzzServer(f *testing.F) {
 	})
 }
 
-// FuzzClient sends three frames to a client that has two calls in flight, the
-// first with a buffer.
+// FuzzClient sends three frames to a client that has three calls in flight: the
+// first has a buffer, and the last is a stream.
 func FuzzClient(f *testing.F) {
 	const (
 		written = "03 01 0000000000000001 0000000000000040 6f6b"
@@ -56,8 +58,12 @@ func FuzzClient(f *testing.F) {
 		refusal = "04 82 0000000000000001 00000000"
 		goAway  = "06 00 0000000000000000"
 		fatal   = "07 00 0000000000000000 6e6f"
+		data    = "08 00 0000000000000003 6869"
+		credit  = "0a 00 0000000000000003 00000001"
+		header  = "0b 00 0000000000000003 0006 0001 6b 0001 76"
+		trailer = "0c 00 0000000000000002 0000"
 	)
-	for _, seed := range [][3]string{{written, written, reply}, {goAway, refusal, failure}, {reply, fatal, ready}} {
+	for _, seed := range [][3]string{{written, written, reply}, {goAway, refusal, failure}, {reply, fatal, ready}, {header, data, credit}, {trailer, data, header}} {
 		f.Add(unhex(f, seed[0]), unhex(f, seed[1]), unhex(f, seed[2]))
 	}
 	logged := &logLines{}
@@ -70,11 +76,16 @@ func FuzzClient(f *testing.F) {
 		if inputs++; host.IsLoopback() {
 			host = netip.AddrFrom4([4]byte{127, 0, 1, byte(inputs)})
 		}
-		mock, c := b.mockServerAt(t, host, rpc.ClientConfig{})
+		mock, c := b.mockServerAt(t, host, greeting2, rpc.ClientConfig{})
 		lending := called(testbed.Context(t), t, mock, c, buffer)
 		plain := doAside(testbed.Context(t), c, rpc.Call{Method: "hold"})
 		testbed.Receive(t, mock.Messages)
+		stream := open(testbed.Context(t), t, c, "hold")
+		testbed.Receive(t, mock.Messages)
 		sendAndClose(mock, first, second, third)
+		for err := error(nil); err == nil; {
+			_, err = stream.Recv()
+		}
 		for room, pending := range map[int]<-chan result{buffer.Len(): lending, 0: plain} {
 			got := testbed.Receive(t, pending)
 			if _, typed := errors.AsType[*rpc.CallError](got.err); typed != (got.err != nil) || got.Written < 0 || got.Written > room {

@@ -62,7 +62,7 @@ func (h host) startSpan(ctx context.Context, kind trace.SpanKind, method, peer s
 	name, portText, _ := net.SplitHostPort(peer)
 	port, _ := strconv.Atoi(portText)
 	_, span := h.Tracer().Start(ctx, method, trace.WithSpanKind(kind), trace.WithAttributes(
-		attribute.String("rpc.system", "rdmareactor"), attribute.String("rpc.method", method),
+		attribute.String("rpc.system", system), attribute.String("rpc.method", method),
 		attribute.String(role+".address", name), attribute.Int(role+".port", port)))
 	return span
 }

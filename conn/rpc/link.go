@@ -26,6 +26,7 @@ type link struct {
 	gotReady               bool
 	maxRequest, maxMessage int
 	windows                bool
+	version                uint8
 	// failure is why we aborted the connection.
 	failure error
 }
@@ -37,7 +38,7 @@ func (c *Client) newLink() *link { return &link{client: c, calls: make(map[uint6
 // config with reconnect set also waits for a name, an address or a device to appear.
 func (l *link) config(reconnect bool) conn.Config {
 	cfg := l.client.cfg.Conn
-	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Greeting), reconnect, cfg.NoRetry && !reconnect
+	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Hello), reconnect, cfg.NoRetry && !reconnect
 	cfg.OnOpen, cfg.OnMessage, cfg.OnWritable = l.opened, l.receive, l.writable
 	cfg.OnClose, cfg.OnDialError = l.closed, l.dialFailed
 	return cfg
@@ -57,8 +58,9 @@ func (l *link) markRetiredLocked() {
 
 func (l *link) opened(nc *conn.Conn) {
 	c, info := l.client, nc.Info()
+	version, err := wire.ParseWelcome(info.PeerData)
 	c.mu.Lock()
-	l.maxMessage, l.windows = info.MaxMessageSize, info.Capabilities.Windows
+	l.maxMessage, l.windows, l.version = info.MaxMessageSize, info.Capabilities.Windows, version
 	if c.ended != nil {
 		l.retired = true
 		nc.Abort()
@@ -66,7 +68,7 @@ func (l *link) opened(nc *conn.Conn) {
 		l.adoptLocked(nc)
 	}
 	c.mu.Unlock()
-	if err := wire.CheckWelcome(info.PeerData); err != nil {
+	if err != nil {
 		nc.Abort()
 		c.end(violation(err))
 	}
@@ -80,6 +82,9 @@ func (l *link) dialFailed(_ *conn.Conn, err *conn.DialError) {
 
 func (l *link) receive(_ *conn.Conn, m conn.Message) {
 	h, rest, err := wire.Parse(m.Bytes())
+	if err == nil && l.version == 1 {
+		err = h.CheckVersion1()
+	}
 	switch {
 	case err != nil:
 	case l.gotReady == (h.Kind == wire.KindReady):
@@ -88,6 +93,8 @@ func (l *link) receive(_ *conn.Conn, m conn.Message) {
 		err = l.replied(h, rest)
 	case h.Kind == wire.KindFailure:
 		err = l.failed(h, rest)
+	case h.Kind == wire.KindData || h.Kind == wire.KindCredit || h.Kind == wire.KindHeader || h.Kind == wire.KindTrailer:
+		err = l.continued(h, rest)
 	case h.Kind == wire.KindReady:
 		l.becomeReady(int(min(h.ID, uint64(l.maxMessage))))
 	case h.Kind == wire.KindGoAway:
@@ -115,7 +122,7 @@ func (l *link) becomeReady(maxRequest int) {
 	defer c.mu.Unlock()
 	if l.gotReady, l.maxRequest = true, maxRequest; !l.retired {
 		c.delays.Connected()
-		c.ready, c.dialling = l, nil
+		c.ready, c.dialling, c.failing = l, nil, false
 		c.announceLocked()
 		c.pumpLocked()
 	}
@@ -145,7 +152,8 @@ func (l *link) retire(why error) {
 		return
 	}
 	l.markRetiredLocked()
-	c.ready, c.dialling, c.lost = nil, nil, why
+	c.ready, c.dialling, c.lost, c.failing = nil, nil, why, !l.gotReady
+	c.announceLocked()
 	l.closeIfDrainedLocked()
 	c.failQueueLocked()
 	c.mu.Unlock()

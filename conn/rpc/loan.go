@@ -96,7 +96,7 @@ func (n *loan) takeBackAndUnlock(a answer) {
 		}
 		k.client.mu.Unlock()
 		if tell {
-			k.finish(a.reply(l), a.err)
+			k.finish(a.reply(), a.err)
 		}
 	}
 	if window == nil {

@@ -15,6 +15,8 @@ type outbox struct {
 	held fifo.Queue[conn.Op]
 	// holding, if not nil, is told when held stops being empty, and when it is again.
 	holding func(bool)
+	// emptied wakes the streams, which add nothing while held has anything.
+	emptied event
 }
 
 func (o *outbox) send(message []byte) error {
@@ -53,8 +55,10 @@ func (o *outbox) postNext() (moved bool, done func(error), err error) {
 	if op := o.held.Pop(); err != nil {
 		done = op.Done
 	}
-	if o.held.Trim(); o.held.Len() == 0 && o.holding != nil {
-		o.holding(false)
+	if o.held.Trim(); o.held.Len() == 0 {
+		if o.emptied.fire(); o.holding != nil {
+			o.holding(false)
+		}
 	}
 	return true, done, err
 }

@@ -12,6 +12,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -23,15 +24,17 @@ type call struct {
 	reply  Reply
 	err    error
 
-	client       *Client
-	id           uint64
-	method       string
-	bodySize     int
-	deadline     time.Time
-	waitForReady bool
-	into         []byte
-	span         trace.Span
-	loan         *loan
+	client                      *Client
+	id                          uint64
+	method                      string
+	bodySize                    int
+	deadline                    time.Time
+	waitForReady, needsVersion2 bool
+	into                        []byte
+	span                        trace.Span
+	timing                      callmetrics.Timing
+	loan                        *loan
+	stream                      *ClientStream
 	// done is nil for Do.
 	done func(Reply, error)
 
@@ -42,13 +45,16 @@ type call struct {
 	watch                *contextWatch
 	watchPlace           *list.Element
 	mayHaveRun, finished bool
+	// conn stays when the call leaves its link.
+	conn            *conn.Conn
+	header, trailer Metadata
 }
 
 var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1)} }}
 
 // recycle is for a call that succeeded, and whose caller has been told.
 func (k *call) recycle() {
-	if k.loan == nil {
+	if k.loan == nil && k.stream == nil {
 		*k = call{signal: k.signal}
 		calls.Put(k)
 	}
@@ -72,8 +78,10 @@ func (c *Client) submit(ctx context.Context, k *call) error {
 		return reactor.ErrClosed
 	case c.ready == nil && !k.waitForReady:
 		return c.notReadyLocked()
-	case c.unfinished >= c.cfg.MaxCalls:
-		return fmt.Errorf("%w: the client has %d calls unfinished", ErrOverloaded, c.unfinished)
+	case k.stream != nil && c.streams >= c.cfg.MaxCalls:
+		return fmt.Errorf("%w: the client has %d streams open", ErrOverloaded, c.streams)
+	case k.stream == nil && c.unfinished-c.streams >= c.cfg.MaxCalls:
+		return fmt.Errorf("%w: the client has %d calls unfinished", ErrOverloaded, c.cfg.MaxCalls)
 	}
 	var (
 		taken bool
@@ -93,11 +101,21 @@ func (c *Client) submit(ctx context.Context, k *call) error {
 		}
 		c.queuedBytes += len(k.frame.bytes)
 	}
-	c.unfinished++
+	k.countLocked(1)
 	if k.done != nil && ctx.Done() != nil {
 		k.watchLocked(ctx)
 	}
 	return nil
+}
+
+func (k *call) countLocked(change int) {
+	c := k.client
+	if c.unfinished += change; k.stream != nil {
+		c.streams += change
+	}
+	if c.backend != nil {
+		c.backend.load.Store(int64(c.unfinished))
+	}
 }
 
 // pumpLocked sends queued calls while the link takes them.
@@ -146,6 +164,8 @@ func (l *link) takeLocked(k *call) (taken bool, err error) {
 	switch {
 	case k.bodySize > l.maxRequest:
 		return false, fmt.Errorf("%w: the request has %d bytes, and the server takes %d", conn.ErrMessageSize, k.bodySize, l.maxRequest)
+	case k.needsVersion2 && l.version == 1:
+		return false, errVersion1
 	case l.out.held.Len() > 0:
 		return false, nil
 	case k.loan != nil:
@@ -158,7 +178,10 @@ func (l *link) takeLocked(k *call) (taken bool, err error) {
 	}
 	switch {
 	case err == nil:
-		k.link, l.calls[k.id] = l, k
+		k.link, k.conn, l.calls[k.id] = l, l.out.conn, k
+		if k.stream != nil {
+			k.stream.sentLocked(l)
+		}
 		return true, nil
 	case errors.Is(err, conn.ErrBacklogFull):
 		return false, nil
@@ -185,7 +208,7 @@ func (k *call) detachLocked() {
 	}
 	k.unwatchLocked()
 	k.dropFrame()
-	k.client.unfinished--
+	k.countLocked(-1)
 	k.client.endIfDrainedLocked()
 }
 
@@ -205,8 +228,11 @@ func (k *call) abandonLocked(cause error) {
 	} else {
 		k.detachLocked()
 	}
+	if k.stream != nil {
+		k.stream.endLocked(nil, cause)
+	}
 	switch loop := k.client.host.Loop(); {
-	case k.done == nil && k.span == nil:
+	case k.done == nil && k.span == nil && !k.timing.Active():
 		k.finish(Reply{}, cause)
 	case k.done == nil || !loop.Post(func() { k.finish(Reply{}, cause) }):
 		// The application's code, or its tracer's, must not run under the lock.
@@ -214,10 +240,14 @@ func (k *call) abandonLocked(cause error) {
 	}
 }
 
-// conclude ends the span, and gives an error its final form.
+func (k *call) failure(cause error) error {
+	return &CallError{Method: k.method, MayHaveRun: k.mayHaveRun, Err: cause}
+}
+
+// conclude ends the span and the measurement, and gives an error its final form.
 func (k *call) conclude(err error) error {
-	if err != nil {
-		err = &CallError{Method: k.method, MayHaveRun: k.mayHaveRun, Err: err}
+	if recordCalled(k.timing, k.method, err); err != nil {
+		err = k.failure(err)
 	}
 	endSpan(k.span, err)
 	return err
@@ -230,13 +260,21 @@ func (k *call) finishOffLoop(err error) {
 		return
 	}
 	err = k.conclude(err)
-	k.client.host.Loop().GuardOffLoop("a call's callback", func() { k.done(Reply{}, err) }, nil)
+	k.client.host.Loop().GuardOffLoop("a call's callback", func() { k.done(k.complete(Reply{}), err) }, nil)
+}
+
+// complete adds what a finished call has gathered on its way.
+func (k *call) complete(reply Reply) Reply {
+	if k.stream == nil {
+		reply.Conn, reply.Header, reply.Trailer = k.conn, k.header, k.trailer
+	}
+	return reply
 }
 
 // finish tells the caller, which for Go must be on the loop. The reply's body is
 // valid until it returns.
 func (k *call) finish(reply Reply, err error) {
-	err = k.conclude(err)
+	reply, err = k.complete(reply), k.conclude(err)
 	h, done := k.client.host, k.done
 	if done == nil {
 		if err == nil {

@@ -20,9 +20,10 @@ import (
 
 // The frames here are spelled out, so that they do not follow the encoder.
 const (
-	greeting = "rpc\x01"
-	ready    = "05 00 0000000000400000"
-	holdOne  = "01 00 0000000000000001 04 686f6c64"
+	greeting  = "rpc\x01"
+	greeting2 = "rpc\x02"
+	ready     = "05 00 0000000000400000"
+	holdOne   = "01 00 0000000000000001 04 686f6c64"
 )
 
 func unhex(t testing.TB, text string) []byte {
@@ -48,12 +49,12 @@ func (b *bed) mockClient(t testing.TB, hello string) testbed.End {
 // mockServer starts a client on the bed's reactor, whose server is the test.
 func (b *bed) mockServer(t testing.TB, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
 	t.Helper()
-	return b.mockServerAt(t, testenv.Addr(), client)
+	return b.mockServerAt(t, testenv.Addr(), greeting, client)
 }
 
-func (b *bed) mockServerAt(t testing.TB, host netip.Addr, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
+func (b *bed) mockServerAt(t testing.TB, host netip.Addr, welcome string, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
 	t.Helper()
-	cfg := conn.Config{PrivateData: []byte(greeting)}
+	cfg := conn.Config{PrivateData: []byte(welcome)}
 	mock := testbed.End{Recorder: testbed.Record(&cfg)}
 	ln, err := conn.Listen(b.serverSide, netip.AddrPortFrom(host, 0).String(), cfg)
 	testbed.Must(t, err)
@@ -78,19 +79,19 @@ func called(ctx context.Context, t testing.TB, mock testbed.End, c *rpc.Client, 
 func TestVersionsAreNegotiated(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	newer := b.mockClient(t, "rpc\x09more")
-	if welcome := newer.Info().PeerData; string(welcome) != greeting {
+	if welcome := newer.Info().PeerData; string(welcome) != "rpc\x01\x02" {
 		t.Errorf("a newer client is welcomed with %q", welcome)
 	}
 	testbed.Must(t, newer.Send(unhex(t, "01 00 0000000000000007 04 6563686f 6869")))
 	newer.Expect(t, unhex(t, "03 00 0000000000000007 6869"))
 
-	if mock, _ := b.mockServer(t, rpc.ClientConfig{}); string(mock.Info().PeerData) != greeting {
+	if mock, _ := b.mockServer(t, rpc.ClientConfig{}); string(mock.Info().PeerData) != greeting2 {
 		t.Errorf("the hello is %q", mock.Info().PeerData)
 	}
-	ln := testbed.Listen(t, b.serverSide, conn.Config{PrivateData: []byte("rpc\x02")})
+	ln := testbed.Listen(t, b.serverSide, conn.Config{PrivateData: []byte("rpc\x03")})
 	defer ln.Close()
 	_, err := rpc.Dial(testbed.Context(t), b.clientSide, ln.Addr().String(), rpc.ClientConfig{})
-	expectError(t, err, conn.ErrProtocol, "version 2")
+	expectError(t, err, conn.ErrProtocol, "version 3")
 }
 
 func TestMalformedFrameEndsOnlyThatClient(t *testing.T) {

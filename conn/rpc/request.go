@@ -21,10 +21,13 @@ import (
 // the connection ended is dropped, with an error that wraps the reason; such a
 // call needs no answer. An answer that cannot be sent fails the call.
 type Request struct {
-	task    *task
-	use, id uint64
-	method  *method
-	body    []byte
+	task     *task
+	use, id  uint64
+	method   *method
+	body     []byte
+	metadata Metadata
+	// pipe is nil unless the call is a stream.
+	pipe *pipe
 }
 
 // Method returns the name that was called.
@@ -125,7 +128,7 @@ func (r Request) serve() {
 	handle := func() { r.method.serve(r) }
 	// The panic's value is not sent, because it may be secret.
 	failed := func(error) { _ = r.fail(wire.Failure{Status: wire.Panicked}) }
-	if r.method.onWorker {
+	if r.method.place != onLoop {
 		l.GuardOffLoop("a handler", handle, failed, name)
 	} else {
 		l.Guard("a handler", handle, failed, name)

@@ -47,8 +47,8 @@ func (r Request) Respond(response Response) error {
 		first = conn.Op{Kind: conn.OpWrite, Local: slices.Clone(response.Write), Remote: r.task.buffer, Done: x.written}
 	}
 	end := r.retireLocked()
-	// The span lasts as long as the transfer.
-	x.end, end.span = ending{span: end.span}, nil
+	// The span and the measurement last as long as the transfer.
+	x.end.observation, end.observation = end.observation, observation{}
 	err = s.out.post(first)
 	s.mu.Unlock()
 	end.finish(nil)

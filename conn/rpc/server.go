@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -16,10 +17,12 @@ import (
 // Server answers calls. Its methods may be called from any goroutine, but
 // Shutdown waits, and so not in a callback or a handler.
 type Server struct {
-	cfg      ServerConfig
-	methods  map[string]*method
-	listener *conn.Listener
-	workers  workers
+	cfg        ServerConfig
+	methods    map[string]*method
+	listener   *conn.Listener
+	workers    workers
+	goroutines goroutines
+	metrics    *callmetrics.Recorder
 	// sessions maps a *conn.Conn to its *session, which leaves Conn.Value to the
 	// application.
 	sessions sync.Map
@@ -39,6 +42,17 @@ type Server struct {
 type method struct {
 	name string
 	Handler
+	// unknown means that the handler is the fallback.
+	unknown bool
+}
+
+// lookUp returns nil if nothing serves the name.
+func (s *Server) lookUp(name []byte) *method {
+	m := s.methods[string(name)]
+	if m == nil && s.cfg.Fallback.serve != nil {
+		return &method{name: string(name), Handler: s.cfg.Fallback, unknown: true}
+	}
+	return m
 }
 
 // Listen starts serving at addr, which is as for conn.Listen. It waits for the
@@ -49,12 +63,16 @@ func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) 
 	}
 	s := &Server{host: hostOf(r), cfg: cfg, methods: make(map[string]*method), done: make(chan struct{})}
 	for name, handler := range cfg.Methods {
-		s.methods[name] = &method{name, handler}
+		s.methods[name] = &method{name: name, Handler: handler}
 	}
 	s.workers.limit, s.workers.maxQueue = cfg.Workers, cfg.MaxQueue
+	s.goroutines.running, s.goroutines.jobs = &s.workers.running, make(chan job)
+	if !cfg.NoMetrics {
+		s.metrics = callmetrics.NewServer(s.host.Config().Meters, system)
+	}
 
 	inner := cfg.Conn
-	inner.PrivateData = []byte(wire.Greeting)
+	inner.PrivateData = []byte(wire.Welcome)
 	inner.OnRequest, inner.OnOpen, inner.OnClose = s.requested, s.opened, s.closed
 	inner.OnMessage = func(c *conn.Conn, m conn.Message) { s.sessionOf(c).receive(m.Bytes()) }
 	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).flushing.Schedule() }
@@ -126,6 +144,7 @@ func (s *Server) finish() {
 	// What is left was in its handshake, and has not been told Ready.
 	_ = s.listener.Shutdown(s.aborted)
 	<-s.listener.Done()
+	close(s.goroutines.jobs)
 	s.workers.running.Wait()
 	s.abort()
 	close(s.done)
@@ -134,7 +153,7 @@ func (s *Server) finish() {
 
 func (s *Server) requested(r *conn.Request) {
 	// An answer fails only if the request has timed out.
-	if err := wire.CheckHello(r.PrivateData()); err != nil {
+	if _, err := wire.ParseHello(r.PrivateData()); err != nil {
 		_ = r.Reject(err.Error())
 	} else if s.cfg.Conn.OnRequest != nil {
 		s.cfg.Conn.OnRequest(r)
@@ -157,6 +176,9 @@ func (s *Server) opened(c *conn.Conn) {
 		session.member.join(session.host, engine.Servers, session.goAway)
 	} else {
 		session.close(conn.ErrClosed)
+	}
+	if s.cfg.ConnContext != nil {
+		session.base = context.WithoutCancel(s.cfg.ConnContext(c))
 	}
 	if s.cfg.Conn.OnOpen != nil {
 		s.cfg.Conn.OnOpen(c)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -17,12 +18,24 @@ import (
 // maxSpareTasks bounds what a connection keeps after a burst.
 const maxSpareTasks = 64
 
+// handlersPerCall bounds a connection's OnGoroutine handlers, which a client could
+// otherwise pile up by cancelling. Beside the calls and the streams that MaxCalls allows,
+// as many again may be on their way out.
+const handlersPerCall = 4
+
 // session is a server's side of one connection.
 type session struct {
 	server     *Server
 	host       host
 	remote     string
 	maxMessage int
+	version    uint8
+	// base is what the contexts of calls derive from.
+	base context.Context
+	// handlers counts the running OnGoroutine handlers, and held the bytes of their
+	// requests and unread messages.
+	handlers atomic.Int32
+	held     atomic.Int64
 
 	// The loop alone uses these. counted means that the server's shutdown waits
 	// for the session, and ended that OnClose has run.
@@ -38,6 +51,8 @@ type session struct {
 	out   outbox
 	tasks map[uint64]*task
 	spare []*task
+	// streams counts those among the tasks.
+	streams int
 	// closed is why the session takes no more calls. Only the loop sets it.
 	closed     error
 	sentGoAway bool
@@ -47,8 +62,10 @@ func newSession(server *Server, c *conn.Conn) *session {
 	info := c.Info()
 	s := &session{
 		server: server, host: hostOf(c.Reactor()), remote: info.Remote.String(), maxMessage: info.MaxMessageSize,
-		tasks: make(map[uint64]*task),
+		tasks: make(map[uint64]*task), base: context.Background(),
 	}
+	// The hello was checked before the connection was accepted.
+	s.version, _ = wire.ParseHello(info.PeerData)
 	s.out = outbox{conn: c, holding: s.setBlocked}
 	s.flushing.Init(s.host.Loop(), loop.Poll, s.flush)
 	return s
@@ -70,12 +87,17 @@ func (s *session) receive(message []byte) {
 		return
 	}
 	h, rest, err := wire.Parse(message)
+	if err == nil && s.version == 1 {
+		err = h.CheckVersion1()
+	}
 	switch {
 	case err != nil:
 	case h.Kind == wire.KindCall:
 		err = s.called(h, rest)
 	case h.Kind == wire.KindCancel:
 		s.cancelled(h)
+	case h.Kind == wire.KindData || h.Kind == wire.KindEnd || h.Kind == wire.KindCredit:
+		err = s.continued(h, rest)
 	default:
 		err = fmt.Errorf("a client sent a frame of kind %d", h.Kind)
 	}
@@ -93,31 +115,49 @@ func (s *session) called(h wire.Header, rest []byte) error {
 	if err != nil {
 		return err
 	}
-	cfg, m := &s.server.cfg, s.server.methods[string(name)]
-	var (
-		request Request
-		refusal wire.Failure
-	)
+	m, timing := s.server.lookUp(name), s.server.metrics.Start()
 	s.mu.Lock()
-	switch {
-	case s.tasks[h.ID] != nil:
-		err = fmt.Errorf("two calls have the id %d", h.ID)
-	case m == nil:
-		refusal.Status = wire.UnknownMethod
-	case len(body) > cfg.MaxRequestSize:
-		refusal = wire.Failure{Status: wire.RequestTooLarge, Text: requestTooLarge(len(body), cfg.MaxRequestSize)}
-	case len(s.tasks) >= cfg.MaxCalls:
-		refusal = wire.Failure{Status: wire.Overloaded, Text: fmt.Sprintf("this connection has %d calls unanswered", cfg.MaxCalls)}
-	default:
-		request = s.admitLocked(&call, m, body)
+	if s.tasks[h.ID] != nil {
+		s.mu.Unlock()
+		return fmt.Errorf("two calls have the id %d", h.ID)
 	}
+	if refusal := s.refusalLocked(&call, m, len(body)); refusal.Status != 0 {
+		_ = s.out.send(refusal.Append(nil, h.ID))
+		s.mu.Unlock()
+		recordServed(timing, m, errorOf(refusal))
+		return nil
+	}
+	request := s.admitLocked(&call, m, body)
+	request.task.timing, request.task.method = timing, m
 	s.mu.Unlock()
-	if refusal.Status != 0 {
-		s.send(refusal.Append(nil, h.ID))
-	} else if err == nil {
-		s.dispatch(request, &call)
+	s.dispatch(request, &call)
+	return nil
+}
+
+// refusalLocked returns the zero Failure for a call that may run. Streams are counted
+// apart, so that however many stay open, other calls go on.
+func (s *session) refusalLocked(call *wire.Call, m *method, size int) wire.Failure {
+	overloaded := func(format string, n int) wire.Failure {
+		return wire.Failure{Status: wire.Overloaded, Text: fmt.Sprintf(format, n)}
 	}
-	return err
+	switch cfg := &s.server.cfg; {
+	case m == nil:
+		return wire.Failure{Status: wire.UnknownMethod}
+	case call.Stream && m.place != onGoroutine:
+		return wire.Failure{Status: wire.UnknownMethod, Text: "its handler takes no streams"}
+	case size > cfg.MaxRequestSize:
+		return wire.Failure{Status: wire.RequestTooLarge, Text: requestTooLarge(size, cfg.MaxRequestSize)}
+	case call.Stream && s.streams >= cfg.MaxCalls:
+		return overloaded("this connection has %d streams open", s.streams)
+	case !call.Stream && len(s.tasks)-s.streams >= cfg.MaxCalls:
+		return overloaded("this connection has %d calls unanswered", cfg.MaxCalls)
+	case m.place != onGoroutine:
+	case int(s.handlers.Load())/handlersPerCall >= cfg.MaxCalls:
+		return overloaded("this connection has %d handlers running", handlersPerCall*cfg.MaxCalls)
+	case !s.hasRoomFor(size):
+		return wire.Failure{Status: wire.Overloaded, Text: tooMuchHeld}
+	}
+	return wire.Failure{}
 }
 
 func requestTooLarge(size, limit int) string {
@@ -135,19 +175,25 @@ func (s *session) admitLocked(call *wire.Call, m *method, body []byte) Request {
 	if call.Timeout > 0 {
 		t.deadline = time.Now().Add(call.Timeout)
 	}
+	if call.Stream {
+		t.pipe = s.newPipeLocked(call.ID)
+	}
 	s.tasks[call.ID] = t
-	return Request{task: t, use: t.use, id: call.ID, method: m, body: body}
+	return Request{task: t, use: t.use, id: call.ID, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
 }
 
 func (s *session) dispatch(r Request, call *wire.Call) {
 	if call.Trace.IsSampled() {
 		// Nobody else can reach the task before its handler starts.
-		r.task.span = s.host.startSpan(trace.ContextWithSpanContext(context.Background(), call.Trace), trace.SpanKindServer, r.method.name, s.remote)
+		r.task.span = s.host.startSpan(trace.ContextWithSpanContext(context.Background(), call.Trace), trace.SpanKindServer, r.method.label(), s.remote)
 	}
-	if !r.method.onWorker {
+	switch r.method.place {
+	case onLoop:
 		r.serve()
-	} else {
+	case onWorker:
 		s.server.workers.submit(r)
+	case onGoroutine:
+		s.server.goroutines.submit(r)
 	}
 }
 
@@ -158,16 +204,22 @@ func (s *session) cancelled(h wire.Header) {
 	if h.Expired() {
 		cause, status = context.DeadlineExceeded, wire.Expired
 	}
+	s.cutShort(h.ID, wire.Failure{Status: status}, cause)
+}
+
+// cutShort answers a call in its handler's place, if it is still unanswered.
+func (s *session) cutShort(id uint64, failure wire.Failure, cause error) {
 	s.mu.Lock()
-	t := s.tasks[h.ID]
+	t := s.tasks[id]
 	if t == nil {
 		s.mu.Unlock()
 		return
 	}
-	delete(s.tasks, h.ID)
+	delete(s.tasks, id)
 	t.interrupted = cause
+	t.endStreamLocked(cause)
 	s.mu.Unlock()
-	s.send(wire.Failure{Status: status}.Append(nil, h.ID))
+	s.send(failure.Append(nil, id))
 	t.interrupt(cause)
 }
 

@@ -8,6 +8,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 )
 
 // deadlineSkew is how much later than the client's our deadline is expected to be.
@@ -26,12 +27,27 @@ type taskState struct {
 	deadline time.Time
 	buffer   conn.Descriptor
 	trace    trace.SpanContext
-	span     trace.Span
+	observation
+	// pipe is nil unless the call is a stream that goes on.
+	pipe                    *pipe
+	sentHeader, sentTrailer bool
 	// ctx is made when it is first asked for.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	// interrupted is why nobody waits for an answer any more.
 	interrupted error
+}
+
+// observation is a call's telemetry.
+type observation struct {
+	span   trace.Span
+	timing callmetrics.Timing
+	method *method
+}
+
+func (o *observation) end(err error) {
+	recordServed(o.timing, o.method, err)
+	endSpan(o.span, err)
 }
 
 // checkLocked tells why the request cannot be answered, if it cannot.
@@ -55,14 +71,15 @@ func (t *task) interruptionLocked() error {
 
 // ending is what is left to do for an answered call, without the lock.
 type ending struct {
-	span   trace.Span
+	observation
 	cancel context.CancelCauseFunc
 }
 
 // retireLocked marks a request that passed checkLocked as answered.
 func (r Request) retireLocked() ending {
 	t, s := r.task, r.task.session
-	e := ending{t.span, t.cancel}
+	e := ending{t.observation, t.cancel}
+	t.endStreamLocked(ErrAnswered)
 	delete(s.tasks, r.id)
 	t.use, t.taskState = t.use+1, taskState{}
 	if len(s.spare) < maxSpareTasks {
@@ -75,7 +92,7 @@ func (e ending) finish(err error) {
 	if e.cancel != nil {
 		e.cancel(ErrAnswered)
 	}
-	endSpan(e.span, err)
+	e.end(err)
 }
 
 // contextLocked makes the context, if need be.
@@ -83,7 +100,7 @@ func (t *task) contextLocked() context.Context {
 	if t.ctx != nil {
 		return t.ctx
 	}
-	ctx := context.Background()
+	ctx := t.session.base
 	if t.span != nil {
 		ctx = trace.ContextWithSpan(ctx, t.span)
 	} else if t.trace.IsValid() {
@@ -120,12 +137,13 @@ func (t *task) aboutToExpire() bool {
 func (t *task) interrupt(cause error) {
 	t.session.mu.Lock()
 	t.interrupted = cause
+	t.endStreamLocked(cause)
 	cancel := t.cancel
 	t.session.mu.Unlock()
 	if cancel != nil && !t.aboutToExpire() {
 		cancel(t.interrupted)
 	}
-	endSpan(t.span, t.interrupted)
+	t.end(t.interrupted)
 }
 
 // answeredContext is the context of every call that has been answered.

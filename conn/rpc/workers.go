@@ -37,13 +37,16 @@ type job struct {
 	copied *frame
 }
 
-// submit runs, queues or refuses a request. It is called on the request's loop.
-func (w *workers) submit(r Request) {
+func newJob(r Request) job {
 	j := job{r, newFrame(len(r.body))}
 	j.copied.bytes = append(j.copied.bytes, r.body...)
 	j.body = j.copied.bytes
+	return j
+}
 
-	s := r.task.session
+// submit runs, queues or refuses a request. It is called on the request's loop.
+func (w *workers) submit(r Request) {
+	j, s := newJob(r), r.task.session
 	var refused []job
 	w.mu.Lock()
 	if w.busy < w.limit && s.queue.jobs.Len() == 0 {

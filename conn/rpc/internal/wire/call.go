@@ -16,6 +16,9 @@ const (
 	hasTimeout = 1 << iota
 	hasBuffer
 	hasTrace
+	hasMetadata
+	// isStream has no field.
+	isStream
 )
 
 const (
@@ -30,6 +33,9 @@ type Call struct {
 	Timeout time.Duration
 	Buffer  conn.Descriptor
 	Trace   trace.SpanContext
+	// These need version 2. The Size of Metadata has been checked.
+	Metadata Metadata
+	Stream   bool
 }
 
 // Append appends the frame. The method has 1 to MaxMethod bytes.
@@ -48,6 +54,13 @@ func (c *Call) Append(b []byte, method string, body []byte) []byte {
 		b[flags] |= hasTrace
 		b = appendTrace(b, c.Trace)
 	}
+	if len(c.Metadata) > 0 {
+		b[flags] |= hasMetadata
+		b = c.Metadata.append(b)
+	}
+	if c.Stream {
+		b[flags] |= isStream
+	}
 	return append(append(append(b, byte(len(method))), method...), body...)
 }
 
@@ -62,12 +75,12 @@ func appendTrace(b []byte, span trace.SpanContext) []byte {
 
 // SetTimeout replaces the timeout of a frame that has one.
 func SetTimeout(frame []byte, timeout time.Duration) {
-	binary.BigEndian.PutUint64(frame[headerSize:], uint64(max(1, timeout)))
+	binary.BigEndian.PutUint64(frame[HeaderSize:], uint64(max(1, timeout)))
 }
 
 // SetBuffer replaces the buffer of a frame that has one.
 func SetBuffer(frame []byte, buffer conn.Descriptor) {
-	at := headerSize
+	at := HeaderSize
 	if frame[1]&hasTimeout != 0 {
 		at += timeoutSize
 	}
@@ -76,10 +89,10 @@ func SetBuffer(frame []byte, buffer conn.Descriptor) {
 
 // Parse reads what follows a Call's header into a zero c.
 func (c *Call) Parse(h Header, rest []byte) (method, body []byte, err error) {
-	if h.Flags&^(hasTimeout|hasBuffer|hasTrace) != 0 {
+	if h.Flags&^(hasTimeout|hasBuffer|hasTrace|hasMetadata|isStream) != 0 {
 		return nil, nil, fmt.Errorf("a call has unknown flags %#x", h.Flags)
 	}
-	c.ID = h.ID
+	c.ID, c.Stream = h.ID, h.Flags&isStream != 0
 	if h.Flags&hasTimeout != 0 {
 		if len(rest) < timeoutSize {
 			return nil, nil, errShort
@@ -99,6 +112,11 @@ func (c *Call) Parse(h Header, rest []byte) (method, body []byte, err error) {
 	}
 	if h.Flags&hasTrace != 0 {
 		if c.Trace, rest, err = parseTrace(rest); err != nil {
+			return nil, nil, err
+		}
+	}
+	if h.Flags&hasMetadata != 0 {
+		if c.Metadata, rest, err = ParseMetadata(rest); err != nil {
 			return nil, nil, err
 		}
 	}

@@ -16,13 +16,13 @@ const (
 	MaxTraceState = 512
 )
 
-// headerSize covers the kind, a byte of flags or status, and a number.
-const headerSize = 10
+// HeaderSize covers the kind, a byte of flags or status, and a number.
+const HeaderSize = 10
 
 // Kind is a frame's first byte.
 type Kind uint8
 
-// The kinds. A client sends the first two, and a server the rest.
+// The kinds. Those from Data on need version 2.
 const (
 	KindCall Kind = iota + 1
 	KindCancel
@@ -31,6 +31,11 @@ const (
 	KindReady
 	KindGoAway
 	KindFatal
+	KindData
+	KindEnd
+	KindCredit
+	KindHeader
+	KindTrailer
 )
 
 // Status says why a call failed.
@@ -43,8 +48,9 @@ const (
 	ReplyTooLarge
 	Cancelled
 	Expired
+	Exhausted
 
-	UnknownMethod Status = iota + 123
+	UnknownMethod Status = iota + 122
 	RequestTooLarge
 	Overloaded
 	ExpiredInQueue
@@ -74,10 +80,10 @@ func (h Header) append(b []byte) []byte {
 
 // Parse splits a frame.
 func Parse(frame []byte) (h Header, rest []byte, err error) {
-	if len(frame) < headerSize {
+	if len(frame) < HeaderSize {
 		return h, nil, errShort
 	}
-	return Header{Kind(frame[0]), frame[1], binary.BigEndian.Uint64(frame[2:])}, frame[headerSize:], nil
+	return Header{Kind(frame[0]), frame[1], binary.BigEndian.Uint64(frame[2:])}, frame[HeaderSize:], nil
 }
 
 // AppendCancel appends a Cancel; expired means that the deadline is the reason.

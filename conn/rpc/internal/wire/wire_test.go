@@ -23,6 +23,8 @@ type frame struct {
 	method, body string
 	failure      Failure
 	expired      bool
+	credit       uint32
+	metadata     Metadata
 }
 
 func (f frame) encode() []byte {
@@ -41,6 +43,14 @@ func (f frame) encode() []byte {
 		return AppendGoAway(nil)
 	case KindFatal:
 		return AppendFatal(nil, f.body)
+	case KindData:
+		return AppendData(nil, f.id, []byte(f.body))
+	case KindEnd:
+		return AppendEnd(nil, f.id)
+	case KindCredit:
+		return AppendCredit(nil, f.id, f.credit)
+	case KindHeader, KindTrailer:
+		return AppendMetadata(nil, f.kind, f.id, f.metadata)
 	}
 	return Header{Kind: f.kind}.append(nil)
 }
@@ -62,8 +72,16 @@ func decode(b []byte) (f frame, err error) {
 	case KindFailure:
 		f.id = h.ID
 		f.failure, err = ParseFailure(h, rest)
-	case KindReady:
+	case KindReady, KindEnd:
 		f.id = h.ID
+	case KindData:
+		f.id, body = h.ID, rest
+	case KindCredit:
+		f.id = h.ID
+		f.credit, err = ParseCredit(rest)
+	case KindHeader, KindTrailer:
+		f.id = h.ID
+		f.metadata, _, err = ParseMetadata(rest)
 	case KindFatal:
 		body = []byte(Text(rest))
 	case KindGoAway:
@@ -101,6 +119,15 @@ var golden = []struct {
 	{"05 00 0000000000400000", frame{kind: KindReady, id: 4 << 20}},
 	{"06 00 0000000000000000", frame{kind: KindGoAway}},
 	{"07 00 0000000000000000 6e6f", frame{kind: KindFatal, body: "no"}},
+	{
+		"01 18 0000000000000003 000c 0001 6b 0001 76 0001 6b 0001 77 03 676574",
+		frame{kind: KindCall, call: Call{ID: 3, Metadata: Metadata{"k": {"v", "w"}}, Stream: true}, method: "get"},
+	},
+	{"08 00 0000000000000003 6869", frame{kind: KindData, id: 3, body: "hi"}},
+	{"09 00 0000000000000003", frame{kind: KindEnd, id: 3}},
+	{"0a 00 0000000000000003 00010000", frame{kind: KindCredit, id: 3, credit: 64 << 10}},
+	{"0b 00 0000000000000003 0006 0001 6b 0001 76", frame{kind: KindHeader, id: 3, metadata: Metadata{"k": {"v"}}}},
+	{"0c 00 0000000000000003 0000", frame{kind: KindTrailer, id: 3, metadata: Metadata{}}},
 }
 
 func unhex(t testing.TB, text string) []byte {
@@ -132,14 +159,16 @@ func TestGoldenBytes(t *testing.T) {
 }
 
 func TestStatusesKeepTheirNumbers(t *testing.T) {
-	all := []Status{Failed, Panicked, ReplyTooLarge, Cancelled, Expired, UnknownMethod, RequestTooLarge, Overloaded, ExpiredInQueue}
-	if !slices.Equal(all, []Status{1, 2, 3, 4, 5, 128, 129, 130, 131}) || Status(127).Refused() || !Status(255).Refused() {
+	all := []Status{Failed, Panicked, ReplyTooLarge, Cancelled, Expired, Exhausted, UnknownMethod, RequestTooLarge, Overloaded, ExpiredInQueue}
+	if !slices.Equal(all, []Status{1, 2, 3, 4, 5, 6, 128, 129, 130, 131}) || Status(127).Refused() || !Status(255).Refused() {
 		t.Errorf("the statuses are %v", all)
 	}
 }
 
 func TestEveryCutOfACallIsRefused(t *testing.T) {
-	whole := fullCall.Append(nil, "get", nil)
+	call := fullCall
+	call.Metadata = Metadata{"key": {"a", ""}}
+	whole := call.Append(nil, "get", nil)
 	for size := range whole {
 		if f, err := decode(whole[:size:size]); err == nil {
 			t.Errorf("%d of %d bytes decoded as %+v", size, len(whole), f)
@@ -171,6 +200,34 @@ func TestLongTraceStateIsDropped(t *testing.T) {
 	}
 }
 
+func TestGreetings(t *testing.T) {
+	for welcome, want := range map[string]uint8{
+		"rpc\x01": 1, "rpc\x01\x00": 1, Welcome: 2, "rpc\x01\x09more": 2, "rpc\x02": 2, "rpc\x03": 0, "rpc\x00\x02": 0, "rpc": 0, "": 0,
+	} {
+		if got, err := ParseWelcome([]byte(welcome)); got != want || (err != nil) != (want == 0) {
+			t.Errorf("%q gave version %d, %v", welcome, got, err)
+		}
+	}
+}
+
+func TestMetadataLimits(t *testing.T) {
+	for _, c := range []struct {
+		m    Metadata
+		fits bool
+	}{
+		{Metadata{"k": {strings.Repeat("v", MaxMetadata-5)}}, true},
+		{Metadata{"k": {strings.Repeat("v", MaxMetadata-4)}}, false},
+		{Metadata{"": make([]string, MaxValues)}, true},
+		{Metadata{"": make([]string, MaxValues+1)}, false},
+	} {
+		_, sizeErr := c.m.Size()
+		got, _, err := ParseMetadata(c.m.append(nil))
+		if (sizeErr == nil) != c.fits || (err == nil && reflect.DeepEqual(got, c.m)) != c.fits {
+			t.Errorf("want fits = %v, and got %v and %v", c.fits, sizeErr, err)
+		}
+	}
+}
+
 func FuzzDecode(f *testing.F) {
 	for _, g := range golden {
 		f.Add(unhex(f, g.hex))
@@ -185,6 +242,14 @@ func FuzzDecode(f *testing.F) {
 		}
 		if !first.call.Trace.IsValid() {
 			first.call.Trace = trace.SpanContext{}
+		}
+		if len(first.call.Metadata) == 0 {
+			first.call.Metadata = nil
+		}
+		for _, m := range []Metadata{first.metadata, first.call.Metadata} {
+			if _, err := m.Size(); err != nil {
+				t.Fatalf("accepted what cannot be sent: %v", err)
+			}
 		}
 		if second, err := decode(first.encode()); err != nil || !reflect.DeepEqual(first, second) {
 			t.Fatalf("%+v came back as %+v, %v", first, second, err)
