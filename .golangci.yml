@@ -238,6 +238,29 @@ linters:
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn
           deny: *outside
+        rdmagrpc:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/rdmagrpc/**
+          allow:
+            - google.golang.org/grpc # no other library package may
+            - github.com/rdmareactor/rdmareactor/internal/address
+            - github.com/rdmareactor/rdmareactor/internal/engine # for the reactor's telemetry
+            - github.com/rdmareactor/rdmareactor/reactor
+            - github.com/rdmareactor/rdmareactor/conn$
+            - github.com/rdmareactor/rdmareactor/conn/internal/callmetrics
+            - github.com/rdmareactor/rdmareactor/conn/rpc$
+          deny: *outside
+        callmetrics:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/callmetrics/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/tracing
+            - github.com/rdmareactor/rdmareactor/internal/address
+          deny: *outside
         transfer:
           list-mode: lax
           files:

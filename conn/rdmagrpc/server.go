@@ -1,0 +1,222 @@
+package rdmagrpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
+	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// system names gRPC in metrics.
+const system = "grpc"
+
+// Server serves gRPC services. Register them, and then call Listen. Its methods may be
+// called from any goroutine, but those that wait not in a callback or a handler.
+type Server struct {
+	cfg  ServerConfig
+	done chan struct{}
+
+	// These do not change once the server listens.
+	services map[string]grpc.ServiceInfo
+	methods  map[string]*method
+	unary    grpc.UnaryServerInterceptor
+	codec    codec
+	metrics  *callmetrics.Recorder
+
+	mu sync.Mutex
+	// err collects the mistakes that Listen reports.
+	err     error
+	inner   *rpc.Server
+	stopped bool
+}
+
+var _ grpc.ServiceRegistrar = (*Server)(nil)
+
+// method is unary, or else has a stream handler.
+type method struct {
+	grpc.StreamServerInfo
+	// label is its name in metrics.
+	label   string
+	service any
+	unary   grpc.MethodHandler
+	stream  grpc.StreamHandler
+}
+
+// NewServer returns a server that has no services and does not listen.
+func NewServer(cfg ServerConfig) *Server {
+	s := &Server{cfg: cfg, done: make(chan struct{}), services: make(map[string]grpc.ServiceInfo), methods: make(map[string]*method)}
+	s.err = s.cfg.resolve()
+	return s
+}
+
+// RegisterService is what a generated RegisterXServer calls. Listen reports a service
+// that is registered twice or has the wrong type. After Listen it panics.
+func (s *Server) RegisterService(desc *grpc.ServiceDesc, service any) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.inner != nil {
+		panic("rdmagrpc: service " + desc.ServiceName + " is registered after Listen")
+	}
+	if _, twice := s.services[desc.ServiceName]; twice {
+		s.err = errors.Join(s.err, invalid("service %s is registered twice", desc.ServiceName))
+	}
+	if want := reflect.TypeOf(desc.HandlerType); service != nil && want != nil && !reflect.TypeOf(service).Implements(want.Elem()) {
+		s.err = errors.Join(s.err, invalid("a %T does not implement %v", service, want.Elem()))
+	}
+	info := grpc.ServiceInfo{Metadata: desc.Metadata}
+	add := func(about grpc.MethodInfo) *method {
+		m := &method{label: desc.ServiceName + "/" + about.Name, service: service}
+		m.FullMethod, m.IsClientStream, m.IsServerStream = "/"+m.label, about.IsClientStream, about.IsServerStream
+		s.methods[m.label], info.Methods = m, append(info.Methods, about)
+		return m
+	}
+	for _, d := range desc.Methods {
+		add(grpc.MethodInfo{Name: d.MethodName}).unary = d.Handler
+	}
+	for _, d := range desc.Streams {
+		m := add(grpc.MethodInfo{Name: d.StreamName, IsClientStream: d.ClientStreams, IsServerStream: d.ServerStreams})
+		m.stream = chainStreamServer(s.cfg.StreamInterceptors, &m.StreamServerInfo, d.Handler)
+	}
+	s.services[desc.ServiceName] = info
+}
+
+// GetServiceInfo describes the registered services, as the reflection service needs.
+func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	all := maps.Clone(s.services)
+	for name, info := range all {
+		info.Methods = slices.Clone(info.Methods)
+		all[name] = info
+	}
+	return all
+}
+
+// Listen starts serving at addr, which is as for conn.Listen, and returns. It may succeed
+// once. It waits for the loop, so it must not be called in a callback.
+func (s *Server) Listen(r *reactor.Reactor, addr string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.err != nil:
+		return fmt.Errorf("listen %s: %w", addr, s.err)
+	case s.stopped:
+		return fmt.Errorf("listen %s: %w", addr, grpc.ErrServerStopped)
+	case s.inner != nil:
+		return fmt.Errorf("listen %s: %w", addr, invalid("the server listens at %v already", s.inner.Addr()))
+	}
+	s.unary = chainUnaryServer(s.cfg.UnaryInterceptors)
+	if s.codec = adapt(s.cfg.Codec); s.codec == nil {
+		s.codec = defaultCodec()
+	}
+	s.metrics = callmetrics.NewServer((*engine.Engine)(r).Config().Meters, system)
+	cfg := rpc.ServerConfig{
+		Methods: make(map[string]rpc.Handler), Fallback: rpc.OnGoroutine(s.serveUnknown), ConnContext: connContext,
+		MaxRequestSize: s.cfg.MaxRecvMsgSize, MaxCalls: s.cfg.MaxCalls, NoMetrics: true, Conn: s.cfg.Conn,
+	}
+	for name, m := range s.methods {
+		cfg.Methods[name] = rpc.OnGoroutine(func(request rpc.Request) { s.serve(request, m) })
+	}
+	inner, err := rpc.Listen(r, addr, cfg)
+	if err != nil {
+		return err
+	}
+	s.inner = inner
+	go func() {
+		<-inner.Done()
+		close(s.done)
+	}()
+	return nil
+}
+
+// connContext also has the metadata of the calls that send none.
+func connContext(c *conn.Conn) context.Context {
+	p := peerOf(c)
+	return metadata.NewIncomingContext(peer.NewContext(context.Background(), p),
+		metadata.MD{keyAuthority: {p.LocalAddr.String()}, keyContentType: {contentType}})
+}
+
+func (s *Server) serveUnknown(request rpc.Request) {
+	m := &method{label: callmetrics.Other}
+	m.FullMethod, m.IsClientStream, m.IsServerStream = "/"+request.Method(), true, true
+	if s.cfg.UnknownServiceHandler != nil {
+		m.stream = chainStreamServer(s.cfg.StreamInterceptors, &m.StreamServerInfo, s.cfg.UnknownServiceHandler)
+	} else {
+		m.stream = func(any, grpc.ServerStream) error { return s.unimplemented(request.Method()) }
+	}
+	s.serve(request, m)
+}
+
+func (s *Server) unimplemented(name string) error {
+	slash := strings.LastIndexByte(name, '/')
+	if slash < 0 {
+		return status.Errorf(codes.Unimplemented, "malformed method name: %q", "/"+name)
+	}
+	if _, known := s.services[name[:slash]]; known {
+		return status.Errorf(codes.Unimplemented, "unknown method %s for service %s", name[slash+1:], name[:slash])
+	}
+	return status.Errorf(codes.Unimplemented, "unknown service %s", name[:slash])
+}
+
+// Addr returns the address listened on, with the port that was picked.
+func (s *Server) Addr() netip.AddrPort {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.inner == nil {
+		return netip.AddrPort{}
+	}
+	return s.inner.Addr()
+}
+
+// Shutdown stops listening, tells the clients to start no more calls, and waits until
+// the others have finished. If ctx ends first, it calls Stop and returns ctx's error.
+func (s *Server) Shutdown(ctx context.Context) error {
+	if inner := s.stop(); inner != nil {
+		if err := inner.Shutdown(ctx); err != nil {
+			return err
+		}
+	}
+	<-s.done
+	return nil
+}
+
+// GracefulStop is Shutdown without a limit.
+func (s *Server) GracefulStop() { _ = s.Shutdown(context.Background()) }
+
+// Stop stops listening and aborts every connection, which cancels its calls. It does not
+// wait. Closing the reactor does the same.
+func (s *Server) Stop() {
+	if inner := s.stop(); inner != nil {
+		_ = inner.Close()
+	}
+}
+
+// Done is closed when the server has stopped and every handler has returned.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+func (s *Server) stop() *rpc.Server {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.stopped && s.inner == nil {
+		close(s.done)
+	}
+	s.stopped = true
+	return s.inner
+}
