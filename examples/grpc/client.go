@@ -27,12 +27,14 @@ type plan struct {
 	servers []endpoint
 	calls   int
 	budget  time.Duration
+	native  bool
 }
 
 // parse adds the flags of a plan to the others, and parses them all.
 func (p *plan) parse(flags *flag.FlagSet, args []string) error {
 	flags.IntVar(&p.calls, "calls", 100, "make `N` unary calls")
 	flags.DurationVar(&p.budget, "budget", 500*time.Millisecond, "fall back to TCP when RDMA has not connected in this `DURATION`")
+	flags.BoolVar(&p.native, "native", false, nativeUsage)
 	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
@@ -91,14 +93,21 @@ func (p plan) connect(r *reactor.Reactor) (*grpc.ClientConn, error) {
 		grpc.WithTransportCredentials(insecure.NewCredentials()))
 }
 
-// run makes the calls and prints who answered them.
+// run connects and makes the calls. Without a reactor it uses TCP.
 func (p plan) run(ctx context.Context, r *reactor.Reactor) error {
+	if p.native && r != nil {
+		return p.runNative(ctx, r)
+	}
 	channel, err := p.connect(r)
 	if err != nil {
 		return err
 	}
 	defer channel.Close()
-	client := pb.NewTestServiceClient(channel)
+	return p.call(ctx, pb.NewTestServiceClient(channel), "")
+}
+
+// call makes the calls, and prints who answered them with a label.
+func (p plan) call(ctx context.Context, client pb.TestServiceClient, label string) error {
 	if err := p.warmUp(ctx, client); err != nil {
 		return err
 	}
@@ -111,15 +120,15 @@ func (p plan) run(ctx context.Context, r *reactor.Reactor) error {
 		return err
 	}
 	for _, server := range slices.Sorted(maps.Keys(unaries)) {
-		fmt.Printf("%s: %d unary calls\n", server, unaries[server])
+		fmt.Printf("%s: %d unary calls\n", server+label, unaries[server])
 	}
 	for _, server := range slices.Sorted(maps.Keys(streams)) {
-		fmt.Printf("%s: %d streaming call of %d x %d KiB each way\n", server, streams[server], streamMessages, streamSize>>10)
+		fmt.Printf("%s: %d streaming call of %d x %d KiB each way\n", server+label, streams[server], streamMessages, streamSize>>10)
 	}
 	return nil
 }
 
-// warmUp waits until each server has answered, because round robin leaves out
+// warmUp waits until each server has answered, because a balancer leaves out
 // those that are still connecting, and a short run would be over by then.
 func (p plan) warmUp(ctx context.Context, client pb.TestServiceClient) error {
 	answered := map[string]int{}

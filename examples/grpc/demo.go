@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"strings"
 
@@ -28,7 +29,7 @@ func runDemo(ctx context.Context, args []string) error {
 	return options.Run(ctx, func(r *reactor.Reactor) (err error) {
 		var last *server
 		for i := range 2 {
-			s, startErr := startServer(r, endpoint{anyPort, anyPort})
+			s, startErr := startServer(r, endpoint{anyPort, anyPort}, p.native)
 			if startErr != nil {
 				return startErr
 			}
@@ -37,12 +38,16 @@ func runDemo(ctx context.Context, args []string) error {
 			p.servers, last = append(p.servers, s.at), s
 		}
 
-		fmt.Println("\nA client calls them in turn.")
+		fmt.Println("\nA client spreads its calls over them.")
 		if err := p.run(ctx, r); err != nil {
 			return err
 		}
+		if p.native {
+			fmt.Println("\nA stock gRPC client calls the same services.")
+			return p.run(ctx, nil)
+		}
 		fmt.Println("\nServer 2 stops listening for RDMA, and another client calls.")
-		if err := last.rdma.Close(); err != nil {
+		if err := last.rdma.(io.Closer).Close(); err != nil {
 			return err
 		}
 		return p.run(ctx, r)

@@ -1,6 +1,7 @@
 // Command grpc runs unmodified grpc-go over RDMA, with TCP to fall back on. With
 // no arguments it runs two servers and a client. All that is specific to RDMA is
-// stream.Listen in server.go and stream.Dial in dialer.go.
+// stream.Listen in server.go and stream.Dial in dialer.go. With -native, the same
+// generated code runs on conn/rdmagrpc instead, as native.go shows.
 package main
 
 import (

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -37,9 +38,9 @@ func run(t *testing.T, status int, args []string, want ...string) string {
 }
 
 // serve starts a server, which must end cleanly on a signal after the test.
-func serve(t *testing.T) endpoint {
+func serve(t *testing.T, flags ...string) endpoint {
 	t.Helper()
-	cmd := exec.Command(testenv.Example(t, "grpc"), "server", provider, "-addr", testenv.HostPort(0))
+	cmd := exec.Command(testenv.Example(t, "grpc"), append([]string{"server", provider, "-addr", testenv.HostPort(0)}, flags...)...)
 	var log strings.Builder
 	cmd.Stderr = io.MultiWriter(os.Stderr, &log)
 	output, err := cmd.StdoutPipe()
@@ -97,6 +98,18 @@ func TestClientAndServers(t *testing.T) {
 			run(t, 0, client("-provider=ibv", "-addr", a.String()), "falling back to TCP for every server", a.tcp+" over TCP: 10 unary")
 		})
 	}
+}
+
+func TestNative(t *testing.T) {
+	output := run(t, 0, []string{"-native", provider, "-host", testenv.Addr().String(), "-budget=10s", "-calls=40"}, "over TCP: 20 unary calls")
+	if len(regexp.MustCompile(`over native RDMA: \d+ unary`).FindAllString(output, -1)) != 2 {
+		t.Errorf("both servers should have answered natively:\n%s", output)
+	}
+	a := serve(t, "-native")
+	client := []string{"client", "-native", provider, "-calls=10"}
+	run(t, 0, append(client, "-budget=10s", "-addr", a.String()), a.rdma+" over native RDMA: 10 unary", a.rdma+" over native RDMA: 1 streaming")
+	vacant := testbed.VacantAddr(t, testbed.Reactor(t, reactor.Config{}))
+	run(t, 0, append(client, "-budget=100ms", "-addr", vacant+","+a.tcp), "falling back to TCP", a.tcp+" over TCP: 10 unary")
 }
 
 func TestUsage(t *testing.T) {

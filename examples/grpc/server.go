@@ -19,27 +19,38 @@ import (
 // drainLimit is how long calls get to finish when a server stops.
 const drainLimit = 10 * time.Second
 
-// server is one gRPC server on two listeners.
+// server is one gRPC server on two listeners, or a native server beside one on TCP.
 type server struct {
 	grpc *grpc.Server
-	rdma *stream.Listener
+	// rdma is a *stream.Listener or a *rdmagrpc.Server.
+	rdma interface{ Shutdown(context.Context) error }
 	at   endpoint
 	// failed gets the result of each Serve.
 	failed chan error
 }
 
-func startServer(r *reactor.Reactor, at endpoint) (*server, error) {
-	rdma, err := stream.Listen(r, at.rdma, stream.Config{})
-	if err != nil {
-		return nil, err
+func startServer(r *reactor.Reactor, at endpoint, native bool) (*server, error) {
+	s := &server{grpc: grpc.NewServer(), failed: make(chan error, 2)}
+	pb.RegisterTestServiceServer(s.grpc, echoService{})
+	if native {
+		rdma, err := listenNative(r, at.rdma)
+		if err != nil {
+			return nil, err
+		}
+		s.rdma, s.at.rdma = rdma, rdma.Addr().String()
+	} else {
+		rdma, err := stream.Listen(r, at.rdma, stream.Config{})
+		if err != nil {
+			return nil, err
+		}
+		s.rdma, s.at.rdma = rdma, rdma.Addr().String()
+		go func() { s.failed <- s.grpc.Serve(rdma) }()
 	}
 	tcp, err := net.Listen("tcp", at.tcp)
 	if err != nil {
-		return nil, errors.Join(err, rdma.Close())
+		return nil, errors.Join(err, s.stop())
 	}
-	s := &server{grpc.NewServer(), rdma, endpoint{rdma.Addr().String(), tcp.Addr().String()}, make(chan error, 2)}
-	pb.RegisterTestServiceServer(s.grpc, echoService{})
-	go func() { s.failed <- s.grpc.Serve(rdma) }()
+	s.at.tcp = tcp.Addr().String()
 	go func() { s.failed <- s.grpc.Serve(tcp) }()
 	return s, nil
 }
@@ -56,6 +67,7 @@ func (s *server) stop() error {
 func runServer(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("grpc server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT[,HOST:PORT]`, for RDMA and for TCP; TCP defaults to the next port")
+	native := flags.Bool("native", false, nativeUsage)
 	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
@@ -64,7 +76,7 @@ func runServer(ctx context.Context, args []string) error {
 		return cmdline.Usagef("-addr: %w", err)
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {
-		s, err := startServer(r, at)
+		s, err := startServer(r, at, *native)
 		if err != nil {
 			return err
 		}
