@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"crypto/tls"
 	"net"
 	"time"
 
@@ -26,6 +27,8 @@ type Config struct {
 	// everything. A nil error on a managed connection means that both sides
 	// delivered every message.
 	OnClose func(*Conn, error)
+	// OnResume is called when a connection with Resume has come through a break.
+	OnResume func(*Conn, Break)
 	// OnDialError is called if dialling ends without a connection.
 	OnDialError func(*Conn, *DialError)
 	// OnRequest lets a listener accept or reject each peer, at once or later
@@ -38,6 +41,18 @@ type Config struct {
 	PrivateData []byte
 	// Raw, if not nil, makes the connection raw.
 	Raw *RawConfig
+	// TLS, if not nil, encrypts the messages with TLS 1.3, and the peer must do so too.
+	// A dialler without a ServerName checks the host that it dialled. OnOpen follows the
+	// handshake, and one-sided operations are refused.
+	TLS *tls.Config
+	// Resume, if not zero, is the longest outage that the connection waits out. If the
+	// peer sets it too, a link that fails is replaced, no message is lost or repeated,
+	// and one-sided operations are refused.
+	Resume time.Duration
+	// BreakTimeout takes the place of HeartbeatTimeout on such a connection: it is the
+	// time without a sign of the peer after which the link is replaced, from 300 ms to
+	// a minute. It grows on a slow link. Zero means 700 ms.
+	BreakTimeout time.Duration
 
 	// MaxMessageSize is the largest message; the smaller of the two sides'
 	// limits holds. Zero means 64 MiB, which is also the most.
@@ -63,7 +78,7 @@ type Config struct {
 	ReadDepth int
 
 	// HandshakeTimeout bounds each of resolving, connecting, waiting for
-	// OnRequest's answer and accepting. Zero means 10 s.
+	// OnRequest's answer, accepting and the TLS handshake. Zero means 10 s.
 	HandshakeTimeout time.Duration
 	// HeartbeatTimeout is the maximum time without a sign of the peer, from 300 ms
 	// to an hour. Zero means 15 s, and a negative value no limit.
@@ -103,7 +118,8 @@ type Config struct {
 	// other than by Close or Abort.
 	Reconnect bool
 	// HealthyAfter is how long a connection must last for the delays to start
-	// from the beginning. Zero means 10 s.
+	// from the beginning, and how long RDMA must work before a connection with Resume
+	// moves back to it. Zero means 10 s.
 	HealthyAfter time.Duration
 
 	// MaxConns limits a listener's connections, unfinished ones included. Zero

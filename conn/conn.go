@@ -2,9 +2,11 @@ package conn
 
 import (
 	"container/list"
+	"crypto/tls"
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
@@ -29,6 +31,8 @@ type Conn struct {
 	// Exactly one of dial and request is set.
 	dial    *dial
 	request *connect.Request
+	// resumes is set if this Conn only makes a link for that one.
+	resumes *Conn
 	done    chan struct{}
 	// applyFunc is bound once, so that waking the loop allocates nothing.
 	applyFunc func()
@@ -46,9 +50,12 @@ type Conn struct {
 	timer   verbs.Timer
 	history status.History
 	place   *list.Element
-	// link is the latest attempt, and session is set once that is open.
+	// link is the latest attempt, and session is set once that is established.
 	link    *connect.Link
 	session *session.Session
+	// opened means that the session has had its OnOpen.
+	opened     bool
+	resumption *resumption
 	// cause is why the latest link ended, and nil if it ended cleanly. failure is
 	// what its unfinished ops get, once its queue pair is gone.
 	cause, failure error
@@ -59,6 +66,8 @@ type Conn struct {
 	info       Info
 	err        error
 	everOpened bool
+	breaks     uint64
+	timeBroken time.Duration
 	// closing and abort are what the application has asked for, and applying means
 	// that the loop is on its way to act on them.
 	closing, applying bool
@@ -114,6 +123,11 @@ type Info struct {
 	// SharedMemory means that the messages take shared memory now. It comes and goes
 	// with the traffic; see reactor.Config.SharedMemory.
 	SharedMemory bool
+	// Resumable means that both ends have set Config.Resume. The fields that describe
+	// the link then change with it.
+	Resumable bool
+	// TLS describes the handshake, and is nil without one. It must not be modified.
+	TLS *tls.ConnectionState
 }
 
 // Stats are a connection's counters, over all its reconnections.
@@ -135,6 +149,9 @@ type Stats struct {
 	BytesRead, BytesWritten uint64
 	// Backlog is the number of bytes that count against Config.MaxBacklog now.
 	Backlog int
+	// Breaks counts those that the connection has resumed from, and TimeBroken adds them up.
+	Breaks     uint64
+	TimeBroken time.Duration
 }
 
 // Info describes the connection. Before the first OnOpen it is empty.
@@ -147,7 +164,10 @@ func (c *Conn) Info() Info {
 // Stats returns the connection's counters.
 func (c *Conn) Stats() Stats {
 	sent, in, ops := c.queue.Totals(), &c.received, &c.oneSided
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	return Stats{
+		Breaks: c.breaks, TimeBroken: c.timeBroken,
 		MessagesSent: sent.Messages, BytesSent: sent.Bytes, BytesCopied: sent.Copied, Backlog: sent.Backlog,
 		MessagesReceived: in.Messages.Load(), BytesReceived: in.Bytes.Load(),
 		MessagesLent: in.Lent.Load(), MessagesFetched: in.Fetched.Load(), CreditStalls: ops.CreditStalls.Load(),
@@ -251,11 +271,19 @@ func (c *Conn) apply() {
 	case abort != nil:
 		c.fire(fsm.Cancel, abort)
 	case !closing:
-	case c.current.In(fsm.Established):
-		c.fire(fsm.Close, nil)
+	case c.current.In(fsm.Established, fsm.Suspended):
+		c.drain()
 	case !c.current.In(fsm.Draining, fsm.Disconnecting):
 		c.fire(fsm.Cancel, ErrAborted)
 	}
+}
+
+// drain ends our direction, now or after the break.
+func (c *Conn) drain() {
+	if c.resumption != nil {
+		c.resumption.draining = true
+	}
+	c.fire(fsm.Close, nil)
 }
 
 // stoppedLocked returns why the connection must not be dialled again, or nil.

@@ -36,6 +36,15 @@ var (
 	ErrPeerDisconnected = cause.ErrPeerDisconnected
 	// ErrProtocol means that the peer broke the managed protocol.
 	ErrProtocol = cause.ErrProtocol
+	// ErrTLS means that only one end has TLS, that its handshake failed, or that a
+	// frame was tampered with. Errors of crypto/tls are wrapped beside it.
+	ErrTLS = cause.ErrTLS
+	// ErrOutage means that a break has outlasted Config.Resume. It wraps
+	// os.ErrDeadlineExceeded.
+	ErrOutage = cause.ErrOutage
+	// ErrForgotten means that the connection cannot resume, because the server has
+	// stopped, has restarted or has ended it.
+	ErrForgotten = cause.ErrForgotten
 	// ErrPanic means that one of the connection's callbacks panicked, or called
 	// runtime.Goexit.
 	ErrPanic = loop.ErrPanic

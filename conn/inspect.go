@@ -1,6 +1,8 @@
 package conn
 
 import (
+	"crypto/tls"
+
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 )
 
@@ -19,13 +21,17 @@ func (o owner) Brief() status.Brief {
 
 // Connection implements status.Connector.
 func (o owner) Connection() status.Connection {
-	c, stats := o.c, o.c.Stats()
+	c, stats, info := o.c, o.c.Stats(), o.c.Info()
 	s := status.Connection{
-		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.history.Entered, Attempts: 1, SharedMemory: c.Info().SharedMemory, Transitions: c.history.Recent(),
+		Brief: o.Brief(), Raw: c.cfg.Raw != nil, Since: c.history.Entered, Attempts: 1, SharedMemory: info.SharedMemory, Transitions: c.history.Recent(),
+		Resumable: info.Resumable, Breaks: stats.Breaks, TimeBroken: stats.TimeBroken,
 		Backlog: stats.Backlog, CreditStalls: stats.CreditStalls,
 		MessagesSent: stats.MessagesSent, MessagesReceived: stats.MessagesReceived,
 		BytesSent: stats.BytesSent, BytesReceived: stats.BytesReceived,
 		Reads: stats.Reads, Writes: stats.Writes, Atomics: stats.Atomics, BytesRead: stats.BytesRead, BytesWritten: stats.BytesWritten,
+	}
+	if info.TLS != nil {
+		s.TLS = tls.CipherSuiteName(info.TLS.CipherSuite)
 	}
 	lastErr := c.cause
 	if c.dial != nil {
@@ -33,6 +39,9 @@ func (o owner) Connection() status.Connection {
 		if s.Attempts = p.Attempts; p.Cause != nil {
 			lastErr = p.Cause
 		}
+	}
+	if r := c.resumption; r != nil && r.cause != nil {
+		lastErr = r.cause
 	}
 	if lastErr != nil {
 		s.LastError = lastErr.Error()

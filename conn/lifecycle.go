@@ -20,9 +20,26 @@ func (c *Conn) join() {
 	}
 }
 
+func (c *Conn) startSession() {
+	c.cause, c.session = nil, session.New(c.shared.sessions, owner{c}, c.link, &c.queue)
+	c.session.Start(&c.cfg.session, &c.received)
+}
+
+// describeLinkLocked fills in the part of Info that a new link changes.
+func (c *Conn) describeLinkLocked() {
+	l, d, i := c.link, c.link.Limits.Device, &c.info
+	i.Local, i.Remote, i.Port, i.MTU, i.Provider, i.Fallback = l.Route.Local, l.Route.Remote, l.Route.Port, l.Route.MTU, l.Provider(), l.Fallback
+	i.Device, i.Transport, i.Capabilities, i.ReadDepth = d.Name, d.Transport, d.Capabilities, l.Limits.ReadDepth
+	if caps := &i.Capabilities; i.Resumable || i.TLS != nil {
+		caps.Windows, caps.SendInvalidate, caps.Atomics, i.ReadDepth = false, false, false, 0
+	}
+}
+
 // open is the action of Established.
 func (c *Conn) open(step tracing.Step) {
-	l := c.link
+	if c.session == nil {
+		c.startSession()
+	}
 	// A reconnection starts a trace of its own, but the close belongs to this one.
 	c.history.Follow(c.history.Context())
 	c.history.End(step, nil)
@@ -33,17 +50,15 @@ func (c *Conn) open(step tracing.Step) {
 		c.unlockAndApply()
 		return
 	}
-	d := l.Limits.Device
-	c.info = Info{
-		Local: l.Route.Local, Remote: l.Route.Remote, Device: d.Name, Port: l.Route.Port, Transport: d.Transport,
-		Capabilities: d.Capabilities, MTU: l.Route.MTU, MaxMessageSize: l.Limits.MaxMessage, ReadDepth: l.Limits.ReadDepth,
-		PeerData: l.Peer.Data, Provider: l.Provider(), Fallback: l.Fallback,
-	}
-	c.err, c.everOpened = nil, true
-	c.queue.Open(&l.Limits)
+	s := c.session
+	c.info = Info{MaxMessageSize: s.Limits().MaxMessage, PeerData: c.link.Peer.Data, SharedMemory: s.SharesMemory(), Resumable: s.Resumable(), TLS: s.TLS()}
+	c.describeLinkLocked()
+	c.err, c.opened, c.everOpened = nil, true, true
+	c.queue.Open(s.Limits())
 	c.mu.Unlock()
-	c.cause, c.session = nil, session.New(c.shared.sessions, owner{c}, l, &c.queue)
-	c.session.Start(&c.cfg.session, &c.received)
+	if s.Open(); s.Resumable() {
+		c.resumption = newResumption(c)
+	}
 	if c.dial != nil {
 		defer c.dial.connected()
 	} else {
@@ -58,13 +73,20 @@ func (c *Conn) open(step tracing.Step) {
 // flush is the action of Flushing.
 func (c *Conn) flush(step tracing.Step) {
 	c.cause = step.Cause
-	if c.session == nil && c.dial != nil {
-		c.dial.Failed(step)
-	} else if c.session != nil {
+	switch {
+	case c.opened:
 		c.queue.Refuse(c.refusalAfter(c.outcome()))
-		if step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol) {
-			c.session.Discard()
-		}
+	case c.dial != nil:
+		c.dial.Failed(step)
+	case errors.Is(step.Cause, ErrTLS):
+		c.request.NoteInvalid(step.Cause)
+	}
+	if c.session != nil && (!c.opened || step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol)) {
+		c.session.Discard()
+	}
+	if r := c.resumption; r != nil {
+		c.resumption = nil
+		r.end(step.Cause)
 	}
 	if c.link != nil {
 		c.link.Stop()
@@ -76,7 +98,7 @@ func (c *Conn) flush(step tracing.Step) {
 
 // tearDown destroys the queue pair. Only then is what it was using returned.
 func (c *Conn) tearDown() {
-	if c.link == nil {
+	if c.link == nil && c.session == nil {
 		c.fire(fsm.Release, nil)
 		return
 	}
@@ -86,18 +108,26 @@ func (c *Conn) tearDown() {
 	if c.request != nil {
 		c.request.SendRefusal(c.cause)
 	}
-	c.link.Close(func() error {
-		if c.session != nil {
-			c.session.Destroyed()
-			if c.cfg.Raw == nil && c.session.EndedCleanly() && errors.Is(c.cause, ErrPeerDisconnected) {
-				// The peer's last frame was polled after its disconnect.
-				c.cause = nil
-			}
+	if c.link != nil {
+		c.link.Close(c.destroyed)
+	} else {
+		_ = c.destroyed()
+	}
+}
+
+// destroyed returns the error for the ops that are left.
+func (c *Conn) destroyed() error {
+	if s := c.session; s != nil {
+		// The peer's last frame may have been polled after its disconnect.
+		s.Destroyed()
+		lost := errors.Is(c.cause, ErrPeerDisconnected) || errors.Is(c.cause, ErrOutage) || errors.Is(c.cause, ErrForgotten)
+		if lost && c.cfg.Raw == nil && s.EndedCleanly() {
+			c.cause = nil
 		}
-		c.failure = cmp.Or(c.outcome(), ErrClosed)
-		c.job.Schedule()
-		return c.failure
-	})
+	}
+	c.failure = cmp.Or(c.outcome(), ErrClosed)
+	c.job.Schedule()
+	return c.failure
 }
 
 // outcome is the error of the latest link, as the application sees it.
@@ -120,8 +150,10 @@ func (c *Conn) refusalAfter(outcome error) error {
 
 // released is called when the link has returned everything.
 func (c *Conn) released() {
-	c.link.Finish()
-	if c.failure = nil; c.dial != nil && c.dial.Retries(c.session != nil, c.cause) {
+	if c.link != nil {
+		c.link.Finish()
+	}
+	if c.failure = nil; c.dial != nil && c.dial.Retries(c.opened, c.cause) {
 		c.fire(fsm.Wait, nil)
 	} else {
 		c.fire(fsm.Release, nil)
@@ -130,8 +162,8 @@ func (c *Conn) released() {
 
 // retire forgets the link, and reports its end if it was open.
 func (c *Conn) retire(step tracing.Step) {
-	wasOpen := c.session != nil
-	if c.link, c.session = nil, nil; !wasOpen {
+	wasOpen := c.opened
+	if c.link, c.session, c.opened = nil, nil, false; !wasOpen {
 		return
 	}
 	outcome := c.outcome()

@@ -68,6 +68,9 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 	if ln.cfg, err = cfg.resolve(wire.MaxWelcomeData); err != nil {
 		return nil, fmt.Errorf("listen %s: %w", target, err)
 	}
+	if t := cfg.TLS; t != nil && len(t.Certificates) == 0 && t.GetCertificate == nil && t.GetConfigForClient == nil {
+		return nil, fmt.Errorf("listen %s: TLS has no certificate; set Certificates, GetCertificate or GetConfigForClient", target)
+	}
 	var targets []*connect.Network
 	for _, other := range ln.cfg.Spread {
 		if other.Provider() != r.Provider() {
@@ -93,6 +96,9 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 func (ln *Listener) guard(fn func()) { ln.loop.Guard("a listener's callback", fn, nil) }
 
 func (ln *Listener) newConn(r *connect.Request, on *engine.Engine) connect.Accepted {
+	if resumed, ok := r.Resumes.(owner); ok {
+		return owner{resumed.c.newSuccessor(r)}
+	}
 	c := newConn(sharedOf(on), ln.cfg, r)
 	c.value = cmp.Or(r.Value, c.value)
 	c.history.Follow(r.Terms.Trace)

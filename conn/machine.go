@@ -61,7 +61,7 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 // enter starts the new state's deadline and does its work.
 func (c *Conn) enter(step tracing.Step) {
 	// Each attempt of a dial keeps its own deadlines.
-	if c.current.In(fsm.Requested, fsm.Accepting) {
+	if c.current.In(fsm.Requested, fsm.Accepting, fsm.Securing) {
 		c.timer.Reset(c.cfg.HandshakeTimeout)
 	} else if c.current.In(fsm.Draining, fsm.Disconnecting) {
 		c.timer.Reset(c.cfg.CloseTimeout)
@@ -77,8 +77,16 @@ func (c *Conn) enter(step tracing.Step) {
 		}
 	case fsm.Accepting:
 		c.request.Accept()
+	case fsm.Securing:
+		c.startSession()
 	case fsm.Established:
-		c.open(step)
+		if step.From == fsm.Suspended {
+			c.resumption.resumed(step)
+		} else {
+			c.open(step)
+		}
+	case fsm.Suspended:
+		c.resumption.suspended()
 	case fsm.Draining:
 		c.job.Schedule()
 	case fsm.Disconnecting:
@@ -94,15 +102,23 @@ func (c *Conn) enter(step tracing.Step) {
 		c.retire(step)
 	case fsm.Closed:
 		defer c.finish(step)
+		if step.Event == fsm.HandOver {
+			c.handOver(step)
+		}
 		c.retire(step)
 	default:
 	}
 }
 
 func (c *Conn) deadlinePassed() {
-	if c.current.In(fsm.Draining, fsm.Disconnecting) {
+	switch c.current.State() {
+	case fsm.Draining, fsm.Disconnecting:
 		c.fire(fsm.Timeout, fmt.Errorf("%w after %v", ErrCloseTimeout, c.cfg.CloseTimeout))
-	} else {
+	case fsm.Suspended:
+		c.fire(fsm.Timeout, c.resumption.timeout())
+	case fsm.Securing:
+		c.fire(fsm.Timeout, fmt.Errorf("%w after %v, in TLS", ErrHandshakeTimeout, c.cfg.HandshakeTimeout))
+	default:
 		c.fire(fsm.Timeout, c.link.HandshakeTimeout())
 	}
 }

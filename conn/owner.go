@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -28,14 +29,29 @@ func (o owner) Drain()                { _ = o.c.Close() }
 func (o owner) Close() error          { return o.c.Close() }
 func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
 
-func (o owner) State() fsm.State                 { return o.c.current.State() }
-func (o owner) Fire(name fsm.Event, cause error) { o.c.fire(name, cause) }
-func (o owner) Use(l *connect.Link)              { o.c.link = l }
-func (o owner) SpanContext() trace.SpanContext   { return o.c.history.Context() }
+func (o owner) State() fsm.State               { return o.c.current.State() }
+func (o owner) Use(l *connect.Link)            { o.c.link = l }
+func (o owner) SpanContext() trace.SpanContext { return o.c.history.Context() }
+
+// Fire turns the end of a link's handshake into whatever follows it on this connection.
+func (o owner) Fire(name fsm.Event, cause error) {
+	switch c := o.c; {
+	case name != fsm.Establish || c.session != nil:
+	case c.resumes != nil:
+		name = fsm.HandOver
+	case c.cfg.TLS != nil:
+		name = fsm.Secure
+	}
+	o.c.fire(name, cause)
+}
+
+func (o owner) PeerAborted() {
+	o.c.shared.loop.Post(func() { o.c.fire(fsm.Fail, ErrPeerDisconnected) })
+}
 
 func (o owner) Begin() *connect.Link {
 	o.c.join()
-	o.c.link = o.c.shared.network.NewLink(&o.c.cfg.connect, o, &o.c.oneSided)
+	o.c.link = o.c.shared.network.NewLink(&o.c.cfg.connect, o, &cmp.Or(o.c.resumes, o.c).oneSided)
 	return o.c.link
 }
 
@@ -45,7 +61,16 @@ func (o owner) Stopped() error {
 	return o.c.stoppedLocked()
 }
 
-func (owner) Rejection(r wire.Refusal) error { return &RejectedError{Reason: r.Reason, Final: r.Final} }
+func (owner) Rejection(r wire.Refusal) error {
+	rejected := &RejectedError{Reason: r.Reason, Final: r.Final}
+	if r.Cause == wire.Closed {
+		// What it has for a reason is a token.
+		rejected.Reason = "the connection has closed"
+	} else if r.Cause == wire.TLSMismatch {
+		return fmt.Errorf("%w: %w", ErrTLS, rejected)
+	}
+	return rejected
+}
 
 func (o owner) Scatter() (lists [][]path.Slice) {
 	o.c.guard(func() {
@@ -85,11 +110,12 @@ func (o owner) PathChanged(sharedMemory bool) {
 // CloseAfterPeer is Close, except that a reconnecting dial goes on.
 func (o owner) CloseAfterPeer() {
 	o.c.queue.Refuse(o.c.refusalAfter(nil))
-	o.c.fire(fsm.Close, nil)
+	o.c.drain()
 }
 
 func (o owner) Lost(cause error) {
 	switch c := o.c; {
+	case c.resumption != nil && c.resumption.lost(cause):
 	case c.current.In(fsm.Disconnecting):
 		// Both directions are acknowledged, so nothing can be lost any more.
 		c.fire(fsm.Fail, nil)
@@ -103,15 +129,20 @@ func (o owner) Lost(cause error) {
 }
 
 func (o owner) Disconnected(why error) {
-	var cause error
+	cause := ErrPeerDisconnected
+	if why != nil {
+		cause = fmt.Errorf("%w: %w", ErrPeerDisconnected, why)
+	}
 	switch c := o.c; {
 	case c.current.In(fsm.Disconnecting):
+		cause = nil
+	case c.resumption != nil && c.resumption.lost(cause):
+		return
 	case c.session.EndedCleanly() && (why == nil || c.cfg.Raw == nil):
 		c.fire(fsm.Drain, nil)
-	case why != nil:
-		cause = fmt.Errorf("%w: %w", ErrPeerDisconnected, why)
+		cause = nil
 	default:
-		cause = ErrPeerDisconnected
+		cause = cmp.Or(c.session.TLSError(), cause)
 	}
 	o.c.fire(fsm.Disconnect, cause)
 }

@@ -11,6 +11,8 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/resume"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/secure"
 	"github.com/rdmareactor/rdmareactor/conn/internal/session"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -78,6 +80,19 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	if t := c.HeartbeatTimeout; t != 0 && (t < session.MinHeartbeat || t > maxHeartbeat) {
 		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, session.MinHeartbeat, maxHeartbeat))
 	}
+	duration("Resume", &c.Resume, 0)
+	if c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond); c.BreakTimeout < resume.MinTimeout || c.BreakTimeout > time.Minute {
+		errs = append(errs, fmt.Errorf("BreakTimeout is %v; use %v to a minute, or 0 for the default", c.BreakTimeout, resume.MinTimeout))
+	}
+	if c.Raw != nil && (c.TLS != nil || c.Resume > 0) {
+		errs = append(errs, errors.New("TLS and Resume need a managed connection, so they do not go with Raw"))
+	}
+	if c.TLS != nil {
+		// Without a Read depth, the device serves no Read that could bypass TLS.
+		if c.TLS, c.ReadDepth = secure.Prepare(c.TLS), 0; c.TLS.MaxVersion != 0 && c.TLS.MaxVersion < c.TLS.MinVersion {
+			errs = append(errs, errors.New("TLS.MaxVersion rules out TLS 1.3, which is required"))
+		}
+	}
 	if c.NoRetry && c.Reconnect {
 		errs = append(errs, errors.New("NoRetry and Reconnect contradict each other"))
 	}
@@ -95,6 +110,7 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	return &settings{c, c.connectConfig(), session.Config{
 		MaxRetained: c.MaxRetained, ReadThreshold: c.ReadThreshold, HeartbeatTimeout: c.HeartbeatTimeout,
 		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause, AlwaysLends: alwaysLends,
+		MaxBacklog: c.MaxBacklog, BreakTimeout: c.BreakTimeout, TLS: c.TLS,
 	}}, errors.Join(errs...)
 }
 
@@ -104,7 +120,7 @@ func (c *Config) connectConfig() connect.Config {
 		MaxMessageSize: c.MaxMessageSize, ReadDepth: c.ReadDepth, HandshakeTimeout: c.HandshakeTimeout,
 		HeartbeatTimeout: c.HeartbeatTimeout, Options: c.idOptions(), RetryCount: uint8(c.RetryCount), RNRRetryCount: uint8(c.RNRRetryCount),
 		Source: c.Source, Resolver: c.Resolver, Backoff: c.Backoff, NoRetry: c.NoRetry, Reconnect: c.Reconnect,
-		HealthyAfter: c.HealthyAfter, MaxConns: c.MaxConns, MaxHandshakes: c.MaxHandshakes,
+		HealthyAfter: c.HealthyAfter, MaxConns: c.MaxConns, MaxHandshakes: c.MaxHandshakes, TLS: c.TLS != nil, Resumable: c.Resume > 0,
 	}
 	if c.Raw != nil && c.Raw.Scatter != nil {
 		cfg.Raw = &qp.RawConfig{}

@@ -4,6 +4,8 @@ package fsm
 //
 //	dial:    Idle → ResolvingAddr → ResolvingRoute → Connecting → Established
 //	accept:  Idle → Requested → Accepting → Established
+//	TLS:     Connecting or Accepting → Securing → Established
+//	break:   Established or Draining → Suspended → Established
 //	close:   Established → Draining → Disconnecting → Flushing → Closed
 //	failure: any → Flushing → Closed, or → Backoff → ResolvingAddr
 const (
@@ -13,7 +15,9 @@ const (
 	Connecting     State = "Connecting"
 	Requested      State = "Requested"
 	Accepting      State = "Accepting"
+	Securing       State = "Securing"
 	Established    State = "Established"
+	Suspended      State = "Suspended"
 	Draining       State = "Draining"
 	Disconnecting  State = "Disconnecting"
 	Flushing       State = "Flushing"
@@ -30,7 +34,11 @@ const (
 	RouteResolved Event = "RouteResolved" // the path is known
 	Accept        Event = "Accept"        // the listener says yes
 	Reject        Event = "Reject"        // the listener says no
+	Secure        Event = "Secure"        // the TLS handshake begins
 	Establish     Event = "Establish"     // the handshake is complete
+	HandOver      Event = "HandOver"      // the link goes to the connection that it resumes
+	Suspend       Event = "Suspend"       // the queue pair is lost, and another is awaited
+	Resume        Event = "Resume"        // messages flow again
 	Close         Event = "Close"         // our direction ends
 	Drain         Event = "Drain"         // both directions are acknowledged
 	Disconnect    Event = "Disconnect"    // the transport has disconnected
@@ -46,38 +54,44 @@ func Connection() *Table { return &connection }
 var connection = Table{[]row{
 	{Idle,
 		[]move{to(ResolvingAddr, Dial), to(Backoff, Wait), to(Requested, Request)},
-		[]Event{AddrResolved, RouteResolved, Accept, Reject, Establish, Close, Drain, Disconnect, Fail, Timeout, Cancel, Release}},
+		[]Event{AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Fail, Timeout, Cancel, Release}},
 	{ResolvingAddr,
 		[]move{to(ResolvingRoute, AddrResolved), to(Flushing, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, RouteResolved, Accept, Reject, Establish, Close, Drain, Disconnect, Release}},
+		[]Event{Dial, Wait, Request, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Release}},
 	{ResolvingRoute,
 		[]move{to(Connecting, RouteResolved), to(Flushing, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, Accept, Reject, Establish, Close, Drain, Disconnect, Release}},
+		[]Event{Dial, Wait, Request, AddrResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Release}},
 	{Connecting,
-		[]move{to(Established, Establish), to(Flushing, Reject, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Close, Drain, Disconnect, Release}},
+		[]move{to(Established, Establish), to(Securing, Secure), to(Closed, HandOver), to(Flushing, Reject, Fail, Timeout, Cancel)},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Suspend, Resume, Close, Drain, Disconnect, Release}},
 	{Requested,
 		[]move{to(Accepting, Accept), to(Flushing, Reject, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Establish, Close, Drain, Disconnect, Release}},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Release}},
 	{Accepting,
-		[]move{to(Established, Establish), to(Flushing, Reject, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Close, Drain, Disconnect, Release}},
+		[]move{to(Established, Establish), to(Securing, Secure), to(Closed, HandOver), to(Flushing, Reject, Fail, Timeout, Cancel)},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Suspend, Resume, Close, Drain, Disconnect, Release}},
+	{Securing,
+		[]move{to(Established, Establish), to(Flushing, Disconnect, Fail, Timeout, Cancel)},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, HandOver, Suspend, Resume, Close, Drain, Release}},
 	{Established,
-		[]move{to(Draining, Close), to(Flushing, Disconnect, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Establish, Drain, Release}},
+		[]move{to(Draining, Close), to(Suspended, Suspend), to(Flushing, Disconnect, Fail, Timeout, Cancel)},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Resume, Drain, Release}},
+	{Suspended,
+		[]move{to(Established, Resume), to(Flushing, Disconnect, Fail, Timeout, Cancel)},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Close, Drain, Release}},
 	{Draining,
-		[]move{to(Disconnecting, Drain), to(Flushing, Disconnect, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Establish, Close, Release}},
+		[]move{to(Disconnecting, Drain), to(Suspended, Suspend), to(Flushing, Disconnect, Fail, Timeout, Cancel)},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Resume, Close, Release}},
 	{Disconnecting,
 		[]move{to(Flushing, Disconnect, Fail, Timeout, Cancel)},
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Establish, Close, Drain, Release}},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Release}},
 	{Flushing,
 		[]move{to(Closed, Release), to(Backoff, Wait)},
-		[]Event{Dial, Request, AddrResolved, RouteResolved, Accept, Reject, Establish, Close, Drain, Disconnect, Fail, Timeout, Cancel}},
+		[]Event{Dial, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Fail, Timeout, Cancel}},
 	{Backoff,
 		[]move{to(ResolvingAddr, Dial), to(Flushing, Fail, Cancel)},
-		[]Event{Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Establish, Close, Drain, Disconnect, Timeout, Release}},
+		[]Event{Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Timeout, Release}},
 	{Closed,
 		nil,
-		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Establish, Close, Drain, Disconnect, Fail, Timeout, Cancel, Release}},
+		[]Event{Dial, Wait, Request, AddrResolved, RouteResolved, Accept, Reject, Secure, Establish, HandOver, Suspend, Resume, Close, Drain, Disconnect, Fail, Timeout, Cancel, Release}},
 }}

@@ -1,21 +1,19 @@
 package fsm
 
-// The states of a multicast membership, beside Idle, Backoff and Closed.
+// The states of a multicast membership, beside Idle, Suspended, Backoff and Closed.
 //
 //	join:    Idle → Joining → Joined → Closed
 //	error:   Joining or Joined → Backoff → Joining
 //	device:  any → Suspended → Joining
 const (
-	Joining   State = "Joining"
-	Joined    State = "Joined"
-	Suspended State = "Suspended"
+	Joining State = "Joining"
+	Joined  State = "Joined"
 )
 
-// The events of a membership, beside Fail and Timeout.
+// The events of a membership, beside Suspend, Fail and Timeout.
 const (
 	Join    Event = "Join"    // an attempt begins
 	Attach  Event = "Attach"  // the QP is in the group
-	Suspend Event = "Suspend" // the endpoint has lost its QP
 	Leave   Event = "Leave"   // the application leaves, or the endpoint closes
 	Abandon Event = "Abandon" // the first attempt failed, or the retries ran out
 )

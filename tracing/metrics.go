@@ -39,7 +39,7 @@ type Metrics struct {
 	retries, closes, failures, fallbacks                 metric.Int64Counter
 	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
 	operations, operationBytes, invalidClients           metric.Int64Counter
-	connectTime, lag                                     metric.Float64Histogram
+	connectTime, breaks, lag                             metric.Float64Histogram
 	states                                               map[fsm.State]metric.AddOption
 }
 
@@ -67,6 +67,7 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 		connections:      level("rdma.connection.count", "{connection}", "Connections by state."),
 		sharedMemory:     level("rdma.connection.shared_memory", "{connection}", "Connections whose messages take shared memory."),
 		connectTime:      seconds("rdma.connection.connect.duration", "Time from a dial or request to Established, retries included."),
+		breaks:           seconds("rdma.connection.break.duration", "Breaks that connections have resumed from, by cause."),
 		retries:          counter("rdma.connection.retries", "{retry}", "Dial attempts scheduled after a failure, by cause."),
 		fallbacks:        counter("rdma.connection.fallbacks", "{connection}", "Dials that the preferred provider did not win, by cause."),
 		closes:           counter("rdma.connection.closes", "{close}", "Established connections that ended, by cause."),
@@ -152,6 +153,11 @@ func (m *Metrics) PathChanged(sharedMemory bool) {
 // Connected records how long a connection took to open.
 func (m *Metrics) Connected(took time.Duration) {
 	m.connectTime.Record(context.Background(), took.Seconds())
+}
+
+// Resumed records a break, which began with a failure of the given class.
+func (m *Metrics) Resumed(lasted time.Duration, class string) {
+	m.breaks.Record(context.Background(), lasted.Seconds(), labelled("error.type", class))
 }
 
 // Retried counts a redial after a failure of the given class.

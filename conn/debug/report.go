@@ -99,6 +99,10 @@ type connection struct {
 	Provider         string         `json:"provider,omitempty"`
 	Fallback         string         `json:"fallback,omitempty"`
 	SharedMemory     bool           `json:"shared_memory"`
+	TLS              string         `json:"tls,omitempty"`
+	Resumable        bool           `json:"resumable"`
+	Breaks           uint64         `json:"breaks"`
+	SecondsBroken    float64        `json:"seconds_broken"`
 	Raw              bool           `json:"raw"`
 	Paused           bool           `json:"paused"`
 	Attempts         int            `json:"attempts"`
@@ -141,6 +145,7 @@ func connectionOf(reactor int, s status.Connection) connection {
 		ID: s.Serial, Reactor: reactor, State: s.State, Since: s.Since,
 		Local: s.Local, Remote: s.Remote, Target: s.Target, Device: s.Device, Provider: s.Provider, Fallback: s.Fallback,
 		Raw: s.Raw, SharedMemory: s.SharedMemory, Paused: s.Paused, Attempts: s.Attempts,
+		TLS: s.TLS, Resumable: s.Resumable, Breaks: s.Breaks, SecondsBroken: s.TimeBroken.Seconds(),
 		Credits: s.Credits, Granted: s.Granted, Window: s.Window, CreditStalls: s.CreditStalls,
 		Backlog: s.Backlog, Retained: s.Retained,
 		MessagesSent: s.MessagesSent, MessagesReceived: s.MessagesReceived,

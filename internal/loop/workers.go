@@ -11,7 +11,9 @@ const (
 	// LaneResolver is for name lookup. It has no limit, because any limit lets that many
 	// unanswered queries hold up a good one. A query costs a goroutine, as in package net.
 	LaneResolver = verbs.LaneLookup + 1
-	laneCount    = LaneResolver + 1
+	// LaneHandshake is for the steps of TLS handshakes.
+	LaneHandshake = LaneResolver + 1
+	laneCount     = LaneHandshake + 1
 )
 
 // laneWorkers is how many calls of each lane run at once. The calls that wait
@@ -22,6 +24,7 @@ var laneWorkers = [laneCount]int{
 	verbs.LaneMemory:   2,
 	verbs.LaneLookup:   8,
 	LaneResolver:       math.MaxInt,
+	LaneHandshake:      16,
 }
 
 type offload struct{ work, done func() }

@@ -31,6 +31,9 @@ var errorClasses = []struct {
 	err   error
 	class string
 }{
+	{ErrOutage, "outage"},
+	{ErrForgotten, "forgotten"},
+	{ErrTLS, "tls"},
 	{ErrAborted, "aborted"},
 	{context.Canceled, "aborted"},
 	{ErrProtocol, "protocol"},

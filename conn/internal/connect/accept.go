@@ -25,6 +25,8 @@ var (
 	refusalOfResources  = wire.Refusal{Cause: wire.Full, Reason: "the listener has no room for another connection"}
 	refusalOfRival      = wire.Refusal{Cause: wire.Superseded, Reason: "another attempt of this dial has won"}
 	refusalOfSilence    = wire.Refusal{Cause: wire.ByApplication, Reason: "the listener gave no answer"}
+	refusalOfPlainText  = wire.Refusal{Cause: wire.TLSMismatch, Final: true, Reason: "the listener requires TLS"}
+	refusalOfTLS        = wire.Refusal{Cause: wire.TLSMismatch, Final: true, Reason: "the listener does not use TLS"}
 	refusalOfRemote     = wire.Refusal{Cause: wire.ByApplication, Final: true, Reason: "the listener takes only local peers"}
 )
 
@@ -37,11 +39,14 @@ type Request struct {
 
 	// Value is the application's, and is shared by the requests of one dial.
 	Value *atomic.Pointer[any]
+	// Resumes is the connection that the request has a good ticket for, if any.
+	Resumes Accepted
 
 	listener  *Listener
 	network   *Network
 	admission *admission
 	conn      Accepted
+	resumable *resumable
 	// provider is an index into the hub's.
 	provider int
 	// The peer's Read depths, from our side's view.
@@ -93,6 +98,15 @@ func (ln *Listener) requested(ev verbs.Event, on *device.Provider) {
 func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
+	if r.Terms.Ticket != nil {
+		ln.screenResumeLocked(r)
+	} else {
+		ln.screenNewcomerLocked(r, route, malformed)
+	}
+	r.conn = ln.newConn(r, r.network.engine)
+}
+
+func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed error) {
 	a := ln.admissionLocked(r.Terms)
 	r.network, r.admission = ln.network, a
 	switch {
@@ -104,6 +118,10 @@ func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 		}
 	case malformed != nil:
 		r.refusal = wire.Refusal{Cause: wire.BadHandshake, Final: true, Reason: malformed.Error()}
+	case ln.cfg.TLS && !r.Terms.TLS:
+		r.refusal = refusalOfPlainText
+	case r.Terms.TLS && !ln.cfg.TLS:
+		r.refusal = refusalOfTLS
 	case ln.closing:
 		r.refusal = refusalOfClosing
 	case a.established:
@@ -126,7 +144,6 @@ func (ln *Listener) screen(r *Request, route verbs.Path, malformed error) {
 	if r.admitted {
 		r.network, r.Value, a.requests = a.network, a.value, append(a.requests, r)
 	}
-	r.conn = ln.newConn(r, r.network.engine)
 }
 
 func isLocal(local, remote netip.Addr) bool { return remote.IsLoopback() || remote == local }
@@ -243,6 +260,11 @@ func (r *Request) Accept() {
 		}
 		return nil
 	})
+}
+
+// NoteInvalid counts and logs a peer that failed its TLS handshake.
+func (r *Request) NoteInvalid(why error) {
+	r.listener.network.loop.Post(func() { r.listener.noteInvalid(fmt.Errorf("%v: %w", r.Remote, why)) })
 }
 
 // SendRefusal answers a request that ends unaccepted, for the reason why.

@@ -146,7 +146,11 @@ func (r *Request) Connected() {
 	shuttingDown := ln.shutdown != nil
 	ln.mu.Unlock()
 	for _, rival := range a.rivals() {
-		if rival != r && rival.link != nil && !rival.link.in(fsm.Idle) {
+		switch l := rival.link; {
+		case rival == r || l == nil || l.in(fsm.Idle):
+		case l.in(fsm.Securing):
+			l.fail(l.owner.Rejection(refusalOfRival))
+		default:
 			rival.reject(refusalOfRival)
 		}
 	}
@@ -159,7 +163,10 @@ func (r *Request) Connected() {
 func (r *Request) Finish() {
 	ln, a := r.listener, r.admission
 	ln.mu.Lock()
-	a.requests = slices.DeleteFunc(a.requests, func(other *Request) bool { return other == r })
+	isThis := func(other *Request) bool { return other == r }
+	if a.requests = slices.DeleteFunc(a.requests, isThis); r.Resumes != nil {
+		r.resumable.pending = slices.DeleteFunc(r.resumable.pending, isThis)
+	}
 	if len(a.requests) == 0 {
 		if a.place != nil {
 			// A list ignores the elements of another.

@@ -171,7 +171,8 @@ func (a *attempt) resolveFailed(err error) {
 func (a *attempt) connect(sent func()) {
 	l := a.link
 	l.prepare(func() error {
-		l.racing = l.Raw == nil && a.race.identify()
+		l.Ticket = a.race.dialer.nextHello()
+		l.racing = l.Ticket != nil || (l.Raw == nil && a.race.identify())
 		params := l.params(l.cfg.ReadDepth, l.cfg.ReadDepth)
 		params.PrivateData = l.offer(l.cfg.PrivateData)
 		sent()

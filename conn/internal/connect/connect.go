@@ -33,6 +33,7 @@ type Config struct {
 	HeartbeatTimeout          time.Duration
 	Options                   verbs.IDOptions
 	RetryCount, RNRRetryCount uint8
+	TLS, Resumable            bool
 
 	Source             string
 	Resolver           *net.Resolver

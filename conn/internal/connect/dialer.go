@@ -32,6 +32,7 @@ type Dialer struct {
 	redial Redial
 	timer  verbs.Timer
 	sharing
+	resuming
 	// retryable means that the round's failure is worth waiting out, and affectsAll
 	// that other dials would meet it too.
 	retryable, affectsAll bool
@@ -120,7 +121,7 @@ func (d *Dialer) Failed(step tracing.Step) {
 	case r.outcome != nil:
 		f = *r.outcome
 	case step.Event != fsm.Cancel:
-	case len(r.failures) > 0:
+	case len(r.failures) > 0 && step.From != fsm.Securing:
 		f = r.mostTelling()
 	case r.shown != nil:
 		f.err = r.shown.link.resolveErr
@@ -193,6 +194,7 @@ func (d *Dialer) waiting() bool { return d.owner.State() == fsm.Backoff }
 // Connected records an attempt's success.
 func (d *Dialer) Connected() {
 	d.race = nil
+	d.report(fsm.Established, d.progress.Device, d.progress.Cause)
 	d.redial.Connected()
 	d.shareSuccess()
 }

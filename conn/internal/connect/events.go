@@ -78,6 +78,10 @@ func (l *Link) established(ev verbs.Event) {
 				l.fail(fmt.Errorf("%w; for a peer that is another RDMA program, set Config.Raw", cause.Protocol(err)))
 				return
 			}
+			if terms.TLS != l.cfg.TLS {
+				l.fail(fmt.Errorf("%w: the listener does not use TLS", cause.ErrTLS))
+				return
+			}
 		}
 		l.Limits.ReadDepth, l.ResponderDepth = min(l.Limits.ReadDepth, ev.InitiatorDepth), min(l.ResponderDepth, ev.ResponderResources)
 		l.agree(terms)
@@ -90,7 +94,7 @@ func (l *Link) established(ev verbs.Event) {
 
 func (l *Link) disconnected(ev verbs.Event) {
 	switch {
-	case l.closing:
+	case l.closing || l.abandoned:
 	case !l.opened:
 		l.mustDisconnect = l.handshakeSent
 		l.fail(ev.Err())
@@ -98,7 +102,9 @@ func (l *Link) disconnected(ev verbs.Event) {
 		// Frames that came before the disconnect may still be in the CQ.
 		l.QP.Stop()
 		l.QP.Poll()
-		l.owner.Disconnected(ev.Cause)
+		if !l.abandoned {
+			l.owner.Disconnected(ev.Cause)
+		}
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
@@ -11,6 +12,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/device"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/tracing"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -38,6 +40,12 @@ type Link struct {
 	ResponderDepth int
 	// Fallback is why a dial did not connect on the preferred provider.
 	Fallback error
+	// Ticket is that of a resumable connection: in the welcome on its first link, and
+	// in the hello on a later one.
+	Ticket *wire.Ticket
+	// target is the address that was dialled, and Host the name that led to it.
+	target netip.AddrPort
+	Host   string
 
 	// resolveFailed gets the failures of resolution, of which resolveErr is the last.
 	resolveFailed func(error)
@@ -57,6 +65,8 @@ type Link struct {
 	// mustDisconnect means that the transport is, or was, connected.
 	mustDisconnect  bool
 	closing, closed bool
+	// abandoned means that the owner has gone on without the link.
+	abandoned bool
 }
 
 // NewLink returns a link for a Dialer or a Request to use.
@@ -88,7 +98,7 @@ func (l *Link) Describe(step *tracing.Step) {
 	}
 }
 
-func (l *Link) in(state fsm.State) bool { return !l.closed && l.owner.State() == state }
+func (l *Link) in(state fsm.State) bool { return !l.closed && !l.abandoned && l.owner.State() == state }
 
 func (l *Link) fail(err error) { l.owner.Fire(fsm.Fail, err) }
 
@@ -154,6 +164,18 @@ func (l *Link) mayShareMemory() bool {
 // SharesMemory reports whether both ends have agreed to try shared memory.
 func (l *Link) SharesMemory() bool { return l.Peer.SharedMemory && l.mayShareMemory() }
 
+// Resumable reports whether both ends of a first link have agreed to resume.
+func (l *Link) Resumable() bool { return l.cfg.Resumable && l.Peer.Resumable }
+
+// MoveTo gives the link to another connection.
+func (l *Link) MoveTo(owner Owner) { l.owner = owner }
+
+// Abandon stops the link, and keeps its events from its owner.
+func (l *Link) Abandon() {
+	l.abandoned = true
+	l.Stop()
+}
+
 // Dialled reports whether this is the end that dialled.
 func (l *Link) Dialled() bool { return l.dialled }
 
@@ -169,13 +191,17 @@ func (l *Link) offer(data []byte) []byte {
 	_, granted, _ := l.Path.Credits()
 	terms := wire.Terms{
 		Version: wire.Version1, Racing: l.racing, Reads: l.Fetches(), FrameSize: l.network.queues.BufferSize, MaxMessage: l.largestAccepted(),
-		Credits: granted, Heartbeat: l.cfg.HeartbeatTimeout, Data: data,
+		Credits: granted, Heartbeat: l.cfg.HeartbeatTimeout, Data: data, TLS: l.cfg.TLS, Resumable: l.cfg.Resumable,
 	}
 	if !l.dialled {
 		terms.Version, terms.SharedMemory = min(l.Peer.Version, wire.Version), l.SharesMemory()
+		if l.Ticket == nil && l.Resumable() {
+			l.Ticket = newTicket()
+		}
+		terms.Resumable, terms.Ticket = l.Resumable() && l.Peer.Ticket == nil, l.Ticket
 		return terms.Welcome()
 	}
-	if terms.SharedMemory = l.mayShareMemory(); l.racing || terms.SharedMemory {
+	if terms.SharedMemory, terms.Ticket = l.mayShareMemory(), l.Ticket; l.racing || terms.SharedMemory || terms.TLS || terms.Resumable {
 		terms.Version = wire.Version2
 	}
 	l.offered = terms.Version
@@ -186,6 +212,9 @@ func (l *Link) offer(data []byte) []byte {
 // agree takes in the peer's terms.
 func (l *Link) agree(peer wire.Terms) {
 	l.Peer, l.Peer.Data = peer, bytes.Clone(peer.Data)
+	if l.Ticket == nil {
+		l.Ticket = peer.Ticket
+	}
 	l.Limits.Segments, l.Limits.Raw = l.QP.Segments(), l.Raw != nil
 	if l.Limits.Raw {
 		l.Limits.MaxMessage = min(l.cfg.MaxMessageSize, l.Limits.Device.Limits.MessageSize)
@@ -212,7 +241,7 @@ func (l *Link) HandshakeTimeout() error {
 // Frame implements path.Events, until the link is handed over.
 func (l *Link) Frame(f *path.Frame) error {
 	if l.early = append(l.early, *f); !f.Kind.IsData() {
-		l.early[len(l.early)-1].Body = nil
+		l.early[len(l.early)-1].Body = bytes.Clone(f.Body)
 	}
 	if l.racing && !l.dialled && l.mustDisconnect {
 		l.CMEvent(verbs.Event{Kind: verbs.EventEstablished})
@@ -235,7 +264,7 @@ func (l *Link) noteArrival() {
 // Failed implements path.Events.
 func (l *Link) Failed(err error) {
 	switch {
-	case l.closed:
+	case l.closed || l.abandoned:
 	case l.in(fsm.Accepting) && !l.racing && errors.Is(err, cause.ErrProtocol):
 		// The application learns of it only if the connection opens first.
 		l.violation = err
@@ -295,6 +324,22 @@ func (l *Link) Close(destroyed func() error) {
 	default:
 		l.QP.Destroy(destroyed)
 	}
+}
+
+// Discard closes a link that was never handed over, and then calls then.
+func (l *Link) Discard(then func()) {
+	on := l.network.loop
+	l.Abandon()
+	// The caller may be in the middle of a completion.
+	on.Schedule(loop.Poll, func() {
+		l.Close(func() error {
+			on.Schedule(loop.Poll, func() {
+				l.Finish()
+				then()
+			})
+			return cause.ErrClosed
+		})
+	})
 }
 
 // Finish lets go of the memory of the messages that had arrived.

@@ -16,9 +16,11 @@ import (
 type Accepted interface {
 	// Begin starts its state machine on its own loop, and returns its link.
 	Begin() *Link
-	// Close and Abort may be called anywhere.
+	// Close and AbortWith may be called anywhere.
 	Close() error
 	AbortWith(cause error)
+	// PeerAborted ends a resumable connection whose dialler has. It may be called anywhere.
+	PeerAborted()
 }
 
 // Listener holds a port and counts its connections. Its exported methods may be
@@ -54,6 +56,7 @@ type Listener struct {
 	accepted, refused, invalid uint64
 	shutdown                   *shutdown
 	races                      races
+	tickets                    tickets
 }
 
 // shutdown is a listener's graceful end.

@@ -41,7 +41,7 @@ func (r *race) lookUpTargets() {
 	d := r.dialer
 	for _, target := range d.targets {
 		if target.IP.IsValid() {
-			r.add(netip.AddrPortFrom(target.IP, target.Port))
+			r.add(netip.AddrPortFrom(target.IP, target.Port), target.IP.WithZone("").String())
 			continue
 		}
 		n := &name{race: r, target: target, unanswered: 2}
@@ -101,7 +101,7 @@ func alternate(a, b []netip.AddrPort) (all []netip.AddrPort) {
 
 func (n *name) passOn() {
 	for _, addr := range n.held {
-		n.race.add(addr)
+		n.race.add(addr, n.target.Host)
 	}
 	n.held = nil
 	n.race.advance()

@@ -12,7 +12,6 @@ import (
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -58,7 +57,7 @@ func (r *race) advance() {
 		if ln == nil {
 			break
 		}
-		r.launch(ln, ln.next())
+		r.launch(ln, ln.next(r.dialer.broken()))
 	}
 	if !r.over && r.exhausted() {
 		r.lose(r.mostTelling())
@@ -73,7 +72,7 @@ func (r *race) hasRival() bool { return len(r.attempts)+r.queued()+r.pending > 1
 func (r *race) launch(ln *lane, remote netip.AddrPort) {
 	a := &attempt{Owner: r.dialer.owner, race: r, lane: ln, remote: remote, state: fsm.ResolvingAddr}
 	a.link = r.dialer.newLink(a)
-	a.link.provider = ln.provider
+	a.link.provider, a.link.target, a.link.Host = ln.provider, remote, r.known[remote]
 	r.attempts, ln.running = append(r.attempts, a), ln.running+1
 	if r.shown == nil {
 		r.show(a)
@@ -141,7 +140,11 @@ func (r *race) won(a *attempt) {
 	a.link.Fallback = r.noteWinner(a)
 	r.show(a)
 	r.end(nil)
-	r.dialer.report(fsm.Established, a.link.DeviceName(), r.dialer.progress.Cause)
+	if r.dialer.cfg.TLS {
+		r.dialer.report(fsm.Securing, a.link.DeviceName(), r.dialer.progress.Cause)
+	} else {
+		r.dialer.report(fsm.Established, a.link.DeviceName(), r.dialer.progress.Cause)
+	}
 	r.dialer.owner.Fire(fsm.Establish, nil)
 }
 
@@ -152,6 +155,9 @@ func (r *race) failed(a *attempt, f failure) {
 		r.skip(a.remote)
 	}
 	rejected := f.refusal != nil && f.refusal.ByApplication()
+	if r.dialer.ticket != nil {
+		rejected = r.dialer.judge(f)
+	}
 	if rejected || !r.hasRival() {
 		if r.show(a); !rejected {
 			f = r.mostTelling()
@@ -204,20 +210,9 @@ func (r *race) end(err error) {
 
 // discard closes the link of an attempt that has lost, and then calls then.
 func (r *race) discard(a *attempt, then func()) {
-	l, on := a.link, r.dialer.network.loop
 	a.state = fsm.Flushing
 	a.stopTimers()
-	l.Stop()
-	// The caller may be in the middle of a completion.
-	on.Schedule(loop.Poll, func() {
-		l.Close(func() error {
-			on.Schedule(loop.Poll, func() {
-				l.Finish()
-				then()
-			})
-			return cause.ErrClosed
-		})
-	})
+	a.link.Discard(then)
 }
 
 func (r *race) endSpan(err error) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cenkalti/backoff/v4"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -133,7 +134,7 @@ func (e SourceError) Error() string { return e.Err.Error() }
 func (e SourceError) Unwrap() error { return e.Err }
 
 var localErrors = []error{
-	verbs.ErrLockedMemory, verbs.ErrQueueFull, verbs.ErrNoDevice, loop.ErrPanic,
+	cause.ErrTLS, verbs.ErrLockedMemory, verbs.ErrQueueFull, verbs.ErrNoDevice, loop.ErrPanic,
 	syscall.ENODEV, syscall.EADDRNOTAVAIL, syscall.EAFNOSUPPORT, syscall.EACCES, syscall.EPERM,
 	// Another kind of server has the port.
 	syscall.EPROTO,

@@ -23,7 +23,8 @@ type schedule struct {
 	// lanes has one for each provider that is open. The second starts when the first
 	// has nothing left to try, or has had its head start.
 	lanes []*lane
-	known map[netip.AddrPort]bool
+	// known has the host that led to each address.
+	known map[netip.AddrPort]string
 	// headStart ends at headStartEnds, which is zero before the first attempt.
 	headStart     verbs.Timer
 	headStartEnds time.Time
@@ -49,11 +50,14 @@ type lane struct {
 
 func (r *race) plan() {
 	d := r.dialer
-	r.known = map[netip.AddrPort]bool{}
+	r.known = map[netip.AddrPort]string{}
 	for _, p := range d.network.engine.Hub().Providers() {
 		if p.Err != nil {
 			r.unavailable = p.Err
 			continue
+		}
+		if d.purpose == toProbe && p.Index > 0 {
+			break
 		}
 		ln := &lane{provider: p}
 		ln.timer = d.network.loop.NewTimer(func() {
@@ -75,11 +79,11 @@ func (r *race) plan() {
 	}
 }
 
-func (s *schedule) add(addr netip.AddrPort) {
-	if s.known[addr] {
+func (s *schedule) add(addr netip.AddrPort, host string) {
+	if s.known[addr] != "" {
 		return
 	}
-	s.known[addr] = true
+	s.known[addr] = host
 	for _, ln := range s.lanes {
 		ln.queue = append(ln.queue, addr)
 	}
@@ -111,11 +115,13 @@ func (s *schedule) dueLane() *lane {
 }
 
 // next takes an address off the queue. It changes family if it can, so that a family
-// which is broken costs one delay.
-func (ln *lane) next() netip.AddrPort {
+// which is broken costs one delay. It does not start with notFirst.
+func (ln *lane) next(notFirst netip.AddrPort) netip.AddrPort {
 	i := 0
 	if ln.last.IsValid() {
 		i = max(0, slices.IndexFunc(ln.queue, func(addr netip.AddrPort) bool { return addr.Addr().Is4() != ln.last.Addr().Is4() }))
+	} else if len(ln.queue) > 1 && ln.queue[0] == notFirst {
+		i = 1
 	}
 	ln.last = ln.queue[i]
 	ln.queue = slices.Delete(ln.queue, i, i+1)

@@ -93,7 +93,7 @@ func (s *Session) countSent(messages, bytes int) {
 func (s *Session) SendOp(op *path.Op) bool {
 	switch {
 	case op.Kind != path.Send && s.oneSided == nil:
-		op.Err = errors.ErrUnsupported
+		// That leaves Flush, and everything before it has been copied.
 		return true
 	case op.Kind != path.Send:
 		return s.oneSided.Post(op)

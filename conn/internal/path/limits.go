@@ -22,6 +22,8 @@ type Limits struct {
 	// Segments is the length of the longest list that one request takes.
 	Segments  int
 	ReadDepth int
+	// MessagesOnly, if not empty, is why nothing may reach the peer's memory or lend ours.
+	MessagesOnly string
 }
 
 func (l *Limits) unsupported(what string) error {
@@ -40,6 +42,9 @@ func (l *Limits) CheckSize(size int) error {
 // Check refuses an op that would make no sense or would end the connection. Its
 // Header has not been copied yet, and Size counts it.
 func (l *Limits) Check(o *Op, headerSize int) error {
+	if l.MessagesOnly != "" && (o.Invalidate || (o.Kind != Send && o.Kind != Flush)) {
+		return fmt.Errorf("this connection carries only messages, because %s: %w", l.MessagesOnly, errors.ErrUnsupported)
+	}
 	caps, most := l.Device.Capabilities, l.Device.Limits
 	atomic := o.Kind == FetchAdd || o.Kind == CompareSwap
 	reads := atomic || o.Kind == Read

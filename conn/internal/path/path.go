@@ -18,8 +18,8 @@ const MinRate = 10_000
 // waiting for yet. A path grants it only while it has memory to spare.
 const Ahead = -1
 
-// Path carries frames. Any of its methods may raise Writable, and only Flush may
-// raise Failed, because the others can run under the backlog's lock.
+// Path carries frames. Any of its methods may raise Writable, and only Flush and Tick
+// may raise Failed, because the others can run under the backlog's lock.
 type Path interface {
 	// Reserve returns empty memory for the body of the next data frame, whose
 	// capacity is size or, past Limits.FrameBody, as much of that as one frame takes.

@@ -5,6 +5,7 @@ package session
 
 import (
 	"cmp"
+	"crypto/tls"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
@@ -14,6 +15,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/messaging/budget"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/secure"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/shm"
 	"github.com/rdmareactor/rdmareactor/conn/internal/raw"
 	"github.com/rdmareactor/rdmareactor/fsm"
@@ -36,7 +38,10 @@ type Config struct {
 	HeartbeatTimeout, StallTimeout time.Duration
 	AllowMutualPause               bool
 	// AlwaysLends means that the application has set ReadThreshold itself.
-	AlwaysLends bool
+	AlwaysLends  bool
+	MaxBacklog   int
+	BreakTimeout time.Duration
+	TLS          *tls.Config
 }
 
 // Owner is the connection that a session belongs to. Its first three methods call
@@ -83,19 +88,24 @@ type protocol interface {
 	EndedCleanly() bool
 }
 
-// Session is the messages of one of the series of links that a connection has.
+// Session is a connection's messages from one OnOpen to its OnClose.
 type Session struct {
 	shared *Shared
 	owner  Owner
+	// link is nil during a break.
 	link   *connect.Link
+	limits *path.Limits
 	queue  *backlog.Queue
 	gate   backlog.Gate
 	// protocol is either managed or raw.
 	protocol protocol
 	managed  *messaging.Session
 	raw      *raw.Session
-	// local is the path of a managed session that may use shared memory.
-	local *shm.Path
+	// These are the paths that a managed session may have above its link's.
+	local  *shm.Path
+	resume *resuming
+	secure *secure.Path
+	rings  int32
 
 	stopTicks func()
 	// deliversFirst tells who got the first use of the backlog's latest room.
@@ -108,14 +118,14 @@ type Session struct {
 
 // New returns a session for a link that has just been established.
 func New(shared *Shared, owner Owner, link *connect.Link, queue *backlog.Queue) *Session {
-	return &Session{shared: shared, owner: owner, link: link, queue: queue, gate: backlog.Gate{Pauses: &queue.Pauses}}
+	return &Session{shared: shared, owner: owner, link: link, limits: &link.Limits, queue: queue, gate: backlog.Gate{Pauses: &queue.Pauses}}
 }
 
-// Start takes over the link's events, and counts what arrives in received.
+// Start takes over the link's events, and counts what arrives in received. With TLS,
+// the owner gets the event Establish after the handshake.
 func (s *Session) Start(cfg *Config, received *messaging.Counters) {
 	l, period := s.link, min(slowestTick, cfg.StallTimeout/4)
 	s.gate.Limit = cfg.MaxRetained
-	var events path.Events = parts{s}
 	if l.Raw != nil {
 		s.raw = &raw.Session{
 			Queue: s.queue, Gate: &s.gate, Path: l.Raw, Message: parts{s}.Message,
@@ -123,37 +133,50 @@ func (s *Session) Start(cfg *Config, received *messaging.Counters) {
 		}
 		s.protocol = s.raw
 		s.queue.Attach(s.raw)
+		s.handOver(cfg, parts{s})
 	} else {
-		events = s.startManaged(cfg, received)
-		s.protocol, period = s.managed, s.managed.TickPeriod(period)
+		s.startManaged(cfg, received)
+		period = s.managed.TickPeriod(period)
 	}
-	l.QP.Open(events, &l.Limits, cfg.StallTimeout)
+	if s.resume != nil {
+		period = min(period, s.resume.TickPeriod())
+	}
 	s.stopTicks = s.shared.tickers.Subscribe(s.shared.loop, max(fastestTick, period), s.tick)
-	l.HandOver(events)
-	s.owner.Schedule()
 }
 
-// startManaged returns what is to get the queue pair's events.
-func (s *Session) startManaged(cfg *Config, received *messaging.Counters) path.Events {
-	l, terms := s.link, cfg.terms(s.link)
-	l.Path.Start(l.Peer.Credits, terms.MaxDelay())
-	var carrier path.Path = l.Path
-	if l.SharesMemory() {
-		s.local = shm.New(s.shared.rings, shm.Config{Offers: l.Dialled(), Lends: cfg.AlwaysLends, Changed: s.owner.PathChanged}, l.Path)
-		carrier = s.local
+func (s *Session) startManaged(cfg *Config, received *messaging.Counters) {
+	terms := cfg.terms(s.link)
+	top, notify := s.stack(cfg, terms.MaxDelay())
+	if terms.Limits = s.limits; s.limits.MessagesOnly != "" {
+		terms.Fetches, terms.LendFrom = false, 0
 	}
-	s.managed = messaging.New(terms, &s.shared.messages, parts{s}, s.queue, &s.gate, received, carrier)
-	if s.managed.Stagger(s.shared.loop.Random().Float64()); s.local == nil {
-		return s.managed
+	if s.resume != nil {
+		// Silence ends only a link, and the path watches for it.
+		terms.PeerTimeout, terms.Heartbeat = 0, 0
 	}
-	s.local.Notify(s.managed)
-	return s.local
+	s.managed = messaging.New(terms, &s.shared.messages, parts{s}, s.queue, &s.gate, received, top)
+	s.protocol = s.managed
+	s.managed.Stagger(s.shared.loop.Random().Float64())
+	notify(s.managed)
+}
+
+// Limits says what the session can send.
+func (s *Session) Limits() *path.Limits { return s.limits }
+
+// Open lets the messages flow.
+func (s *Session) Open() {
+	if s.resume != nil {
+		s.resume.Watch()
+	}
+	if s.secure != nil {
+		s.secure.Open()
+	}
 }
 
 // terms combines the config with what a link has agreed.
 func (c *Config) terms(l *connect.Link) messaging.Config {
 	terms := messaging.Config{
-		Limits: &l.Limits, Fetches: l.Fetches(), PeerTimeout: c.HeartbeatTimeout, Heartbeat: c.HeartbeatTimeout,
+		Fetches: l.Fetches(), PeerTimeout: c.HeartbeatTimeout, Heartbeat: c.HeartbeatTimeout,
 		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause,
 	}
 	if l.Peer.Reads && l.ResponderDepth > 0 && l.Limits.Device.Capabilities.Windows {
@@ -166,12 +189,22 @@ func (c *Config) terms(l *connect.Link) messaging.Config {
 	return terms
 }
 
+// running is false once the link has stopped, unless the session goes on without it.
+func (s *Session) running() bool {
+	if s.resume != nil {
+		return s.owner.State() != fsm.Flushing
+	}
+	return s.link.QP.Sending()
+}
+
 func (s *Session) tick(elapsed time.Duration) {
-	if !s.link.QP.Sending() {
+	if !s.running() {
 		return
 	}
-	s.queue.Tick()
-	if err := s.protocol.Tick(elapsed); err != nil {
+	if s.queue.Tick(); s.resume != nil && !s.resume.Synced() {
+		// No other timeout counts the time of a break.
+		_, _ = s.resume.Tick(elapsed)
+	} else if err := s.protocol.Tick(elapsed); err != nil {
 		s.owner.Fire(fsm.Timeout, err)
 	}
 }
@@ -179,11 +212,29 @@ func (s *Session) tick(elapsed time.Duration) {
 // Turn delivers what it can, and then posts what the application has sent. If a
 // callback does not return, the next turn goes on behind it.
 func (s *Session) Turn() {
-	if s.inCallback = false; s.link.QP.Sending() {
+	if s.inCallback = false; s.resume != nil || s.secure != nil {
+		s.advanceState()
+	}
+	if s.running() {
 		s.deliver()
 	}
-	if s.link.QP.Sending() && s.protocol.Send(s.owner.State() == fsm.Draining) {
+	if s.resume != nil && s.EndedCleanly() {
+		s.resume.End()
+	}
+	if s.running() && s.protocol.Send(s.owner.State() == fsm.Draining) {
 		s.owner.Fire(fsm.Drain, nil)
+	}
+}
+
+// advanceState raises the events that lead to a callback, which a path cannot do in
+// the middle of a frame.
+func (s *Session) advanceState() {
+	switch state := s.owner.State(); {
+	case state == fsm.Securing && s.TLS() != nil:
+		s.owner.Fire(fsm.Establish, nil)
+	case state == fsm.Suspended && s.resume.Synced():
+		s.endLingering()
+		s.owner.Fire(fsm.Resume, nil)
 	}
 }
 
@@ -224,6 +275,12 @@ func (s *Session) Discard() { s.gate.Discard() }
 func (s *Session) Stop() {
 	s.stopTicks()
 	s.queue.Detach()
+	if s.resume != nil {
+		s.endLingering()
+	}
+	if s.secure != nil {
+		s.secure.Stop()
+	}
 }
 
 // Destroyed says that the queue pair is gone. What has arrived is then delivered in
@@ -246,6 +303,12 @@ func (s *Session) Finish(failure error) bool {
 	if s.managed != nil {
 		s.managed.Close()
 	}
+	if s.secure != nil {
+		s.secure.Close()
+	}
+	if s.resume != nil {
+		s.resume.Close()
+	}
 	return true
 }
 
@@ -262,5 +325,12 @@ func (p parts) PeerClosed() { p.closeWhenIdle = !p.owner.PeerClosed(!p.gate.Has(
 
 func (p parts) Schedule()             { p.owner.Schedule() }
 func (p parts) Writable()             { p.owner.Schedule() }
-func (p parts) Failed(cause error)    { p.link.Failed(cause) }
 func (parts) Frame(*path.Frame) error { return nil }
+
+func (p parts) Failed(cause error) {
+	if p.link != nil {
+		p.link.Failed(cause)
+	} else {
+		p.owner.Fire(fsm.Fail, cause)
+	}
+}

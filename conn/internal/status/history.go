@@ -29,6 +29,8 @@ type History struct {
 func (h *History) Record(e *engine.Engine, step *tracing.Step, dialled bool) {
 	step.Entered, step.At, step.Lasting = h.Entered, e.Loop().Now(), step.From == fsm.Established
 	switch {
+	case step.To == fsm.Suspended:
+		h.Begin(e.Tracer(), "rdma.resume", trace.SpanKindInternal, step.At)
 	case step.Lasting:
 		h.Begin(e.Tracer(), "rdma.close", trace.SpanKindInternal, step.At)
 	case dialled:

@@ -38,8 +38,12 @@ type Brief struct {
 // Connection describes a connection.
 type Connection struct {
 	Brief
-	SharedMemory                   bool
-	Raw                            bool
+	SharedMemory   bool
+	Raw, Resumable bool
+	// TLS names the cipher suite, if there is one.
+	TLS                            string
+	Breaks                         uint64
+	TimeBroken                     time.Duration
 	Device, Provider, Fallback     string
 	Since                          time.Time
 	Attempts                       int

@@ -45,10 +45,13 @@ const (
 	kindHello   = 1
 	kindWelcome = 2
 	kindRefusal = 3
+	kindResume  = 4
 
 	flagReads        = 1 << 0
 	flagSampled      = 1 << 1
 	flagRacing       = 1 << 2
+	flagTLS          = 1 << 3
+	flagResumable    = 1 << 4
 	flagSharedMemory = 1 << 7
 	flagFinal        = 1 << 0
 )
@@ -66,13 +69,19 @@ type Terms struct {
 	Racing bool
 	// SharedMemory means that the side takes part in offers of it. It needs Version2.
 	SharedMemory bool
+	// TLS means that the frames carry it, and Resumable that the connection may go on
+	// over another link. Both need Version2.
+	TLS, Resumable bool
+	// Ticket is in a welcome that is Resumable. A hello that has one asks to resume, and
+	// has no Trace or Data.
+	Ticket *Ticket
 	// FrameSize is the size of its receive buffers.
 	FrameSize int
 	// MaxMessage is the largest message that it takes.
 	MaxMessage int
 	// Credits is the number of data frames that it takes at first.
 	Credits int
-	// Heartbeat is how long it bears silence; zero is for ever.
+	// Heartbeat is its maximum time without a frame; zero is no limit.
 	Heartbeat time.Duration
 	// Trace is the dialler's span. A welcome has none.
 	Trace trace.SpanContext
@@ -81,16 +90,27 @@ type Terms struct {
 
 // Hello encodes a dialler's terms.
 func (t Terms) Hello() []byte {
+	if t.Ticket != nil {
+		t.Trace, t.Data = trace.SpanContext{}, nil
+		return t.Ticket.appendTo(t.fixed(kindResume))
+	}
 	traceID, spanID := t.Trace.TraceID(), t.Trace.SpanID()
 	return append(append(append(t.fixed(kindHello), traceID[:]...), spanID[:]...), t.Data...)
 }
 
 // Welcome encodes a listener's terms.
-func (t Terms) Welcome() []byte { return append(t.fixed(kindWelcome), t.Data...) }
+func (t Terms) Welcome() []byte {
+	b := append(t.fixed(kindWelcome), t.Data...)
+	if t.Resumable {
+		b = t.Ticket.appendTo(b)
+	}
+	return b
+}
 
 func (t Terms) fixed(kind byte) []byte {
 	b := append(make([]byte, 0, termsSize+traceSize+len(t.Data)), magic0, magic1, t.Version, kind,
-		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing)|bit(t.SharedMemory, flagSharedMemory),
+		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing)|
+			bit(t.TLS, flagTLS)|bit(t.Resumable, flagResumable)|bit(t.SharedMemory, flagSharedMemory),
 		byte(len(t.Data)))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.FrameSize-1))
 	b = binary.BigEndian.AppendUint32(b, uint32(t.MaxMessage))
@@ -100,6 +120,14 @@ func (t Terms) fixed(kind byte) []byte {
 
 // ParseHello decodes a hello, which may be padded. Its Data aliases b.
 func ParseHello(b []byte) (Terms, error) {
+	if ours(b, kindResume, termsSize) && b[2] >= Version2 {
+		t, err := parseTerms(b, kindResume, termsSize, 0)
+		if err == nil {
+			t.Racing = true
+			t.Ticket, err = parseTicket(b[termsSize:])
+		}
+		return t, err
+	}
 	t, err := parseTerms(b, kindHello, termsSize+traceSize, MaxHelloData)
 	if err != nil {
 		return t, err
@@ -119,6 +147,9 @@ func ParseWelcome(b []byte) (Terms, error) {
 	if err == nil && t.Version > Version {
 		err = fmt.Errorf("the listener chose protocol version %d, which was not offered", t.Version)
 	}
+	if err == nil && t.Resumable {
+		t.Ticket, err = parseTicket(b[termsSize+len(t.Data):])
+	}
 	return t, err
 }
 
@@ -135,6 +166,8 @@ func parseTerms(b []byte, kind byte, dataAt, maxData int) (Terms, error) {
 		Reads:        b[4]&flagReads != 0,
 		Racing:       b[2] >= Version2 && b[4]&flagRacing != 0,
 		SharedMemory: b[2] >= Version2 && b[4]&flagSharedMemory != 0,
+		TLS:          b[2] >= Version2 && b[4]&flagTLS != 0,
+		Resumable:    b[2] >= Version2 && b[4]&flagResumable != 0,
 		FrameSize:    int(binary.BigEndian.Uint16(b[6:])) + 1,
 		MaxMessage:   int(min(binary.BigEndian.Uint32(b[8:]), 1<<31-1)),
 		Credits:      int(binary.BigEndian.Uint16(b[12:])),
@@ -160,6 +193,12 @@ const (
 	BadHandshake
 	// Superseded goes only to a racing hello: another of its dial has won.
 	Superseded
+	// TLSMismatch means that only one end has TLS.
+	TLSMismatch
+	// Unknown and Closed go only to a hello with a ticket. With Closed, the connection
+	// has ended cleanly, and the reason is the token of ClosedEpoch.
+	Unknown
+	Closed
 )
 
 // Refusal is the private data of a reject.
@@ -171,7 +210,7 @@ type Refusal struct {
 }
 
 // ByApplication reports whether the refusal is, or must be taken for, the application's.
-func (r Refusal) ByApplication() bool { return r.Cause == ByApplication || r.Cause > Superseded }
+func (r Refusal) ByApplication() bool { return r.Cause == ByApplication || r.Cause > Closed }
 
 // Encode cuts the reason to MaxReason bytes. Every dialler can read the result.
 func (r Refusal) Encode() []byte {

@@ -35,6 +35,8 @@ type Path struct {
 	frame verbs.Segment
 	// enclosure waits for a control frame.
 	enclosure []byte
+	// Trailer, if not nil, appends wire.TrailerSize bytes to each control frame.
+	Trailer func(body []byte) []byte
 
 	// starved means that a frame has waited for credit in this turn, and wasStarved
 	// that the peer has not been told of one.
@@ -145,6 +147,13 @@ func (p *Path) FrameBody() int { return p.limits.FrameBody }
 // Enclose gives the next control frame a body, and has one sent.
 func (p *Path) Enclose(body []byte) { p.enclosure = body }
 
+// SendControl has a control frame sent, even if a data frame goes first.
+func (p *Path) SendControl() {
+	if p.enclosure == nil {
+		p.enclosure = []byte{}
+	}
+}
+
 // Cancel implements path.Path.
 func (p *Path) Cancel() {
 	p.unstage(p.frame)
@@ -233,8 +242,14 @@ func (p *Path) addControl() {
 	if !allowed || p.slots.Free() <= p.reserved {
 		return
 	}
-	if frame, ok := p.stage(wire.HeaderSize + len(p.enclosure)); ok {
-		frame.Bytes, p.enclosure = append(frame.Bytes[:wire.HeaderSize], p.enclosure...), nil
+	size := wire.HeaderSize + len(p.enclosure)
+	if p.Trailer != nil {
+		size += wire.TrailerSize
+	}
+	if frame, ok := p.stage(size); ok {
+		if frame.Bytes, p.enclosure = append(frame.Bytes[:wire.HeaderSize], p.enclosure...), nil; p.Trailer != nil {
+			frame.Bytes = p.Trailer(frame.Bytes)
+		}
 		p.stamp(kind, frame.Bytes)
 		p.addSend(frame, 0, 0, nil)
 	}

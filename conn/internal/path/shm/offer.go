@@ -45,7 +45,7 @@ func (p *Path) offer() {
 
 // accept goes to the socket of an offer. An unknown body is ignored.
 func (p *Path) accept(body []byte) {
-	if p.cfg.Offers || len(body) != offerSize || body[0] != offerTag {
+	if p.cfg.Offers || len(body) < offerSize || body[0] != offerTag {
 		return
 	}
 	o := offer(body)

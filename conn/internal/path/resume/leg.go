@@ -1,0 +1,107 @@
+package resume
+
+import (
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
+)
+
+// Carrier is the path of one link. Each of its control frames must end with what its
+// leg's AppendTrailer gives.
+type Carrier interface {
+	path.Path
+	Sending() bool
+	// SendControl has a control frame sent, which no data frame stands in for.
+	SendControl()
+}
+
+// Leg is one link's part in a Path. It implements path.Events.
+type Leg struct {
+	path     *Path
+	carrier  Carrier
+	noDevice bool
+	// held counts the frames that the owner has not released.
+	held     int
+	released func()
+	// waiting holds the frames that are not taken yet, with their credits. So a paused
+	// owner has one window of them, however many links come and go.
+	waiting fifo.Queue[path.Frame]
+	status  path.Frame
+}
+
+func (l *Leg) current() bool { return l.path.leg == l }
+
+// AppendTrailer ends a control frame.
+func (l *Leg) AppendTrailer(body []byte) []byte {
+	p := l.path
+	t := wire.Trailer{Received: p.received, Ended: p.ended, NoDevice: l.noDevice}
+	p.live.stamp(&t, p.clock())
+	p.told = p.received
+	return t.Append(body)
+}
+
+// Frame implements path.Events.
+func (l *Leg) Frame(f *path.Frame) error {
+	p := l.path
+	if f.Kind.IsData() && (!l.current() || l.waiting.Len() > 0 || l.behindAnother()) {
+		l.waiting.Push(*f)
+		l.status = path.Frame{Kind: wire.Reply, Status: f.Status}
+		f = &l.status
+	} else if !f.Kind.IsData() && l.current() {
+		if err := p.noteTrailer(f.Body); err != nil {
+			return err
+		}
+	}
+	if !l.current() {
+		return nil
+	}
+	p.live.sinceHeard, p.peerStatus = 0, f.Status
+	return l.pass(f)
+}
+
+func (l *Leg) behindAnother() bool {
+	holder := l.path.holder
+	return holder != nil && holder != l && holder.held > 0
+}
+
+func (l *Leg) pass(f *path.Frame) error {
+	p := l.path
+	if f.Kind.IsData() {
+		p.holder, p.live.moved = l, true
+		p.received++
+		l.held++
+	}
+	return p.events.Frame(f)
+}
+
+func (l *Leg) passWaiting() error {
+	for l.waiting.Len() > 0 && !l.behindAnother() {
+		l.status = l.waiting.Pop()
+		l.status.Status = l.path.peerStatus
+		if err := l.pass(&l.status); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Writable implements path.Events.
+func (l *Leg) Writable() { l.path.events.Writable() }
+
+// Failed implements path.Events.
+func (l *Leg) Failed(cause error) {
+	if l.current() {
+		l.path.events.Failed(cause)
+	}
+}
+
+// Close releases what a link that is gone had left, and calls released when the owner
+// has done so too.
+func (l *Leg) Close(released func()) {
+	for l.waiting.Len() > 0 {
+		l.carrier.Release(l.waiting.Pop().Buffer)
+	}
+	if l.released = released; l.held == 0 {
+		released()
+	}
+}
