@@ -15,6 +15,8 @@ func (o owner) Brief() status.Brief {
 	}
 	if l := c.link; l != nil && l.Route.Remote.IsValid() {
 		b.Local, b.Remote = l.Route.Local, l.Route.Remote
+	} else if c.opened {
+		b.Remote = c.Info().Remote
 	}
 	return b
 }

@@ -50,6 +50,8 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 	}
 	if c.link != nil {
 		c.link.Describe(&step)
+	} else if c.opened {
+		step.Remote = c.Info().Remote
 	}
 	c.history.Record(c.shared.Engine, &step, c.dial != nil)
 	c.mu.Lock()

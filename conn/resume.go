@@ -15,11 +15,11 @@ import (
 )
 
 const (
-	// deadDiallerWait replaces the outage time when a dialler without a device has
-	// disconnected. It would be back at once if it were alive.
-	deadDiallerWait = 3 * time.Second
-	// listenerCheck is how often a suspended connection asks whether its listener is open.
-	listenerCheck = 250 * time.Millisecond
+	// checkPeriod is how often an accepted connection asks whether to go on waiting.
+	checkPeriod = 250 * time.Millisecond
+	// deadDiallerChecks is how many it waits after a dialler without a device has
+	// disconnected, which would be back at once if it were alive.
+	deadDiallerChecks = 12
 )
 
 // Break is a time in which a resumable connection had no working link.
@@ -40,10 +40,11 @@ type resumption struct {
 	redialler *connect.Redialler
 	check     verbs.Timer
 	epoch     uint32
-	// cause and began describe the latest break, and wait is the longest that it may be.
+	// cause and began describe the latest break.
 	cause error
 	began time.Time
-	wait  time.Duration
+	// checksLeft is negative unless the dialler seems to have died.
+	checksLeft int
 	// draining means that our direction is to close, on whichever link.
 	draining bool
 }
@@ -58,7 +59,7 @@ func newResumption(c *Conn) *resumption {
 		r.redialler = c.dial.NewRedialler(c.link, tokens, r)
 	} else {
 		c.request.Register(tokens)
-		r.check = c.shared.loop.NewTimer(r.checkListener)
+		r.check = c.shared.loop.NewTimer(r.checkWaiting)
 	}
 	return r
 }
@@ -87,9 +88,9 @@ func (r *resumption) suspend(why error) {
 	// A listener takes a disconnect as a sign that the dialler may have died.
 	silence := c.session.Suspend(dialled && (errors.Is(why, ErrPeerSilent) || errors.Is(why, errReplaced)))
 	if !c.current.In(fsm.Suspended) {
-		r.cause, r.began, r.wait = why, c.shared.loop.Now().Add(-silence), c.cfg.Resume
+		r.cause, r.began, r.checksLeft = why, c.shared.loop.Now().Add(-silence), -1
 		if !dialled && errors.Is(why, ErrPeerDisconnected) && c.session.PeerHasNoDevice() {
-			r.wait = min(r.wait, deadDiallerWait)
+			r.checksLeft = deadDiallerChecks
 		}
 		c.fire(fsm.Suspend, why)
 	}
@@ -98,26 +99,26 @@ func (r *resumption) suspend(why error) {
 
 // suspended is the action of Suspended.
 func (r *resumption) suspended() {
-	if r.conn.timer.Reset(r.wait); r.check != nil {
-		r.check.Reset(listenerCheck)
+	if r.conn.timer.Reset(r.conn.cfg.Resume); r.check != nil {
+		r.check.Reset(checkPeriod)
 	}
 }
 
-func (r *resumption) checkListener() {
-	switch c := r.conn; {
+func (r *resumption) checkWaiting() {
+	c := r.conn
+	switch r.checksLeft--; {
 	case !c.current.In(fsm.Suspended):
+	case r.checksLeft == 0:
+		c.fire(fsm.Fail, r.cause)
 	case c.request.ListenerOpen():
-		r.check.Reset(listenerCheck)
+		r.check.Reset(checkPeriod)
 	default:
 		c.fire(fsm.Fail, fmt.Errorf("the listener has closed, so the connection cannot resume: %w", r.cause))
 	}
 }
 
 func (r *resumption) timeout() error {
-	if r.wait < r.conn.cfg.Resume {
-		return r.cause
-	}
-	return fmt.Errorf("%w: no link for %v after: %w", ErrOutage, r.wait, r.cause)
+	return fmt.Errorf("%w: no link for %v after: %w", ErrOutage, r.conn.cfg.Resume, r.cause)
 }
 
 // Dial implements connect.Resumer.

@@ -95,4 +95,7 @@ type Capabilities struct {
 	// PinnedQueues means that the memory of CQs, SRQs and QPs counts against the
 	// locked-memory limit, as on adapters. Connections then get shorter queues.
 	PinnedQueues bool
+	// InProcess means that the device is part of this process, so it cannot be reset
+	// or removed while that lives.
+	InProcess bool
 }

@@ -82,7 +82,7 @@ func (p *Profile) restrict(info *verbs.DeviceInfo) {
 		can.ReadNeedsRemoteWrite = true
 	}
 	// Nothing in the library resizes a CQ, so its pinned memory is not modelled.
-	can.CQResize, can.PinnedQueues, info.Unusable = false, true, p.unusable
+	can.CQResize, can.InProcess, can.PinnedQueues, info.Unusable = false, false, true, p.unusable
 }
 
 // checkSend refuses a request that the adapter would, or would fail on.

@@ -1,35 +1,16 @@
 package property
 
 import (
-	"context"
 	"fmt"
-	"slices"
 	"testing"
 
-	"go.opentelemetry.io/otel/attribute"
-	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/transitions"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
-
-// unreached is the transitions that no span has shown yet.
-type unreached struct{ left []fsm.Transition }
-
-func (*unreached) Shutdown(context.Context) error { return nil }
-
-func (u *unreached) ExportSpans(_ context.Context, spans []sdktrace.ReadOnlySpan) error {
-	for _, span := range spans {
-		attrs := attribute.NewSet(span.Attributes()...)
-		text := func(key attribute.Key) string { value, _ := attrs.Value(key); return value.AsString() }
-		taken := fsm.Transition{From: fsm.State(text("rdma.state.from")), Event: fsm.Event(text("rdma.event")), To: fsm.State(text("rdma.state.to"))}
-		u.left = slices.DeleteFunc(u.left, func(t fsm.Transition) bool { return t == taken })
-	}
-	return nil
-}
 
 // life is one connection that is accepted late, on a reactor beside its
 // listener's, carries a message each way and closes.
@@ -105,14 +86,13 @@ func interruptEverywhere(t *testing.T, tracers trace.TracerProvider) {
 // and leaves to random schedules the transitions that they often take.
 func TestEveryTransitionIsReached(t *testing.T) {
 	const mostSchedules = 3000
-	u := &unreached{fsm.Connection().Transitions()}
-	tracers := sdktrace.NewTracerProvider(sdktrace.WithSyncer(u), sdktrace.WithSampler(sdktrace.AlwaysSample()))
+	u, tracers := transitions.New(false)
 	interruptEverywhere(t, tracers)
-	t.Logf("left to chance: %v", u.left)
-	for number := uint64(0); number < mostSchedules && len(u.left) > 0; number++ {
+	t.Logf("left to chance: %v", u.Left)
+	for number := uint64(0); number < mostSchedules && len(u.Left) > 0; number++ {
 		numberedSchedule(number).play(tracers).check(t)
 	}
-	if len(u.left) > 0 {
-		t.Errorf("never reached, so test them or take them from the table: %v", u.left)
+	if len(u.Left) > 0 {
+		t.Errorf("never reached, so test them or take them from the table: %v", u.Left)
 	}
 }

@@ -32,7 +32,7 @@ func (d *device) Info() verbs.DeviceInfo {
 		},
 		Capabilities: verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, SolicitedArming: true,
-			CQResize: true, Datagrams: true, Multicast: true,
+			CQResize: true, Datagrams: true, Multicast: true, InProcess: true,
 		},
 	}
 }

@@ -53,9 +53,10 @@ func (s *Session) stack(cfg *Config, maxDelay time.Duration) (top path.Path, not
 		FrameBody: limits.FrameBody, Local: l.Route.Local, Remote: l.Route.Remote,
 	}, top)
 	limits.FrameBody, limits.MessagesOnly = secure.FrameBody(limits.FrameBody), "TLS cannot encrypt what a device moves by itself"
+	beneath := notify
 	return s.secure, func(events path.Events) {
 		s.secure.Notify(events)
-		notify(s.secure)
+		beneath(s.secure)
 	}
 }
 
@@ -105,7 +106,7 @@ func (s *Session) handOver(cfg *Config, events path.Events) {
 
 func (s *Session) attach(carrier resume.Carrier, first bool) {
 	r, l := s.resume, s.link
-	r.leg = r.Attach(carrier, first, !l.Limits.Device.Capabilities.PolledProgress)
+	r.leg = r.Attach(carrier, first, l.Limits.Device.Capabilities.InProcess)
 	l.Path.Trailer = r.leg.AppendTrailer
 	s.handOver(r.cfg, r.leg)
 }

@@ -67,7 +67,7 @@ func (l *Leg) behindAnother() bool {
 func (l *Leg) pass(f *path.Frame) error {
 	p := l.path
 	if f.Kind.IsData() {
-		p.holder, p.live.moved = l, true
+		p.holder, p.live.proven = l, true
 		p.received++
 		l.held++
 	}

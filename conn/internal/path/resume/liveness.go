@@ -16,6 +16,8 @@ const (
 	tripsPerTimeout = 4
 	// maxDoublings bounds how far false alarms raise the timeout.
 	maxDoublings = 6
+	// provingTrailers is more than a peer can send without hearing from us.
+	provingTrailers = 4
 )
 
 // liveness decides when a link has been silent for too long. It adds up ticks, not
@@ -24,16 +26,17 @@ type liveness struct {
 	base, peerTimeout time.Duration
 	// roundTrip is smoothed, and includes the time in queues.
 	roundTrip time.Duration
-	// doublings counts the links in a row that went silent before they were of use.
+	// doublings counts the links in a row that went silent before they were proven.
 	doublings int
 
 	linkTimes
 }
 
 type linkTimes struct {
-	age, sinceHeard, sinceBeat time.Duration
-	// moved means that the link has carried a data frame.
-	moved bool
+	sinceHeard, sinceBeat time.Duration
+	// proven means that the link has carried a data frame, or enough trailers.
+	proven   bool
+	trailers int
 	// clockOffset turns our clock into the peer's, as of its last trailer.
 	clockOffset uint32
 	hasOffset   bool
@@ -49,6 +52,8 @@ func (v *liveness) stamp(t *wire.Trailer, now uint32) {
 
 func (v *liveness) note(t *wire.Trailer, now uint32) {
 	v.peerTimeout, v.clockOffset, v.hasOffset = max(MinTimeout, t.Timeout), t.Clock-now, true
+	v.trailers++
+	v.proven = v.proven || v.trailers >= provingTrailers
 	if t.HasEcho {
 		// A longer sample is that of a pause, and a negative one of rounding.
 		sample := min(max(0, time.Duration(int32(now-t.Echo))*time.Millisecond), v.timeout())
@@ -58,15 +63,15 @@ func (v *liveness) note(t *wire.Trailer, now uint32) {
 
 // tick reports whether a heartbeat is due, and whether the link counts as broken.
 func (v *liveness) tick(elapsed time.Duration) (beat, silent bool) {
-	v.age, v.sinceHeard, v.sinceBeat = v.age+elapsed, v.sinceHeard+elapsed, v.sinceBeat+elapsed
-	timeout := v.timeout()
-	if v.moved || v.age > 4*timeout {
+	v.sinceHeard, v.sinceBeat = v.sinceHeard+elapsed, v.sinceBeat+elapsed
+	if v.proven {
 		v.doublings = 0
 	}
+	timeout := v.timeout()
 	if v.sinceHeard <= timeout {
 		return v.sinceBeat+elapsed > min(timeout, v.peerTimeout)/beatsPerTimeout, false
 	}
-	if !v.moved {
+	if !v.proven {
 		// Perhaps one frame takes longer than the timeout.
 		v.doublings = min(maxDoublings, v.doublings+1)
 	}

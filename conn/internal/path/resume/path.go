@@ -69,7 +69,7 @@ func (p *Path) TickPeriod() time.Duration {
 
 // Attach goes on over a new link, whose events must go to the result.
 func (p *Path) Attach(carrier Carrier, first, noDevice bool) *Leg {
-	p.leg, p.synced, p.live.linkTimes = &Leg{path: p, carrier: carrier, noDevice: noDevice}, first, linkTimes{moved: first}
+	p.leg, p.synced, p.live.linkTimes = &Leg{path: p, carrier: carrier, noDevice: noDevice}, first, linkTimes{proven: first}
 	carrier.Announce(p.status)
 	carrier.SendControl()
 	return p.leg
@@ -226,7 +226,7 @@ func (p *Path) noteTrailer(body []byte) error {
 		return errCount
 	}
 	p.log.drop(int(n))
-	p.peer, p.synced, p.live.moved = t, true, p.live.moved || n > 0
+	p.peer, p.synced, p.live.proven = t, true, p.live.proven || n > 0
 	p.live.note(&t, p.clock())
 	return nil
 }
