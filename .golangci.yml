@@ -148,6 +148,21 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/fifo
             - github.com/rdmareactor/rdmareactor/internal/loop
           deny: *outside
+        # They wrap any path, and so see none in particular.
+        path-layers:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/path/resume/**
+            - ${config-path}/conn/internal/path/secure/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/path$
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
         # It sees the seam, and no queue pair, device or loop.
         messaging:
           list-mode: lax

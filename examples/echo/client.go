@@ -34,6 +34,7 @@ func runClient(ctx context.Context, args []string) error {
 		addr    = flags.String("addr", defaultAddr, "the server's `HOST:PORT`, or several with commas, of which the first to answer is used")
 		timeout = flags.Duration("timeout", 30*time.Second, "give up a dial after `D`")
 		hold    = flags.Duration("hold", 0, "keep the connections open and idle for `D` afterwards")
+		resume  = flags.Duration("resume", 0, resumeUsage)
 		asJSON  = flags.Bool("json", false, "print the result as one JSON object")
 		stdin   = flags.Bool("stdin", false, "send standard input through the server to standard output")
 	)
@@ -51,6 +52,8 @@ func runClient(ctx context.Context, args []string) error {
 		return err
 	case *timeout <= 0:
 		return cmdline.Usagef("-timeout is %v; it must be positive", *timeout)
+	case *resume < 0:
+		return cmdline.Usagef("-resume is %v; it cannot be negative", *resume)
 	case *hold < 0:
 		return cmdline.Usagef("-hold is %v; it cannot be negative", *hold)
 	}
@@ -62,6 +65,7 @@ func runClient(ctx context.Context, args []string) error {
 	options.Reactor.Logger = nil
 	return options.Run(ctx, func(r *reactor.Reactor) error {
 		s := newSession(ctx, r, *addr, *timeout)
+		s.resume = *resume
 		defer s.cleanup()
 		if *stdin {
 			err = pipe(s, os.Stdin, os.Stdout)

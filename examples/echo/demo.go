@@ -49,7 +49,7 @@ func runDemo(ctx context.Context, args []string) error {
 	options.Tracing = append(options.Tracing, sdktrace.WithSyncer(spans), sdktrace.WithSampler(sdktrace.AlwaysSample()))
 
 	return options.Run(ctx, func(r *reactor.Reactor) error {
-		ln, err := listen(r, demoAddr)
+		ln, err := listen(r, demoAddr, 0)
 		if err != nil {
 			return err
 		}
@@ -84,7 +84,7 @@ func tryDevice(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, demoTimeout)
 	defer cancel()
-	ln, err := listen(r, demoAddr)
+	ln, err := listen(r, demoAddr, 0)
 	if err == nil {
 		_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{NoRetry: true})
 	}

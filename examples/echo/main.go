@@ -9,7 +9,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 )
 
-const defaultAddr = "127.0.0.1:7471"
+const (
+	defaultAddr = "127.0.0.1:7471"
+	resumeUsage = "wait out a broken link for up to `D`, if the peer has this flag too"
+)
 
 const usage = `Usage:
   echo [FLAGS]         run a server and a client, and show their trace

@@ -20,8 +20,9 @@ const drainLimit = 10 * time.Second
 // listen starts the whole server. A connection delivers a message only while it
 // has room for an answer, so this neither drops one nor buffers without bound.
 // Send fails only once the connection is closing, which the client is told.
-func listen(r *reactor.Reactor, addr string) (*conn.Listener, error) {
+func listen(r *reactor.Reactor, addr string, resume time.Duration) (*conn.Listener, error) {
 	return conn.Listen(r, addr, conn.Config{
+		Resume:    resume,
 		OnMessage: func(c *conn.Conn, m conn.Message) { _ = c.Send(m.Bytes()) },
 	})
 }
@@ -30,8 +31,12 @@ func runServer(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("echo server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	debugAddr := flags.String("debug", "", "serve the status page over HTTP on `HOST:PORT`")
+	resume := flags.Duration("resume", 0, resumeUsage)
 	if err := cmdline.Parse(flags, args); err != nil {
 		return err
+	}
+	if *resume < 0 {
+		return cmdline.Usagef("-resume is %v; it cannot be negative", *resume)
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {
 		var page net.Listener
@@ -44,7 +49,7 @@ func runServer(ctx context.Context, args []string) error {
 			defer web.Close()
 			go func() { _ = web.Serve(page) }()
 		}
-		ln, err := listen(r, *addr)
+		ln, err := listen(r, *addr, *resume)
 		if err != nil {
 			return err
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,12 +32,13 @@ type session struct {
 	reactor     *reactor.Reactor
 	addr        string
 	dialTimeout time.Duration
+	resume      time.Duration
 
-	ctx      context.Context
-	fail     context.CancelCauseFunc
-	signals  context.Context
-	closing  atomic.Bool
-	warnOnce sync.Once
+	ctx                            context.Context
+	fail                           context.CancelCauseFunc
+	signals                        context.Context
+	closing                        atomic.Bool
+	warnOfFallback, warnOfNoResume sync.Once
 
 	mu    sync.Mutex
 	conns []*conn.Conn
@@ -62,6 +64,11 @@ func (s *session) dial(cfg conn.Config) (*conn.Conn, error) {
 			s.fail(err)
 		}
 	}
+	cfg.Resume = s.resume
+	cfg.OnResume = func(c *conn.Conn, b conn.Break) {
+		// A callback must not wait for standard error.
+		go fmt.Fprintf(os.Stderr, "resumed on %v after %v: %v\n", c.Info().Remote, b.Duration.Round(time.Millisecond), b.Cause)
+	}
 	ctx, cancel := context.WithTimeout(s.ctx, s.dialTimeout)
 	defer cancel()
 	c, err := conn.Dial(ctx, s.reactor, s.addr, cfg)
@@ -69,7 +76,12 @@ func (s *session) dial(cfg conn.Config) (*conn.Conn, error) {
 		return nil, err
 	}
 	if c.Info().Fallback != nil {
-		s.warnOnce.Do(func() { cli.WarnOfFallback(c.Info()) })
+		s.warnOfFallback.Do(func() { cli.WarnOfFallback(c.Info()) })
+	}
+	if s.resume > 0 && !c.Info().Resumable {
+		s.warnOfNoResume.Do(func() {
+			fmt.Fprintln(os.Stderr, "warning: the server was not given -resume, so a broken link will end the connection")
+		})
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -96,8 +108,8 @@ func (s *session) await(done <-chan struct{}, poll func() (echoed int64, owed bo
 		}
 		if echoed, owed := poll(); echoed != before || !owed {
 			before, silence = echoed, 0
-		} else if silence += tick; silence >= silenceLimit {
-			s.fail(fmt.Errorf("no echo for %v; is %s an echo server?", silenceLimit, s.addr))
+		} else if silence += tick; silence-s.resume >= silenceLimit {
+			s.fail(fmt.Errorf("no echo for %v; is %s an echo server?", silence, s.addr))
 		}
 	}
 }

@@ -57,7 +57,11 @@ func TestClientThatNeverReadsStallsOnlyItself(t *testing.T) {
 	}
 	p := bed.Connect(t, cfg, server)
 	sent := jam(t, p)
-	if bound := 2*(smallBacklog+floodSize) + 2*16*4096; sent*floodSize > bound {
+	bound := 2*(smallBacklog+floodSize) + 2*16*4096
+	if os.Getenv("RDMAREACTOR_TEST_SHM") != "" {
+		bound += 2 * 256 << 10 // a ring each way
+	}
+	if sent*floodSize > bound {
 		t.Errorf("%d bytes are buffered, over the bound of %d", sent*floodSize, bound)
 	}
 

@@ -21,53 +21,23 @@ var measuring = os.Getenv("RDMAREACTOR_TEST_MEASURE") != ""
 
 const (
 	firstAddr  = netns.FarAddr + ":7475"
-	secondAddr = "192.168.78.2:7475"
+	secondAddr = netns.SecondFarAddr + ":7475"
 	bothAddrs  = firstAddr + "," + secondAddr
 )
 
-// twoLinks is a server in a namespace of its own, at the end of two veth pairs.
-type twoLinks struct {
-	t   *testing.T
-	far *netns.Host
-}
-
-func serveFar(t *testing.T, file string) twoLinks {
-	l := twoLinks{t, netns.NewHost(t)}
-	l.remote("ip link add name far1 type veth peer name near1 netns %d; ip address add 192.168.78.2/24 dev far1; ip link set far1 up", os.Getpid())
-	l.remote("echo reno >/proc/sys/net/ipv4/tcp_congestion_control")
-	under(t, "ip address add 192.168.78.1/24 dev near1; ip link set near1 up; :").Succeeds()
+func serveFar(t *testing.T, file string) *netns.TwoLinks {
+	l := netns.NewTwoLinks(t)
 	serve := words(t, "serve", ":7475", file)
-	l.far.Command(serve[0], serve[1:]...).Start().Listening()
+	l.Command(serve[0], serve[1:]...).Start().Listening()
 	return l
-}
-
-func (l twoLinks) remote(script string, args ...any) string {
-	l.t.Helper()
-	return l.far.Command("sh", "-ec", fmt.Sprintf(script, args...)).Start().Succeeds()
-}
-
-// limit sets the rate at which a link carries the file.
-func (l twoLinks) limit(link, megabits int) {
-	l.remote("tc qdisc replace dev far%d root tbf rate %dmbit burst 128kb limit 16mb", link, megabits)
-}
-
-// silence drops a link's packets both ways, and neither end is told.
-func (l twoLinks) silence(link int) {
-	l.remote("tc qdisc replace dev far%d root pfifo limit 0", link)
-	under(l.t, fmt.Sprintf("tc qdisc replace dev near%d root pfifo limit 0; :", link)).Succeeds()
-}
-
-func (l twoLinks) restore(link, megabits int) {
-	l.limit(link, megabits)
-	under(l.t, fmt.Sprintf("tc qdisc delete dev near%d root; :", link)).Succeeds()
 }
 
 func TestLinksShareByTheirRates(t *testing.T) {
 	netns.Run(t, func(t *testing.T) {
 		file, out := newFile(t, "file", 12<<20), newOut(t)
 		l := serveFar(t, file)
-		l.limit(0, 10)
-		l.limit(1, 40)
+		l.Limit(0, 10)
+		l.Limit(1, 40)
 		if links := copies(t, get(t, bothAddrs, "file", out), file, out); links[0] == 0 || links[1] < 2*links[0] {
 			t.Errorf("links of 10 and 40 Mbit/s carried %v", links)
 		}
@@ -79,12 +49,12 @@ func TestLinksAreCutInMidCopy(t *testing.T) {
 		const size = 96 << 20
 		file, out := newFile(t, "file", size), newOut(t)
 		l := serveFar(t, file)
-		l.limit(0, 40)
-		l.limit(1, 40)
+		l.Limit(0, 40)
+		l.Limit(1, 40)
 		p := get(t, bothAddrs, "file", out)
 		reaches(t, out, 2<<20)
 		cut := time.Now()
-		l.silence(0)
+		l.Silence(0)
 		info, err := os.Stat(out + ".part")
 		bed.Must(t, err)
 		// The file grows in order, so this needs the slices that the link had.
@@ -96,7 +66,7 @@ func TestLinksAreCutInMidCopy(t *testing.T) {
 
 		// Only the link that returns can finish the copy.
 		under(t, "ip link set near1 down; :").Succeeds()
-		l.restore(0, 1000)
+		l.Restore(0, 1000)
 		if links := copies(t, p, file, out); links[0]+links[1] != size {
 			t.Errorf("the links carried %v", links)
 		}
@@ -127,7 +97,7 @@ func TestMeasureLinksAddUp(t *testing.T) {
 		l := serveFar(t, file)
 		rate := func(megabits ...int) float64 {
 			for link, each := range megabits {
-				l.limit(link, each)
+				l.Limit(link, each)
 			}
 			out, start := newOut(t), time.Now()
 			p := get(t, strings.Join([]string{firstAddr, secondAddr}[:len(megabits)], ","), "file", out)

@@ -1,0 +1,2 @@
+// Package secure tests TLS on managed connections.
+package secure
