@@ -176,7 +176,11 @@ func (r *resumption) adopt(l *connect.Link) {
 // resumed is the action of Established, after a break.
 func (r *resumption) resumed(step tracing.Step) {
 	c, b := r.conn, Break{r.cause, step.At.Sub(r.began)}
-	c.history.End(step, nil)
+	if c.history.End(step, nil); !c.session.Flowing() {
+		// The link was lost while the event waited.
+		c.fire(fsm.Suspend, r.cause)
+		return
+	}
 	c.shared.Metrics().Resumed(b.Duration, cause.Class(b.Cause))
 	c.shared.loop.Logger().Info("connection resumed", "remote", step.Remote, "provider", step.Provider, "after", b.Duration, "cause", b.Cause)
 	c.mu.Lock()

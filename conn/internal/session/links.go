@@ -185,3 +185,6 @@ func (s *Session) TLSError() error {
 
 // SharesMemory reports whether the messages take rings now.
 func (s *Session) SharesMemory() bool { return s.rings > 0 }
+
+// Flowing reports whether a resumable session has a link, and knows where to go on.
+func (s *Session) Flowing() bool { return s.resume.Synced() }
