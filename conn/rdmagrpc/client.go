@@ -70,7 +70,7 @@ func NewClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, err
 		return nil, fmt.Errorf("dial %s: %w", addrs, err)
 	}
 	c.balancer, err = rpc.NewBalancer(r, addrs, rpc.BalancerConfig{
-		Client: rpc.ClientConfig{MaxCalls: cfg.MaxCalls, NoMetrics: true, Conn: cfg.Conn}, Refresh: cfg.Refresh,
+		Client: rpc.ClientConfig{MaxCalls: cfg.MaxCalls, NoMetrics: true, Direct: true, Conn: cfg.Conn}, Refresh: cfg.Refresh,
 	})
 	if err != nil {
 		return nil, errors.Join(err, c.cc.Close())

@@ -130,6 +130,8 @@ func (s *Server) Listen(r *reactor.Reactor, addr string) error {
 	cfg := rpc.ServerConfig{
 		Methods: make(map[string]rpc.Handler), Fallback: rpc.OnGoroutine(s.serveUnknown), ConnContext: connContext,
 		MaxRequestSize: s.cfg.MaxRecvMsgSize, MaxCalls: s.cfg.MaxCalls, NoMetrics: true, Conn: s.cfg.Conn,
+		// Only OnOpen lets the application reach a connection while it is open.
+		Direct: s.cfg.Conn.OnOpen == nil,
 	}
 	for name, m := range s.methods {
 		cfg.Methods[name] = rpc.OnGoroutine(func(request rpc.Request) { s.serve(request, m) })

@@ -93,11 +93,11 @@ func codeOf(err error) codes.Code {
 // streamStatus returns the status error that a handler gets from its transport. However
 // the client has gone, the call is cancelled.
 func streamStatus(err error) error {
-	c := codeOf(err)
-	switch {
-	case err == nil:
+	if err == nil {
 		return nil
-	case c == codes.Unavailable:
+	}
+	c := codeOf(err)
+	if c == codes.Unavailable {
 		c = codes.Canceled
 	}
 	return status.Error(c, err.Error())

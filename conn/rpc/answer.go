@@ -35,6 +35,11 @@ func (l *link) answered(id uint64, a answer) error {
 	c := l.client
 	c.mu.Lock()
 	k := l.calls[id]
+	if d := &l.direct; c.cfg.Direct {
+		d.note(k != nil && k == d.alone && len(a.body) <= smallCall)
+		d.alone = nil
+		d.guest.Signal()
+	}
 	switch {
 	case k == nil:
 		// The caller has given up.

@@ -57,8 +57,12 @@ func (c *Client) Call(ctx context.Context, method string, body []byte) ([]byte, 
 // the server. Every error is a *CallError. In a callback, use Go.
 func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
 	k := c.newCall(&call, nil)
-	if err := k.begin(ctx, &call); err != nil {
+	err := k.begin(ctx, &call)
+	if err != nil {
 		return Reply{}, err
+	}
+	if k.directOn != nil {
+		k.directOn.awaitDirectly(ctx, k)
 	}
 	if ended := ctx.Done(); ended == nil {
 		<-k.signal
@@ -70,7 +74,7 @@ func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
 			<-k.signal
 		}
 	}
-	reply, err := k.reply, k.err
+	reply, err := k.reply, k.conclude(k.err)
 	if err == nil {
 		k.recycle()
 	}
@@ -97,7 +101,11 @@ func (c *Client) newCall(given *Call, done func(Reply, error)) *call {
 func (k *call) begin(ctx context.Context, given *Call) error {
 	err := k.encode(ctx, given)
 	if err == nil {
-		err = k.client.submit(ctx, k)
+		// A call of Go may be gone once it is submitted.
+		waits := k.done == nil
+		if err = k.client.submit(ctx, k); waits && k.entered {
+			k.directOn.direct.guest.Leave()
+		}
 	}
 	if err != nil {
 		k.dropFrame()

@@ -57,6 +57,10 @@ type ServerConfig struct {
 	ConnContext func(*conn.Conn) context.Context
 	// NoMetrics leaves the measuring of calls to a layer above.
 	NoMetrics bool
+	// Direct shortens calls that come one at a time, by letting the handler's goroutine
+	// read and write the connection. Every handler must be OnGoroutine, and the
+	// application must start no operations of its own on the connections.
+	Direct bool
 	// Conn describes the listener and its connections; Spread serves them on
 	// several reactors. Of the callbacks, OnRequest, OnOpen and OnClose may be
 	// set. The private data belongs to this package, so OnRequest accepts with
@@ -71,6 +75,10 @@ type ClientConfig struct {
 	MaxCalls int
 	// NoMetrics leaves the measuring of calls to a layer above.
 	NoMetrics bool
+	// Direct shortens calls of Do that come one at a time, by letting the caller's
+	// goroutine read and write the connection. The application must start no operations
+	// of its own on Reply.Conn.
+	Direct bool
 	// Conn describes each connection. Its callbacks, PrivateData and Raw may not
 	// be set. The client always reconnects; NoRetry concerns Dial alone.
 	Conn conn.Config
@@ -89,7 +97,12 @@ func (c *ServerConfig) resolve() error {
 	for name, handler := range c.Methods {
 		if errs = append(errs, checkMethod(name)); handler.serve == nil {
 			errs = append(errs, invalid("method %q has no handler; use OnLoop, OnWorker or OnGoroutine", name))
+		} else if c.Direct && handler.place != onGoroutine {
+			errs = append(errs, invalid("Direct needs OnGoroutine handlers, and method %q has another", name))
 		}
+	}
+	if c.Direct && c.Fallback.serve != nil && c.Fallback.place != onGoroutine {
+		errs = append(errs, invalid("Direct needs OnGoroutine handlers, and Fallback is another"))
 	}
 	return errors.Join(errs...)
 }

@@ -21,6 +21,7 @@ type link struct {
 	fromDial bool
 	// retired means that the link takes no new calls, and has a successor.
 	retired bool
+	direct  directLink
 
 	// The loop alone writes these.
 	gotReady               bool
@@ -33,7 +34,11 @@ type link struct {
 
 var errGoingAway = errors.New("the server is shutting down")
 
-func (c *Client) newLink() *link { return &link{client: c, calls: make(map[uint64]*call)} }
+func (c *Client) newLink() *link {
+	l := &link{client: c, calls: make(map[uint64]*call)}
+	l.direct.guest.Init(c.host.Loop())
+	return l
+}
 
 // config with reconnect set also waits for a name, an address or a device to appear.
 func (l *link) config(reconnect bool) conn.Config {
@@ -51,6 +56,8 @@ func (l *link) adoptLocked(nc *conn.Conn) {
 func (l *link) markRetiredLocked() {
 	if !l.retired {
 		l.retired = true
+		l.direct.stopWatching()
+		l.direct.guest.Recall()
 		// No callback marks the very end of a connection.
 		l.client.conns.Go(func() { <-l.out.conn.Done() })
 	}
@@ -174,6 +181,7 @@ func (l *link) closed(nc *conn.Conn, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.links, l)
+	l.direct.stopWatching()
 	l.out.held = fifo.Queue[conn.Op]{}
 	c.sweepLocked(len(l.calls), func(step func()) {
 		for _, k := range l.calls {

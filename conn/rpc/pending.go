@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bytes"
 	"container/list"
 	"context"
 	"errors"
@@ -35,6 +36,10 @@ type call struct {
 	timing                      callmetrics.Timing
 	loan                        *loan
 	stream                      *ClientStream
+	// directOn is the link that Do may read itself, and entered means that it has yet to
+	// leave the loop.
+	directOn *link
+	entered  bool
 	// done is nil for Do.
 	done func(Reply, error)
 
@@ -87,6 +92,9 @@ func (c *Client) submit(ctx context.Context, k *call) error {
 		taken bool
 		err   error
 	)
+	if c.ready != nil && c.cfg.Direct {
+		c.ready.approachLocked(k)
+	}
 	if c.ready != nil && c.queue.Len() == 0 {
 		if taken, err = c.ready.takeLocked(k); err != nil {
 			return err
@@ -219,6 +227,9 @@ func (k *call) abandonLocked(cause error) {
 	}
 	k.finished = true
 	k.unwatchLocked()
+	if k.directOn != nil {
+		k.directOn.direct.guest.Signal()
+	}
 	if l := k.link; l != nil && k.mayHaveRun {
 		// If this fails the connection is ending, which cancels the call too.
 		_ = l.out.send(wire.AppendCancel(nil, k.id, errors.Is(cause, context.DeadlineExceeded)))
@@ -232,9 +243,9 @@ func (k *call) abandonLocked(cause error) {
 		k.stream.endLocked(nil, cause)
 	}
 	switch loop := k.client.host.Loop(); {
-	case k.done == nil && k.span == nil && !k.timing.Active():
+	case k.done == nil:
 		k.finish(Reply{}, cause)
-	case k.done == nil || !loop.Post(func() { k.finish(Reply{}, cause) }):
+	case !loop.Post(func() { k.finish(Reply{}, cause) }):
 		// The application's code, or its tracer's, must not run under the lock.
 		k.client.conns.Go(func() { k.finishOffLoop(cause) })
 	}
@@ -253,12 +264,8 @@ func (k *call) conclude(err error) error {
 	return err
 }
 
-// finishOffLoop fails a call on another goroutine than the loop's.
+// finishOffLoop fails a call of Go on another goroutine than the loop's.
 func (k *call) finishOffLoop(err error) {
-	if k.done == nil {
-		k.finish(Reply{}, err)
-		return
-	}
 	err = k.conclude(err)
 	k.client.host.Loop().GuardOffLoop("a call's callback", func() { k.done(k.complete(Reply{}), err) }, nil)
 }
@@ -274,7 +281,7 @@ func (k *call) complete(reply Reply) Reply {
 // finish tells the caller, which for Go must be on the loop. The reply's body is
 // valid until it returns.
 func (k *call) finish(reply Reply, err error) {
-	reply, err = k.complete(reply), k.conclude(err)
+	reply = k.complete(reply)
 	h, done := k.client.host, k.done
 	if done == nil {
 		if err == nil {
@@ -285,8 +292,18 @@ func (k *call) finish(reply Reply, err error) {
 		h.Loop().Yield()
 		return
 	}
-	if err == nil {
+	if h.Loop().HasGuest() {
+		k.finishLater(reply, err)
+		return
+	}
+	if err = k.conclude(err); err == nil {
 		k.recycle()
 	}
 	h.Loop().Guard("a call's callback", func() { done(reply, err) }, nil)
+}
+
+// finishLater leaves a callback to the loop's own goroutine.
+func (k *call) finishLater(reply Reply, err error) {
+	reply.Body = bytes.Clone(reply.Body)
+	k.client.host.Loop().Post(func() { k.finish(reply, err) })
 }

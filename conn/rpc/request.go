@@ -114,8 +114,11 @@ func (r Request) answer(message []byte, outcome error) error {
 		return err
 	}
 	end := r.retireLocked()
+	entered := s.direct.long() && len(message) <= smallCall && s.direct.guest.Enter()
 	err := s.out.send(message)
-	s.mu.Unlock()
+	if s.mu.Unlock(); entered {
+		s.direct.guest.Leave()
+	}
 	if err != nil {
 		outcome = err
 	}

@@ -92,6 +92,11 @@ func (x *transfer) written(err error) {
 }
 
 func (x *transfer) sent(err error) {
+	if l := x.session.host.Loop(); l.HasGuest() {
+		// The callback must run on the loop's own goroutine.
+		l.Post(func() { x.sent(err) })
+		return
+	}
 	x.conclude(err)
 	if x.done != nil {
 		x.session.host.Loop().Guard("a call's callback", func() { x.done(err) }, nil)

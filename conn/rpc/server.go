@@ -66,7 +66,7 @@ func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) 
 		s.methods[name] = &method{name: name, Handler: handler}
 	}
 	s.workers.limit, s.workers.maxQueue = cfg.Workers, cfg.MaxQueue
-	s.goroutines.running, s.goroutines.jobs = &s.workers.running, make(chan job)
+	s.goroutines.running = &s.workers.running
 	if !cfg.NoMetrics {
 		s.metrics = callmetrics.NewServer(s.host.Config().Meters, system)
 	}
@@ -144,7 +144,7 @@ func (s *Server) finish() {
 	// What is left was in its handshake, and has not been told Ready.
 	_ = s.listener.Shutdown(s.aborted)
 	<-s.listener.Done()
-	close(s.goroutines.jobs)
+	s.goroutines.close()
 	s.workers.running.Wait()
 	s.abort()
 	close(s.done)

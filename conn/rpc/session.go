@@ -47,10 +47,11 @@ type session struct {
 	// workers.mu guards queue.
 	queue jobQueue
 
-	mu    sync.Mutex
-	out   outbox
-	tasks map[uint64]*task
-	spare []*task
+	mu     sync.Mutex
+	out    outbox
+	tasks  map[uint64]*task
+	spare  []*task
+	direct directSession
 	// streams counts those among the tasks.
 	streams int
 	// closed is why the session takes no more calls. Only the loop sets it.
@@ -66,6 +67,7 @@ func newSession(server *Server, c *conn.Conn) *session {
 	}
 	// The hello was checked before the connection was accepted.
 	s.version, _ = wire.ParseHello(info.PeerData)
+	s.direct.guest.Init(s.host.Loop())
 	s.out = outbox{conn: c, holding: s.setBlocked}
 	s.flushing.Init(s.host.Loop(), loop.Poll, s.flush)
 	return s
@@ -129,6 +131,9 @@ func (s *session) called(h wire.Header, rest []byte) error {
 	}
 	request := s.admitLocked(&call, m, body)
 	request.task.timing, request.task.method = timing, m
+	if s.server.cfg.Direct {
+		s.noteLocked(&request)
+	}
 	s.mu.Unlock()
 	s.dispatch(request, &call)
 	return nil

@@ -1,0 +1,156 @@
+package rpc
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/internal/loop"
+)
+
+// With Direct, calls that come one at a time wake no other thread: the goroutine that
+// waits for one sends and reads in the sleeping loop's place, as a loop.Guest.
+const (
+	// directStreak is how many small calls in a row must have been alone on a connection.
+	// Otherwise it is better that the loop sends them together.
+	directStreak = 8
+	smallCall    = 16 << 10
+	// maxCallInterval keeps a server with slow handlers from reading directly, since its
+	// connection is not read while one of them runs.
+	maxCallInterval = 500 * time.Microsecond
+)
+
+// streak counts the calls in a row that were small and alone. The lock of the client or
+// the session guards it.
+type streak struct {
+	guest loop.Guest
+	count int
+	// waiting means that a goroutine is in guest.Wait.
+	waiting bool
+}
+
+// note is for the delivery of a message.
+func (s *streak) note(alone bool) {
+	if s.count = min(s.count+1, directStreak); !alone {
+		s.count = 0
+	}
+	s.guest.Delivered(alone)
+}
+
+func (s *streak) long() bool { return s.count == directStreak }
+
+// directLink is a link's part.
+type directLink struct {
+	streak
+	// alone is the call in flight, if no other has been beside it.
+	alone *call
+	// watched is the Done of the latest context, whose end wakes the waiting goroutine.
+	watched <-chan struct{}
+	unwatch func() bool
+}
+
+// approachLocked comes before a call is sent.
+func (l *link) approachLocked(k *call) {
+	d := &l.direct
+	if d.alone = nil; l.client.unfinished == 0 && k.done == nil && k.loan == nil && k.bodySize <= smallCall && !d.waiting {
+		d.alone = k
+	}
+	if d.alone == nil || !d.long() {
+		d.guest.Recall()
+		return
+	}
+	k.directOn, k.entered = l, d.guest.Enter()
+}
+
+// awaitDirectly reads the connection until the call has finished, ctx ends or the loop
+// wants the connection back.
+func (l *link) awaitDirectly(ctx context.Context, k *call) {
+	c, d := l.client, &l.direct
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if k.finished || d.alone != k {
+		return
+	}
+	if done := ctx.Done(); done != nil && done != d.watched {
+		d.stopWatching()
+		d.watched, d.unwatch = done, context.AfterFunc(ctx, l.signal)
+	}
+	d.waiting = true
+	for more := true; more && !k.finished && ctx.Err() == nil; {
+		more = d.guest.Wait(&c.mu)
+	}
+	if d.waiting = false; c.unfinished > 0 || c.ready != l {
+		d.guest.Recall()
+	}
+}
+
+func (l *link) signal() {
+	l.client.mu.Lock()
+	defer l.client.mu.Unlock()
+	l.direct.guest.Signal()
+}
+
+func (d *directLink) stopWatching() {
+	if d.unwatch != nil {
+		d.unwatch()
+		d.watched, d.unwatch = nil, nil
+	}
+}
+
+// directSession is a session's part.
+type directSession struct {
+	streak
+	// on copies long, so that other calls need not take the lock.
+	on       atomic.Bool
+	lastCall time.Time
+	// next is the call that the waiting goroutine is to serve.
+	next job
+}
+
+// noteLocked is for a call that has just been admitted.
+func (s *session) noteLocked(r *Request) {
+	d := &s.direct
+	alone := len(s.tasks) == 1 && r.pipe == nil && len(r.body) <= smallCall
+	if alone {
+		now := time.Now()
+		alone, d.lastCall = now.Sub(d.lastCall) < maxCallInterval, now
+	}
+	if d.note(alone); d.on.Load() != d.long() {
+		d.on.Store(d.long())
+	}
+}
+
+// handOver reports whether a goroutine that waits on the connection has taken the job.
+func (s *session) handOver(j *job) bool {
+	d := &s.direct
+	if !d.on.Load() {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !d.waiting || d.next.task != nil {
+		return false
+	}
+	d.next = *j
+	d.guest.Signal()
+	return true
+}
+
+// awaitDirectly reads the connection until it brings a job, or the loop wants it back.
+func (s *session) awaitDirectly(j *job) bool {
+	d := &s.direct
+	if !d.on.Load() {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if d.waiting {
+		return false
+	}
+	d.waiting = true
+	for more := true; more && d.next.task == nil; {
+		more = d.guest.Wait(&s.mu)
+	}
+	*j, d.next, d.waiting = d.next, job{}, false
+	return j.task != nil
+}

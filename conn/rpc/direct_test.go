@@ -1,0 +1,87 @@
+//go:build linux
+
+package rpc_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+func onLoop(r *reactor.Reactor) bool { return (*engine.Engine)(r).Loop().OnLoop() }
+
+// Each step interrupts a run of lone calls, during which both ends read for themselves.
+func TestDirectCallsGiveWayToEverythingElse(t *testing.T) {
+	testenv.CheckLeaks(t)
+	serverSide, clientSide := testbed.Reactor(t, reactor.Config{}), testbed.Reactor(t, reactor.Config{})
+	blocked, responded := make(chan rpc.Request), make(chan bool, 1)
+	cfg := rpc.ServerConfig{Direct: true, Methods: map[string]rpc.Handler{
+		"echo":  rpc.OnGoroutine(echoStream),
+		"block": rpc.OnGoroutine(func(r rpc.Request) { blocked <- r; <-r.Context().Done() }),
+		"respond": rpc.OnGoroutine(func(r rpc.Request) {
+			_ = r.Respond(rpc.Response{Done: func(error) { responded <- onLoop(serverSide) }})
+		}),
+	}}
+	server := listen(t, serverSide, testenv.HostPort(0), cfg)
+	c := dial(t, clientSide, server, rpc.ClientConfig{Direct: true})
+	block := func(ctx context.Context) (<-chan result, rpc.Request) {
+		return doAside(ctx, c, rpc.Call{Method: "block"}), testbed.Receive(t, blocked)
+	}
+	for _, step := range []func(){
+		func() {
+			ctx, cancel := context.WithCancel(context.Background())
+			pending, r := block(ctx)
+			cancel()
+			expectFailure(t, testbed.Receive(t, pending).err, context.Canceled, mayHaveRun)
+			testbed.Receive(t, r.Context().Done())
+		},
+		func() {
+			pending, r := block(context.Background())
+			called := make(chan bool)
+			testbed.Must(t, c.Go(context.Background(), rpc.Call{Method: "echo"}, func(rpc.Reply, error) { called <- onLoop(clientSide) }))
+			if !testbed.Receive(t, called) {
+				t.Error("a callback ran off the loop")
+			}
+			testbed.Must(t, r.Reply(nil))
+			expectReply(t, pending, nil)
+		},
+		func() {
+			if _, err := c.Call(testbed.Context(t), "respond", nil); err != nil || !testbed.Receive(t, responded) {
+				t.Errorf("got %v, or Done ran off the loop", err)
+			}
+		},
+		func() {
+			large := testbed.Payload(1, 200_000)
+			expectReply(t, doAside(testbed.Context(t), c, rpc.Call{Method: "echo", Body: large}), large)
+		},
+		func() {
+			s := open(testbed.Context(t), t, c, "echo")
+			testbed.Must(t, s.Send([]byte("hi")))
+			expectMessage(t, s.Recv, []byte("hi"))
+			s.CloseSend()
+			_ = recvError(s.Recv)
+		},
+		func() {
+			pending, _ := block(context.Background())
+			testbed.Must(t, c.Close())
+			expectFailure(t, testbed.Receive(t, pending).err, conn.ErrClosed, mayHaveRun)
+			testbed.Must(t, server.Shutdown(testbed.Context(t)))
+		},
+	} {
+		for range testbed.Scale(300, 20) {
+			works(t, c)
+		}
+		step()
+	}
+	testbed.Idle(t, serverSide, clientSide)
+
+	cfg.Fallback = rpc.OnLoop(echo)
+	_, err := rpc.Listen(serverSide, testenv.HostPort(0), cfg)
+	expectError(t, err, conn.ErrInvalid, "Direct")
+}
