@@ -259,14 +259,16 @@ linters:
             - "!$test"
             - ${config-path}/conn/rdmagrpc/**
           allow:
-            - google.golang.org/grpc # no other library package may
             - github.com/rdmareactor/rdmareactor/internal/address
             - github.com/rdmareactor/rdmareactor/internal/engine # for the reactor's telemetry
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn$
             - github.com/rdmareactor/rdmareactor/conn/internal/callmetrics
             - github.com/rdmareactor/rdmareactor/conn/rpc$
-          deny: *outside
+          deny: # all of the usual list but gRPC
+            - { pkg: github.com/rdmareactor/rdmareactor, desc: a package imports only the layers below it }
+            - { pkg: go.opentelemetry.io/otel/sdk, desc: the application chooses the SDK }
+            - { pkg: go.opentelemetry.io/otel/exporters, desc: the application chooses the exporter }
         callmetrics:
           list-mode: lax
           files:

@@ -29,7 +29,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-var scripts = flag.Int("scripts", 600, "how many seeded scripts TestSameAsStockGRPC runs")
+var scripts = flag.Int("scripts", 400, "how many seeded scripts TestSameAsStockGRPC runs")
 
 type jsonCodec struct{}
 

@@ -49,7 +49,7 @@ func (c *Client) newStream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.C
 	s.ctx = peer.NewContext(ctx, peerOf(s.stream.Conn()))
 	// A stream also ends when nobody reads it to its end.
 	s.unwatch = context.AfterFunc(c.lifetime, s.cancel)
-	context.AfterFunc(ctx, func() { s.end(status.FromContextError(ctx.Err()).Err(), false) })
+	context.AfterFunc(ctx, func() { _ = s.end(status.FromContextError(ctx.Err()).Err(), false) })
 	return s, nil
 }
 
