@@ -169,16 +169,24 @@ func TestDownloadOverTwoLinks(t *testing.T) {
 	})
 }
 
-// One frame takes longer than the break timeout, which has to grow.
+// The gaps between packets are longer than the break timeout, which has to grow.
 func TestProgressOnASlowLink(t *testing.T) {
 	t.Parallel()
 	netns.Run(t, func(t *testing.T) {
 		netns.Limit(t, 100_000)
-		cfg := conn.Config{Resume: outage, BreakTimeout: 300 * time.Millisecond}
+		cfg := conn.Config{Resume: 2 * time.Minute, BreakTimeout: 300 * time.Millisecond}
 		p := bed.Connect(t, cfg, cfg)
 		bed.Must(t, errors.Join(p.Client.Send(bed.Payload(1, 50_000)), p.Server.Send(bed.Payload(2, 50_000))))
-		p.Server.Expect(t, bed.Payload(1, 50_000))
-		p.Client.Expect(t, bed.Payload(2, 50_000))
+		for i, end := range []bed.End{p.Server, p.Client} {
+			select {
+			case got := <-end.Messages:
+				if !bytes.Equal(got, bed.Payload(i+1, 50_000)) {
+					t.Error("a message has changed")
+				}
+			case <-time.After(cfg.Resume):
+				t.Fatalf("no progress, after %d false alarms", end.Stats().Breaks)
+			}
+		}
 		t.Logf("there were %d false alarms", p.Client.Stats().Breaks)
 		p.Finish(t)
 	})
