@@ -30,10 +30,16 @@ func (j job) listenAddr() string {
 	return "127.0.0.1:0"
 }
 
+// makeResumable is nil in the build against the release.
+var makeResumable func(*conn.Config)
+
 func (j job) config(onMessage func(*conn.Conn, conn.Message)) conn.Config {
 	cfg := conn.Config{OnMessage: onMessage, ReadThreshold: j.ReadThreshold}
 	if j.NoHeartbeat {
 		cfg.HeartbeatTimeout = -1
+	}
+	if j.Resume {
+		makeResumable(&cfg)
 	}
 	return cfg
 }

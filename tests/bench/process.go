@@ -39,6 +39,7 @@ type job struct {
 	// Network is that of package net for a stream, or empty for ours.
 	Network   string
 	Unbatched bool
+	Resume    bool
 	// These are for -scale.
 	Idle, ReadThreshold int
 	NoHeartbeat, Flood  bool

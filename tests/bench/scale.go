@@ -55,15 +55,15 @@ func roundTrip(o outcome) float64 { return 1e6 / o.PerSecond }
 
 func reportIdle(s sampler) error {
 	fmt.Println("Idle connections on iwarp, as the dialling process sees them")
-	for _, j := range []job{{Idle: 100}, {Idle: 1000}, {Idle: 10_000}, {Idle: 10_000, NoHeartbeat: true}} {
+	for _, j := range []job{{Idle: 100}, {Idle: 1000}, {Idle: 10_000}, {Idle: 10_000, NoHeartbeat: true}, {Idle: 1000, Resume: true}} {
 		j.Kind, j.Size = "idle", smallSize
 		// Two heartbeat periods.
 		got, err := j.run(s.ctx, 10*time.Second)
 		if err != nil {
 			return err
 		}
-		fmt.Printf("  %5d, heartbeats %-5v  opened in %-6v  %5.1f KiB each  %4.1f%% of a core  %d more goroutines\n",
-			j.Idle, !j.NoHeartbeat, got.Connect.Round(time.Millisecond), got.BytesEach/1024, 100*got.CPU, got.Goroutines)
+		fmt.Printf("  %5d, heartbeats %-5v  resumable %-5v  opened in %-6v  %5.1f KiB each  %4.1f%% of a core  %d more goroutines\n",
+			j.Idle, !j.NoHeartbeat, j.Resume, got.Connect.Round(time.Millisecond), got.BytesEach/1024, 100*got.CPU, got.Goroutines)
 	}
 	alone := job{Kind: "idle", Size: smallSize, Width: 1, Spin: spin}
 	among := alone
