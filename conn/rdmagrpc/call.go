@@ -2,6 +2,7 @@ package rdmagrpc
 
 import (
 	"context"
+	"crypto/tls"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -111,10 +112,14 @@ func (k *clientCall) contentType() string {
 // authorize adds the metadata of some credentials. An error of theirs that is no status
 // gets the code that gRPC gives it, which depends on where they were set.
 func (k *clientCall) authorize(ctx context.Context, into rpc.Metadata, source credentials.PerRPCCredentials, failure codes.Code) (rpc.Metadata, error) {
-	if source.RequireTransportSecurity() {
+	// No server has been chosen yet, but a client with TLS never sends without it.
+	var state *tls.ConnectionState
+	if k.client.cfg.Conn.TLS != nil {
+		state = new(tls.ConnectionState)
+	} else if source.RequireTransportSecurity() {
 		return nil, status.Error(codes.Unauthenticated, "the credentials need transport security; set Conn.TLS")
 	}
-	ctx = credentials.NewContextWithRequestInfo(ctx, credentials.RequestInfo{Method: k.method, AuthInfo: plainText})
+	ctx = credentials.NewContextWithRequestInfo(ctx, credentials.RequestInfo{Method: k.method, AuthInfo: authInfo(state)})
 	pairs, err := source.GetRequestMetadata(ctx, "https://"+k.client.authority+k.method[:strings.LastIndexByte(k.method, '/')])
 	if err == nil {
 		return merge(into, metadata.New(pairs)), nil

@@ -61,6 +61,9 @@ func NewClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, err
 	}
 	cfg.CallOptions = slices.Clone(cfg.CallOptions)
 	c := &Client{cfg: cfg, authority: strings.TrimSuffix(targets[0].String(), ":443"), codec: defaultCodec(), done: make(chan struct{})}
+	if config := cfg.Conn.TLS; config != nil && config.ServerName != "" {
+		c.authority = config.ServerName
+	}
 	if err := c.newCall("").apply(cfg.CallOptions); err != nil {
 		return nil, fmt.Errorf("dial %s: %w", addrs, invalid("CallOptions: %v", err))
 	}

@@ -1,6 +1,7 @@
 package rdmagrpc
 
 import (
+	"crypto/tls"
 	"net"
 
 	"google.golang.org/grpc/credentials"
@@ -12,12 +13,24 @@ import (
 // peerOf has *net.TCPAddr addresses, which is what code written for gRPC expects.
 func peerOf(c *conn.Conn) *peer.Peer {
 	info := c.Info()
-	return &peer.Peer{Addr: net.TCPAddrFromAddrPort(info.Remote), LocalAddr: net.TCPAddrFromAddrPort(info.Local), AuthInfo: plainText}
+	return &peer.Peer{Addr: net.TCPAddrFromAddrPort(info.Remote), LocalAddr: net.TCPAddrFromAddrPort(info.Local), AuthInfo: authInfo(info.TLS)}
 }
 
-// insecureInfo is the AuthInfo of a connection without TLS.
+// authInfo takes nil for a connection without TLS.
+func authInfo(state *tls.ConnectionState) credentials.AuthInfo {
+	if state == nil {
+		return insecureInfo{credentials.CommonAuthInfo{SecurityLevel: credentials.NoSecurity}}
+	}
+	info := credentials.TLSInfo{State: *state, CommonAuthInfo: credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}}
+	// A SPIFFE id must be the certificate's only URI.
+	if certs := state.PeerCertificates; len(certs) > 0 && len(certs[0].URIs) == 1 {
+		if id := certs[0].URIs[0]; id.Scheme == "spiffe" && id.User == nil && id.Host != "" && id.Path != "" {
+			info.SPIFFEID = id
+		}
+	}
+	return info
+}
+
 type insecureInfo struct{ credentials.CommonAuthInfo }
 
 func (insecureInfo) AuthType() string { return "insecure" }
-
-var plainText = insecureInfo{credentials.CommonAuthInfo{SecurityLevel: credentials.NoSecurity}}

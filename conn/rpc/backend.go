@@ -1,8 +1,13 @@
 package rpc
 
 import (
+	"errors"
+	"fmt"
 	"net/netip"
 	"sync/atomic"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/fsm"
 )
 
 // backend is one of a balancer's servers. Choosing it takes no lock of its client.
@@ -27,20 +32,31 @@ const (
 	// connecting means that no attempt has failed yet.
 	connecting outlook = iota
 	retrying
-	// failed means that nothing is tried until the next refresh.
+	// failed means that waiting is unlikely to help.
 	failed
 )
 
 func (b *Balancer) newBackend(at endpoint) *backend {
-	each := &backend{balancer: b}
-	each.client = newClient(b.reactor, at.addr.String(), b.cfg.Client, each)
+	each, cfg := &backend{balancer: b}, b.cfg.Client
+	if cfg.Conn.TLS != nil && cfg.Conn.TLS.ServerName == "" {
+		// The certificate is for the host on the list, and not for its address.
+		cfg.Conn.TLS = cfg.Conn.TLS.Clone()
+		cfg.Conn.TLS.ServerName = at.host
+	}
+	each.client = newClient(b.reactor, at.addr.String(), cfg, each)
 	// A failure ends the client, and so shows in its outlook.
 	_ = each.client.connect()
 	return each
 }
 
-// usable returns the link that takes calls now, if there is one.
-func (b *backend) usable() *link { return b.ready.Load() }
+// usable returns the link that takes calls now, if there is one and it is not in a break.
+func (b *backend) usable() *link {
+	l := b.ready.Load()
+	if l != nil && l.resumable && l.out.conn.State() != fsm.Established {
+		return nil
+	}
+	return l
+}
 
 // changedLocked runs under the client's lock.
 func (b *backend) changedLocked(c *Client) {
@@ -55,20 +71,29 @@ func (b *backend) changedLocked(c *Client) {
 	b.balancer.announce()
 }
 
-// outlook also tells why the server is not ready.
-func (b *backend) outlook() (outlook, string) {
+// outlook also tells why the server is not ready. That is text alone, as in the errors of
+// a client, unless the cause is TLS.
+func (b *backend) outlook() (outlook, error) {
 	c := b.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch {
-	case c.ended != nil:
-		return failed, c.ended.Error()
-	case c.draining:
-		return failed, "the reactor is being drained"
-	case c.ready != nil:
-		return connecting, "the connection to " + c.addr + " is broken"
-	case c.failing, c.dialling != nil && c.dialling.LastDialError() != nil:
-		return retrying, c.whyNotReadyLocked()
+	var lastAttempt error
+	if c.dialling != nil {
+		lastAttempt = c.dialling.LastDialError()
 	}
-	return connecting, c.whyNotReadyLocked()
+	switch {
+	case errors.Is(c.ended, conn.ErrTLS):
+		return failed, c.ended
+	case c.ended != nil:
+		return failed, errors.New(c.ended.Error())
+	case c.draining:
+		return failed, errors.New("the reactor is being drained")
+	case c.ready != nil:
+		return connecting, errors.New("the connection to " + c.addr + " is broken")
+	case errors.Is(lastAttempt, conn.ErrTLS):
+		return failed, fmt.Errorf("connecting to %s: %w", c.addr, lastAttempt)
+	case c.failing, lastAttempt != nil:
+		return retrying, errors.New(c.whyNotReadyLocked())
+	}
+	return connecting, errors.New(c.whyNotReadyLocked())
 }

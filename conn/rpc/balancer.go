@@ -23,8 +23,8 @@ const (
 	maxCompared = 16
 	// maxConnectWait is how long a call without WaitForReady waits for a connection.
 	maxConnectWait = 20 * time.Second
-	// No event marks a failed attempt to connect, so a call that waits for one looks again
-	// at intervals that double between these.
+	// No event marks a failed attempt to connect or the end of a break, so a call that
+	// waits looks again at intervals that double between these.
 	firstLook, lastLook = 2 * time.Millisecond, 250 * time.Millisecond
 )
 
@@ -98,7 +98,8 @@ func (b *Balancer) Ready() (addrs []string) {
 }
 
 // WaitReady waits until a server is ready or ctx ends. It fails at once if the balancer
-// has ended, or if every name is unknown and every server has refused it for good.
+// has ended, or if every name is unknown and every server has refused it for good or
+// failed its TLS handshake.
 func (b *Balancer) WaitReady(ctx context.Context) error {
 	_, err := b.await(ctx, nil, retrying)
 	return err
@@ -208,9 +209,9 @@ func (b *Balancer) await(ctx context.Context, tried []*link, patience outlook) (
 		}
 		switch outlook, why := b.servers.outlook(); {
 		case ctx.Err() != nil:
-			return nil, fmt.Errorf("%w while no server was ready: %s", ctx.Err(), why)
+			return nil, fmt.Errorf("%w while no server was ready: %w", ctx.Err(), why)
 		case outlook > patience, patience == connecting && time.Since(began) > maxConnectWait:
-			return nil, fmt.Errorf("%w: %s", ErrNotReady, why)
+			return nil, fmt.Errorf("%w: %w", ErrNotReady, why)
 		}
 		look.Reset(interval)
 		select {

@@ -24,10 +24,10 @@ type link struct {
 	direct  directLink
 
 	// The loop alone writes these.
-	gotReady               bool
-	maxRequest, maxMessage int
-	windows                bool
-	version                uint8
+	gotReady                      bool
+	maxRequest, maxMessage        int
+	windows, resumable, encrypted bool
+	version                       uint8
 	// failure is why we aborted the connection.
 	failure error
 }
@@ -68,6 +68,7 @@ func (l *link) opened(nc *conn.Conn) {
 	version, err := wire.ParseWelcome(info.PeerData)
 	c.mu.Lock()
 	l.maxMessage, l.windows, l.version = info.MaxMessageSize, info.Capabilities.Windows, version
+	l.resumable, l.encrypted = info.Resumable, info.TLS != nil
 	if c.ended != nil {
 		l.retired = true
 		nc.Abort()

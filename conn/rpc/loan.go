@@ -31,6 +31,9 @@ func (n *loan) beginLocked(l *link) error {
 	if size := len(n.call.frame.bytes); size > l.maxMessage {
 		return fmt.Errorf("%w: the request has %d bytes with its header, and the connection takes %d", conn.ErrMessageSize, size, l.maxMessage)
 	}
+	if l.encrypted || l.resumable {
+		return fmt.Errorf("%w: a Buffer is filled by RDMA Write, which a connection with TLS or Resume does not have", errors.ErrUnsupported)
+	}
 	if l.windows {
 		return l.out.conn.LendFunc(n.slice, conn.RemoteWrite, func(w *conn.Window, err error) {
 			var descriptor conn.Descriptor

@@ -113,6 +113,7 @@ func (s *servers) refresh() {
 	for at, each := range s.listed {
 		if outlook, _ := each.outlook(); outlook == failed {
 			delete(s.listed, at)
+			each.client.drain()
 		}
 	}
 	s.applyLocked()
@@ -183,12 +184,12 @@ func (s *servers) trackLocked(c *Client) {
 }
 
 // outlook returns the best of any server or name, and why that one is not ready.
-func (s *servers) outlook() (best outlook, why string) {
+func (s *servers) outlook() (best outlook, why error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	consider := func(o outlook, text string) {
-		if why == "" || o < best {
-			best, why = o, text
+	consider := func(o outlook, cause error) {
+		if why == nil || o < best {
+			best, why = o, cause
 		}
 	}
 	for _, each := range *s.balancer.current.Load() {
@@ -200,11 +201,11 @@ func (s *servers) outlook() (best outlook, why string) {
 		switch dns, _ := errors.AsType[*net.DNSError](n.err); {
 		case len(n.addrs) > 0:
 		case n.err == nil:
-			consider(connecting, "looking up "+host)
+			consider(connecting, errors.New("looking up "+host))
 		case dns != nil && dns.IsNotFound:
-			consider(failed, n.err.Error())
+			consider(failed, errors.New(n.err.Error()))
 		default:
-			consider(retrying, n.err.Error())
+			consider(retrying, errors.New(n.err.Error()))
 		}
 	}
 	return best, why

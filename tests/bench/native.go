@@ -8,16 +8,18 @@ import (
 	"net"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
 )
 
 // Every side of these rows runs the same generated stubs and the same service.
 func init() {
 	register := func(name string, serve func(job) (string, error), dial dialFunc) {
-		kinds[name] = ends{serve, dial.driveUnary}
+		kinds[name], kinds[name+"-tls"] = ends{serve, dial.driveUnary}, ends{serve, dial.driveUnary}
 		kinds[name+"-stream"] = ends{serve, dial.driveStream}
 	}
 	register("native", serveNative, dialNative)
@@ -30,6 +32,7 @@ func init() {
 	}
 	add("native-rate", "calls/s", 5, "native", "stock", concurrency, "grpc-go over TCP")
 	add("native-rtt", microseconds, 0.4, "native", "stock", 1, "grpc-go over TCP")
+	add("native-tls", "calls/s", 4, "native-tls", "stock-tls", concurrency, "grpc-go over TCP with TLS")
 	add("native-stream", "messages/s", 1.5, "native-stream", "stock-stream", 1, "grpc-go over TCP")
 	add("native-drpc", microseconds, 1, "native", "drpc", 1, "storj.io/drpc over TCP")
 }
@@ -50,7 +53,7 @@ func serveNative(j job) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{})
+	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{Conn: conn.Config{TLS: j.tlsConfig()}})
 	pb.RegisterBenchmarkServiceServer(server, benchService{})
 	err = server.Listen(r, j.listenAddr())
 	return server.Addr().String(), err
@@ -61,7 +64,14 @@ func dialNative(j job) (grpc.ClientConnInterface, error) {
 	if err != nil {
 		return nil, err
 	}
-	return rdmagrpc.Dial(context.Background(), r, j.Addr, rdmagrpc.ClientConfig{})
+	return rdmagrpc.Dial(context.Background(), r, j.Addr, rdmagrpc.ClientConfig{Conn: conn.Config{TLS: j.tlsConfig()}})
+}
+
+func (j job) stockCredentials() credentials.TransportCredentials {
+	if config := j.tlsConfig(); config != nil {
+		return credentials.NewTLS(config)
+	}
+	return insecure.NewCredentials()
 }
 
 func serveStock(j job) (string, error) {
@@ -69,14 +79,14 @@ func serveStock(j job) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	server := grpc.NewServer()
+	server := grpc.NewServer(grpc.Creds(j.stockCredentials()))
 	pb.RegisterBenchmarkServiceServer(server, benchService{})
 	go func() { _ = server.Serve(ln) }()
 	return ln.Addr().String(), nil
 }
 
 func dialStock(j job) (grpc.ClientConnInterface, error) {
-	return grpc.NewClient("passthrough:///"+j.Addr, grpc.WithNoProxy(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	return grpc.NewClient("passthrough:///"+j.Addr, grpc.WithNoProxy(), grpc.WithTransportCredentials(j.stockCredentials()))
 }
 
 type dialFunc func(job) (grpc.ClientConnInterface, error)

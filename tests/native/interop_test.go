@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/interop"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
@@ -36,6 +37,11 @@ var cases = map[string]func(context.Context, pb.TestServiceClient, ...grpc.CallO
 
 func TestInterop(t *testing.T) {
 	runInterop(t, rdmagrpc.ServerConfig{}, rdmagrpc.ClientConfig{})
+}
+
+func TestInteropWithMutualTLS(t *testing.T) {
+	client, server := testbed.MutualTLS(t, testenv.Addr().String())
+	runInterop(t, rdmagrpc.ServerConfig{Conn: conn.Config{TLS: server}}, rdmagrpc.ClientConfig{Conn: conn.Config{TLS: client}})
 }
 
 func runInterop(t *testing.T, serverConfig rdmagrpc.ServerConfig, clientConfig rdmagrpc.ClientConfig) {
