@@ -26,6 +26,7 @@ type outbound struct {
 	held bool
 	// blocked waits for room in the socket.
 	blocked bool
+	unsent  unsentLimit
 	// started is set by the first write.
 	started bool
 	// broken is why writing failed. The receiving half reports it at the stream's
@@ -43,6 +44,9 @@ func (q *streamQP) transmit() {
 		}
 		q.retire()
 		return
+	}
+	if out.unsent.doublings > 0 && out.unsent.expire(q.stack.host.Now()) {
+		q.id.fd.LimitUnsent(out.unsent.bytes())
 	}
 	more := true
 	for budget := writeBudget; more && budget >= writeBudget/2; budget -= max(q.stack.batch.size, copyLimit) {
@@ -84,6 +88,7 @@ func (q *streamQP) writeBatch(copyAll bool) bool {
 	case errno != 0 && errno != syscall.EAGAIN:
 		out.broken = errno
 	case n == 0 || q.keepRest(b, n):
+		out.unsent.filledAt = q.stack.host.Now()
 		q.setBlocked(true)
 	}
 	return false
@@ -141,6 +146,9 @@ func (q *streamQP) resume() {
 		} else if out.broken == 0 {
 			return
 		}
+	}
+	if out.blocked && out.unsent.drained(q.stack.host.Now()) {
+		q.id.fd.LimitUnsent(out.unsent.bytes())
 	}
 	out.blocked = false
 	if q.transmit(); q.state == verbs.QPReady && !out.blocked {

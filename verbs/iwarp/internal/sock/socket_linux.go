@@ -19,10 +19,16 @@ const None FD = -1
 
 const socketFlags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 
-// maxUnsent bounds the bytes that wait in a TCP socket for their first
+// FirstUnsent is the limit of LimitUnsent that a socket starts with, accepted ones too.
+const FirstUnsent = 128 << 10
+
+// LimitUnsent bounds the bytes that wait in a TCP socket for their first
 // transmission, and so what a small message can find ahead of it. Bytes in
-// flight do not count, so a long link stays full. Accepted sockets inherit it.
-const maxUnsent = 128 << 10
+// flight do not count, so a long link stays full.
+func (fd FD) LimitUnsent(n int) {
+	// Some sandboxes lack this option, and it only shortens delays.
+	_ = fd.Set(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, n)
+}
 
 // Unmap gives an IPv4-mapped address its IPv4 form.
 func Unmap(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
@@ -44,8 +50,7 @@ func Open(socketType int, addr netip.Addr) (FD, error) {
 	}
 	if err == nil && socketType == unix.SOCK_STREAM {
 		err = fd.Set(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
-		// Some sandboxes lack this option, and it only shortens delays.
-		_ = fd.Set(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)
+		fd.LimitUnsent(FirstUnsent)
 	}
 	return fd.Unless(err)
 }
