@@ -77,12 +77,13 @@ type Loop struct {
 	held  sync.Mutex
 	guest *Guest
 
-	jobs     [phases]fifo.Queue[entry]
-	tasks    fifo.Queue[entry]
-	timers   timerHeap
-	armedFor time.Time
-	lanes    [laneCount]lane
-	working  int
+	jobs      [phases]fifo.Queue[entry]
+	tasks     fifo.Queue[entry]
+	pastYield []func()
+	timers    timerHeap
+	armedFor  time.Time
+	lanes     [laneCount]lane
+	working   int
 	// running is the Job under way, and exitReported means that a Guard has seen
 	// the runtime.Goexit that is ending the loop's goroutine.
 	running      *Job
@@ -136,6 +137,16 @@ func (l *Loop) Schedule(p Phase, fn func()) { l.jobs[p].Push(entry{fn: fn}) }
 
 // Defer implements [verbs.Host].
 func (l *Loop) Defer(fn func()) { l.Schedule(Settle, fn) }
+
+// DeferPastYield is Defer, after the goroutines that this turn wakes have had a chance to
+// run. What they send at once can then share a write with what fn sends.
+func (l *Loop) DeferPastYield(fn func()) {
+	if l.poller == nil || l.guest != nil {
+		l.Defer(fn)
+	} else {
+		l.pastYield = append(l.pastYield, fn)
+	}
+}
 
 // Post runs fn on the loop, in order with other posts, and reports false if the
 // loop has ended. It may be called anywhere. Callers bound what they post.

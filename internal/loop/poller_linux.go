@@ -34,7 +34,7 @@ type poller struct {
 	watchdog     watchdog
 	stopWatchdog func()
 	// These count from the epoch.
-	lastActive, rescheduled time.Duration
+	lastActive, rescheduled, noYieldUntil time.Duration
 
 	// busiest is the watch that last had input. It gets one more speculative read for
 	// each time in a row, so descriptors that take turns are not delayed by guesses.

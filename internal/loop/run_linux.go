@@ -119,6 +119,14 @@ func (p *poller) begin() {
 func (p *poller) end() bool {
 	l := p.loop
 	more := l.turn()
+	for len(l.pastYield) > 0 {
+		p.yieldBriefly()
+		for _, fn := range l.pastYield {
+			l.Defer(fn)
+		}
+		l.pastYield = nil
+		more = more || l.turn()
+	}
 	p.inTurn = false
 	p.watchdog.leave()
 	if !more && l.tryEnd() {
@@ -133,6 +141,22 @@ func (p *poller) end() bool {
 	}
 	p.rest(more)
 	return true
+}
+
+// briefYield is the longest that the goroutines which the loop lets go first should take.
+const briefYield = 200 * time.Microsecond
+
+// yieldBriefly lets woken goroutines run. Where the processors are busy that takes long,
+// so it is then left out for a hundred times as long.
+func (p *poller) yieldBriefly() {
+	start := time.Since(epoch)
+	if start < p.noYieldUntil || !p.loop.yield.Swap(false) {
+		return
+	}
+	runtime.Gosched()
+	if took := time.Since(epoch) - start; took > briefYield {
+		p.noYieldUntil = start + 100*took
+	}
 }
 
 // rest lets the poller sleep, unless there is more to do.
@@ -170,9 +194,12 @@ func (p *poller) readBusiest() {
 // 20 µs for a while, on a core that spinning needs.
 const rescheduleEvery = 7 * time.Millisecond
 
-// turnsPerPoll is how many turns the spinners may start before the descriptors are looked
-// at again. That costs a system call, which takes longer than a turn.
-const turnsPerPoll = 16
+// The spinners may start turnsPerPoll turns at a time, for up to timePerPoll, before the
+// descriptors are looked at again. That costs a system call, which takes longer than a turn.
+const (
+	turnsPerPoll = 16
+	timePerPoll  = 50 * time.Microsecond
+)
 
 // spin runs each time the poller looks at its descriptors during a spin.
 func (p *poller) spin() bool {
@@ -197,7 +224,7 @@ func (p *poller) spin() bool {
 		for i := 0; i < len(l.spinners) && !p.inTurn; i++ {
 			l.spinners[(p.firstSpinner+i)%len(l.spinners)].Spin(p.beginFunc)
 		}
-		if !p.inTurn || turns == turnsPerPoll {
+		if !p.inTurn || (turns%turnsPerPoll == 0 && time.Since(epoch)-now > timePerPoll) {
 			break
 		}
 		if !p.end() {

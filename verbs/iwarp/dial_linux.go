@@ -138,6 +138,10 @@ func (id *streamID) explainNoReply(err error) error {
 	return fmt.Errorf("%w (%s)", err, wrongKind)
 }
 
+// yielder is a host that lets a dialling goroutine run first, so that its first message
+// can join the first FPDU.
+type yielder interface{ DeferPastYield(func()) }
+
 // establish takes the responder's terms (RFC 6581, section 9).
 func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
 	q := id.qp
@@ -163,7 +167,11 @@ func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
 	})
 	// A responder waits for our first FPDU, in any mode.
 	q.out.owesEmptyWrite = true
-	q.schedule()
+	if host, ok := id.stack.host.(yielder); ok {
+		host.DeferPastYield(q.schedule)
+	} else {
+		q.schedule()
+	}
 	q.feed(rest)
 }
 
