@@ -82,6 +82,14 @@ type Packed struct {
 	Messages int
 }
 
+// add takes a message that the body has room for.
+func (p *Packed) add(message []byte) {
+	end := len(p.Body)
+	copy(wire.AppendRecordLength(p.Body[end:], len(message))[wire.RecordOverhead:][:len(message)], message)
+	p.Body = p.Body[:end+wire.RecordOverhead+len(message)]
+	p.Messages++
+}
+
 // item is an op, or else a frame's worth of small messages within a chunk.
 type item struct {
 	Packed
@@ -121,7 +129,13 @@ func (q *Queue) Totals() Totals {
 
 // Wake has the loop come to the queue, with one post however often it is called.
 func (q *Queue) Wake() {
-	if q.turn.Load() == asleep && q.turn.CompareAndSwap(asleep, due) {
+	if q.turn.Load() == asleep {
+		q.wake()
+	}
+}
+
+func (q *Queue) wake() {
+	if q.turn.CompareAndSwap(asleep, due) {
 		q.owner.Wake()
 	}
 }
@@ -154,12 +168,9 @@ func (q *Queue) pack(message []byte) (packed bool, err error) {
 	case q.full && !q.takeAnswer():
 		return false, cause.ErrBacklogFull
 	case f.Body != nil && q.items.Len() == 0 && len(f.Body)+size <= q.limits.FrameBody:
-		f.Body = wire.AppendRecord(f.Body, message)
-		f.Messages++
+		f.add(message)
 	default:
-		last := q.itemFor(size)
-		last.Body = wire.AppendRecord(last.Body, message)
-		last.Messages++
+		q.itemFor(size).add(message)
 		q.tail.Bytes = q.tail.Bytes[:len(q.tail.Bytes)+size]
 		q.charge(size)
 	}
@@ -194,9 +205,12 @@ func (q *Queue) itemFor(size int) *item {
 }
 
 func (q *Queue) charge(size int) {
-	if q.totals.Backlog += size; q.totals.Backlog < q.limit || q.full {
-		return
+	if q.totals.Backlog += size; q.totals.Backlog >= q.limit && !q.full {
+		q.becomeFull()
 	}
+}
+
+func (q *Queue) becomeFull() {
 	q.full = true
 	if q.answers {
 		// Pausing first means that a delivery which starts later sees the pause.

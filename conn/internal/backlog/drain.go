@@ -117,12 +117,13 @@ func (q *Queue) NextFrame() bool {
 // everything.
 func (q *Queue) Drain() (empty bool) {
 	for range perTurn {
-		if !q.sendHead() {
+		if q.head != nil && !q.sendHead() {
 			q.turn.Store(due)
 			q.Settle()
 			return false
 		}
-		switch next, empty := q.take(); {
+		var next item
+		switch empty := q.take(&next); {
 		case next.op != nil:
 			q.head, q.active = next.op, true
 		case next.chunk != nil:
@@ -138,7 +139,6 @@ func (q *Queue) Drain() (empty bool) {
 
 func (q *Queue) sendHead() bool {
 	switch op := q.head; {
-	case op == nil:
 	case op.Cancelled():
 		q.head = nil
 		op.Unref(context.Canceled)
@@ -151,9 +151,9 @@ func (q *Queue) sendHead() bool {
 	return true
 }
 
-// take sends the open frame and returns the next item that can go. Messages that
+// take sends the open frame and fills in the next item that can go. Messages that
 // cannot stay in the queue, so that more can join them.
-func (q *Queue) take() (next item, empty bool) {
+func (q *Queue) take(next *item) (empty bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.sealFrame()
@@ -166,13 +166,14 @@ func (q *Queue) take() (next item, empty bool) {
 			q.openFrame(true)
 		}
 		q.turn.Store(asleep)
-		return item{}, true
+		return true
 	}
 	if front := q.items.Front(); front.op == nil && !q.packer.ReservePacked(len(front.Body)) {
 		q.turn.Store(due)
-		return item{}, false
+		return false
 	}
-	return q.pop(), false
+	*next = q.pop()
+	return false
 }
 
 // pop also frees the chunk that the queue has moved past.

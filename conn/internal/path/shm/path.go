@@ -118,7 +118,12 @@ func (p *Path) Reserve(size int) []byte {
 	}
 	if p.Sending() && r.out.fits(size) {
 		r.reserved = true
-		return r.out.reserve(size)
+		body := r.out.reserve(size)
+		if ahead {
+			// Take the first two cache lines from the reader now, while no message waits for them.
+			body[:1][0], body[:cacheLine][cacheLine-1] = 0, 0
+		}
+		return body
 	}
 	if p.inRing = false; !ahead {
 		p.awaitRoom(size)

@@ -117,6 +117,7 @@ type reader struct {
 	// blocked means that the next record waits for more data frames than blockedAt.
 	blocked   bool
 	blockedAt uint32
+	touched   byte
 }
 
 type heldRecord struct {
@@ -149,6 +150,8 @@ func (r *reader) read(received uint32) (rec record, ok bool, err error) {
 	}
 	for head != r.next {
 		at := r.next % ringSize
+		// A small record has two cache lines, and this has them fetched side by side.
+		r.touched = r.ring[(at+cacheLine)%ringSize]
 		header := binary.LittleEndian.Uint64(r.ring[at:])
 		kind, size, after := wire.Kind(header), int(uint32(header)>>8), uint32(header>>32)
 		length := recordSize(size)
