@@ -44,6 +44,8 @@ linters:
             - ${config-path}/verbs/iwarp/**
           allow:
             - github.com/rdmareactor/rdmareactor/verbs$
+            # It stands in for a listening socket that siw has lost.
+            - github.com/rdmareactor/rdmareactor/verbs/iwarp$
             - github.com/rdmareactor/rdmareactor/verbs/iwarp/internal
             - github.com/rdmareactor/rdmareactor/internal/fifo
           deny: *outside

@@ -138,6 +138,9 @@ func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, b
 		} else if id.service == verbs.Datagram && e.Status == sidrRejected {
 			e.Kind, e.Status = verbs.EventRejected, verbs.RejectByPeer
 		}
+	case verbs.EventDeviceRemoval:
+		// The sink will close a listener, which must then let go of the device.
+		id.forgetSockets(id.device)
 	case verbs.EventMulticastJoin, verbs.EventMulticastError:
 		id.groupEvent(e, raw)
 		return e, false

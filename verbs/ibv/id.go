@@ -32,6 +32,9 @@ type cmID struct {
 	twin *C.struct_rdma_cm_id
 	// loopback is the address asked for, if the id listens for this machine alone.
 	loopback netip.Addr
+	// sockets are those that siw has for a listener, whose backlog a stand-in needs.
+	sockets []*siwSocket
+	backlog int
 	// The Read depths of a request, or those that we dialled with.
 	initiatorDepth, responderResources int
 
@@ -61,6 +64,14 @@ const (
 	established
 	ended
 )
+
+// kernelIDs returns the id, and its twin if it has one.
+func (id *cmID) kernelIDs() []*C.struct_rdma_cm_id {
+	if id.twin == nil {
+		return []*C.struct_rdma_cm_id{id.c}
+	}
+	return []*C.struct_rdma_cm_id{id.c, id.twin}
+}
 
 // available reports why the loop cannot call the library for this id.
 func (id *cmID) available() error {
@@ -150,6 +161,7 @@ func (id *cmID) untrack() {
 	delete(id.stack.ids, id.c)
 	delete(id.stack.ids, id.twin)
 	delete(id.stack.listeners, id)
+	delete(id.stack.guarded, id)
 	if q := id.qp; q != nil {
 		q.closed = true
 		delete(id.device.qps, key(q.c))
@@ -171,15 +183,15 @@ func (id *cmID) Close(done func()) {
 		return
 	}
 	id.untrack()
+	sound := id.releaseSockets()
 	var err error
 	id.offload(verbs.LaneTeardown, func() {
 		for _, g := range id.groups {
 			_ = g.leave(id.c, id.qp.c)
 		}
 		// The id goes first: on iWARP it holds the QP until its connect has ended.
-		C.rdma_destroy_id(id.c)
-		if id.twin != nil {
-			C.rdma_destroy_id(id.twin)
+		for _, c := range sound {
+			C.rdma_destroy_id(c)
 		}
 		if id.qp != nil {
 			err = destroyed("queue pair", C.ibv_destroy_qp(id.qp.c))

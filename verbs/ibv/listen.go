@@ -106,10 +106,7 @@ func (id *cmID) Listen(backlog int) error {
 			return err
 		}
 	}
-	for _, c := range []*C.struct_rdma_cm_id{id.c, id.twin} {
-		if c == nil {
-			continue
-		}
+	for _, c := range id.kernelIDs() {
 		result, errno := C.rr_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
 		if err := check(result, errno); err != nil {
 			return failed("listen on "+id.path.Local.String(), err)
@@ -118,6 +115,9 @@ func (id *cmID) Listen(backlog int) error {
 	if id.device != nil {
 		id.stack.listeners[id] = struct{}{}
 	}
+	if id.service == verbs.Reliable {
+		id.guardSockets(backlog)
+	}
 	return nil
 }
 
@@ -125,6 +125,10 @@ func (id *cmID) Listen(backlog int) error {
 // device. The kernel leaves it on the old one, where no request comes.
 func (s *stack) reportMovedListeners() {
 	for id := range s.listeners {
+		if id.damaged(id.c) {
+			// It could not bind again, and its stand-in follows the address.
+			continue
+		}
 		addr := id.path.Local.Addr()
 		for _, d := range s.devices {
 			if d.ports.serves(addr) && !id.device.ports.serves(addr) {
@@ -211,10 +215,15 @@ func (t *ticket) refuse() {
 func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
 	t, ours := from.(*ticket)
 	if !ours {
+		// The request may have come to a stand-in.
+		embedded, err := s.openEmbedded()
+		if err == nil {
+			return embedded.Adopt(from)
+		}
 		if from != nil {
 			from.Discard()
 		}
-		return nil, fmt.Errorf("the ticket is not from the ibv provider: %w", syscall.EINVAL)
+		return nil, err
 	}
 	err := fmt.Errorf("the ticket has been used: %w", syscall.EINVAL)
 	t.used.Do(func() {

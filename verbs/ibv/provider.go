@@ -13,6 +13,11 @@
 // to this machine's first active device. A datagram endpoint cannot be bound to
 // one, because nothing would keep other machines from reaching it.
 //
+// A port scan can make siw drop a listener's TCP socket. The embedded provider then
+// takes its place within about 2 s, and requests come on that provider's device.
+// The kernel cannot destroy such an ID safely, so after Close its RDMA port stays
+// taken until the process exits.
+//
 // Deleting a Soft-RoCE or siw device waits until every process has let go of
 // it. librdmacm lets go only while a stack is open, and never of the machine's
 // last device.

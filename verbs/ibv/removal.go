@@ -90,7 +90,7 @@ func (s *stack) rescanIfNeeded() {
 	}
 }
 
-// scan looks for devices that have come or gone.
+// scan looks for devices that have come or gone, and for sockets that siw has lost.
 func (s *stack) scan() {
 	s.scanTimer.Reset(scanPeriod)
 	_ = s.watch.Want(verbs.Readable)
@@ -106,6 +106,7 @@ func (s *stack) scan() {
 		s.nodes, s.nodesChanged = nodes, true
 		s.refresh()
 	}
+	s.checkSockets()
 }
 
 // remove handles the first news of the device's removal.
@@ -114,6 +115,9 @@ func (d *device) remove() {
 		return
 	}
 	d.removed, d.lost = true, true
+	for id := range d.stack.guarded {
+		id.forgetSockets(d)
+	}
 	d.stack.offload(verbs.LaneTeardown, rescan, nothing)
 	d.raise(verbs.DeviceEvent{Kind: verbs.DeviceRemoved})
 	d.closeIfUnused()

@@ -105,12 +105,16 @@ func thisMachine(dst netip.Addr, infos []verbs.DeviceInfo) (netip.Addr, error) {
 // fromThisMachine reports whether a request is local. Outside iWARP the dialler
 // writes its IP address itself, so the GID that we would answer must agree.
 func (id *cmID) fromThisMachine() bool {
-	if remote := id.path.Remote.Addr(); remote != id.path.Local.Addr() && !isLocal(remote) {
+	if !staysOnThisMachine(id.path) {
 		return false
 	}
 	gids := C.rr_gids(id.c)
 	return id.device.iwarp() || gids.dgid == gids.sgid || isLocal(netip.AddrFrom16(gids.dgid).Unmap()) ||
 		id.device.info.Transport == verbs.InfiniBand && id.device.hasGID(gids.dgid)
+}
+
+func staysOnThisMachine(p verbs.Path) bool {
+	return p.Remote.Addr() == p.Local.Addr() || isLocal(p.Remote.Addr())
 }
 
 func isLocal(addr netip.Addr) bool {

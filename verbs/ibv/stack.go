@@ -30,6 +30,15 @@ type stack struct {
 	// listeners are those bound to one device.
 	listeners map[*cmID]struct{}
 
+	// guarded are the listeners for which siw may have sockets.
+	guarded         map[*cmID]struct{}
+	checkingSockets bool
+	// embedded is nil until a stand-in, or a request that came to one, needs it.
+	embedded  verbs.Stack
+	standsFor map[verbs.ID]*cmID
+	// keepChannel means that closing the channel would destroy a damaged id.
+	keepChannel bool
+
 	// cmDevices keeps librdmacm's own context and PD on each device. Without it the
 	// library makes them inside whichever call binds the first id, which may be
 	// fetching an event on the loop. It is nil if some device cannot be opened.
@@ -55,6 +64,7 @@ func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	s := &stack{
 		host: host, sink: sink, nodes: deviceNodes(),
 		ids: map[*C.struct_rdma_cm_id]*cmID{}, listeners: map[*cmID]struct{}{}, devices: map[*C.struct_ibv_device]*device{},
+		guarded: map[*cmID]struct{}{}, standsFor: map[verbs.ID]*cmID{},
 	}
 	var err error
 	if s.channel, err = newChannel(); err != nil {
@@ -114,9 +124,13 @@ func (s *stack) offload(lane verbs.Lane, work, done func()) {
 	s.offloaded++
 	s.host.Offload(lane, work, func() {
 		done()
-		s.offloaded--
-		s.closeIfIdle()
+		s.callFinished()
 	})
+}
+
+func (s *stack) callFinished() {
+	s.offloaded--
+	s.closeIfIdle()
 }
 
 func (s *stack) NewID(service verbs.Service) (verbs.ID, error) {
@@ -165,6 +179,10 @@ func (s *stack) Close(done func()) {
 	for _, id := range s.ids {
 		id.Close(func() {})
 	}
+	if s.embedded != nil {
+		s.offloaded++
+		s.embedded.Close(s.callFinished)
+	}
 	s.onIdle = done
 	s.host.Defer(s.closeIfIdle)
 }
@@ -188,7 +206,9 @@ func (s *stack) closeIfIdle() {
 		d.stopWatching()
 	}
 	s.host.Offload(verbs.LaneTeardown, func() {
-		C.rdma_destroy_event_channel(s.channel)
+		if !s.keepChannel {
+			C.rdma_destroy_event_channel(s.channel)
+		}
 		freeCMDevices(s.cmDevices)
 		if deviceVanished() {
 			rescan()
