@@ -110,10 +110,19 @@ func (n *node) wait(begin func(done func())) {
 	n.until("a callback", func() bool { return finished })
 }
 
-// next returns the next event of the id, or the next request that came to it.
-func (n *node) next(id verbs.ID, want verbs.EventKind) (e verbs.Event) {
+// next wants the next event of the id, or the next request that came to it, to be of a kind.
+func (n *node) next(id verbs.ID, want verbs.EventKind) verbs.Event {
 	n.Helper()
-	n.until(want.String(), func() bool {
+	e := n.anyNext(id, want.String())
+	if e.Kind != want {
+		n.Fatalf("got %v, want %v", e.Err(), want)
+	}
+	return e
+}
+
+func (n *node) anyNext(id verbs.ID, awaited string) (e verbs.Event) {
+	n.Helper()
+	n.until(awaited, func() bool {
 		i := slices.IndexFunc(n.events, func(e verbs.Event) bool { return e.ID == id || e.Listener == id })
 		if i >= 0 {
 			e = n.events[i]
@@ -123,9 +132,6 @@ func (n *node) next(id verbs.ID, want verbs.EventKind) (e verbs.Event) {
 	})
 	if e.Kind == verbs.EventConnectRequest {
 		n.owned = append(n.owned, e.ID.Close)
-	}
-	if e.Kind != want {
-		n.Fatalf("got %v, want %v", e.Err(), want)
 	}
 	return e
 }

@@ -15,17 +15,27 @@ import (
 func TestASendMayFollowAcceptAtOnce(t *testing.T) {
 	n := newNode(t)
 	listener, dst := n.listen(here())
-	client := n.dial(dst)
-	client.receive()
-	server := n.equip(n.next(listener, verbs.EventConnectRequest).ID)
-	server.receive()
-	get(n, func() (int, error) {
-		if err := server.id.Accept(terms); err != nil {
-			return 0, err
+	var client, server *endpoint
+	for tries := 1; ; tries++ {
+		client = n.dial(dst)
+		client.receive()
+		server = n.equip(n.next(listener, verbs.EventConnectRequest).ID)
+		server.receive()
+		get(n, func() (int, error) {
+			if err := server.id.Accept(terms); err != nil {
+				return 0, err
+			}
+			return server.qp.PostSend([]verbs.SendRequest{inline("first")})
+		})
+		e := n.anyNext(client.id, "the answer")
+		if e.Kind == verbs.EventEstablished {
+			break
 		}
-		return server.qp.PostSend([]verbs.SendRequest{inline("first")})
-	})
-	n.next(client.id, verbs.EventEstablished)
+		// A dial on siw fails if the message arrives before it has read the reply.
+		if overtaken := testenv.OnSIW() && e.Status == -int(syscall.EINVAL); !overtaken || tries == 20 {
+			t.Fatalf("try %d: %v", tries, e.Err())
+		}
+	}
 	if testenv.OnSIW() {
 		// siw overlooks what comes right behind its reply, until more comes.
 		server.send(inline("second"))
