@@ -4,6 +4,7 @@ package debug
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/base64"
 	"encoding/hex"
 	"encoding/json"
@@ -101,6 +102,26 @@ func TestShowsBothEndsOfAConnection(t *testing.T) {
 	p.Finish(t)
 	want(t, "connections after the close", fetch(t, h, "").Total, 0)
 	wantPhrases(t, body(t, h, ""), "No connections to show")
+}
+
+func TestShowsHowAConnectionIsCarried(t *testing.T) {
+	client, server := bed.MutualTLS(t, "server.test")
+	client.ServerName = "server.test"
+	p := bed.Connect(t, conn.Config{TLS: client, Resume: testenv.Patience}, conn.Config{TLS: server, Resume: testenv.Patience})
+	h := patient(p.Client.Reactor())
+	r := fetch(t, h, "")
+	c := &r.Connections[0]
+	want(t, "connection", fmt.Sprintln(c.Provider, c.TLS, c.Resumable), fmt.Sprintln(p.Client.Info().Provider, tls.CipherSuiteName(p.Client.Info().TLS.CipherSuite), true))
+
+	shown := func() string {
+		var text strings.Builder
+		bed.Must(t, page{&r, query{Limit: defaultLimit}}.render(&text))
+		return text.String()
+	}
+	c.SharedMemory, c.Breaks = false, 0
+	wantPhrases(t, shown(), "<span>"+c.Provider+` <span class="tag">TLS<`, ">resumable<", "<dd>queue pair<", "<dd>"+c.TLS, "Breaks</dt><dd>none")
+	c.SharedMemory, c.Breaks, c.SecondsBroken = true, 2, 0.75
+	wantPhrases(t, shown(), `"tag">shared memory<`, ">2 breaks<", "<dd>2 (0.750 s in all)")
 }
 
 func TestShowsOneSidedTraffic(t *testing.T) {

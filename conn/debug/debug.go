@@ -1,9 +1,11 @@
 // Package debug serves a status page of reactors, as HTML and JSON: devices,
-// pools, listeners, recent failed dials, and each connection with its state,
-// credits, counters, last error and latest transitions.
+// pools, listeners, recent failed dials, transfers in progress, and each connection
+// with its state, provider, path, encryption, breaks, credits, counters, last error
+// and latest transitions.
 //
 // It shows no memory keys, private data or payloads, but it does show addresses
-// and has no access control. Serve it only to those who operate the program.
+// and the names of regions, and has no access control. Serve it only to those who
+// operate the program.
 package debug
 
 import (

@@ -51,6 +51,11 @@ func (p page) Range() string {
 	return grouped(uint64(before+1)) + "–" + grouped(uint64(before+len(p.Connections)))
 }
 
+// Progress tells how much of a batch has landed.
+func (b batch) Progress() string {
+	return size(uint64(b.BytesLanded)) + " of " + size(uint64(b.BytesTotal))
+}
+
 // Age tells how long ago t was, in its largest unit or two.
 func (p page) Age(t time.Time) string {
 	const day = 24 * time.Hour

@@ -13,8 +13,12 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-// batchSize is how many connections a loop describes before it serves them again.
-const batchSize = 256
+const (
+	// batchSize is how many connections a loop describes before it serves them again.
+	batchSize = 256
+	// maxTransfers is how many of a reactor's transfers are listed.
+	maxTransfers = 50
+)
 
 // probe asks one reactor about itself.
 type probe struct {
@@ -139,8 +143,32 @@ func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connecto
 		r.Devices = append(r.Devices, deviceOf(d))
 	}
 
+	if err := p.listTransfers(ctx, r); err != nil {
+		return nil, nil, err
+	}
+
 	briefs, err := describe(ctx, p, found.conns, status.Connector.Brief)
 	return found.conns, briefs, err
+}
+
+// listTransfers asks on the loop, so that a client whose lock is stuck shows as a stuck
+// reactor and does not hang the request.
+func (p *probe) listTransfers(ctx context.Context, r *reactorReport) error {
+	var oldest []status.Transfer
+	for client := range status.Clients(p.engine()).All {
+		found, err := onLoop(ctx, p, client.Transfers)
+		if err != nil {
+			return err
+		}
+		r.TransferCount += len(found)
+		oldest = append(oldest, found...)
+		slices.SortFunc(oldest, func(a, b status.Transfer) int { return a.Started.Compare(b.Started) })
+		oldest = oldest[:min(len(oldest), maxTransfers)]
+	}
+	for _, t := range oldest {
+		r.Transfers = append(r.Transfers, batchOf(t))
+	}
+	return nil
 }
 
 // explain turns a failure to ask into the reactor's status.

@@ -37,6 +37,9 @@ type reactorReport struct {
 	Pools       []pool       `json:"pools,omitempty"`
 	Listeners   []listener   `json:"listeners,omitempty"`
 	FailedDials []failedDial `json:"failed_dials,omitempty"`
+	// TransferCount counts the unfinished batches, and Transfers lists the oldest.
+	TransferCount int     `json:"transfer_count"`
+	Transfers     []batch `json:"transfers,omitempty"`
 }
 
 type device struct {
@@ -85,6 +88,19 @@ type failedDial struct {
 	State   fsm.State `json:"state"`
 	Attempt int       `json:"attempt"`
 	Error   string    `json:"error"`
+}
+
+type batch struct {
+	Operation   string    `json:"operation"`
+	Region      string    `json:"region"`
+	Server      string    `json:"server"`
+	State       string    `json:"state"`
+	Started     time.Time `json:"started"`
+	BytesLanded int64     `json:"bytes_landed"`
+	BytesTotal  int64     `json:"bytes_total"`
+	Links       int       `json:"links"`
+	LinksUp     int       `json:"links_up"`
+	Error       string    `json:"error,omitempty"`
 }
 
 type connection struct {
@@ -138,6 +154,13 @@ func deviceOf(info verbs.DeviceInfo) device {
 		d.Ports = append(d.Ports, port{p.Number, p.Active, p.MTU, p.Interface, p.Addrs})
 	}
 	return d
+}
+
+func batchOf(t status.Transfer) batch {
+	return batch{
+		Operation: t.Operation, Region: t.Region, Server: t.Server, State: t.State, Started: t.Started,
+		BytesLanded: t.Landed, BytesTotal: t.Total, Links: t.Links, LinksUp: t.LinksUp, Error: textOf(t.Err),
+	}
 }
 
 func connectionOf(reactor int, s status.Connection) connection {

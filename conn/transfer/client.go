@@ -68,6 +68,7 @@ type Client struct {
 func Dial(ctx context.Context, r *reactor.Reactor, addrs []string, cfg ClientConfig) (*Client, error) {
 	c, err := newClient(r, addrs, cfg)
 	if err == nil {
+		c.telemetry.clients().Add(inspector{c})
 		if err = c.connect(ctx); err != nil {
 			_ = c.Close()
 		}
@@ -241,6 +242,7 @@ func (c *Client) linkChanged() {
 		if c.ticker != nil {
 			c.ticker.Stop()
 		}
+		c.telemetry.clients().Remove(inspector{c})
 		close(c.done)
 	}
 }

@@ -9,18 +9,21 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/tracing"
 )
 
-// telemetry reports to the tracer, meter and logger of a reactor's Config. It is all
+// telemetry reports to a reactor's tracer, meter, logger and status page. It is all
 // that this package takes from inside the reactor.
 type telemetry struct{ engine *engine.Engine }
 
 func telemetryOf(r *reactor.Reactor) telemetry { return telemetry{(*engine.Engine)(r)} }
 
 func (t telemetry) logger() *slog.Logger { return t.engine.Loop().Logger() }
+
+func (t telemetry) clients() *status.TransferClients { return status.Clients(t.engine) }
 
 // isolate runs a callback off the loop. It logs a panic, and returns it as an error.
 func (t telemetry) isolate(what string, callback func()) error {

@@ -17,12 +17,13 @@ import (
 
 // Transfer is a batch under way.
 type Transfer struct {
-	remote *Remote
-	local  *conn.Region
-	write  bool
-	total  int64
-	moved  atomic.Int64
-	span   trace.Span
+	remote  *Remote
+	local   *conn.Region
+	write   bool
+	total   int64
+	moved   atomic.Int64
+	span    trace.Span
+	started time.Time
 	// result is set before done is closed.
 	result error
 	done   chan struct{}
@@ -75,7 +76,7 @@ func (t *Transfer) Progress() (landed, total int64) { return t.moved.Load(), t.t
 
 func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 	c := r.client
-	t := &Transfer{remote: r, local: b.Local, write: write, done: make(chan struct{})}
+	t := &Transfer{remote: r, local: b.Local, write: write, started: time.Now(), done: make(chan struct{})}
 	t.span = c.telemetry.startSpan(ctx, r.name, write, len(b.Ranges))
 	var err error
 	t.plan, t.total, err = newPlan(b, r.size, write)

@@ -1,5 +1,5 @@
-// Package status is what package conn tells package debug. It holds no keys and
-// no payloads, but its error texts can quote a peer.
+// Package status is what packages conn and transfer tell package debug. It holds no
+// keys and no payloads, but its error texts can quote a peer.
 package status
 
 import (
