@@ -45,6 +45,21 @@ type result struct {
 	OursSpread [2]float64 `json:"ours_spread"`
 	PeerSpread [2]float64 `json:"peer_spread"`
 	Met        bool       `json:"met"`
+	// Target is zero for a row that is only reported.
+	Target   float64 `json:"target"`
+	PeerName string  `json:"peer_name"`
+	Release  bool    `json:"release,omitempty"`
+}
+
+// bound words the target.
+func (r result) bound() string {
+	switch {
+	case r.Target == 0:
+		return "none"
+	case r.Unit == microseconds:
+		return fmt.Sprintf("≤ %g", r.Target)
+	}
+	return fmt.Sprintf("≥ %g", r.Target)
 }
 
 func run(ctx context.Context) error {
@@ -54,9 +69,13 @@ func run(ctx context.Context) error {
 	length := flag.Duration("time", time.Second, "length of one round")
 	scale := flag.Bool("scale", false, "report on idle connections, fairness and message sizes instead")
 	againstRelease := flag.Bool("release", false, "compare each row with the release, built from git history, in place of its peer")
+	published := flag.String("publish", "", "run nothing, and put the figures of a `file` from -json in docs/performance.md and its chart")
 	flag.Parse()
 	if *rounds < 5 || *length <= 0 || flag.NArg() > 0 {
 		return errors.New("use at least 5 -rounds, a positive -time and no other arguments")
+	}
+	if *published != "" {
+		return publish(ctx, *published)
 	}
 	if *scale && *againstRelease {
 		return errors.New("-scale and -release cannot be combined")
@@ -80,6 +99,12 @@ func run(ctx context.Context) error {
 	}
 	results, failures := map[string]result{}, []error(nil)
 	for _, r := range chosen {
+		if r.peer == nil {
+			if *only != "" {
+				failures = append(failures, fmt.Errorf("%s has no peer but the release; add -release", r.name))
+			}
+			continue
+		}
 		got, err := r.measure(ctx, *rounds, *length)
 		if ctx.Err() != nil {
 			return ctx.Err()
@@ -125,17 +150,14 @@ func printTable(chosen []row, results map[string]result) error {
 		if !ok {
 			continue
 		}
-		target, verdict := fmt.Sprintf("≥ %g", r.target), "met"
-		if r.unit == microseconds {
-			target = fmt.Sprintf("≤ %g", r.target)
-		}
+		verdict := "met"
 		if r.target == 0 {
-			target, verdict = "none", ""
+			verdict = ""
 		} else if !got.Met {
 			verdict = "MISSED"
 		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%.2f\t%s\t%s\t%s\n", r.name, r.unit,
-			figure(got.Ours, got.OursSpread), figure(got.Peer, got.PeerSpread), got.Ratio, target, verdict, r.peerName)
+			figure(got.Ours, got.OursSpread), figure(got.Peer, got.PeerSpread), got.Ratio, got.bound(), verdict, r.peerName)
 	}
 	return w.Flush()
 }

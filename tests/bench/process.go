@@ -75,6 +75,7 @@ var kinds = map[string]ends{
 	"connect-tcp": {serveTCP, driveConnectTCP},
 	"batched-tcp": {serveBatchedTCP, driveBatchedTCP},
 	"poller":      {servePoller, drivePoller},
+	"overhead":    {serveNothing, driveOverhead},
 	"rpc":         {serveRPC, driveRPC},
 	"grpc":        {serveGRPC, driveGRPC},
 	"grpc-tcp":    {serveGRPCOverTCP, driveGRPCOverTCP},

@@ -35,10 +35,14 @@ func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []
 		}
 		old := r.ours
 		old.program = program
-		r.release, r.peer, r.peerName = true, pair(old), "release "+release.Commit[:7]
-		if r.target = 1 - tolerance; r.unit == microseconds {
+		switch {
+		case r.peer == nil:
+		case r.unit == microseconds:
 			r.target = 1 + tolerance
+		default:
+			r.target = 1 - tolerance
 		}
+		r.release, r.peer, r.peerName = true, pair(old), "release "+release.Commit[:7]
 		compared = append(compared, r)
 	}
 	return compared, nil
