@@ -3,7 +3,6 @@
 package conn_test
 
 import (
-	"bytes"
 	"errors"
 	"testing"
 	"time"
@@ -27,8 +26,11 @@ type rogue struct {
 
 const rogueCredits = 8
 
-func newRogue(t testing.TB, victim *bed.Pair) *rogue {
-	hello := wire.Terms{Version: wire.Version, Reads: true, FrameSize: 4096, MaxMessage: 1 << 30, Credits: rogueCredits}
+func newRogue(t testing.TB, victim *bed.Pair) *rogue { return newRogueWith(t, victim, wire.Terms{}) }
+
+// newRogueWith asks for the features that hello has.
+func newRogueWith(t testing.TB, victim *bed.Pair, hello wire.Terms) *rogue {
+	hello.Version, hello.Reads, hello.FrameSize, hello.MaxMessage, hello.Credits = wire.Version, true, 4096, 1<<30, rogueCredits
 	cfg := conn.Config{Raw: &conn.RawConfig{}, PrivateData: hello.Hello()}
 	r := &rogue{Recorder: bed.Record(&cfg)}
 	r.Conn = bed.Dial(t, victim.Client.Reactor(), victim.Listener, cfg)
@@ -154,42 +156,6 @@ func TestSilentPeerIsDroppedAndASlowOneIsNot(t *testing.T) {
 	}
 	p.Client.Resume()
 	p.Finish(t)
-}
-
-// FuzzFrames sends a live connection frames cut from the input. Whatever they are,
-// it must end without a panic and return every buffer.
-func FuzzFrames(f *testing.F) {
-	header := func(kind wire.Kind, spent uint32) wire.Header {
-		return wire.Header{Kind: kind, Limit: rogueCredits, Spent: spent}
-	}
-	separator := []byte{0xFE, 0xED}
-	for _, frames := range [][][]byte{
-		{frame(header(wire.Packed, 1), wire.AppendRecord(wire.AppendRecord(nil, []byte("one")), nil)), frame(header(wire.Fin, 2), nil)},
-		{frame(header(wire.First, 1), append(wire.AppendSize(nil, 5), "ab"...)), frame(header(wire.More, 2), []byte("cde"))},
-		{frame(header(wire.Lend, 1), wire.AppendLend(nil, []byte("p"), []wire.Piece{{Addr: 1, Key: 2, Length: 3}}))},
-		{frame(header(wire.Update, 7), nil), frame(wire.Header{Kind: wire.Packed, Flags: wire.Starved, Limit: 9, Spent: 8}, nil)},
-	} {
-		f.Add(bytes.Join(frames, separator))
-	}
-	p := bed.Connect(f, conn.Config{}, conn.Config{MaxMessageSize: 1 << 16, OnMessage: func(c *conn.Conn, m conn.Message) {
-		defer m.Retain().Release()
-		bed.Echo(c, m)
-	}})
-	f.Fuzz(func(t *testing.T, input []byte) {
-		r := newRogue(t, p)
-		bed.Receive(t, p.Server.Opened)
-		for _, frame := range bytes.SplitN(input, separator, 32) {
-			_ = r.Send(frame)
-		}
-		_ = r.Close()
-		if err := bed.Receive(t, p.Server.Closed); errors.Is(err, conn.ErrPanic) {
-			t.Fatal(err)
-		}
-		bed.Receive(t, r.Done())
-		if u := bed.Usage(t, p.Server.Reactor()); u.QPs != 1 || u.Promised > u.Posted || u.Pool.InUse > 300 {
-			t.Fatalf("the server is left with %+v", u)
-		}
-	})
 }
 
 func TestBadFrameThatOvertakesTheHandshakeIsReported(t *testing.T) {

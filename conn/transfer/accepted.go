@@ -42,7 +42,8 @@ type accepted struct {
 }
 
 func newAccepted(s *Server, c *conn.Conn) *accepted {
-	a := &accepted{server: s, conn: c, peer: Peer{Addr: c.Info().Remote}, grants: map[uint64]*grant{}}
+	info := c.Info()
+	a := &accepted{server: s, conn: c, peer: Peer{Addr: info.Remote, TLS: info.TLS}, grants: map[uint64]*grant{}}
 	a.ctx, a.end = context.WithCancel(context.Background())
 	return a
 }

@@ -3,6 +3,7 @@ package transfer
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"net/netip"
 	"time"
 
@@ -37,7 +38,7 @@ type ServerConfig struct {
 	Prepare func(ctx context.Context, from Peer, name string) error
 	// Conn tunes the connections, and its ReadDepth defaults to 128. Its callbacks
 	// other than OnRequest must be unset, as must PrivateData, Raw, Spread, Reconnect,
-	// NoRetry, MaxMessageSize and MaxBacklog.
+	// NoRetry, Resume, MaxMessageSize and MaxBacklog.
 	Conn conn.Config
 }
 
@@ -58,11 +59,15 @@ type Peer struct {
 	Addr netip.AddrPort
 	// Credential is the client's ClientConfig.Credential. It must not be modified.
 	Credential []byte
+	// TLS describes the link's handshake, with the client's certificates, and is nil
+	// without one. It must not be modified.
+	TLS *tls.ConnectionState
 }
 
 // ClientConfig describes a client. The zero value is a good default.
 type ClientConfig struct {
-	// Credential, of up to 1 KiB, tells the server who we are. It is not encrypted.
+	// Credential, of up to 1 KiB, tells the server who we are. Only Conn.TLS
+	// encrypts it.
 	Credential []byte
 	// Sources, if not empty, has for each address the IP address or interface to dial
 	// it from, for a host with several adapters on one subnet.

@@ -164,6 +164,18 @@ func TestRightsOfEachPeer(t *testing.T) {
 	same(t, "what was read", sink.Bytes(), testbed.Payload(2, 1<<16))
 }
 
+func TestRightsByCertificate(t *testing.T) {
+	var s setup
+	s.client.Conn.TLS, s.server.Conn.TLS = testbed.MutualTLS(t, testenv.Addr().String())
+	b := newBed(t, s)
+	b.publish("region", b.memory(1, 100), transfer.RegionConfig{Allow: func(p transfer.Peer) conn.Access {
+		return map[string]conn.Access{"client": conn.RemoteRead}[p.TLS.PeerCertificates[0].Subject.CommonName]
+	}})
+	remote, local := b.open("region"), b.region(2, 100)
+	wantError(t, outcome(t, remote.Write(t.Context(), whole(local))), transfer.ErrDenied)
+	succeeds(t, remote.Read(t.Context(), whole(local)))
+}
+
 func TestPrepare(t *testing.T) {
 	var b *bed
 	var calls atomic.Int32
