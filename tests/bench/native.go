@@ -4,8 +4,10 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"net"
+	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -14,6 +16,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
+	"github.com/rdmareactor/rdmareactor/tests/internal/localtls"
 )
 
 // Every side of these rows runs the same generated stubs and the same service.
@@ -46,6 +49,14 @@ func (benchService) StreamingFromServer(request *pb.SimpleRequest, stream pb.Ben
 			return err
 		}
 	}
+}
+
+// tlsConfig is nil unless the job's kind has TLS.
+func (j job) tlsConfig() *tls.Config {
+	if !strings.HasSuffix(j.Kind, "-tls") {
+		return nil
+	}
+	return localtls.Config()
 }
 
 func serveNative(j job) (string, error) {

@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/reactor"
-	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
 const (
@@ -22,22 +20,22 @@ const (
 	turns      = 20
 	burst      = 3
 	headerSize = 16
+	// The first few clients send in every turn, and enough to get rings.
+	busyClients = 4
+	busyBursts  = 8
 )
 
 // clients is the whole crowd. What is not atomic belongs to the loop.
 type clients struct {
-	reactor *reactor.Reactor
+	node    *node
 	all     []*client
 	turn    int
 	scratch []byte
 
-	// resting stops new bursts, so that figures are taken with nothing in flight.
-	resting atomic.Bool
 	// proven counts the open connections that have had an echo, and awaited the
 	// echoes that open connections are owed.
 	proven, awaited atomic.Int64
 	opens, echoes   atomic.Int64
-	failure         atomic.Pointer[error]
 }
 
 // client numbers its messages through all its connections, so that one which is
@@ -50,47 +48,46 @@ type client struct {
 	open, echoed   bool
 }
 
-func startClients(addr string, count int) (*clients, error) {
-	r, err := reactor.New(reactor.Config{Provider: iwarp.Provider{}})
-	if err != nil {
-		return nil, err
-	}
-	crowd := &clients{reactor: r}
+// startClients gives TLS to half of them, and resuming to half of each half.
+func startClients(n *node, theirs ports, count int) (_ *clients, err error) {
+	crowd := &clients{node: n}
 	for id := range uint64(count) {
-		c := &client{clients: crowd, id: id}
-		c.conn, err = conn.Start(context.Background(), r, addr, conn.Config{
-			Reconnect: true, HealthyAfter: time.Second,
-			OnOpen: c.opened, OnMessage: c.received, OnClose: c.closed,
-			OnDialError: func(_ *conn.Conn, err *conn.DialError) { c.fail("gave up: %v", err) },
-		})
-		if err != nil {
+		c, secure := &client{clients: crowd, id: id}, id&1 != 0
+		cfg := n.config(secure, id&2 != 0)
+		cfg.Reconnect, cfg.HealthyAfter = true, time.Second
+		cfg.OnOpen, cfg.OnMessage, cfg.OnClose = c.opened, c.received, c.closed
+		cfg.OnResume = func(*conn.Conn, conn.Break) { n.resumes.Add(1) }
+		cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) { c.fail("gave up: %v", err) }
+		if c.conn, err = conn.Start(context.Background(), n.reactors[0], theirs.addr(0, secure), cfg); err != nil {
 			return nil, err
 		}
 		crowd.all = append(crowd.all, c)
 	}
-	return crowd, r.Post(crowd.takeTurn)
+	return crowd, n.reactors[0].Post(crowd.takeTurn)
 }
 
 func (cs *clients) takeTurn() {
-	for i := cs.turn % turns; i < len(cs.all) && !cs.resting.Load(); i += turns {
-		cs.all[i].send(cs.all[i].conn)
+	for i, c := range cs.all {
+		switch {
+		case cs.node.resting.Load():
+		case i < busyClients:
+			for range busyBursts {
+				c.send(c.conn)
+			}
+			if c.conn.Info().SharedMemory {
+				cs.node.rings.Add(1)
+			}
+		case i%turns == cs.turn%turns:
+			c.send(c.conn)
+		}
 	}
 	cs.turn++
 	// This fails only when the reactor has closed.
-	_, _ = cs.reactor.AfterFunc(turnPeriod, cs.takeTurn)
-}
-
-// verdict returns the first thing that went wrong.
-func (cs *clients) verdict() error {
-	if err := cs.failure.Load(); err != nil {
-		return *err
-	}
-	return nil
+	_, _ = cs.node.reactors[0].AfterFunc(turnPeriod, cs.takeTurn)
 }
 
 func (c *client) fail(format string, args ...any) {
-	err := fmt.Errorf("client %d %s", c.id, fmt.Sprintf(format, args...))
-	c.failure.CompareAndSwap(nil, &err)
+	fail(fmt.Errorf("client %d %s", c.id, fmt.Sprintf(format, args...)))
 }
 
 // message follows from its number. Most are small; some are split, and some are
@@ -135,7 +132,6 @@ func (c *client) received(_ *conn.Conn, m conn.Message) {
 	switch got := m.Bytes(); {
 	case !c.open || c.expected == c.sent:
 		c.fail("got a message that it was not owed: %.16x", got)
-		return
 	case len(got) >= headerSize && binary.BigEndian.Uint64(got[8:]) != c.expected:
 		c.fail("got message %d when %d was due", binary.BigEndian.Uint64(got[8:]), c.expected)
 	case !bytes.Equal(got, c.message(c.expected)):

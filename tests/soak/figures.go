@@ -3,6 +3,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,51 +13,66 @@ import (
 	"time"
 )
 
-// settling lets idle buffers, and the sockets of dead connections, be let go.
-const settling = 3 * time.Second
+// settling lets idle buffers and rings, and the sockets of dead connections, be let go.
+const settling = 12 * time.Second
 
-const heading = " elapsed  kills  connections    echoes  heap KiB  RSS KiB  pool KiB  QPs  descriptors  goroutines"
+const heading = " elapsed  kills  cuts  connections  resumes    echoes  exchanges  heap KiB  RSS KiB  pool KiB   QPs  mappings  descriptors  goroutines"
 
-// figures are those of the clients' process, with all connected and at rest.
+// figures are those of the survivor, with all its clients connected and at rest.
 type figures struct {
-	opens, echoes                int64
-	heap, resident, pool         int
-	qps, descriptors, goroutines int
+	opens, resumes, echoes, exchanges      int64
+	heap, resident, pool                   int
+	qps, mappings, descriptors, goroutines int
 }
 
-func measure(ctx context.Context, cs *clients) (f figures, err error) {
-	cs.resting.Store(true)
-	defer cs.resting.Store(false)
-	if err := sleep(ctx, settling); err != nil {
-		return f, err
-	}
-	for deadline := time.Now().Add(patience); int(cs.proven.Load()) < len(cs.all) || cs.awaited.Load() > 0; {
+func (n *node) comeToRest(ctx context.Context) error {
+	cs := n.clients
+	for deadline := time.Now().Add(patience); ; {
+		if err := sleep(ctx, settling/4); err != nil {
+			return err
+		}
+		back, missing, left := int(cs.proven.Load()), cs.awaited.Load(), n.accepted.Load()+n.working.Load()
+		if back == len(cs.all) && missing == 0 && left == 0 {
+			return sleep(ctx, settling)
+		}
 		if time.Now().After(deadline) {
-			return f, fmt.Errorf("after %v, %d of %d clients are back and %d echoes are missing",
-				patience, cs.proven.Load(), len(cs.all), cs.awaited.Load())
-		}
-		if err := sleep(ctx, turnPeriod); err != nil {
-			return f, err
+			return fmt.Errorf("after %v, %d of %d clients are back, %d echoes are missing and %d connections have not ended",
+				patience, back, len(cs.all), missing, left)
 		}
 	}
-	if err := sleep(ctx, settling); err != nil {
+}
+
+func measure(ctx context.Context, n *node) (f figures, err error) {
+	n.resting.Store(true)
+	defer n.resting.Store(false)
+	if err := n.comeToRest(ctx); err != nil {
 		return f, err
 	}
 
+	// The second collection empties each sync.Pool.
+	runtime.GC()
 	debug.FreeOSMemory()
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
-	usage, usageErr := cs.reactor.Usage(ctx)
 	descriptors, descriptorsErr := os.ReadDir("/proc/self/fd")
+	mappings, mappingsErr := os.ReadFile("/proc/self/maps")
 	pages, pagesErr := residentPages()
 	f = figures{
-		opens: cs.opens.Load(), echoes: cs.echoes.Load(), heap: int(memory.HeapAlloc), resident: pages * os.Getpagesize(),
-		descriptors: len(descriptors), goroutines: runtime.NumGoroutine(),
+		opens: n.clients.opens.Load(), resumes: n.resumes.Load(), echoes: n.clients.echoes.Load(),
+		heap: int(memory.HeapAlloc), resident: pages * os.Getpagesize(),
+		mappings: bytes.Count(mappings, []byte("\n")), descriptors: len(descriptors), goroutines: runtime.NumGoroutine(),
 	}
-	for _, u := range usage {
-		f.qps, f.pool = f.qps+u.QPs, f.pool+u.Pool.Buffers*u.Pool.BufferSize
+	for i := range layers {
+		f.exchanges += n.exchanges[i].Load()
 	}
-	return f, errors.Join(usageErr, descriptorsErr, pagesErr)
+	for _, r := range n.reactors {
+		usage, usageErr := r.Usage(ctx)
+		for _, u := range usage {
+			f.qps, f.pool = f.qps+u.QPs, f.pool+u.Pool.Buffers*u.Pool.BufferSize
+		}
+		err = errors.Join(err, usageErr)
+	}
+	return f, errors.Join(err, descriptorsErr, mappingsErr, pagesErr)
 }
 
 func residentPages() (resident int, err error) {
@@ -67,13 +83,13 @@ func residentPages() (resident int, err error) {
 	return resident, err
 }
 
-func (f figures) row(elapsed time.Duration, kills int) string {
-	return fmt.Sprintf("%8v %6d %12d %9d %9d %8d %9d %4d %12d %11d", elapsed.Round(time.Second), kills,
-		f.opens, f.echoes, f.heap>>10, f.resident>>10, f.pool>>10, f.qps, f.descriptors, f.goroutines)
+func (f figures) row(elapsed time.Duration, p *peer) string {
+	return fmt.Sprintf("%8v %6d %5d %12d %8d %9d %10d %9d %8d %9d %5d %9d %12d %11d", elapsed.Round(time.Second), p.kills, p.cuts,
+		f.opens, f.resumes, f.echoes, f.exchanges, f.heap>>10, f.resident>>10, f.pool>>10, f.qps, f.mappings, f.descriptors, f.goroutines)
 }
 
-// growthSince allows memory a margin, since caches and the pool follow the
-// busiest moment so far. The counts must not grow at all.
+// growthSince allows memory and its mappings a margin, since caches, threads and the pool
+// follow the busiest moment so far. The other counts must not grow at all.
 func (f figures) growthSince(warm figures) error {
 	var errs []error
 	check := func(what string, before, after, margin int) {
@@ -85,6 +101,7 @@ func (f figures) growthSince(warm figures) error {
 	check("resident bytes", warm.resident, f.resident, warm.resident/4+4<<20)
 	check("bytes of pool", warm.pool, f.pool, warm.pool/4+1<<20)
 	check("QPs", warm.qps, f.qps, 0)
+	check("mappings", warm.mappings, f.mappings, warm.mappings/5)
 	check("descriptors", warm.descriptors, f.descriptors, 0)
 	check("goroutines", warm.goroutines, f.goroutines, 0)
 	return errors.Join(errs...)

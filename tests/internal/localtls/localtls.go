@@ -1,6 +1,5 @@
-//go:build linux && !release
-
-package main
+// Package localtls lets the processes of a test use TLS on loopback, with no file to share.
+package localtls
 
 import (
 	"crypto/ed25519"
@@ -8,16 +7,12 @@ import (
 	"crypto/x509"
 	"math/big"
 	"net"
-	"strings"
 	"time"
 )
 
-// tlsConfig is nil unless the job's kind has TLS. It serves both ends, whose processes each
-// derive the same self-signed certificate from a key that is no secret.
-func (j job) tlsConfig() *tls.Config {
-	if !strings.HasSuffix(j.Kind, "-tls") {
-		return nil
-	}
+// Config serves both ends. Every process derives the same self-signed certificate, from
+// a key that is no secret.
+func Config() *tls.Config {
 	key := ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
 	template := &x509.Certificate{SerialNumber: big.NewInt(1), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, NotAfter: time.Unix(1<<33, 0)}
 	der, err := x509.CreateCertificate(nil, template, template, key.Public(), key)
@@ -30,5 +25,5 @@ func (j job) tlsConfig() *tls.Config {
 	}
 	roots := x509.NewCertPool()
 	roots.AddCert(leaf)
-	return &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}, RootCAs: roots}
+	return &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}, RootCAs: roots, ClientCAs: roots}
 }

@@ -1,0 +1,110 @@
+//go:build linux
+
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+)
+
+// roleVariable tells a copy of this program what it is.
+const roleVariable = "RDMAREACTOR_SOAK_ROLE"
+
+type role string
+
+const (
+	survivor role = "survivor"
+	busyPeer role = "busy"
+	// quietPeer has no clients, so that the survivor can come to rest.
+	quietPeer role = "quiet"
+)
+
+func copyOfSelf(ctx context.Context, r role) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", os.Args[1:]...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+string(r), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin"), os.Stderr
+	return cmd
+}
+
+// runInNamespace starts the survivor where cutting loopback harms nobody else.
+func runInNamespace(ctx context.Context) error {
+	cmd := copyOfSelf(ctx, survivor)
+	cmd.Stdout = os.Stdout
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWUSER, Pdeathsig: syscall.SIGKILL,
+		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
+		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
+	}
+	return cmd.Run()
+}
+
+func run(name string, args ...string) error {
+	if output, err := exec.Command(name, args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s %s: %w: %s", name, args, err, output)
+	}
+	return nil
+}
+
+// peer is a series of processes on the same ports.
+type peer struct {
+	process     *exec.Cmd
+	kills, cuts int
+}
+
+func (p *peer) start(r role) error {
+	cmd := copyOfSelf(context.Background(), r)
+	if _, err := cmd.StdinPipe(); err != nil {
+		return err
+	}
+	output, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	p.process = cmd
+	defer time.AfterFunc(patience, func() { _ = cmd.Process.Kill() }).Stop()
+	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
+		return fmt.Errorf("the peer did not start listening: %w", err)
+	}
+	return nil
+}
+
+// kill fails if the peer had ended by itself, as it does when it finds a fault.
+func (p *peer) kill() error {
+	p.kills++
+	_ = p.process.Process.Kill()
+	_ = p.process.Wait()
+	if state := p.process.ProcessState; state.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
+		return fmt.Errorf("the peer ended before it was killed: %v", state)
+	}
+	return nil
+}
+
+// liveAndDie runs one process. A short life ends while the clients are still connecting.
+func (p *peer) liveAndDie(ctx context.Context, random *rand.Rand) error {
+	wait := func(longest time.Duration) error { return sleep(ctx, time.Duration(random.Int64N(int64(longest)))) }
+	cut := func() error {
+		p.cuts++
+		return errors.Join(run("tc", "qdisc", "add", "dev", "lo", "root", "pfifo", "limit", "0"), wait(longestCut))
+	}
+	mend := func() error { return run("tc", "qdisc", "delete", "dev", "lo", "root") }
+	if err := p.start(busyPeer); err != nil {
+		return err
+	}
+	switch random.IntN(4) {
+	case 0:
+		return errors.Join(wait(longestLife), p.kill(), wait(longestDeath))
+	case 1:
+		return errors.Join(wait(longestLife), cut(), p.kill(), wait(longestDeath), mend())
+	default:
+		return errors.Join(wait(longestLife), cut(), mend(), wait(longestLife), p.kill(), wait(longestDeath))
+	}
+}
