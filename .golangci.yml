@@ -288,6 +288,7 @@ linters:
           allow:
             - github.com/rdmareactor/rdmareactor/tracing
             - github.com/rdmareactor/rdmareactor/internal/engine # for the reactor's telemetry
+            - github.com/rdmareactor/rdmareactor/conn/internal/status # for the status page
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn$
           deny: *outside

@@ -63,11 +63,12 @@ func (o owner) Stopped() error {
 
 func (owner) Rejection(r wire.Refusal) error {
 	rejected := &RejectedError{Reason: r.Reason, Final: r.Final}
+	if r.Cause == wire.TLSMismatch {
+		return fmt.Errorf("%w: %w", ErrTLS, rejected)
+	}
 	if r.Cause == wire.Closed {
 		// What it has for a reason is a token.
 		rejected.Reason = "the connection has closed"
-	} else if r.Cause == wire.TLSMismatch {
-		return fmt.Errorf("%w: %w", ErrTLS, rejected)
 	}
 	return rejected
 }

@@ -24,21 +24,24 @@ func read(t *testing.T, path string) string {
 	return strings.ReplaceAll(string(text), "\r\n", "\n")
 }
 
-func TestReadmeProgramEchoes(t *testing.T) {
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, root+"/README.md"), -1)
-	if len(blocks) != 1 {
-		t.Fatalf("the README has %d Go blocks, and this test knows one", len(blocks))
-	}
-	program := filepath.Join(t.TempDir(), "main.go")
-	if err := os.WriteFile(program, []byte(blocks[0][1]), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	cmd := exec.CommandContext(t.Context(), "go", "run", program)
-	var problems strings.Builder
-	cmd.Stderr = &problems
-	output, err := cmd.Output()
-	if err != nil || string(output) != "hello\n" {
-		t.Errorf("got %q, %v:\n%s", output, err, &problems)
+func TestManualProgramsPrintWhatItSays(t *testing.T) {
+	for page, outputs := range map[string][]string{"README.md": {"hello\n"}, "docs/migrating.md": {"hello\n", "SERVING\n"}} {
+		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
+		if len(blocks) != len(outputs) {
+			t.Fatalf("%s has %d Go blocks, and this test knows %d", page, len(blocks), len(outputs))
+		}
+		for i, block := range blocks {
+			program := filepath.Join(t.TempDir(), "main.go")
+			if err := os.WriteFile(program, []byte(block[1]), 0o600); err != nil {
+				t.Fatal(err)
+			}
+			cmd := exec.CommandContext(t.Context(), "go", "run", program)
+			var problems strings.Builder
+			cmd.Stderr = &problems
+			if output, err := cmd.Output(); err != nil || string(output) != outputs[i] {
+				t.Errorf("%s: got %q, %v:\n%s", page, output, err, &problems)
+			}
+		}
 	}
 }
 

@@ -292,7 +292,7 @@ func TestWrongTokenDisturbsNothingAndTheRightOneIsNeverShown(t *testing.T) {
 		shown += fmt.Sprint(span.Name(), span.Attributes(), span.Events(), span.Status())
 	}
 	token := ticket[8:24]
-	for _, form := range []string{string(token), hex.EncodeToString(token), strings.Trim(fmt.Sprintf("%q", token), `"`), strings.Trim(fmt.Sprint(token), "[]")} {
+	for _, form := range []string{string(token), hex.EncodeToString(token), strings.Trim(fmt.Sprintf("%q", token), `"`), strings.Trim(fmt.Sprintf("%d", token), "[]")} {
 		if strings.Contains(shown+s.log.String(), form) {
 			t.Errorf("the token is shown as %q", form)
 		}

@@ -191,7 +191,7 @@ func (s *schedule) check(ends []*end) {
 	}
 	s.within(time.Minute, "both ends close", func() bool { return s.dialler.closed > 0 && s.acceptor.closed > 0 })
 	for _, e := range ends {
-		if e.opened != 1 || e.closed != 1 || errors.Is(e.err, conn.ErrProtocol) || (e.err != nil && !s.aborted) || (e.err == nil && !(e.caughtUp() && e.peer.caughtUp())) {
+		if e.opened != 1 || e.closed != 1 || errors.Is(e.err, conn.ErrProtocol) || (e.err != nil && !s.aborted) || (e.err == nil && (!e.caughtUp() || !e.peer.caughtUp())) {
 			s.t.Errorf("%v, and opened %d times and closed %d; %v", e, e.opened, e.closed, e.peer)
 		}
 	}
