@@ -36,7 +36,6 @@ const (
 
 	// HeartbeatUnit is the resolution of Terms.Heartbeat.
 	HeartbeatUnit = 100 * time.Millisecond
-	MaxHeartbeat  = 0xFFFF * HeartbeatUnit
 )
 
 const (
