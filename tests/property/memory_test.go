@@ -102,7 +102,8 @@ func (w *world) giveUpSending(d rng, s *session) {
 	if _, err := s.Reactor().AfterFunc(time.Duration(d.IntN(30_000)), cancel); err != nil {
 		return
 	}
-	m := &message{bytes: w.content(randomSize(d, s)), failed: true}
+	// A shorter one could equal the next message, whose arrival would be taken for its own.
+	m := &message{bytes: w.content(max(4, randomSize(d, s))), failed: true}
 	region := w.register(append(bytes.Clone(m.bytes), 0), 0)
 	defer region.Close()
 	w.note("%s waits for message %d of %d bytes", s.name, len(s.outgoing().sent), len(m.bytes))
