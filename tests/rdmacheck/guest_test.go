@@ -32,11 +32,8 @@ func TestLowLockedMemory(t *testing.T) {
 }
 
 func TestTheUsualLockedMemoryIsEnough(t *testing.T) {
-	bothEnds := words(t, "", "-quick")
-	if testenv.OnSIW() {
-		// Without an address it takes the first device, which is Soft-RoCE.
-		bothEnds = append(bothEnds, "-addr", testenv.HostPort(0))
-	}
+	// Without an address it takes the first device, and other suites change their order.
+	bothEnds := words(t, "", "-quick", "-addr", testenv.HostPort(0))
 	process.Contains(t, limited(t, 8<<10, bothEnds).Succeeds(),
 		"warn  locked memory", "8 MiB is low", "with more locked memory it would try more", "to "+testenv.Device()+" port 1")
 }
