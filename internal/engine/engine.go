@@ -71,6 +71,10 @@ func New(cfg Config) (*Engine, error) {
 	if simulated, ok := cfg.Provider.(loop.Simulated); ok {
 		cfg.Loop.Simulator = simulated.Simulator()
 	}
+	if cfg.Loop.Simulator != nil {
+		// Rings are set up over real sockets and in real time, which would stop a simulation.
+		e.cfg.SharedMemory.On = false
+	}
 	if e.loop, err = loop.New(cfg.Loop); err != nil {
 		return nil, err
 	}

@@ -1,9 +1,12 @@
 package property
 
 import (
+	"net/netip"
 	"testing"
 	"time"
 
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
@@ -47,4 +50,16 @@ func TestListenerOutlivesARemovalWhileEventsAreDropped(t *testing.T) {
 		d := w.call(l, baseConfig())
 		w.await("opening", func() bool { return d.session() != nil })
 	})
+}
+
+func TestSimulatedReactorsDoNotOfferSharedMemory(t *testing.T) {
+	node := verbstest.NewFabric(1).AddNode(verbs.RoCE, netip.MustParseAddr("192.0.2.1"))
+	r, err := reactor.New(reactor.Config{Provider: node.Provider(), SharedMemory: reactor.SharedMemoryOn})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.Close()
+	if (*engine.Engine)(r).Config().SharedMemory.On {
+		t.Error("a busy connection would wait on a real socket")
+	}
 }
