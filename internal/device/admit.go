@@ -164,7 +164,7 @@ func (g *group) createQP(a *Admission) {
 	d.hub.reserved[a.id] = q
 	createQP(a.id, d.pd, cfg, func(qp verbs.QP, err error) {
 		if err != nil {
-			d.hub.unreserve(a.id)
+			// The reservation stays here too: an ID that is being closed may still have its QP.
 			a.finish(nil, fmt.Errorf("create a queue pair on %s: %w", d.info.Name, err))
 			return
 		}

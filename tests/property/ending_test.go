@@ -98,7 +98,7 @@ func (w *world) notServed() string {
 	}
 	for _, d := range w.dials {
 		if !w.scarce && d.State() != fsm.Established && !isClosed(d.Done()) && w.hasRoomAt(d.target) {
-			return fmt.Sprintf("%s is in %s although %v is listened on", d.name, d.State(), d.target)
+			return fmt.Sprintf("%s is in %s although %v is listened on: %v", d.name, d.State(), d.target, d.LastDialError())
 		}
 	}
 	return ""
