@@ -97,11 +97,17 @@ func (w *world) notServed() string {
 		}
 	}
 	for _, d := range w.dials {
-		if !w.scarce && d.State() != fsm.Established && !isClosed(d.Done()) && w.hasRoomAt(d.target) {
+		if !w.scarce && d.State() != fsm.Established && !isClosed(d.Done()) && w.hasRoomAt(d.target) && !slices.ContainsFunc(d.rawRivals, w.mayBeFullAt) {
 			return fmt.Sprintf("%s is in %s although %v is listened on: %v", d.name, d.State(), d.target, d.LastDialError())
 		}
 	}
 	return ""
+}
+
+func (w *world) mayBeFullAt(addr netip.AddrPort) bool {
+	return slices.ContainsFunc(w.listeners, func(l *listener) bool {
+		return l.limited && l.listening() && l.addr.Port() == addr.Port() && l.process.machine.has(addr.Addr())
+	})
 }
 
 // hasRoomAt allows for two listeners, of which one has lost its port to the other.

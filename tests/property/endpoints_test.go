@@ -135,6 +135,8 @@ type dial struct {
 	cancel  context.CancelFunc
 	// failure is what OnDialError was told.
 	failure *conn.DialError
+	// rawRivals are the other addresses of a raw dial, which any refusal ends.
+	rawRivals []netip.AddrPort
 }
 
 func (d *dial) session() *session {
@@ -156,8 +158,10 @@ func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config, 
 	}
 	list := target.String()
 	for _, rival := range rivals {
-		other := netip.AddrPortFrom(rival, target.Port()).String()
-		list = oneOf(d, list+","+other, other+","+list)
+		other := netip.AddrPortFrom(rival, target.Port())
+		if list = oneOf(d, list+","+other.String(), other.String()+","+list); cfg.Raw != nil {
+			this.rawRivals = append(this.rawRivals, other)
+		}
 	}
 	var err error
 	this.Conn, err = conn.Start(ctx, p.Reactor, list, cfg)
