@@ -147,7 +147,7 @@ func TestFailuresInAnyOrderCloseOnce(t *testing.T) {
 	client := plainSide(t)
 	server := newSide(t, withoutLastWQE(faulttest.Script{Completion: func(_ *faulttest.Stack, c *verbs.Completion) faulttest.Action {
 		// On siw, a frame with only a header opens the connection.
-		if !isReceive(c) || c.Bytes < len(message) {
+		if !isReceive(c) || int(c.Bytes) < len(message) {
 			return faulttest.Pass
 		}
 		*c = verbs.Completion{ID: c.ID, QP: c.QP, Status: verbs.StatusRetryExceeded}
