@@ -44,6 +44,10 @@ func (r *rogue) leave(t *testing.T, p *bed.Pair, accepted *conn.Conn) {
 	if err := bed.Receive(t, p.Server.Closed); errors.Is(err, conn.ErrPanic) {
 		t.Fatal(err)
 	}
+	if accepted.Info().Resumable {
+		// A link that has broken is destroyed apart from its connection.
+		bed.Until(t, "the link has gone", func() bool { return bed.Usage(t, p.Server.Reactor()).QPs == 1 })
+	}
 	if u := bed.Usage(t, p.Server.Reactor()); u.QPs != 1 || u.Promised > u.Posted || u.Pool.InUse > 300 {
 		t.Fatalf("the server is left with %+v", u)
 	}
