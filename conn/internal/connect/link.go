@@ -58,8 +58,7 @@ type Link struct {
 	violation error
 
 	dialled, handshakeSent, opened bool
-	// racing means that the dialler's first frame commits. At a dialler it also means that
-	// the hello is one of several.
+	// racing means that the hello says so, and that the dialler's first frame commits.
 	racing bool
 	// offered is the version in our hello.
 	offered uint8
@@ -202,8 +201,7 @@ func (l *Link) offer(data []byte) []byte {
 		terms.Resumable, terms.Ticket = l.Resumable() && l.Peer.Ticket == nil, l.Ticket
 		return terms.Welcome()
 	}
-	terms.Commits, terms.SharedMemory, terms.Ticket = l.Limits.Device.Capabilities.DiallerSendsFirst, l.mayShareMemory(), l.Ticket
-	if l.racing || terms.Commits || terms.SharedMemory || terms.TLS || terms.Resumable {
+	if terms.SharedMemory, terms.Ticket = l.mayShareMemory(), l.Ticket; l.racing || terms.SharedMemory || terms.TLS || terms.Resumable {
 		terms.Version = wire.Version2
 	}
 	l.offered = terms.Version
