@@ -17,6 +17,7 @@ import (
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/echo"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
@@ -53,7 +54,7 @@ func TestEveryCombinationWorksOrIsRefused(t *testing.T) {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			testenv.CheckLeaks(t)
 			s := newSetup(t, c)
-			echo, err := layers[c.layer](s)
+			exchange, err := layers[c.layer](s)
 			if want := c.refusal(); want != "" {
 				if !errors.Is(err, conn.ErrInvalid) || !strings.Contains(err.Error(), want) {
 					t.Fatalf("got %v; want a refusal of %s", err, want)
@@ -61,7 +62,7 @@ func TestEveryCombinationWorksOrIsRefused(t *testing.T) {
 				return
 			}
 			bed.Must(t, err)
-			s.exercise(c, echo, rand.New(rand.NewPCG(*seed, uint64(i))))
+			s.exercise(c, exchange, rand.New(rand.NewPCG(*seed, uint64(i))))
 		})
 	}
 }
@@ -111,7 +112,7 @@ func newSetup(t *testing.T, c combination) *setup {
 }
 
 // exercise has messages of every size echoed, and breaks a resumable link under one.
-func (s *setup) exercise(c combination, echo echoFunc, random *rand.Rand) {
+func (s *setup) exercise(c combination, exchange echo.Func, random *rand.Rand) {
 	rounds := bed.Scale(24, 8)
 	breakAt := random.IntN(rounds)
 	for n := range rounds {
@@ -122,7 +123,7 @@ func (s *setup) exercise(c combination, echo echoFunc, random *rand.Rand) {
 				p.Post(breakLinks)
 			}
 		}
-		if got, err := echo(sent); err != nil || string(got) != string(sent) {
+		if got, err := exchange(sent); err != nil || string(got) != string(sent) {
 			s.t.Fatalf("round %d: got %d bytes for %d, and %v", n, len(got), len(sent), err)
 		}
 		if breaks {

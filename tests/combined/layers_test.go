@@ -3,11 +3,7 @@
 package combined
 
 import (
-	"context"
-	"errors"
 	"io"
-
-	pb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
@@ -16,19 +12,17 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/tests/internal/echo"
 )
 
 const maxSize = 150_000
 
-// echoFunc takes bytes to the server and back.
-type echoFunc func([]byte) ([]byte, error)
-
 // layers start a server and its client, which end with their reactors.
-var layers = map[string]func(*setup) (echoFunc, error){
+var layers = map[string]func(*setup) (echo.Func, error){
 	"messages": messages, "streams": streams, "calls": calls, "gRPC": nativeGRPC, "transfers": transfers,
 }
 
-func messages(s *setup) (echoFunc, error) {
+func messages(s *setup) (echo.Func, error) {
 	s.serverCfg.OnMessage = bed.Echo
 	p := bed.ConnectOn(s.t, s.client, s.server, s.clientCfg, s.serverCfg)
 	if info := p.Client.Info(); info.Resumable != (s.clientCfg.Resume > 0) || (info.TLS == nil) != (s.clientCfg.TLS == nil) {
@@ -41,7 +35,7 @@ func messages(s *setup) (echoFunc, error) {
 	}, nil
 }
 
-func streams(s *setup) (echoFunc, error) {
+func streams(s *setup) (echo.Func, error) {
 	ln, err := stream.Listen(s.server, testenv.HostPort(0), stream.Config{Conn: s.serverCfg})
 	if err != nil {
 		return nil, err
@@ -52,17 +46,10 @@ func streams(s *setup) (echoFunc, error) {
 		}
 	}()
 	c, err := stream.Dial(bed.Context(s.t), s.client, ln.Addr().String(), stream.Config{Conn: s.clientCfg})
-	return func(b []byte) ([]byte, error) {
-		if _, err := c.Write(b); err != nil {
-			return nil, err
-		}
-		got := make([]byte, len(b))
-		_, err := io.ReadFull(c, got)
-		return got, err
-	}, err
+	return func(b []byte) ([]byte, error) { return echo.Stream(c, b) }, err
 }
 
-func calls(s *setup) (echoFunc, error) {
+func calls(s *setup) (echo.Func, error) {
 	server, err := rpc.Listen(s.server, testenv.HostPort(0), rpc.ServerConfig{Conn: s.serverCfg, Methods: map[string]rpc.Handler{
 		"echo": rpc.OnWorker(func(r rpc.Request) { _ = r.Reply(r.Body()) }),
 	}})
@@ -73,28 +60,17 @@ func calls(s *setup) (echoFunc, error) {
 	return func(b []byte) ([]byte, error) { return client.Call(bed.Context(s.t), "echo", b) }, err
 }
 
-type echoService struct {
-	pb.UnimplementedTestServiceServer
-}
-
-func (echoService) UnaryCall(_ context.Context, r *pb.SimpleRequest) (*pb.SimpleResponse, error) {
-	return &pb.SimpleResponse{Payload: r.GetPayload()}, nil
-}
-
-func nativeGRPC(s *setup) (echoFunc, error) {
+func nativeGRPC(s *setup) (echo.Func, error) {
 	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{Conn: s.serverCfg})
-	pb.RegisterTestServiceServer(server, echoService{})
+	echo.RegisterGRPC(server)
 	if err := server.Listen(s.server, testenv.HostPort(0)); err != nil {
 		return nil, err
 	}
 	client, err := rdmagrpc.Dial(bed.Context(s.t), s.client, server.Addr().String(), rdmagrpc.ClientConfig{Conn: s.clientCfg})
-	return func(b []byte) ([]byte, error) {
-		reply, err := pb.NewTestServiceClient(client).UnaryCall(bed.Context(s.t), &pb.SimpleRequest{Payload: &pb.Payload{Body: b}})
-		return reply.GetPayload().GetBody(), err
-	}, err
+	return func(b []byte) ([]byte, error) { return echo.GRPC(bed.Context(s.t), client, b) }, err
 }
 
-func transfers(s *setup) (echoFunc, error) {
+func transfers(s *setup) (echo.Func, error) {
 	server, err := transfer.Listen(s.server, []string{testenv.HostPort(0)}, transfer.ServerConfig{Conn: s.serverCfg})
 	if err != nil {
 		return nil, err
@@ -106,12 +82,10 @@ func transfers(s *setup) (echoFunc, error) {
 	remote, err := client.Open(bed.Context(s.t), "memory")
 	local := bed.Register(s.t, make([]byte, 2*maxSize), conn.LocalWrite)
 	return func(b []byte) ([]byte, error) {
-		ctx, n := bed.Context(s.t), copy(local.Bytes(), b)
-		written := remote.Write(ctx, transfer.Batch{Local: local, Ranges: []transfer.Range{{Length: n}}}).Wait()
-		read := remote.Read(ctx, transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: maxSize, Length: n}}}).Wait()
+		got, err := echo.Transfer(bed.Context(s.t), remote, local, b)
 		if link := client.Links()[0]; s.clientCfg.TLS != nil && link.BytesCopied != link.BytesRead+link.BytesWritten {
 			s.t.Errorf("some bytes went past TLS: %+v", link)
 		}
-		return local.Bytes()[maxSize:][:n], errors.Join(written, read)
+		return got, err
 	}, err
 }

@@ -104,17 +104,20 @@ func (w *world) notServed() string {
 	return ""
 }
 
+// hasPortOf reports whether l listens on addr's machine and port.
+func (l *listener) hasPortOf(addr netip.AddrPort) bool {
+	return l.listening() && l.addr.Port() == addr.Port() && l.process.machine.has(addr.Addr())
+}
+
 func (w *world) mayBeFullAt(addr netip.AddrPort) bool {
-	return slices.ContainsFunc(w.listeners, func(l *listener) bool {
-		return l.limited && l.listening() && l.addr.Port() == addr.Port() && l.process.machine.has(addr.Addr())
-	})
+	return slices.ContainsFunc(w.listeners, func(l *listener) bool { return l.limited && l.hasPortOf(addr) })
 }
 
 // hasRoomAt allows for two listeners, of which one has lost its port to the other.
 func (w *world) hasRoomAt(addr netip.AddrPort) bool {
 	room := false
 	for _, l := range w.listeners {
-		if l.listening() && l.addr.Port() == addr.Port() && l.process.machine.has(addr.Addr()) {
+		if l.hasPortOf(addr) {
 			if l.limited || l.addr.Addr() != addr.Addr() && !l.addr.Addr().IsUnspecified() {
 				return false
 			}

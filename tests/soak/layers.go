@@ -6,20 +6,18 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	mathrand "math/rand/v2"
 	"sync"
 	"time"
 
-	pb "google.golang.org/grpc/interop/grpc_testing"
-
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/echo"
 )
 
 const (
@@ -29,14 +27,11 @@ const (
 	exchangePeriod     = 3 * time.Millisecond
 )
 
-// echoFunc takes bytes to the server and back.
-type echoFunc func([]byte) ([]byte, error)
-
 type layer struct {
 	name  string
 	serve func(r *reactor.Reactor, addr string, cfg conn.Config) error
 	// use connects, calls work and closes.
-	use func(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echoFunc)) error
+	use func(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error
 }
 
 // gRPC stands for conn/rpc too, on which it runs.
@@ -47,12 +42,12 @@ var layers = [...]layer{{"streams", serveStreams, useStream}, {"gRPC", serveGRPC
 func (n *node) exercise(index int, theirs ports, secure bool) {
 	l, source := layers[index], mathrand.NewChaCha8([32]byte{byte(index)})
 	random, buffer := mathrand.New(source), make([]byte, largestEcho)
-	work := func(echo echoFunc) {
+	work := func(exchange echo.Func) {
 		for i := 0; i < exchangesPerClient && !n.resting.Load(); i++ {
 			sent := buffer[:1+random.IntN([]int{100, 100, 5000, largestEcho}[random.IntN(4)])]
 			_, _ = source.Read(sent)
 			hung := time.AfterFunc(patience, func() { fail(fmt.Errorf("%s hung", l.name)) })
-			got, err := echo(sent)
+			got, err := exchange(sent)
 			if hung.Stop(); err != nil {
 				return
 			}
@@ -89,45 +84,27 @@ func serveStreams(r *reactor.Reactor, addr string, cfg conn.Config) error {
 	return nil
 }
 
-func useStream(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echoFunc)) error {
+func useStream(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error {
 	c, err := stream.Dial(ctx, r, addr, stream.Config{Conn: cfg})
 	if err != nil {
 		return err
 	}
-	work(func(b []byte) ([]byte, error) {
-		if _, err := c.Write(b); err != nil {
-			return nil, err
-		}
-		got := make([]byte, len(b))
-		_, err := io.ReadFull(c, got)
-		return got, err
-	})
+	work(func(b []byte) ([]byte, error) { return echo.Stream(c, b) })
 	return c.Close()
-}
-
-type echoService struct {
-	pb.UnimplementedTestServiceServer
-}
-
-func (echoService) UnaryCall(_ context.Context, r *pb.SimpleRequest) (*pb.SimpleResponse, error) {
-	return &pb.SimpleResponse{Payload: r.GetPayload()}, nil
 }
 
 func serveGRPC(r *reactor.Reactor, addr string, cfg conn.Config) error {
 	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{Conn: cfg})
-	pb.RegisterTestServiceServer(server, echoService{})
+	echo.RegisterGRPC(server)
 	return server.Listen(r, addr)
 }
 
-func useGRPC(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echoFunc)) error {
+func useGRPC(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error {
 	client, err := rdmagrpc.Dial(ctx, r, addr, rdmagrpc.ClientConfig{Conn: cfg})
 	if err != nil {
 		return err
 	}
-	work(func(b []byte) ([]byte, error) {
-		reply, err := pb.NewTestServiceClient(client).UnaryCall(context.WithoutCancel(ctx), &pb.SimpleRequest{Payload: &pb.Payload{Body: b}})
-		return reply.GetPayload().GetBody(), err
-	})
+	work(func(b []byte) ([]byte, error) { return echo.GRPC(context.WithoutCancel(ctx), client, b) })
 	return client.Close()
 }
 
@@ -159,7 +136,7 @@ func serveTransfers(r *reactor.Reactor, addr string, cfg conn.Config) (err error
 	return err
 }
 
-func useTransfers(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echoFunc)) error {
+func useTransfers(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error {
 	cfg.Resume = 0
 	client, err := transfer.Dial(ctx, r, []string{addr}, transfer.ClientConfig{Conn: cfg})
 	if err != nil {
@@ -174,12 +151,6 @@ func useTransfers(ctx context.Context, r *reactor.Reactor, addr string, cfg conn
 	if err != nil {
 		return err
 	}
-	ctx = context.WithoutCancel(ctx)
-	work(func(b []byte) ([]byte, error) {
-		size := copy(local.Bytes(), b)
-		written := remote.Write(ctx, transfer.Batch{Local: local, Ranges: []transfer.Range{{Length: size}}}).Wait()
-		read := remote.Read(ctx, transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: largestEcho, Length: size}}}).Wait()
-		return local.Bytes()[largestEcho:][:size], errors.Join(written, read)
-	})
+	work(func(b []byte) ([]byte, error) { return echo.Transfer(context.WithoutCancel(ctx), remote, local, b) })
 	return local.Close()
 }
