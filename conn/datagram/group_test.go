@@ -54,8 +54,10 @@ func TestGroupsReachTheirMembersAlone(t *testing.T) {
 			t.Log("the sender receives itself")
 		}
 
-		testbed.Must(t, both.Leave(red))
-		testbed.Must(t, both.passes(red, fsm.Closed).Err)
+		// In one turn, the send can overtake a worker that detaches the queue pair.
+		var err error
+		onLoop(t, r, func() { err = errors.Join(both.Leave(red), sender.Send(toRed, []byte("red at once"))) })
+		testbed.Must(t, errors.Join(err, both.passes(red, fsm.Closed).Err))
 		sender.say(toRed, "red again")
 		sender.say(toBlue, "blue again")
 		both.receives("blue again")

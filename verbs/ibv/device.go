@@ -35,6 +35,8 @@ type device struct {
 	cqs         map[uintptr]*cq
 	srqs        map[uintptr]*srq
 	qps         map[uintptr]*qp
+	// left holds the groups whose datagrams may still arrive after Leave.
+	left map[attachment]*group
 
 	// users counts the ids, PDs, CQs and inventories, which keep the context open.
 	users, pds int
@@ -59,7 +61,7 @@ func (s *stack) deviceOf(c *C.struct_rdma_cm_id) (*device, error) {
 func (s *stack) openDevice(dev *C.struct_ibv_device) (*device, error) {
 	d := &device{
 		stack: s, nodePath: C.GoString(&dev.dev_path[0]), invalidated: C.IBV_WC_WITH_INV,
-		cqs: map[uintptr]*cq{}, srqs: map[uintptr]*srq{}, qps: map[uintptr]*qp{},
+		cqs: map[uintptr]*cq{}, srqs: map[uintptr]*srq{}, qps: map[uintptr]*qp{}, left: map[attachment]*group{},
 	}
 	d.node, _ = os.Stat(d.nodePath)
 	var err error

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -20,11 +21,23 @@ import (
 type group struct {
 	addr *C.struct_sockaddr
 	// token names the membership in its events.
-	token            uintptr
+	token uintptr
+	// destination is what the group's datagrams are addressed to. It is the loop's.
+	destination      netip.Addr
 	joined, attached bool
 	gid              C.union_ibv_gid
 	lid              C.uint16_t
 }
+
+// attachment is a queue pair's number and a group's destination.
+type attachment struct {
+	qp          uint32
+	destination netip.Addr
+}
+
+// leftFor is how long a group's datagrams are dropped after the detach has returned,
+// because their completions may still be in the CQ.
+const leftFor = time.Second
 
 var lastToken atomic.Uintptr
 
@@ -76,6 +89,8 @@ func (id *cmID) groupEvent(e verbs.Event, raw *C.struct_rr_event) {
 			continue
 		case e.Kind == verbs.EventMulticastJoin:
 			e.Peer = id.device.peerOf(raw, addr)
+			g.destination = netip.AddrFrom16(raw.route.grh.dgid).Unmap()
+			delete(id.device.left, attachment{id.qp.Number(), g.destination})
 			id.offload(verbs.LaneTeardown, func() {
 				if err := g.attach(id.qp.c, &raw.route); err != nil {
 					e = failure(verbs.EventMulticastError, err)
@@ -108,8 +123,16 @@ func (id *cmID) Leave(addr netip.Addr) error {
 		return fmt.Errorf("leave %v: not joined: %w", addr, syscall.EADDRNOTAVAIL)
 	}
 	delete(id.groups, addr.Unmap())
+	// The device delivers until a worker has detached the queue pair.
+	left, key := id.device.left, attachment{id.qp.Number(), g.destination}
+	left[key] = g
 	var err error
 	id.offload(verbs.LaneTeardown, func() { err = g.leave(id.c, id.qp.c) }, func() {
+		id.stack.host.NewTimer(func() {
+			if left[key] == g {
+				delete(left, key)
+			}
+		}).Reset(leftFor)
 		if err != nil && !id.device.lost {
 			id.stack.host.Logger().Warn("cannot leave a multicast group", "group", addr, "error", err)
 		}

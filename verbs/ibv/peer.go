@@ -89,6 +89,11 @@ func (p *pd) Sender(c verbs.Completion, header []byte, port int) (verbs.Peer, er
 		return verbs.Peer{}, fmt.Errorf("a sender is known only from a received datagram and its header: %w", syscall.EINVAL)
 	}
 	h := [verbs.DatagramHeaderSize]byte(header)
+	if roce := d.info.Transport == verbs.RoCE; len(d.left) > 0 && (roce || c.Flags&verbs.HasRouting != 0) {
+		if to := parseRouting(h, roce).dst; d.left[attachment{c.QP, to}] != nil {
+			return verbs.Peer{}, fmt.Errorf("the queue pair has left the group %v: %w", to, syscall.EADDRNOTAVAIL)
+		}
+	}
 	peer, ok := d.ports.sender(c, h, port)
 	if !ok {
 		d.ports.gids = queryGIDs(d.context, d.ports.gidRoom)
