@@ -4,6 +4,7 @@ package conn_test
 
 import (
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -179,5 +180,28 @@ func TestBadFrameThatOvertakesTheHandshakeIsReported(t *testing.T) {
 	bed.Must(t, newRogue(t, p).Send([]byte{1, 2, 3}))
 	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrProtocol) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestListenerWaitsForADiallerThatMustSendFirst(t *testing.T) {
+	p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
+	r := newRogueWith(t, p, wire.Terms{Commits: true})
+	stillEchoes(t, p)
+	if welcome, _ := wire.ParseWelcome(r.Info().PeerData); !welcome.Racing || len(p.Server.Opened)+len(r.Messages) > 0 {
+		t.Fatalf("the listener did not wait, and answered %+v", welcome)
+	}
+	r.send(wire.Update, nil)
+	bed.Receive(t, p.Server.Opened)
+}
+
+func TestDiallerAsksToSendFirstOnlyOnKernelIWARP(t *testing.T) {
+	r, hellos := bed.Reactor(t, reactor.Config{}), make(chan []byte, 1)
+	ln := bed.Listen(t, r, conn.Config{Raw: &conn.RawConfig{}, OnRequest: func(request *conn.Request) {
+		hellos <- slices.Clone(request.PrivateData())
+		_ = request.Reject("seen")
+	}})
+	_, _ = conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{NoRetry: true})
+	if hello, err := wire.ParseHello(bed.Receive(t, hellos)); err != nil || hello.Commits != testenv.OnSIW() {
+		t.Errorf("got %+v, %v", hello, err)
 	}
 }

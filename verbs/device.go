@@ -98,4 +98,7 @@ type Capabilities struct {
 	// InProcess means that the device is part of this process, so it cannot be reset
 	// or removed while that lives.
 	InProcess bool
+	// DiallerSendsFirst means that a dial can fail if the accepting side sends before
+	// the dialler has, as on the kernel's iWARP devices.
+	DiallerSendsFirst bool
 }

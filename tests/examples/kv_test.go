@@ -46,12 +46,8 @@ func TestKVCommands(t *testing.T) {
 	kv(t, "delete", addr, "large").Start().Succeeds()
 	kv(t, "get", addr, "large").Start().Fails(1, "no such key")
 	process.Contains(t, kv(t, "stats", addr).Start().Succeeds(), "keys    1\n", "leases  0\n")
-	stop(server)
-	for line := range strings.Lines(server.Complaints()) {
-		// siw fails a dial whose reply the server's first message overtakes, and it is retried.
-		if retried := testenv.OnSIW() && strings.Contains(line, "disconnected without closing"); !retried {
-			t.Errorf("the server complained: %s", line)
-		}
+	if stop(server); server.Complaints() != "" {
+		t.Errorf("the server complained: %s", server.Complaints())
 	}
 }
 

@@ -143,10 +143,11 @@ func withoutLastWQE(script faulttest.Script) faulttest.Script {
 }
 
 func TestFailuresInAnyOrderCloseOnce(t *testing.T) {
-	spoilt := make(chan struct{}, 1)
+	spoilt, message := make(chan struct{}, 1), bed.Payload(1, 100)
 	client := plainSide(t)
 	server := newSide(t, withoutLastWQE(faulttest.Script{Completion: func(_ *faulttest.Stack, c *verbs.Completion) faulttest.Action {
-		if !isReceive(c) {
+		// On siw, a frame with only a header opens the connection.
+		if !isReceive(c) || int(c.Bytes) < len(message) {
 			return faulttest.Pass
 		}
 		*c = verbs.Completion{ID: c.ID, QP: c.QP, Status: verbs.StatusRetryExceeded}
@@ -158,7 +159,7 @@ func TestFailuresInAnyOrderCloseOnce(t *testing.T) {
 	}}))
 	for _, order := range []string{"CDU", "CUD", "DCU", "DUC", "UCD", "UDC"} {
 		p := connect(t, client, server, conn.Config{HeartbeatTimeout: -1}, conn.Config{HeartbeatTimeout: -1})
-		bed.Must(t, p.Client.Send([]byte("doomed")))
+		bed.Must(t, p.Client.Send(message))
 		bed.Receive(t, spoilt)
 		var id verbs.ID
 		server.do(t, func(s *faulttest.Stack) { id = newest(s) })
@@ -193,9 +194,18 @@ func TestMessagesComeBeforeADisconnectThatOvertookThem(t *testing.T) {
 	const messages = 6
 	for name, raw := range map[string]*conn.RawConfig{"managed": nil, "raw": {}} {
 		t.Run(name, func(t *testing.T) {
-			var held atomic.Int32
+			var (
+				held atomic.Int32
+				open atomic.Bool
+			)
 			client, server := plainSide(t), newSide(t, faulttest.Script{
-				Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action { held.Add(1); return faulttest.Hold },
+				Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action {
+					if !open.Load() {
+						return faulttest.Pass
+					}
+					held.Add(1)
+					return faulttest.Hold
+				},
 				Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
 					if ev.Kind == verbs.EventTimewaitExit {
 						return faulttest.Drop
@@ -209,6 +219,7 @@ func TestMessagesComeBeforeADisconnectThatOvertookThem(t *testing.T) {
 				OnMessage: func(_ *conn.Conn, m conn.Message) { story <- string(m.Bytes()) },
 				OnClose:   func(_ *conn.Conn, err error) { story <- fmt.Sprint("closed, cleanly: ", err == nil) },
 			})
+			open.Store(true)
 			for n := range messages {
 				bed.Must(t, p.Client.Send(numbered(n)))
 				bed.Until(t, "the message has arrived", func() bool { return int(held.Load()) > n })

@@ -148,6 +148,7 @@ func describe(context *C.struct_ibv_context, name string) (description, error) {
 		PinnedQueues:    !siw && attr.vendor_id != vendorSoftRoCE,
 		// The answer to a Read is a tagged message, which adapters check like a Write.
 		ReadNeedsRemoteWrite: iwarp && !siw,
+		DiallerSendsFirst:    iwarp,
 	}
 	return description{info, p, uint32(attr.vendor_id), int(attr.max_srq_sge)}, nil
 }

@@ -27,7 +27,7 @@ func described(t *testing.T) verbs.DeviceInfo {
 
 func TestDevicesAreDescribedTruly(t *testing.T) {
 	info := described(t)
-	transport, can := verbs.IWARP, verbs.Capabilities{SRQ: true, PolledProgress: true}
+	transport, can := verbs.IWARP, verbs.Capabilities{SRQ: true, PolledProgress: true, DiallerSendsFirst: true}
 	if !testenv.OnSIW() {
 		transport, can = verbs.RoCE, verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, Immediate: true, Atomics: true, SolicitedArming: true,

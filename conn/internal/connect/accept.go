@@ -180,7 +180,7 @@ func (r *Request) begin(id verbs.ID, err error) {
 	}
 	l := r.conn.Begin()
 	l.id, r.link, r.pending = id, l, true
-	l.provider, l.racing = r.network.engine.Hub().Providers()[r.provider], r.Terms.Racing
+	l.provider, l.racing = r.network.engine.Hub().Providers()[r.provider], r.Terms.Racing || r.Terms.Commits
 	l.noteRoute()
 	r.network.engine.Hub().Own(id, l)
 	// OnRequest must not run inside the provider's call.

@@ -58,7 +58,8 @@ type Link struct {
 	violation error
 
 	dialled, handshakeSent, opened bool
-	// racing means that the hello says so, and that the dialler's first frame commits.
+	// racing means that the dialler's first frame commits. At a dialler it also means that
+	// the hello is one of several.
 	racing bool
 	// offered is the version in our hello.
 	offered uint8
@@ -201,7 +202,8 @@ func (l *Link) offer(data []byte) []byte {
 		terms.Resumable, terms.Ticket = l.Resumable() && l.Peer.Ticket == nil, l.Ticket
 		return terms.Welcome()
 	}
-	if terms.SharedMemory, terms.Ticket = l.mayShareMemory(), l.Ticket; l.racing || terms.SharedMemory || terms.TLS || terms.Resumable {
+	terms.Commits, terms.SharedMemory, terms.Ticket = l.Limits.Device.Capabilities.DiallerSendsFirst, l.mayShareMemory(), l.Ticket
+	if l.racing || terms.Commits || terms.SharedMemory || terms.TLS || terms.Resumable {
 		terms.Version = wire.Version2
 	}
 	l.offered = terms.Version
@@ -281,6 +283,10 @@ func (l *Link) HandOver(to path.Events) {
 	if l.dialled && l.Peer.Racing {
 		// The listener waits for a frame, and the application may have none.
 		l.Path.Announce(path.Status{})
+		if l.Limits.Device.Capabilities.DiallerSendsFirst && len(early) == 0 {
+			// siw overlooks what comes right behind its reply, until more comes.
+			l.Path.RepeatUntilHeard(l.cfg.HandshakeTimeout)
+		}
 	}
 	for i := range early {
 		if err := to.Frame(&early[i]); err != nil {

@@ -51,6 +51,7 @@ const (
 	flagRacing       = 1 << 2
 	flagTLS          = 1 << 3
 	flagResumable    = 1 << 4
+	flagCommits      = 1 << 5
 	flagSharedMemory = 1 << 7
 	flagFinal        = 1 << 0
 )
@@ -66,6 +67,9 @@ type Terms struct {
 	// Racing means that the hello is one of several that have the same Trace, and that
 	// the first frame commits the connection. A welcome repeats it. It needs Version2.
 	Racing bool
+	// Commits asks for the same rule in a hello that is the only one. A welcome agrees
+	// with Racing. It needs Version2.
+	Commits bool
 	// SharedMemory means that the side takes part in offers of it. It needs Version2.
 	SharedMemory bool
 	// TLS means that the frames carry it, and Resumable that the connection may go on
@@ -108,7 +112,7 @@ func (t Terms) Welcome() []byte {
 
 func (t Terms) fixed(kind byte) []byte {
 	b := append(make([]byte, 0, termsSize+traceSize+len(t.Data)), magic0, magic1, t.Version, kind,
-		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing)|
+		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing)|bit(t.Commits, flagCommits)|
 			bit(t.TLS, flagTLS)|bit(t.Resumable, flagResumable)|bit(t.SharedMemory, flagSharedMemory),
 		byte(len(t.Data)))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.FrameSize-1))
@@ -164,6 +168,7 @@ func parseTerms(b []byte, kind byte, dataAt, maxData int) (Terms, error) {
 		Version:      b[2],
 		Reads:        b[4]&flagReads != 0,
 		Racing:       b[2] >= Version2 && b[4]&flagRacing != 0,
+		Commits:      b[2] >= Version2 && b[4]&flagCommits != 0,
 		SharedMemory: b[2] >= Version2 && b[4]&flagSharedMemory != 0,
 		TLS:          b[2] >= Version2 && b[4]&flagTLS != 0,
 		Resumable:    b[2] >= Version2 && b[4]&flagResumable != 0,

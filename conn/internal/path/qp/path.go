@@ -48,6 +48,10 @@ type Path struct {
 	// bytesReceived is the provider's count at that tick.
 	peerActive    bool
 	bytesReceived uint64
+	// repeatFor is how much longer a silent peer gets an empty Write at each tick, and
+	// repeat means that one is due.
+	repeatFor time.Duration
+	repeat    bool
 	// broken drops what a peer sends after a violation, and gone means that the queue
 	// pair has been destroyed.
 	broken, gone bool
@@ -212,6 +216,10 @@ func (p *Path) stamp(kind wire.Kind, frame []byte) {
 // Announce implements path.Path.
 func (p *Path) Announce(status path.Status) { p.status, p.mustTell = status, true }
 
+// RepeatUntilHeard sends an empty Write at each tick, until a frame arrives or the limit
+// has passed.
+func (p *Path) RepeatUntilHeard(limit time.Duration) { p.repeatFor = limit }
+
 // Flush implements path.Path.
 func (p *Path) Flush(hints path.Hints) (idle bool) {
 	if p.sending {
@@ -231,10 +239,10 @@ func (p *Path) addNews(hints path.Hints) {
 	if p.mustTell || p.enclosure != nil || p.flow.ShouldGrant() || ((hints.Waiting || p.starved) && p.flow.OwesReply()) {
 		p.addControl()
 	}
-	if p.keepalive && p.mustTell && p.shared.batch.n == 0 && p.slots.Settled() {
+	if (p.repeat || p.keepalive && p.mustTell) && p.shared.batch.n == 0 && p.slots.Settled() {
 		p.addEmptyWrite()
 	}
-	p.starved, p.keepalive, p.wantsWindow = false, false, false
+	p.starved, p.keepalive, p.repeat, p.wantsWindow = false, false, false, false
 }
 
 func (p *Path) addControl() {
@@ -269,6 +277,10 @@ func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 	// Such a peer must then receive some, while its bytes hold up our heartbeat.
 	if p.mustTell && (alive || p.peerActive) && p.limits.Device.Transport == verbs.IWARP {
 		p.keepalive = true
+		p.events.Writable()
+	}
+	if p.repeatFor > 0 {
+		p.repeatFor, p.repeat = p.repeatFor-elapsed, true
 		p.events.Writable()
 	}
 	p.peerActive = false
@@ -323,7 +335,7 @@ func (p *Path) arrive(buffer verbs.Segment, c *verbs.Completion) error {
 		p.dev.Promise(p.flow.Promised())
 		p.dev.Shrink(shrunk)
 	}
-	p.peerActive = true
+	p.peerActive, p.repeatFor = true, 0
 	p.peerInvalidated(c)
 	return p.events.Frame(f)
 }
