@@ -35,7 +35,7 @@ func (l *link) answered(id uint64, a answer) error {
 	c := l.client
 	c.mu.Lock()
 	k := l.calls[id]
-	if d := &l.direct; c.cfg.Direct {
+	if d := &l.direct; !d.guest.Stopped() {
 		d.note(k != nil && k == d.alone && len(a.body) <= smallCall)
 		d.alone = nil
 		d.guest.Signal()

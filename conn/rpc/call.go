@@ -47,17 +47,23 @@ type Reply struct {
 	Header, Trailer Metadata
 }
 
-// Call is Do of a method and a body.
+// Call is Do of a method and a body. On a client that is used in no other way, calls that
+// come one at a time are faster, as with ClientConfig.Direct.
 func (c *Client) Call(ctx context.Context, method string, body []byte) ([]byte, error) {
-	reply, err := c.Do(ctx, Call{Method: method, Body: body})
+	reply, err := c.do(ctx, &Call{Method: method, Body: body}, true)
 	return reply.Body, err
 }
 
 // Do makes a call and waits for its answer, or until ctx ends, which cancels it on
 // the server. Every error is a *CallError. In a callback, use Go.
 func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
-	k := c.newCall(&call, nil)
-	err := k.begin(ctx, &call)
+	return c.do(ctx, &call, false)
+}
+
+func (c *Client) do(ctx context.Context, call *Call, hidesConn bool) (Reply, error) {
+	k := c.newCall(call, nil)
+	k.hidesConn = hidesConn
+	err := k.begin(ctx, call)
 	if err != nil {
 		return Reply{}, err
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
-// With Direct, calls that come one at a time wake no other thread: the goroutine that
+// Direct calls, which come one at a time, wake no other thread: the goroutine that
 // waits for one sends and reads in the sleeping loop's place, as a loop.Guest.
 const (
 	// directStreak is how many small calls in a row must have been alone on a connection.
@@ -52,6 +52,9 @@ type directLink struct {
 // approachLocked comes before a call is sent.
 func (l *link) approachLocked(k *call) {
 	d := &l.direct
+	if l.exposeLocked(k); d.guest.Stopped() {
+		return
+	}
 	if d.alone = nil; l.client.unfinished == 0 && k.done == nil && k.loan == nil && k.bodySize <= smallCall && !d.waiting {
 		d.alone = k
 	}
@@ -60,6 +63,16 @@ func (l *link) approachLocked(k *call) {
 		return
 	}
 	k.directOn, k.entered = l, d.guest.Enter()
+}
+
+// exposeLocked ends direct calls if k gives the application the connection, on which it
+// may then start operations.
+func (l *link) exposeLocked(k *call) {
+	if g := &l.direct.guest; !k.hidesConn && !l.client.cfg.Direct && !g.Stopped() {
+		g.Stop()
+		g.Signal()
+		g.Recall()
+	}
 }
 
 // awaitDirectly reads the connection until the call has finished, ctx ends or the loop
@@ -76,7 +89,7 @@ func (l *link) awaitDirectly(ctx context.Context, k *call) {
 		d.watched, d.unwatch = done, context.AfterFunc(ctx, l.signal)
 	}
 	d.waiting = true
-	for more := true; more && !k.finished && ctx.Err() == nil; {
+	for more := true; more && !k.finished && ctx.Err() == nil && !d.guest.Stopped(); {
 		more = d.guest.Wait(&c.mu)
 	}
 	if d.waiting = false; c.unfinished > 0 || c.ready != l {

@@ -4,6 +4,7 @@ package rpc_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -15,6 +16,36 @@ import (
 )
 
 func onLoop(r *reactor.Reactor) bool { return (*engine.Engine)(r).Loop().OnLoop() }
+
+// A client without Direct reads for itself only until the application has the connection.
+func TestOperationsOnAReplysConnectionEndOnTheLoop(t *testing.T) {
+	clientSide := testbed.Reactor(t, reactor.Config{})
+	server := listen(t, testbed.Reactor(t, reactor.Config{}), testenv.HostPort(0), rpc.ServerConfig{
+		Methods: map[string]rpc.Handler{"echo": rpc.OnLoop(echo)},
+	})
+	c := dial(t, clientSide, server, rpc.ClientConfig{})
+	call := func() {
+		_, err := c.Call(testbed.Context(t), "echo", nil)
+		testbed.Must(t, err)
+	}
+	for range testbed.Scale(300, 20) {
+		call()
+	}
+	reply, err := c.Do(testbed.Context(t), rpc.Call{Method: "echo"})
+	testbed.Must(t, err)
+	var flushed sync.WaitGroup
+	for range testbed.Scale(300, 20) {
+		flushed.Add(1)
+		testbed.Must(t, reply.Conn.Post(conn.Op{Kind: conn.OpFlush, Done: func(error) {
+			defer flushed.Done()
+			if !onLoop(clientSide) {
+				t.Error("a callback ran off the loop")
+			}
+		}}))
+		call()
+	}
+	flushed.Wait()
+}
 
 // Each step interrupts a run of lone calls, during which both ends read for themselves.
 func TestDirectCallsGiveWayToEverythingElse(t *testing.T) {

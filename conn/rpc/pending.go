@@ -40,6 +40,8 @@ type call struct {
 	// leave the loop.
 	directOn *link
 	entered  bool
+	// hidesConn means that the caller never sees Reply.Conn.
+	hidesConn bool
 	// done is nil for Do.
 	done func(Reply, error)
 
@@ -92,7 +94,7 @@ func (c *Client) submit(ctx context.Context, k *call) error {
 		taken bool
 		err   error
 	)
-	if c.ready != nil && c.cfg.Direct {
+	if c.ready != nil {
 		c.ready.approachLocked(k)
 	}
 	if c.ready != nil && c.queue.Len() == 0 {
@@ -136,6 +138,7 @@ func (c *Client) pumpLocked() {
 		k := c.queue.Front().Value.(*call)
 		size := len(k.frame.bytes)
 		k.refreshTimeout()
+		c.ready.exposeLocked(k)
 		switch taken, err := c.ready.takeLocked(k); {
 		case err != nil:
 			k.abandonLocked(err)
