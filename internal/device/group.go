@@ -26,6 +26,9 @@ type group struct {
 	members  []member
 	vacant   []uint16
 	byNumber map[uint32]*QP
+	// recent is the entry of byNumber that was last looked up, or nil.
+	recent       *QP
+	recentNumber uint32
 	// count includes the QPs that are being created.
 	count int
 
@@ -164,7 +167,10 @@ func (g *group) join(q *QP, qp verbs.QP) {
 	}
 	g.members[slot].qp = q
 	q.serial = serialOf(slot, g.members[slot].generation)
-	g.byNumber[qp.Number()] = q
+	g.byNumber[qp.Number()], g.recent = q, nil
+	if q.sharing() {
+		q.limiter, _ = qp.(verbs.ReceiveLimiter)
+	}
 
 	if r := q.receives; r != nil && !r.shared {
 		r.queue, r.prefix, r.depth = qp, privateReceive|q.serial, q.sizes.ReceiveDepth
@@ -176,6 +182,7 @@ func (g *group) join(q *QP, qp verbs.QP) {
 func (g *group) leave(q *QP, number uint32) {
 	if g.byNumber[number] == q {
 		delete(g.byNumber, number)
+		g.recent = nil
 	}
 	slot := slotOf(q.serial)
 	g.members[slot] = member{generation: g.members[slot].generation + 1}

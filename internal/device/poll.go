@@ -102,7 +102,7 @@ func (g *group) dispatch(c *verbs.Completion) {
 	kind, tag := c.ID&kindMask, uint32(c.ID)
 	if kind == sharedReceive {
 		if g.shared != nil {
-			g.shared.complete(tag, g.byNumber[c.QP], c)
+			g.shared.complete(tag, g.numbered(c.QP), c)
 		}
 		return
 	}
@@ -120,6 +120,14 @@ func (g *group) dispatch(c *verbs.Completion) {
 	default:
 		q.receives.complete(tag, q, c)
 	}
+}
+
+// numbered returns the member with a QP number, or nil.
+func (g *group) numbered(number uint32) *QP {
+	if g.recent == nil || g.recentNumber != number {
+		g.recent, g.recentNumber = g.byNumber[number], number
+	}
+	return g.recent
 }
 
 // spinner polls the CQs that were active during a spin. The others stay armed.

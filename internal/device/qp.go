@@ -35,8 +35,10 @@ type QP struct {
 	group    *group
 	endpoint Endpoint
 	receives *Receives
-	sizes    verbs.QPSizes
-	serial   uint64
+	// limiter is the QP, if it is one and shares its receives.
+	limiter verbs.ReceiveLimiter
+	sizes   verbs.QPSizes
+	serial  uint64
 	// order counts the device's QPs as they join.
 	order uint64
 
@@ -86,8 +88,8 @@ func (q *QP) Promise(total int) {
 	}
 	q.promised, q.receives.widest = total, max(q.receives.widest, total)
 	q.receives.promise(change)
-	if limiter, ok := q.QP.(verbs.ReceiveLimiter); ok && q.sharing() {
-		limiter.AllowReceives(change)
+	if q.limiter != nil {
+		q.limiter.AllowReceives(change)
 	}
 }
 

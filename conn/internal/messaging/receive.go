@@ -51,7 +51,12 @@ func (s *Session) Frame(f *path.Frame) error {
 func (s *Session) arrive(f *path.Frame) error {
 	acked := f.Status.Flags&wire.FinAck != 0
 	if f.Kind.IsData() {
-		a := s.arrived.Extend()
+		// Small messages that wait behind nothing are taken in at once.
+		queue := &s.arrived
+		if f.Kind == wire.Packed && queue.Len() == 0 && s.filling == nil && !s.gate.Discarding() && s.countRecords(f.Body) == nil {
+			queue = &s.ready
+		}
+		a := queue.Extend()
 		a.kind, a.buffer, a.body = f.Kind, f.Buffer, f.Body
 		if s.finArrived {
 			return errAfterFin

@@ -103,7 +103,9 @@ func (s *Session) Send(closing bool) (drained bool) {
 	s.starved = false
 	if s.oneSided != nil {
 		// Fetches go before the backlog, which may itself be waiting for the peer.
-		s.fetch()
+		if len(s.unfinished) > 0 {
+			s.fetch()
+		}
 		s.oneSided.Resume()
 	}
 	empty := s.queue.Drain()

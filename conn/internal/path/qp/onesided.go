@@ -160,6 +160,10 @@ func describe(reg *device.Registration, s path.Slice) path.Descriptor {
 
 // Resume implements path.OneSided.
 func (q *QP) Resume() bool {
+	return q.invalidations.Len()+q.reading.Len() == 0 || q.resume()
+}
+
+func (q *QP) resume() bool {
 	q.postInvalidations()
 	for q.reading.Len() > 0 {
 		op := *q.reading.Front()

@@ -171,6 +171,7 @@ func (p *Path) Commit(kind wire.Kind, body []byte) {
 		return
 	}
 	p.addSend(p.seal(kind, body), 0, 0, nil)
+	p.shared.batch.plain++
 }
 
 // CommitOp implements path.OneSided.

@@ -19,8 +19,9 @@ const (
 
 // batch is the loop's scratch space for the requests of one post.
 type batch struct {
-	owner    *QP
-	n        int
+	owner *QP
+	// plain counts those of the n requests that refer to no memory of the application's.
+	n, plain int
 	requests [maxBatch]verbs.SendRequest
 	segments [maxBatch][sendSegments]verbs.Segment
 	bindings [maxBatch]verbs.Binding
@@ -179,11 +180,13 @@ func (q *QP) dropBatch() {
 	if b.owner != q {
 		return
 	}
-	clear(b.segments[:b.n])
+	if b.plain < b.n {
+		clear(b.segments[:b.n])
+	}
 	for _, buffer := range b.copied {
 		q.dev.PutSendBuffer(buffer)
 	}
-	b.owner, b.n, b.staged, b.copied = nil, 0, 0, b.copied[:0]
+	b.owner, b.n, b.plain, b.staged, b.copied = nil, 0, 0, 0, b.copied[:0]
 }
 
 // Sent implements device.Endpoint.
