@@ -6,12 +6,14 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
 const (
@@ -57,7 +59,11 @@ func startClients(n *node, theirs ports, count int) (_ *clients, err error) {
 		cfg.Reconnect, cfg.HealthyAfter = true, time.Second
 		cfg.OnOpen, cfg.OnMessage, cfg.OnClose = c.opened, c.received, c.closed
 		cfg.OnResume = func(*conn.Conn, conn.Break) { n.resumes.Add(1) }
-		cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) { c.fail("gave up: %v", err) }
+		cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) {
+			if !errors.Is(err, reactor.ErrClosed) {
+				c.fail("gave up: %v", err)
+			}
+		}
 		if c.conn, err = conn.Start(context.Background(), n.reactors[0], theirs.addr(0, secure), cfg); err != nil {
 			return nil, err
 		}

@@ -119,7 +119,7 @@ func soak(ctx context.Context, duration time.Duration, count int, random *rand.R
 		fmt.Println(f.row(time.Since(began), &p))
 		taken = append(taken, f)
 	}
-	if err := errors.Join(n.unused(), taken[len(taken)-1].growthSince(taken[0])); err != nil {
+	if err := errors.Join(n.unused(), taken[len(taken)-1].growthSince(taken[0]), n.shutdown(ctx)); err != nil {
 		return err
 	}
 	fmt.Printf("ok: all %d clients came back; nothing was corrupt, repeated or out of order\n", count)

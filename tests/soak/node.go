@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -91,6 +92,17 @@ func (n *node) startClients(theirs ports, count int) (err error) {
 		go n.exercise(i, theirs, true)
 	}
 	n.clients, err = startClients(n, theirs, count)
+	return err
+}
+
+// shutdown fails unless every reactor releases all that it holds.
+func (n *node) shutdown(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	n.resting.Store(true)
+	for _, r := range n.reactors {
+		err = errors.Join(err, r.Shutdown(ctx))
+	}
 	return err
 }
 
