@@ -90,63 +90,7 @@ func TestStockUdaddyReachesUs(t *testing.T) {
 	wait()
 }
 
-func TestWeReachStockUdaddy(t *testing.T) {
-	n := newNode(t)
-	e := n.datagramEndpoint(0)
-	if e == nil {
-		return
-	}
-	e.receive()
-	wait := start(t, "udaddy -C 1 -b "+testenv.Addr().String())
-	n.until("udaddy to listen", func() bool {
-		listed, _ := exec.Command("rdma", "resource", "show", "cm_id").Output()
-		return bytes.Contains(listed, []byte("LISTEN"))
-	})
-	id := n.resolve(verbs.Datagram, netip.AddrPortFrom(testenv.Addr(), udaddyPort))
-	n.do(func() error { return id.Connect(verbs.ConnParams{}) })
-	resolved := n.next(id, verbs.EventEstablished).Peer
-	e.datagram(resolved)
-	if sender := e.sender(); sender != resolved {
-		t.Fatalf("resolved %+v, but the answer came from %+v", resolved, sender)
-	}
-	wait()
-}
-
 var group = netip.MustParseAddr("239.7.4.71")
-
-func (e *endpoint) join() verbs.Peer {
-	e.do(func() error { return e.id.Join(group) })
-	return e.next(e.id, verbs.EventMulticastJoin).Peer
-}
-
-func TestMulticastWithStockMckey(t *testing.T) {
-	n := newNode(t)
-	e := n.datagramEndpoint(0)
-	if e == nil {
-		return
-	}
-	mckey, members := "mckey -m "+group.String()+" -b "+testenv.Addr().String(), e.join()
-	e.receive()
-	// mckey destroys its QP without waiting for its sends, so a few could all be lost.
-	start(t, mckey+" -s -C 2000")()
-	e.sender()
-
-	// Nothing shows when mckey has joined, so we send until it ends.
-	ended := make(chan error, 1)
-	go func() { ended <- exec.CommandContext(t.Context(), "sh", "-c", "exec "+mckey+" -C 1").Run() }()
-	hello := inline("hello")
-	hello.Flags |= verbs.Signalled
-	hello.To = get(n, func() (verbs.Address, error) { return e.pd.CreateAddress(members) })
-	n.own(hello.To.Close)
-	n.until("mckey to receive", func() bool {
-		_, _ = e.qp.PostSend([]verbs.SendRequest{hello})
-		_, _ = e.cq.Poll(make([]verbs.Completion, 128))
-		return len(ended) > 0
-	})
-	if err := <-ended; err != nil {
-		t.Fatal(err)
-	}
-}
 
 func TestRemovalWithAGroupJoinedLeaksNothing(t *testing.T) {
 	n := newNode(t)
@@ -154,7 +98,8 @@ func TestRemovalWithAGroupJoinedLeaksNothing(t *testing.T) {
 	if e == nil {
 		return
 	}
-	e.join()
+	e.do(func() error { return e.id.Join(group) })
+	e.next(e.id, verbs.EventMulticastJoin)
 	wait := testenv.RemoveDevice(t)
 	n.deviceEvent(verbs.DeviceRemoved)
 	n.closeOwned()

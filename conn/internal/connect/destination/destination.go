@@ -17,9 +17,6 @@ func (d *Destination[D]) Down() bool { return d.queue.Len() > 0 }
 // IsProbe reports whether the destination is down and dial makes its attempts.
 func (d *Destination[D]) IsProbe(dial D) bool { return d.Down() && d.queue.Front().Value.(D) == dial }
 
-// MayAttempt reports whether dial may try now. If not, it is a follower.
-func (d *Destination[D]) MayAttempt(dial D) bool { return !d.Down() || d.Failed(dial) }
-
 // Failed marks the destination down, and reports whether dial is the probe.
 func (d *Destination[D]) Failed(dial D) (probe bool) {
 	if d.queued[dial] == nil {
@@ -29,12 +26,6 @@ func (d *Destination[D]) Failed(dial D) (probe bool) {
 		d.queued[dial] = d.queue.PushBack(dial)
 	}
 	return d.IsProbe(dial)
-}
-
-// Followers returns the dials that wait for the probe.
-func (d *Destination[D]) Followers() []D {
-	all := d.All()
-	return all[min(1, len(all)):]
 }
 
 // All returns the dials that know the destination to be down.
