@@ -26,9 +26,8 @@ type group struct {
 	members  []member
 	vacant   []uint16
 	byNumber map[uint32]*QP
-	// recent is the entry of byNumber that was last looked up, or nil.
-	recent       *QP
-	recentNumber uint32
+	// recent caches byNumber, by the low bits of the number.
+	recent [16]*QP
 	// count includes the QPs that are being created.
 	count int
 
@@ -167,7 +166,9 @@ func (g *group) join(q *QP, qp verbs.QP) {
 	}
 	g.members[slot].qp = q
 	q.serial = serialOf(slot, g.members[slot].generation)
-	g.byNumber[qp.Number()], g.recent = q, nil
+	q.number = qp.Number()
+	g.byNumber[q.number] = q
+	clear(g.recent[:])
 	if q.sharing() {
 		q.limiter, _ = qp.(verbs.ReceiveLimiter)
 	}
@@ -179,10 +180,10 @@ func (g *group) join(q *QP, qp verbs.QP) {
 	}
 }
 
-func (g *group) leave(q *QP, number uint32) {
-	if g.byNumber[number] == q {
-		delete(g.byNumber, number)
-		g.recent = nil
+func (g *group) leave(q *QP) {
+	if g.byNumber[q.number] == q {
+		delete(g.byNumber, q.number)
+		clear(g.recent[:])
 	}
 	slot := slotOf(q.serial)
 	g.members[slot] = member{generation: g.members[slot].generation + 1}

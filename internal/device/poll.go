@@ -124,10 +124,11 @@ func (g *group) dispatch(c *verbs.Completion) {
 
 // numbered returns the member with a QP number, or nil.
 func (g *group) numbered(number uint32) *QP {
-	if g.recent == nil || g.recentNumber != number {
-		g.recent, g.recentNumber = g.byNumber[number], number
+	q := &g.recent[number%uint32(len(g.recent))]
+	if *q == nil || (*q).number != number {
+		*q = g.byNumber[number]
 	}
-	return g.recent
+	return *q
 }
 
 // spinner polls the CQs that were active during a spin. The others stay armed.

@@ -39,6 +39,7 @@ type QP struct {
 	limiter verbs.ReceiveLimiter
 	sizes   verbs.QPSizes
 	serial  uint64
+	number  uint32
 	// order counts the device's QPs as they join.
 	order uint64
 
@@ -163,7 +164,7 @@ func (q *QP) lastWQE() {
 // every buffer. The endpoint then returns those that it holds, and Shrinks the
 // commitment to nothing.
 func (q *QP) Close(done func()) {
-	g, number := q.group, q.Number()
+	g := q.group
 	if q.receives != nil && !q.sharing() {
 		// A worker may be destroying the queue from here on.
 		q.receives.closed = true
@@ -173,7 +174,7 @@ func (q *QP) Close(done func()) {
 		g.drain()
 		finish := func() {
 			done()
-			g.leave(q, number)
+			g.leave(q)
 			g.device.wakeBufferWaiters()
 		}
 		if q.receives != nil {

@@ -53,19 +53,20 @@ const (
 	FinAck
 )
 
-// Header starts every frame. Its counts are cumulative, and wrap. It goes by
-// pointer, since copying fields that were just written stalls the processor.
+// Header starts every frame. Its counts are cumulative, and wrap. Copying several fields
+// at once that were just written stalls the processor, so it goes by pointer, and bytes
+// that are neighbours on the wire are apart here.
 type Header struct {
-	Kind  Kind
-	Flags Flags
+	Kind Kind
 	// UpdatesSeen counts the peer's Update frames.
 	UpdatesSeen uint8
-	// LendsDone counts the peer's lent messages that have been fetched.
-	LendsDone uint8
 	// Limit is how many credits the peer has been granted.
 	Limit uint32
+	Flags Flags
 	// Spent is how many credits the sender has used or handed back.
 	Spent uint32
+	// LendsDone counts the peer's lent messages that have been fetched.
+	LendsDone uint8
 }
 
 // Put writes the header to the start of b.

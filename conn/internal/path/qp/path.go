@@ -161,6 +161,7 @@ func (p *Path) SendControl() {
 // Cancel implements path.Path.
 func (p *Path) Cancel() {
 	p.unstage(p.frame)
+	p.putNextBuffer()
 	p.frame, p.reserved = verbs.Segment{}, 0
 }
 

@@ -38,7 +38,9 @@ type sendQueue struct {
 	// inline is the most bytes that an inline Send takes.
 	inline int
 	// reserved is 1 while a frame has been promised a slot.
-	reserved    int
+	reserved int
+	// nextBuffer, if it has bytes, is from the pool, for the frame after the reserved one.
+	nextBuffer  verbs.Segment
 	unsignalled int
 	// signalNext asks for a completion at the end of the batch.
 	signalNext, sendFailed bool
@@ -103,11 +105,19 @@ func (q *QP) stage(size int) (verbs.Segment, bool) {
 	if b := &q.shared.batch; size <= q.inline {
 		return verbs.Segment{Bytes: b.inline[b.staged][:0]}, true
 	}
-	buffer, ok := q.dev.SendBuffer()
-	if ok {
-		buffer.Bytes = buffer.Bytes[:0]
+	buffer, ok := q.nextBuffer, true
+	if q.nextBuffer.Bytes = nil; buffer.Bytes == nil {
+		buffer, ok = q.dev.SendBuffer()
 	}
+	buffer.Bytes = buffer.Bytes[:0]
 	return buffer, ok
+}
+
+func (q *QP) putNextBuffer() {
+	if q.nextBuffer.Bytes != nil {
+		q.dev.PutSendBuffer(q.nextBuffer)
+		q.nextBuffer.Bytes = nil
+	}
 }
 
 func pooled(staged verbs.Segment) bool { return cap(staged.Bytes) > maxInline }
@@ -184,7 +194,11 @@ func (q *QP) dropBatch() {
 		clear(b.segments[:b.n])
 	}
 	for _, buffer := range b.copied {
-		q.dev.PutSendBuffer(buffer)
+		q.putNextBuffer()
+		q.nextBuffer = buffer
+	}
+	if q.reserved == 0 {
+		q.putNextBuffer()
 	}
 	b.owner, b.n, b.plain, b.staged, b.copied = nil, 0, 0, 0, b.copied[:0]
 }

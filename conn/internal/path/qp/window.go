@@ -197,10 +197,13 @@ func (q *QP) postInvalidations() {
 // peerInvalidated ends the loan that a Send with Invalidate named, before its
 // message is delivered.
 func (q *QP) peerInvalidated(c *verbs.Completion) {
-	if c.Flags&verbs.HasInvalidated == 0 {
-		return
+	if c.Flags&verbs.HasInvalidated != 0 {
+		q.endLoan(c.Value)
 	}
-	if w := q.lent[c.Value]; w != nil {
+}
+
+func (q *QP) endLoan(key uint32) {
+	if w := q.lent[key]; w != nil {
 		if w.invalidated = w.revoking; !w.invalidated {
 			q.unbound(w, nil)
 		}
