@@ -164,6 +164,9 @@ func (g *group) createQP(a *Admission) {
 	d.hub.reserved[a.id] = q
 	createQP(a.id, d.pd, cfg, func(qp verbs.QP, err error) {
 		if err != nil {
+			if a.done != nil && (!g.cqProven || q.sharing() && !g.srqProven) {
+				g.suspect = true
+			}
 			// The reservation stays here too: an ID that is being closed may still have its QP.
 			a.finish(nil, fmt.Errorf("create a queue pair on %s: %w", d.info.Name, err))
 			return

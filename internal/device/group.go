@@ -31,6 +31,10 @@ type group struct {
 	// count includes the QPs that are being created.
 	count int
 
+	// A queue is proven once a QP has been created on it. If that fails first, the queue
+	// may have broken before the provider could report it, and the group is suspect.
+	cqProven, srqProven, suspect bool
+
 	poll    loop.Job
 	armed   bool
 	spun    bool
@@ -90,7 +94,7 @@ func (g *group) srqDepth() int { return min(g.depth/srqShare, g.device.info.Limi
 func (g *group) fits(a *Admission) bool {
 	need := cqEntries(a.spec.Sizes)
 	switch {
-	case g.failure != nil || g.closed || g.count == maxMembers:
+	case g.failure != nil || g.suspect || g.closed || g.count == maxMembers:
 		return false
 	case a.spec.Shared && g.shared == nil:
 		return need+g.srqDepth() <= g.room && a.spec.Buffers <= g.srqDepth() && g.depth <= max(a.maxCQSize, 2*need)
@@ -169,7 +173,8 @@ func (g *group) join(q *QP, qp verbs.QP) {
 	q.number = qp.Number()
 	g.byNumber[q.number] = q
 	clear(g.recent[:])
-	if q.sharing() {
+	if g.cqProven = true; q.sharing() {
+		g.srqProven = true
 		q.limiter, _ = qp.(verbs.ReceiveLimiter)
 	}
 
@@ -209,7 +214,7 @@ func (g *group) fail(cause error) {
 
 // noteIfEmpty closes an empty group: after a while if it is still usable.
 func (g *group) noteIfEmpty() {
-	if g.failure != nil || g.device.retired != nil {
+	if g.failure != nil || g.suspect || g.device.retired != nil {
 		g.closeIfEmpty()
 	} else if g.count == 0 {
 		g.linger.Reset(groupLinger)

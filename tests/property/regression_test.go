@@ -63,3 +63,26 @@ func TestSimulatedReactorsDoNotOfferSharedMemory(t *testing.T) {
 		t.Error("a busy connection would wait on a real socket")
 	}
 }
+
+// On an adapter a worker creates the SRQ, so its error can come before the loop knows it.
+func TestSRQThatFailsWhileItIsCreatedIsReplaced(t *testing.T) {
+	for steps := range 60 {
+		w := newWorld(uint64(steps), verbs.RoCE, nil)
+		w.holdTo(verbstest.MLX5)
+		w.play(func() {
+			// The first connection keeps the CQ in use.
+			shared, private := baseConfig(), baseConfig()
+			shared.Reconnect, private.PrivateQueue = true, true
+			l := w.serve(baseConfig())
+			first := w.call(l, private)
+			w.await("opening", func() bool { return first.session() != nil })
+			second := w.dial(w.chance, first.process, l.addr, shared)
+			for range steps {
+				w.fabric.Step()
+			}
+			w.raise(w.machines[1], w.machines[1].devices[0], verbs.SRQError)
+			w.await("opening again", func() bool { return second.session() != nil })
+		})
+		w.check(t)
+	}
+}
