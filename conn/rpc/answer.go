@@ -57,13 +57,6 @@ func (l *link) answered(id uint64, a answer) error {
 		k.stream.endLocked(a.body, a.err)
 	}
 	c.mu.Unlock()
-	k.finish(a.reply(), a.err)
+	k.finish(&a)
 	return nil
-}
-
-func (a *answer) reply() Reply {
-	if a.err != nil {
-		return Reply{}
-	}
-	return Reply{Body: a.body, Written: int(a.written)}
 }

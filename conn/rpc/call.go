@@ -146,7 +146,10 @@ func (k *call) encode(ctx context.Context, given *Call) error {
 		// The descriptor is filled in when there is one.
 		k.loan, header.Buffer.Length = &loan{call: k, slice: given.Buffer, free: make(chan struct{})}, 1
 	}
-	k.frame = newFrame(headerRoom + metadataSize + len(given.Method) + len(given.Body))
-	k.frame.bytes = header.Append(k.frame.bytes, given.Method, given.Body)
+	k.frame = k.small
+	if size := headerRoom + metadataSize + len(given.Method) + len(given.Body); size > smallFrame {
+		k.frame = newFrame(size)
+	}
+	k.frame.bytes = header.Append(k.frame.bytes[:0], given.Method, given.Body)
 	return nil
 }

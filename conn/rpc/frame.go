@@ -9,6 +9,8 @@ import (
 // is counted for. The smallest has 256 bytes, and the largest that is kept 8 MiB.
 const minFrameBits, maxFrameBits = 8, 23
 
+const smallFrame = 1 << minFrameBits
+
 // headerRoom is enough for any header but one with a long trace state.
 const headerRoom = 128
 
@@ -19,7 +21,7 @@ var frames [maxFrameBits + 1]sync.Pool
 
 // newFrame returns an empty frame with room for size bytes.
 func newFrame(size int) *frame {
-	class := bits.Len(uint(max(size, 1<<minFrameBits) - 1))
+	class := bits.Len(uint(max(size, smallFrame) - 1))
 	if class > maxFrameBits {
 		return &frame{make([]byte, 0, size)}
 	}

@@ -99,7 +99,7 @@ func (n *loan) takeBackAndUnlock(a answer) {
 		}
 		k.client.mu.Unlock()
 		if tell {
-			k.finish(a.reply(), a.err)
+			k.finish(&a)
 		}
 	}
 	if window == nil {

@@ -22,8 +22,10 @@ import (
 type call struct {
 	// signal tells Do that reply and err are set.
 	signal chan struct{}
-	reply  Reply
-	err    error
+	// small is a frame that stays with the call, which saves a visit to the pool.
+	small *frame
+	reply Reply
+	err   error
 
 	client                      *Client
 	id                          uint64
@@ -57,21 +59,21 @@ type call struct {
 	header, trailer Metadata
 }
 
-var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1)} }}
+var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1), small: newFrame(smallFrame)} }}
 
 // recycle is for a call that succeeded, and whose caller has been told.
 func (k *call) recycle() {
 	if k.loan == nil && k.stream == nil {
-		*k = call{signal: k.signal}
+		*k = call{signal: k.signal, small: k.small}
 		calls.Put(k)
 	}
 }
 
 func (k *call) dropFrame() {
-	if k.frame != nil {
+	if k.frame != nil && k.frame != k.small {
 		k.frame.free()
-		k.frame = nil
 	}
+	k.frame = nil
 }
 
 // submit sends or queues a call, unless it returns an error.
@@ -247,8 +249,8 @@ func (k *call) abandonLocked(cause error) {
 	}
 	switch loop := k.client.host.Loop(); {
 	case k.done == nil:
-		k.finish(Reply{}, cause)
-	case !loop.Post(func() { k.finish(Reply{}, cause) }):
+		k.finish(&answer{err: cause})
+	case !loop.Post(func() { k.finish(&answer{err: cause}) }):
 		// The application's code, or its tracer's, must not run under the lock.
 		k.client.conns.Go(func() { k.finishOffLoop(cause) })
 	}
@@ -270,34 +272,39 @@ func (k *call) conclude(err error) error {
 // finishOffLoop fails a call of Go on another goroutine than the loop's.
 func (k *call) finishOffLoop(err error) {
 	err = k.conclude(err)
-	k.client.host.Loop().GuardOffLoop("a call's callback", func() { k.done(k.complete(Reply{}), err) }, nil)
+	var reply Reply
+	k.complete(&reply)
+	k.client.host.Loop().GuardOffLoop("a call's callback", func() { k.done(reply, err) }, nil)
 }
 
 // complete adds what a finished call has gathered on its way.
-func (k *call) complete(reply Reply) Reply {
+func (k *call) complete(reply *Reply) {
 	if k.stream == nil {
 		reply.Conn, reply.Header, reply.Trailer = k.conn, k.header, k.trailer
 	}
-	return reply
 }
 
-// finish tells the caller, which for Go must be on the loop. The reply's body is
+// finish tells the caller, which for Go must be on the loop. The answer's body is
 // valid until it returns.
-func (k *call) finish(reply Reply, err error) {
-	reply = k.complete(reply)
+func (k *call) finish(a *answer) {
+	err := a.err
 	h, done := k.client.host, k.done
 	if done == nil {
-		if err == nil {
-			reply.Body = append(k.into, reply.Body...)
+		if k.complete(&k.reply); err == nil {
+			k.reply.Body, k.reply.Written = append(k.into, a.body...), int(a.written)
 		}
-		k.reply, k.err = reply, err
+		k.err = err
 		k.signal <- struct{}{}
 		h.Loop().Yield()
 		return
 	}
 	if h.Loop().HasGuest() {
-		k.finishLater(reply, err)
+		k.finishLater(answer{body: bytes.Clone(a.body), written: a.written, err: err})
 		return
+	}
+	var reply Reply
+	if k.complete(&reply); err == nil {
+		reply.Body, reply.Written = a.body, int(a.written)
 	}
 	if err = k.conclude(err); err == nil {
 		k.recycle()
@@ -306,7 +313,4 @@ func (k *call) finish(reply Reply, err error) {
 }
 
 // finishLater leaves a callback to the loop's own goroutine.
-func (k *call) finishLater(reply Reply, err error) {
-	reply.Body = bytes.Clone(reply.Body)
-	k.client.host.Loop().Post(func() { k.finish(reply, err) })
-}
+func (k *call) finishLater(a answer) { k.client.host.Loop().Post(func() { k.finish(&a) }) }

@@ -106,7 +106,7 @@ func (p *poller) slot(fd int) *slot {
 }
 
 func (p *poller) dispatch(fd int, events netpoll.IOEvent, _ netpoll.IOFlags) error {
-	if p.handle(fd, events) && p.sleepWhileSending() {
+	if p.handle(fd, events) && p.sleepWhileBusy() {
 		return nil
 	}
 	return gneterrors.ErrEngineShutdown

@@ -2,6 +2,7 @@ package loop
 
 import (
 	"reflect"
+	"runtime"
 
 	"github.com/panjf2000/gnet/v2/pkg/netpoll"
 	"golang.org/x/sys/unix"
@@ -11,8 +12,9 @@ import (
 const sleepsPerYield = 128
 
 // sleeper waits on gnet's epoll instance without gnet. Before each sleep gnet polls once
-// more and calls runtime.Gosched, which wakes another thread. That is right after a
-// callback has woken a goroutine, and a waste when it has only answered the peer.
+// more and calls runtime.Gosched, which wakes another thread. That is a waste after a
+// callback has only answered the peer. After one has woken a goroutine, the yield is
+// better made while the loop still counts as awake.
 // It is for the loop's own goroutine, and never a Guest's.
 type sleeper struct {
 	// fd is negative if gnet is to do all the sleeping.
@@ -31,16 +33,24 @@ func (s *sleeper) init(net *netpoll.Poller) {
 	}
 }
 
-// sleepWhileSending serves descriptors for as long as each batch sends something and wakes
-// no goroutine, and reports whether the loop goes on. The rest of gnet's own batch is not
+// sleepWhileBusy serves descriptors for as long as each batch sends something or wakes
+// a goroutine, and reports whether the loop goes on. The rest of gnet's own batch is not
 // held up, because what is level-triggered comes again and any turn stands in for a wake-up.
-func (p *poller) sleepWhileSending() bool {
+func (p *poller) sleepWhileBusy() bool {
 	l, s := p.loop, &p.sleeper
 	if s.fd < 0 || l.cfg.Spin > 0 {
 		return true
 	}
 	for range sleepsPerYield {
 		sent, yield := s.sent, l.yield.Load() && l.yield.Swap(false)
+		if yield && l.asleep.CompareAndSwap(true, false) {
+			// What the woken goroutines post meanwhile needs no system call.
+			runtime.Gosched()
+			if !p.handle(p.wakeFD, 0) {
+				return false
+			}
+			sent, yield = true, l.yield.Load()
+		}
 		if s.sent = false; !sent || yield || !l.asleep.Load() {
 			break
 		}

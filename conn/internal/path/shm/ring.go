@@ -140,13 +140,13 @@ func (r *reader) due(received uint32) bool {
 	return r.pending() && (!r.blocked || r.blockedAt != received)
 }
 
-// read returns the next record, if there is one and it is due after the given number
+// read fills in the next record, if there is one and it is due after the given number
 // of the queue pair's data frames.
-func (r *reader) read(received uint32) (rec record, ok bool, err error) {
+func (r *reader) read(received uint32, rec *record) (ok bool, err error) {
 	head := r.shared.head.Load()
 	r.blocked = false
 	if head-r.freed > ringSize || head-r.freed < r.next-r.freed {
-		return rec, false, errRing
+		return false, errRing
 	}
 	for head != r.next {
 		at := r.next % ringSize
@@ -160,23 +160,23 @@ func (r *reader) read(received uint32) (rec record, ok bool, err error) {
 		}
 		switch {
 		case kind > wire.More || size > maxBody || length > head-r.next || at+length > ringSize:
-			return rec, false, errRing
+			return false, errRing
 		case kind == skipKind:
 			r.next += length
 			continue
 		case int32(after-received) < 0:
-			return rec, false, errRing
+			return false, errRing
 		case after != received:
 			r.blocked, r.blockedAt = true, received
-			return rec, false, nil
+			return false, nil
 		}
 		start := int(at) + recordHeader
-		rec = record{kind, r.keep(kind, r.ring[start:start+size:start+size]), r.oldest + uint32(r.held.Len())}
+		rec.kind, rec.body, rec.number = kind, r.keep(kind, r.ring[start:start+size:start+size]), r.oldest+uint32(r.held.Len())
 		r.next += length
 		r.held.Push(heldRecord{end: r.next})
-		return rec, true, nil
+		return true, nil
 	}
-	return rec, false, nil
+	return false, nil
 }
 
 // keep copies a body out of the peer's reach. Nothing parses that of a More frame,

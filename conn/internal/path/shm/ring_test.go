@@ -45,7 +45,8 @@ func TestRecordsStayWholeUntilReleasedInAnyOrder(t *testing.T) {
 					w.commit([]wire.Kind{wire.Packed, wire.More}[step%2], size, 0)
 				}
 			case 1:
-				rec, ok, err := r.read(0)
+				var rec record
+				ok, err := r.read(0, &rec)
 				if err != nil || ok != (len(unread) > 0) {
 					t.Fatalf("seed %d: read gave %v and %v with %d records waiting", seed, ok, err, len(unread))
 				}
@@ -70,10 +71,11 @@ func TestRecordsStayWholeUntilReleasedInAnyOrder(t *testing.T) {
 func TestRecordWaitsForTheFramesBeforeIt(t *testing.T) {
 	w, r := newRing(0)
 	w.commit(wire.Packed, len(append(w.reserve(1), 'x')), 2)
-	if _, ok, err := r.read(1); ok || err != nil || r.due(1) || !r.due(2) {
+	var rec record
+	if ok, err := r.read(1, &rec); ok || err != nil || r.due(1) || !r.due(2) {
 		t.Fatalf("after one frame of two: %v, %v", ok, err)
 	}
-	rec, ok, _ := r.read(2)
+	ok, _ := r.read(2, &rec)
 	if clear(w.ring); !ok || string(rec.body) != "x" {
 		t.Errorf("the peer could change the record to %q", rec.body)
 	}
@@ -95,8 +97,8 @@ func FuzzRing(f *testing.F) {
 		}
 		for range 3 {
 			w.shared.head.Add(advance)
-			rec, ok, _ := r.read(0)
-			for ; ok; rec, ok, _ = r.read(0) {
+			var rec record
+			for ok, _ := r.read(0, &rec); ok; ok, _ = r.read(0, &rec) {
 				if len(rec.body) > maxBody || r.held.Len() > ringSize/cacheLine {
 					t.Fatalf("read %d bytes, with %d records held", len(rec.body), r.held.Len())
 				}

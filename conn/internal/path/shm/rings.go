@@ -106,7 +106,8 @@ func (p *Path) woken(verbs.Readiness) {
 // read hands over the records that are due.
 func (p *Path) read() {
 	for r := p.rings; r != nil && !r.abandoned; r = p.rings {
-		rec, ok, err := r.in.read(p.received)
+		var rec record
+		ok, err := r.in.read(p.received, &rec)
 		if ok {
 			r.idle = 0
 			f := &p.frame

@@ -25,14 +25,14 @@ func (v *Vector) call(trap uintptr, fd FD, pieces [][]byte, flags int) (int, uni
 	v.header.Iov = unsafe.SliceData(v.iovecs)
 	v.header.SetIovlen(len(v.iovecs))
 	orderTraffic()
-	n, _, errno := unix.RawSyscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&v.header)), uintptr(flags))
+	n, _, errno := unix.Syscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&v.header)), uintptr(flags))
 	clear(v.iovecs)
 	return result(n, errno)
 }
 
 func (fd FD) call(trap uintptr, b []byte, flags int) (int, unix.Errno) {
 	orderTraffic()
-	n, _, errno := unix.RawSyscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), uintptr(flags), 0, 0)
+	n, _, errno := unix.Syscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), uintptr(flags), 0, 0)
 	return result(n, errno)
 }
 
@@ -79,6 +79,6 @@ func (v *Vector) Write(fd FD, pieces [][]byte, sealed bool) (int, unix.Errno) {
 
 // Discard is [FD.Read] on a TCP socket for up to limit bytes that nobody wants.
 func (fd FD) Discard(limit int) (int, unix.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), 0, uintptr(limit), unix.MSG_TRUNC, 0, 0)
+	n, _, errno := unix.Syscall6(unix.SYS_RECVFROM, uintptr(fd), 0, uintptr(limit), unix.MSG_TRUNC, 0, 0)
 	return result(n, errno)
 }
