@@ -99,14 +99,14 @@ func sendFailure(err error) wire.Failure {
 	return wire.Failure{Status: wire.Failed, Text: "the reply could not be sent: " + err.Error()}
 }
 
-func (r Request) checkSize(size int) error {
+func (r *Request) checkSize(size int) error {
 	if limit := r.task.session.maxMessage; size > limit {
 		return fmt.Errorf("%w: the reply has %d bytes with its header, and the connection's MaxMessageSize is %d", conn.ErrMessageSize, size, limit)
 	}
 	return nil
 }
 
-func (r Request) answer(message []byte, outcome error) error {
+func (r *Request) answer(message []byte, outcome error) error {
 	s := r.task.session
 	s.mu.Lock()
 	if err := r.checkLocked(); err != nil {
@@ -126,9 +126,9 @@ func (r Request) answer(message []byte, outcome error) error {
 	return err
 }
 
-func (r Request) serve() {
+func (r *Request) serve() {
 	l, name := r.task.session.host.Loop(), slog.String("method", r.method.name)
-	handle := func() { r.method.serve(r) }
+	handle := func() { r.method.serve(*r) }
 	// The panic's value is not sent, because it may be secret.
 	failed := func(error) { _ = r.fail(wire.Failure{Status: wire.Panicked}) }
 	if r.method.place != onLoop {

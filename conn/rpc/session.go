@@ -129,13 +129,14 @@ func (s *session) called(h wire.Header, rest []byte) error {
 		recordServed(timing, m, errorOf(refusal))
 		return nil
 	}
-	request := s.admitLocked(&call, m, body)
-	request.task.timing, request.task.method = timing, m
+	t := s.admitLocked(&call)
+	t.timing, t.method = timing, m
+	request := Request{task: t, use: t.use, id: call.ID, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
 	if s.server.cfg.Direct {
 		s.noteLocked(&request)
 	}
 	s.mu.Unlock()
-	s.dispatch(request, &call)
+	s.dispatch(&request, &call)
 	return nil
 }
 
@@ -169,7 +170,7 @@ func requestTooLarge(size, limit int) string {
 	return fmt.Sprintf("the request has %d bytes, and the server's MaxRequestSize is %d", size, limit)
 }
 
-func (s *session) admitLocked(call *wire.Call, m *method, body []byte) Request {
+func (s *session) admitLocked(call *wire.Call) *task {
 	var t *task
 	if last := len(s.spare) - 1; last >= 0 {
 		t, s.spare = s.spare[last], s.spare[:last]
@@ -184,10 +185,10 @@ func (s *session) admitLocked(call *wire.Call, m *method, body []byte) Request {
 		t.pipe = s.newPipeLocked(call.ID)
 	}
 	s.tasks[call.ID] = t
-	return Request{task: t, use: t.use, id: call.ID, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
+	return t
 }
 
-func (s *session) dispatch(r Request, call *wire.Call) {
+func (s *session) dispatch(r *Request, call *wire.Call) {
 	if call.Trace.IsSampled() {
 		// Nobody else can reach the task before its handler starts.
 		r.task.span = s.host.startSpan(trace.ContextWithSpanContext(context.Background(), call.Trace), trace.SpanKindServer, r.method.label(), s.remote)
@@ -196,9 +197,9 @@ func (s *session) dispatch(r Request, call *wire.Call) {
 	case onLoop:
 		r.serve()
 	case onWorker:
-		s.server.workers.submit(r)
+		s.server.workers.submit(*r)
 	case onGoroutine:
-		s.server.goroutines.submit(r)
+		s.server.goroutines.submit(*r)
 	}
 }
 

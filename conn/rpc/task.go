@@ -51,7 +51,7 @@ func (o *observation) end(err error) {
 }
 
 // checkLocked tells why the request cannot be answered, if it cannot.
-func (r Request) checkLocked() error {
+func (r *Request) checkLocked() error {
 	switch t := r.task; {
 	case t.use != r.use:
 		return ErrAnswered
@@ -76,7 +76,7 @@ type ending struct {
 }
 
 // retireLocked marks a request that passed checkLocked as answered.
-func (r Request) retireLocked() ending {
+func (r *Request) retireLocked() ending {
 	t, s := r.task, r.task.session
 	e := ending{t.observation, t.cancel}
 	t.endStreamLocked(ErrAnswered)

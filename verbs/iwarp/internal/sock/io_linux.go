@@ -25,11 +25,13 @@ func (v *Vector) call(trap uintptr, fd FD, pieces [][]byte, flags int) (int, uni
 	v.header.Iov = unsafe.SliceData(v.iovecs)
 	v.header.SetIovlen(len(v.iovecs))
 	orderTraffic()
-	n, _, errno := unix.Syscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&v.header)), uintptr(flags))
+	n, _, errno := unix.RawSyscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&v.header)), uintptr(flags))
 	clear(v.iovecs)
 	return result(n, errno)
 }
 
+// call goes through the scheduler, as package net does. That keeps the runtime's monitor
+// thread awake, and the kernel then tends to run both ends of a local exchange on one core.
 func (fd FD) call(trap uintptr, b []byte, flags int) (int, unix.Errno) {
 	orderTraffic()
 	n, _, errno := unix.Syscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), uintptr(flags), 0, 0)
@@ -79,6 +81,6 @@ func (v *Vector) Write(fd FD, pieces [][]byte, sealed bool) (int, unix.Errno) {
 
 // Discard is [FD.Read] on a TCP socket for up to limit bytes that nobody wants.
 func (fd FD) Discard(limit int) (int, unix.Errno) {
-	n, _, errno := unix.Syscall6(unix.SYS_RECVFROM, uintptr(fd), 0, uintptr(limit), unix.MSG_TRUNC, 0, 0)
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), 0, uintptr(limit), unix.MSG_TRUNC, 0, 0)
 	return result(n, errno)
 }
