@@ -5,10 +5,12 @@ package compat
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 
@@ -64,7 +66,9 @@ func trees(t *testing.T) (old, current release.Tree) {
 func build(t *testing.T, tree release.Tree, pattern string) string {
 	t.Helper()
 	dir := t.TempDir()
-	_, err := tree.Run(t.Context(), "go", "build", "-ldflags=-s -w", "-o", dir, pattern)
+	// The release is in a new folder each time, and -trimpath lets the build cache serve it.
+	trim := fmt.Sprint("-trimpath=", strings.HasPrefix(string(tree), scratch))
+	_, err := tree.Run(t.Context(), "go", "build", trim, "-ldflags=-s -w", "-o", dir, pattern)
 	bed.Must(t, err)
 	return dir
 }

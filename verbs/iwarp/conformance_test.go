@@ -11,6 +11,7 @@ import (
 )
 
 func TestConformance(t *testing.T) {
+	t.Parallel()
 	for name, target := range map[string]verbstest.Target{
 		"plain":      {Provider: iwarp.Provider{}, Addr: localhost.Addr()},
 		"CRC":        {Provider: iwarp.Provider{CRC: true}, Addr: localhost.Addr()},
@@ -19,6 +20,7 @@ func TestConformance(t *testing.T) {
 		"IPv6":       {Provider: iwarp.Provider{}, Addr: netip.IPv6Loopback()},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			verbstest.Run(t, target)
 		})
 	}
