@@ -291,7 +291,8 @@ func (k *call) finish(a *answer) {
 	h, done := k.client.host, k.done
 	if done == nil {
 		if k.complete(&k.reply); err == nil {
-			k.reply.Body, k.reply.Written = append(k.into, a.body...), int(a.written)
+			k.into = append(k.into, a.body...)
+			k.reply.Body, k.reply.Written = k.into, int(a.written)
 		}
 		k.err = err
 		k.signal <- struct{}{}
