@@ -61,42 +61,53 @@ func stillEchoes(t *testing.T, p *bed.Pair) {
 	p.Client.Expect(t, message)
 }
 
-func TestPeerThatBreaksTheProtocolIsDroppedAlone(t *testing.T) {
-	testenv.CheckLeaks(t)
-	p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo, MaxMessageSize: 1 << 20, OnPeerClose: func(*conn.Conn) {}})
-	bare := func(h wire.Header) func(*rogue) { return func(r *rogue) { _ = r.Send(frame(h, nil)) } }
-	for name, misbehave := range map[string]func(*rogue){
-		"short frame":                func(r *rogue) { _ = r.Send([]byte{1, 2, 3}) },
-		"unknown kind":               bare(wire.Header{Kind: 99}),
-		"spends what it lacks":       bare(wire.Header{Kind: wire.Packed, Limit: rogueCredits, Spent: 5000}),
-		"spends nothing on data":     bare(wire.Header{Kind: wire.Packed, Limit: rogueCredits}),
-		"takes its grant back":       bare(wire.Header{Kind: wire.Update, Limit: rogueCredits - 1}),
-		"replies to nothing":         bare(wire.Header{Kind: wire.Reply, Limit: rogueCredits}),
-		"acknowledges no close":      bare(wire.Header{Kind: wire.Update, Limit: rogueCredits, Flags: wire.FinAck}),
-		"fetched what was not lent":  bare(wire.Header{Kind: wire.Update, Limit: rogueCredits, LendsDone: 1}),
-		"record past its frame":      func(r *rogue) { r.send(wire.Packed, wire.AppendRecordLength(nil, 9)) },
-		"message past the limit":     func(r *rogue) { r.send(wire.First, wire.AppendSize(nil, 1<<20+1)) },
-		"fragment without a start":   func(r *rogue) { r.send(wire.More, []byte("x")) },
-		"lends pieces that are none": func(r *rogue) { r.send(wire.Lend, wire.AppendLend(nil, nil, make([]wire.Piece, 2))) },
-		"fragment past its message": func(r *rogue) {
-			r.send(wire.First, wire.AppendSize(nil, 4))
-			r.send(wire.More, []byte("12345"))
-		},
-		"message inside a message": func(r *rogue) {
-			r.send(wire.First, wire.AppendSize(nil, 4))
-			r.send(wire.Packed, nil)
-		},
-		"data after its close": func(r *rogue) {
-			r.send(wire.Fin, nil)
-			r.send(wire.Packed, nil)
-		},
-	} {
+func bare(h wire.Header) func(*rogue) { return func(r *rogue) { _ = r.Send(frame(h, nil)) } }
+
+var violations = map[string]func(*rogue){
+	"short frame":                func(r *rogue) { _ = r.Send([]byte{1, 2, 3}) },
+	"unknown kind":               bare(wire.Header{Kind: 99}),
+	"spends what it lacks":       bare(wire.Header{Kind: wire.Packed, Limit: rogueCredits, Spent: 5000}),
+	"spends nothing on data":     bare(wire.Header{Kind: wire.Packed, Limit: rogueCredits}),
+	"takes its grant back":       bare(wire.Header{Kind: wire.Update, Limit: rogueCredits - 1}),
+	"replies to nothing":         bare(wire.Header{Kind: wire.Reply, Limit: rogueCredits}),
+	"acknowledges no close":      bare(wire.Header{Kind: wire.Update, Limit: rogueCredits, Flags: wire.FinAck}),
+	"fetched what was not lent":  bare(wire.Header{Kind: wire.Update, Limit: rogueCredits, LendsDone: 1}),
+	"record past its frame":      func(r *rogue) { r.send(wire.Packed, wire.AppendRecordLength(nil, 9)) },
+	"message past the limit":     func(r *rogue) { r.send(wire.First, wire.AppendSize(nil, 1<<20+1)) },
+	"fragment without a start":   func(r *rogue) { r.send(wire.More, []byte("x")) },
+	"lends pieces that are none": func(r *rogue) { r.send(wire.Lend, wire.AppendLend(nil, nil, make([]wire.Piece, 2))) },
+	"fragment past its message": func(r *rogue) {
+		r.send(wire.First, wire.AppendSize(nil, 4))
+		r.send(wire.More, []byte("12345"))
+	},
+	"message inside a message": func(r *rogue) {
+		r.send(wire.First, wire.AppendSize(nil, 4))
+		r.send(wire.Packed, nil)
+	},
+	"data after its close": func(r *rogue) {
+		r.send(wire.Fin, nil)
+		r.send(wire.Packed, nil)
+	},
+}
+
+func expectViolationsToBeReported(t *testing.T, p *bed.Pair, before func()) {
+	t.Helper()
+	for name, misbehave := range violations {
+		before()
 		misbehave(newRogue(t, p))
 		if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrProtocol) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
 	stillEchoes(t, p)
+}
+
+var strictServer = conn.Config{OnMessage: bed.Echo, MaxMessageSize: 1 << 20, OnPeerClose: func(*conn.Conn) {}}
+
+func TestPeerThatBreaksTheProtocolIsDroppedAlone(t *testing.T) {
+	testenv.CheckLeaks(t)
+	p := bed.Connect(t, conn.Config{}, strictServer)
+	expectViolationsToBeReported(t, p, func() {})
 	p.Client.Abort()
 	bed.Idle(t, p.Server.Reactor())
 }
@@ -161,26 +172,24 @@ func TestSilentPeerIsDroppedAndASlowOneIsNot(t *testing.T) {
 
 func TestBadFrameThatOvertakesTheHandshakeIsReported(t *testing.T) {
 	faults := faulttest.Wrap(testenv.Provider(), 1)
-	p := bed.ConnectOn(t, bed.Reactor(t, reactor.Config{}), bed.Reactor(t, reactor.Config{Provider: faults}), conn.Config{}, conn.Config{})
-	arrived := false
-	faults.SetScript(faulttest.Script{
-		Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
-			if ev.Kind == verbs.EventEstablished && !arrived {
-				return faulttest.Hold
-			}
-			return faulttest.Pass
-		},
-		Polled: func(c verbs.Completion) {
-			if c.Op == verbs.OpReceive && c.Bytes == 3 {
-				arrived = true
-				faults.Post(func(s *faulttest.Stack) { s.ReleaseEvents() })
-			}
-		},
+	p := bed.ConnectOn(t, bed.Reactor(t, reactor.Config{}), bed.Reactor(t, reactor.Config{Provider: faults}), conn.Config{}, strictServer)
+	expectViolationsToBeReported(t, p, func() {
+		arrived := false
+		faults.SetScript(faulttest.Script{
+			Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
+				if ev.Kind == verbs.EventEstablished && !arrived {
+					return faulttest.Hold
+				}
+				return faulttest.Pass
+			},
+			Polled: func(c verbs.Completion) {
+				if c.Op == verbs.OpReceive && c.Status == verbs.StatusOK && !arrived {
+					arrived = true
+					faults.Post(func(s *faulttest.Stack) { s.ReleaseEvents() })
+				}
+			},
+		})
 	})
-	bed.Must(t, newRogue(t, p).Send([]byte{1, 2, 3}))
-	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrProtocol) {
-		t.Errorf("got %v", err)
-	}
 }
 
 func TestListenerWaitsForADiallerThatMustSendFirst(t *testing.T) {

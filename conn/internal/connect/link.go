@@ -222,6 +222,7 @@ func (l *Link) agree(peer wire.Terms) {
 		l.Limits.MaxMessage = min(l.cfg.MaxMessageSize, l.Limits.Device.Limits.MessageSize)
 		return
 	}
+	l.Path.AddCredits(peer.Credits)
 	l.Limits.MaxMessage = min(l.largestAccepted(), peer.MaxMessage)
 	l.Limits.FrameBody = min(l.network.queues.BufferSize, peer.FrameSize) - wire.HeaderSize
 }

@@ -73,7 +73,7 @@ func (c *Config) tlsFor(l *connect.Link) *tls.Config {
 // carrier returns the path of the current link.
 func (s *Session) carrier(cfg *Config, maxDelay time.Duration) resume.Carrier {
 	l := s.link
-	if l.Path.Start(l.Peer.Credits, maxDelay); !l.SharesMemory() {
+	if l.Path.Pace(maxDelay); !l.SharesMemory() {
 		return l.Path
 	}
 	s.local = shm.New(s.shared.rings, shm.Config{Offers: l.Dialled(), Lends: cfg.AlwaysLends, Changed: s.ringsChanged}, l.Path)

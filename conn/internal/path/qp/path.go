@@ -94,10 +94,11 @@ func (p *Path) prepare(done func(error)) {
 	done(nil)
 }
 
-// Start takes the credits of the peer's handshake. One-sided work is paced so that a
-// frame waits behind it for no longer than maxDelay.
-func (p *Path) Start(credits int, maxDelay time.Duration) {
-	p.flow.Start(credits)
+// AddCredits takes the credits of the peer's handshake, against which its frames are checked.
+func (p *Path) AddCredits(credits int) { p.flow.Start(credits) }
+
+// Pace limits one-sided work so that a frame waits behind it for no longer than maxDelay.
+func (p *Path) Pace(maxDelay time.Duration) {
 	p.readPacer, p.writePacer, p.fetchPacer = newPacer(maxDelay), newPacer(maxDelay), newPacer(maxDelay)
 }
 
