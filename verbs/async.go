@@ -24,11 +24,13 @@ type AsyncPD interface {
 	AllocWindowAsync(done func(Window, error))
 }
 
-// AsyncID is implemented by an [ID] whose CreateQP can sleep. Unlike the other
-// objects, the ID may be closed meanwhile: done then gets an error, before the
-// callback of Close runs.
+// AsyncID is implemented by an [ID] whose CreateQP can sleep, and whose Listen can if
+// it is reliable. Unlike the other objects, the ID may be closed meanwhile: done then
+// gets an error, before the callback of Close runs.
 type AsyncID interface {
 	CreateQPAsync(pd PD, cfg QPConfig, done func(QP, error))
+	// ListenAsync may report requests before done runs.
+	ListenAsync(backlog int, done func(error))
 }
 
 // AsyncQP is implemented by a [QP] whose Fail can sleep.

@@ -4,7 +4,7 @@ package rpc_test
 
 import (
 	"context"
-	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -33,18 +33,18 @@ func TestOperationsOnAReplysConnectionEndOnTheLoop(t *testing.T) {
 	}
 	reply, err := c.Do(testbed.Context(t), rpc.Call{Method: "echo"})
 	testbed.Must(t, err)
-	var flushed sync.WaitGroup
-	for range testbed.Scale(300, 20) {
-		flushed.Add(1)
+	var flushed atomic.Int64
+	count := testbed.Scale(300, 20)
+	for range count {
 		testbed.Must(t, reply.Conn.Post(conn.Op{Kind: conn.OpFlush, Done: func(error) {
-			defer flushed.Done()
+			defer flushed.Add(1)
 			if !onLoop(clientSide) {
 				t.Error("a callback ran off the loop")
 			}
 		}}))
 		call()
 	}
-	flushed.Wait()
+	testbed.Until(t, "every flush has ended", func() bool { return flushed.Load() == int64(count) })
 }
 
 // Each step interrupts a run of lone calls, during which both ends read for themselves.

@@ -49,6 +49,15 @@ func createQP(id verbs.ID, pd verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, 
 	done(id.CreateQP(pd, cfg))
 }
 
+// Listen is for a reliable ID, which may be closed meanwhile.
+func Listen(id verbs.ID, backlog int, done func(error)) {
+	if async, ok := id.(verbs.AsyncID); ok {
+		async.ListenAsync(backlog, done)
+		return
+	}
+	done(id.Listen(backlog))
+}
+
 func failQP(qp verbs.QP, done func(error)) {
 	if async, ok := qp.(verbs.AsyncQP); ok {
 		async.FailAsync(done)

@@ -122,18 +122,26 @@ func (w asyncWindow) CloseAsync(done func(error)) { procedure(w.close).later(w.s
 
 var errClosedMeanwhile = fmt.Errorf("the ID was closed: %w", syscall.ECANCELED)
 
-// qpCreator is the asynchronous part of an id.
-type qpCreator struct{ id *id }
+// asyncID is the asynchronous part of an id.
+type asyncID struct{ id *id }
 
-func (c qpCreator) CreateQPAsync(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, error)) {
-	i := c.id
-	i.creating = true
-	later(i.stack, i.createQP(domain, cfg), func(created verbs.QP, err error) {
-		if i.creating = false; i.closed {
-			created, err = nil, errClosedMeanwhile
+func (a asyncID) CreateQPAsync(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, error)) {
+	laterOn(a.id, a.id.createQP(domain, cfg), done)
+}
+
+func (a asyncID) ListenAsync(backlog int, done func(error)) {
+	laterOn(a.id, a.id.listen(backlog).body, func(_ struct{}, err error) { done(err) })
+}
+
+// laterOn is later for a call that the ID's Close may overtake.
+func laterOn[T any](i *id, call body[T], done func(T, error)) {
+	i.calling = true
+	later(i.stack, call, func(result T, err error) {
+		if i.calling = false; i.closed {
+			result, err = *new(T), errClosedMeanwhile
 		}
-		if done(created, err); i.afterCreating != nil {
-			i.afterCreating()
+		if done(result, err); i.afterCall != nil {
+			i.afterCall()
 		}
 	})
 }

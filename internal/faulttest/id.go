@@ -20,9 +20,9 @@ type id struct {
 	// on, so it answers the repeated call.
 	withheld *verbs.Event
 	closed   bool
-	// afterCreating finishes a Close that overtook CreateQPAsync.
-	creating      bool
-	afterCreating func()
+	// afterCall finishes a Close that overtook an asynchronous call.
+	calling   bool
+	afterCall func()
 }
 
 func (i *id) wrapper() *id { return i }
@@ -35,7 +35,7 @@ func (i *id) withOptionalMethods() verbs.ID {
 			*id
 			verbs.EarlyReceiver
 			verbs.AsyncID
-		}{i, early, qpCreator{i}}
+		}{i, early, asyncID{i}}
 	case isEarly:
 		return &struct {
 			*id
@@ -45,7 +45,7 @@ func (i *id) withOptionalMethods() verbs.ID {
 		return &struct {
 			*id
 			verbs.AsyncID
-		}{i, qpCreator{i}}
+		}{i, asyncID{i}}
 	}
 	return i
 }
@@ -71,7 +71,24 @@ func (i *id) Bind(addr netip.AddrPort) error {
 }
 
 func (i *id) Listen(backlog int) error {
-	return i.try("Listen", func() error { return i.ID.Listen(backlog) })
+	if i.service == verbs.Datagram {
+		return i.try("Listen", func() error { return i.ID.Listen(backlog) })
+	}
+	return i.listen(backlog).now(i.stack, "Listen")
+}
+
+func (i *id) listen(backlog int) procedure {
+	return func(async bool, done func(error)) {
+		if i.closed && i.calling {
+			done(errClosedMeanwhile)
+		} else if err := i.stack.setUp("Listen", i.self); err != nil {
+			done(err)
+		} else if inner, ok := i.ID.(verbs.AsyncID); ok && async {
+			inner.ListenAsync(backlog, done)
+		} else {
+			done(i.ID.Listen(backlog))
+		}
+	}
 }
 
 func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
@@ -154,8 +171,8 @@ func (i *id) close(done func()) {
 		done()
 	}
 	i.ID.Close(func() {
-		if i.creating {
-			i.afterCreating = finish
+		if i.calling {
+			i.afterCall = finish
 		} else {
 			finish()
 		}

@@ -60,7 +60,7 @@ func (i *id) createQP(domain verbs.PD, cfg verbs.QPConfig) body[verbs.QP] {
 // plan turns what was asked for into what to ask of the wrapped device, and pins it.
 func (q *qp) plan(cfg *verbs.QPConfig) error {
 	s := q.id.stack
-	if q.id.closed && q.id.creating {
+	if q.id.closed && q.id.calling {
 		return errClosedMeanwhile
 	}
 	if err := s.setUp("CreateQP", q.id.self); err != nil {

@@ -146,32 +146,6 @@ func TestPinShowsTheLimitBeforeAnyConnection(t *testing.T) {
 	}
 }
 
-func TestPinSurvivesTheEndOfItsReactorOrDeviceAtAnyMoment(t *testing.T) {
-	for name, end := range map[string]func(*host){
-		"reactor": func(h *host) { _ = h.Close() },
-		"device":  func(h *host) { h.node.RemoveDevice(h.addr) },
-	} {
-		failures := 0
-		for delay := time.Duration(0); delay < 15*time.Millisecond; delay += 500 * time.Microsecond {
-			t.Run(name, func(t *testing.T) {
-				n := newNetwork(t, verbs.RoCE)
-				h, r := n.host(setup{profile: verbstest.MLX5}), region(t, kib, 0)
-				_, err := h.AfterFunc(delay, func() { end(h) })
-				bed.Must(t, err)
-				if r.Pin(bed.Context(t), h.Reactor) != nil {
-					failures++
-				}
-				n.Advance(time.Second)
-				bed.Must(t, r.Close())
-				bed.Receive(t, r.Done())
-			})
-		}
-		if failures == 0 || failures == 30 {
-			t.Errorf("the end of the %s failed %d calls of 30, so it did not fall in between", name, failures)
-		}
-	}
-}
-
 func TestUnusableDeviceIsRefusedWithTheReason(t *testing.T) {
 	for profile, reason := range map[verbstest.Profile]string{verbstest.EFA: "no reliable", verbstest.MLX5NoRoCE: "RoCE is switched off"} {
 		n, ctx := newNetwork(t, profile.Transport()), bed.Context(t)

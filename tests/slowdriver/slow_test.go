@@ -36,7 +36,7 @@ const onTheReactor = `ibv_alloc_pd ibv_dealloc_pd ibv_create_cq ibv_destroy_cq i
 	ibv_create_qp ibv_modify_qp ibv_destroy_qp ibv_reg_mr_iova2 ibv_dereg_mr ibv_alloc_mw ibv_dealloc_mw
 	ibv_create_ah ibv_destroy_ah ibv_attach_mcast ibv_detach_mcast ibv_query_port
 	rdma_resolve_route rdma_connect rdma_accept rdma_reject rdma_establish rdma_disconnect rdma_destroy_id
-	rdma_join_multicast rdma_leave_multicast`
+	rdma_listen rdma_join_multicast rdma_leave_multicast`
 
 func TestSlowCallsDoNotDelayAnEstablishedConnection(t *testing.T) {
 	if os.Getenv("SHIM_LOG") == "" {

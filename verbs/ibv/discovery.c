@@ -72,7 +72,6 @@ static intptr_t get_device_list(void *count, void *none) { return (intptr_t)ibv_
 static intptr_t get_devices(void *count, void *none) { return (intptr_t)rdma_get_devices(count); }
 static intptr_t create_event_channel(void *no, void *none) { return (intptr_t)rdma_create_event_channel(); }
 static intptr_t bind_addr(void *id, void *addr) { return rdma_bind_addr(id, addr); }
-static intptr_t listen_on(void *id, void *backlog) { return rdma_listen(id, *(int *)backlog); }
 static intptr_t get_cm_event(void *channel, void *event) { return rdma_get_cm_event(channel, event); }
 
 struct ibv_device **rr_get_device_list(int *count) { return (void *)delegate(get_device_list, count, NULL, 0); }
@@ -82,8 +81,6 @@ struct ibv_context **rr_get_devices(void) { return (void *)delegate(get_devices,
 struct rdma_event_channel *rr_create_event_channel(void) { return (void *)delegate(create_event_channel, NULL, NULL, 0); }
 
 int rr_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr) { return delegate(bind_addr, id, addr, -1); }
-
-int rr_listen(struct rdma_cm_id *id, int backlog) { return delegate(listen_on, id, &backlog, -1); }
 
 int rr_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event) {
 	return delegate(get_cm_event, channel, event, -1);

@@ -13,5 +13,4 @@ struct ibv_device **rr_get_device_list(int *count);
 struct ibv_context **rr_get_devices(void);
 struct rdma_event_channel *rr_create_event_channel(void);
 int rr_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr);
-int rr_listen(struct rdma_cm_id *id, int backlog);
 int rr_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event);

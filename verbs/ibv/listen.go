@@ -94,31 +94,47 @@ func (s *stack) canBind(space C.enum_rdma_port_space, addr netip.Addr) bool {
 	return bindAddr(probe, netip.AddrPortFrom(addr, 0)) == nil
 }
 
-func (id *cmID) Listen(backlog int) error {
+func (id *cmID) Listen(backlog int) error { return id.listen(backlog).now() }
+
+// ListenAsync implements [verbs.AsyncID].
+func (id *cmID) ListenAsync(backlog int, done func(error)) { id.later(id.listen(backlog), done) }
+
+func (id *cmID) listen(backlog int) slowCall {
 	if err := id.available(); err != nil {
-		return err
+		return slowCall{refusal: err}
 	}
-	if !id.path.Local.IsValid() {
-		return fmt.Errorf("listen: the id is not bound: %w", syscall.EINVAL)
+	local := id.path.Local
+	if !local.IsValid() {
+		return slowCall{refusal: fmt.Errorf("listen: the id is not bound: %w", syscall.EINVAL)}
 	}
 	if id.device != nil {
 		if err := id.onDevice(); err != nil {
-			return err
+			return slowCall{refusal: err}
 		}
 	}
-	for _, c := range id.kernelIDs() {
-		result, errno := C.rr_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
-		if err := check(result, errno); err != nil {
-			return failed("listen on "+id.path.Local.String(), err)
-		}
+	return slowCall{
+		work: func() error {
+			// Binding has met the device, so this need not hold up the thread of discovery.h.
+			for _, c := range id.kernelIDs() {
+				result, errno := C.rdma_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
+				if err := check(result, errno); err != nil {
+					return failed("listen on "+local.String(), err)
+				}
+			}
+			return nil
+		},
+		finish: func(err error) {
+			if err != nil || id.closed.Load() {
+				return
+			}
+			if id.device != nil {
+				id.stack.listeners[id] = struct{}{}
+			}
+			if id.service == verbs.Reliable {
+				id.guardSockets(backlog)
+			}
+		},
 	}
-	if id.device != nil {
-		id.stack.listeners[id] = struct{}{}
-	}
-	if id.service == verbs.Reliable {
-		id.guardSockets(backlog)
-	}
-	return nil
 }
 
 // reportMovedListeners tells of each listener whose address is now on another

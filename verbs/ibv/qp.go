@@ -63,21 +63,7 @@ func (id *cmID) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) 
 // CreateQPAsync implements [verbs.AsyncID].
 func (id *cmID) CreateQPAsync(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, error)) {
 	call := id.createQP(domain, cfg)
-	if call.refusal != nil {
-		call.later(id.stack, verbs.LaneTeardown, done)
-		return
-	}
-	err := errClosed
-	id.offload(verbs.LaneTeardown, func() {
-		if !id.closed.Load() {
-			err = call.work()
-		}
-	}, func() {
-		if call.finish(err); id.closed.Load() {
-			err = errClosed
-		}
-		done(call.result(err))
-	})
+	id.later(call.slowCall, func(err error) { done(call.result(err)) })
 }
 
 func (id *cmID) createQP(domain verbs.PD, cfg verbs.QPConfig) creation[verbs.QP] {

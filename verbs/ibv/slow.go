@@ -70,6 +70,25 @@ func (id *cmID) offload(lane verbs.Lane, work, done func()) {
 	id.startCall()
 }
 
+// later makes a call that Close may overtake, and which then fails.
+func (id *cmID) later(call slowCall, done func(error)) {
+	if call.refusal != nil {
+		call.later(id.stack, verbs.LaneTeardown, done)
+		return
+	}
+	err := errClosed
+	id.offload(verbs.LaneTeardown, func() {
+		if !id.closed.Load() {
+			err = call.work()
+		}
+	}, func() {
+		if call.finish(err); id.closed.Load() {
+			err = errClosed
+		}
+		done(err)
+	})
+}
+
 func (id *cmID) startCall() {
 	if id.calling || len(id.calls) == 0 {
 		return

@@ -1,6 +1,7 @@
 package connect
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,9 +54,11 @@ func (ln *Listener) rebindLater() {
 func (ln *Listener) Start(target address.Target, done func(error)) {
 	n := ln.network
 	ln.rebind = n.loop.NewTimer(func() {
-		if ln.bind(ln.addr) != nil {
-			ln.rebindLater()
-		}
+		ln.bind(ln.addr, func(err error) {
+			if err != nil {
+				ln.rebindLater()
+			}
+		})
 	})
 	ln.rescan = n.loop.NewTimer(func() { ln.scan(func(error) {}) })
 	ln.place = n.engine.Join(ln)
@@ -108,11 +111,7 @@ const portTries = 16
 
 // bindAll takes one port on every provider.
 func (ln *Listener) bindAll(addrs []netip.Addr, port uint16, tries int, done func(error)) {
-	if err := ln.bindAny(addrs, port); err != nil || ln.network.preferred() == nil {
-		done(err)
-		return
-	}
-	ln.scan(func(taken error) {
+	scanned := func(taken error) {
 		switch {
 		case taken == nil:
 			for _, b := range ln.bindings {
@@ -126,57 +125,81 @@ func (ln *Listener) bindAll(addrs []netip.Addr, port uint16, tries int, done fun
 			ln.unbind()
 			ln.bindAll(addrs, port, tries-1, done)
 		}
+	}
+	ln.bindAny(addrs, port, nil, func(err error) {
+		if err != nil || ln.network.preferred() == nil {
+			done(err)
+		} else {
+			ln.scan(scanned)
+		}
 	})
 }
 
-func (ln *Listener) bindAny(addrs []netip.Addr, port uint16) error {
-	if ln.stopped {
-		return cause.ErrClosed
+// bindAny takes the first address that it can. First is why an earlier one failed.
+func (ln *Listener) bindAny(addrs []netip.Addr, port uint16, first error, done func(error)) {
+	switch {
+	case ln.stopped:
+		done(cause.ErrClosed)
+	case len(addrs) == 0:
+		done(first)
+	default:
+		ln.bind(netip.AddrPortFrom(addrs[0], port), func(err error) {
+			switch {
+			case err == nil:
+				done(nil)
+				return
+			case errors.Is(err, syscall.EADDRINUSE):
+				done(address.InUse(port, err))
+				return
+			case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
+				err = fmt.Errorf("%w; use an address of one of this provider's devices, or none", err)
+			}
+			ln.bindAny(addrs[1:], port, cmp.Or(first, err), done)
+		})
 	}
-	var first error
-	for _, addr := range addrs {
-		switch err := ln.bind(netip.AddrPortFrom(addr, port)); {
-		case err == nil:
-			return nil
-		case errors.Is(err, syscall.EADDRINUSE):
-			return address.InUse(port, err)
-		case first != nil:
-		case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
-			first = fmt.Errorf("%w; use an address of one of this provider's devices, or none", err)
-		default:
-			first = err
-		}
-	}
-	return first
 }
 
-// listenOn also reports whether it got as far as binding.
-func (ln *Listener) listenOn(p *device.Provider, owner device.Owner, addr netip.AddrPort) (id verbs.ID, bound bool, err error) {
-	if id, err = p.NewID(verbs.Reliable, owner); err != nil {
-		return nil, false, err
+func (ln *Listener) boundID(p *device.Provider, owner device.Owner, addr netip.AddrPort) (verbs.ID, error) {
+	id, err := p.NewID(verbs.Reliable, owner)
+	if err != nil {
+		return nil, err
 	}
 	if err = id.SetOptions(ln.cfg.Options); err == nil {
 		err = id.Bind(addr)
 	}
-	if bound = err == nil; bound {
-		// A short backlog would drop silently what we can refuse with a reason.
-		err = id.Listen(max(ln.cfg.MaxHandshakes, 1024))
-	}
 	if err != nil {
 		ln.release(id)
-		return nil, bound, err
+		return nil, err
 	}
-	return id, true, nil
+	return id, nil
 }
 
-func (ln *Listener) bind(addr netip.AddrPort) (err error) {
-	if ln.id, _, err = ln.listenOn(ln.provider(), ln, addr); err != nil {
-		return err
+// listen starts the ID in a field, which it clears on failure. Whoever takes the ID
+// away meanwhile decides what follows, so that is no failure.
+func (ln *Listener) listen(field *verbs.ID, done func(error)) {
+	id := *field
+	// A short backlog would drop silently what we can refuse with a reason.
+	device.Listen(id, max(ln.cfg.MaxHandshakes, 1024), func(err error) {
+		if *field != id {
+			err = nil
+		} else if err != nil {
+			*field = nil
+			ln.release(id)
+		}
+		done(err)
+	})
+}
+
+func (ln *Listener) bind(addr netip.AddrPort, done func(error)) {
+	var err error
+	if ln.id, err = ln.boundID(ln.provider(), ln, addr); err != nil {
+		done(err)
+		return
 	}
 	ln.mu.Lock()
-	defer ln.mu.Unlock()
 	ln.addr = netip.AddrPortFrom(addr.Addr(), ln.id.Path().Local.Port())
-	return nil
+	ln.mu.Unlock()
+	ln.listen(&ln.id, done)
 }
 
 func (ln *Listener) unbind() {

@@ -83,14 +83,23 @@ func (ln *Listener) scan(done func(error)) {
 				old.close()
 			}
 		}
-		var taken error
-		for _, b := range wanted {
-			if b.id == nil && !b.covered && errors.Is(b.bind(), syscall.EADDRINUSE) {
-				taken = b.err
-			}
-		}
 		ln.bindings = wanted
+		ln.bindEach(wanted, nil, done)
+	})
+}
+
+// bindEach leaves alone those that have been bound, or dropped, by the time of their turn.
+func (ln *Listener) bindEach(rest []*binding, taken error, done func(error)) {
+	i := slices.IndexFunc(rest, func(b *binding) bool { return b.id == nil && !b.covered && slices.Contains(ln.bindings, b) })
+	if i < 0 {
 		done(taken)
+		return
+	}
+	rest[i].bind(func(err error) {
+		if errors.Is(err, syscall.EADDRINUSE) {
+			taken = err
+		}
+		ln.bindEach(rest[i+1:], taken, done)
 	})
 }
 
@@ -115,17 +124,26 @@ func (ln *Listener) wantedBindings(devices []verbs.DeviceInfo) (all []*binding) 
 	return all
 }
 
-func (b *binding) bind() (err error) {
-	ln, before := b.listener, b.err
-	var bound bool
-	b.id, bound, err = ln.listenOn(ln.network.preferred(), b, netip.AddrPortFrom(b.addr, ln.addr.Port()))
-	if b.covered = bound && errors.Is(err, syscall.EADDRINUSE); b.covered {
-		err = nil
+func (b *binding) bind(done func(error)) {
+	ln := b.listener
+	finish := func(err error) {
+		first := b.err == nil
+		if b.err = err; first && ln.started {
+			b.warn()
+		}
+		done(err)
 	}
-	if b.err = err; before == nil && ln.started {
-		b.warn()
+	var err error
+	if b.id, err = ln.boundID(ln.network.preferred(), b, netip.AddrPortFrom(b.addr, ln.addr.Port())); err != nil {
+		finish(err)
+		return
 	}
-	return err
+	ln.listen(&b.id, func(err error) {
+		if b.covered = errors.Is(err, syscall.EADDRINUSE); b.covered {
+			err = nil
+		}
+		finish(err)
+	})
 }
 
 // warn is silent on link-local addresses, which every interface has and few devices serve.

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -83,6 +84,13 @@ DELAYED(rdma_disconnect)
 DELAYED(rdma_destroy_id)
 DELAYED(rdma_join_multicast)
 DELAYED(rdma_leave_multicast)
+
+// Only a reliable listener reaches a driver.
+int rdma_listen(struct rdma_cm_id *id, int backlog) {
+	if (id->ps == RDMA_PS_TCP)
+		delay("rdma_listen");
+	return ((typeof(rdma_listen) *)dlsym(RTLD_NEXT, "rdma_listen"))(id, backlog);
+}
 
 // The other calls are inline functions that go through a context's tables. We
 // keep the driver's own by the context's descriptor.

@@ -41,17 +41,15 @@ type Path struct {
 	// starved means that a frame has waited for credit in this turn, and wasStarved
 	// that the peer has not been told of one.
 	starved, wasStarved bool
-	// mustTell means that the header has news, and keepalive that the peer cannot be
-	// told and must be shown life in another way.
+	// mustTell means that the header has news, and keepalive that an empty Write is due
+	// unless something else is on its way.
 	mustTell, keepalive bool
 	// peerActive means that a frame has arrived since the last tick, and
 	// bytesReceived is the provider's count at that tick.
 	peerActive    bool
 	bytesReceived uint64
-	// repeatFor is how much longer a silent peer gets an empty Write at each tick, and
-	// repeat means that one is due.
+	// repeatFor is how much longer a silent peer gets an empty Write at each tick.
 	repeatFor time.Duration
-	repeat    bool
 	// broken drops what a peer sends after a violation, and gone means that the queue
 	// pair has been destroyed.
 	broken, gone bool
@@ -242,10 +240,10 @@ func (p *Path) addNews(hints path.Hints) {
 	if p.mustTell || p.enclosure != nil || p.flow.ShouldGrant() || ((hints.Waiting || p.starved) && p.flow.OwesReply()) {
 		p.addControl()
 	}
-	if (p.repeat || p.keepalive && p.mustTell) && p.shared.batch.n == 0 && p.slots.Settled() {
+	if p.keepalive && p.shared.batch.n == 0 && p.slots.Settled() {
 		p.addEmptyWrite()
 	}
-	p.starved, p.keepalive, p.repeat, p.wantsWindow = false, false, false, false
+	p.starved, p.keepalive, p.wantsWindow = false, false, false
 }
 
 func (p *Path) addControl() {
@@ -278,15 +276,11 @@ func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 		alive, p.bytesReceived = received != p.bytesReceived, received
 	}
 	// Such a peer must then receive some, while its bytes hold up our heartbeat.
-	if p.mustTell && (alive || p.peerActive) && p.limits.Device.Transport == verbs.IWARP {
+	if p.repeatFor > 0 || p.mustTell && (alive || p.peerActive) && p.limits.Device.Transport == verbs.IWARP {
 		p.keepalive = true
 		p.events.Writable()
 	}
-	if p.repeatFor > 0 {
-		p.repeatFor, p.repeat = p.repeatFor-elapsed, true
-		p.events.Writable()
-	}
-	p.peerActive = false
+	p.peerActive, p.repeatFor = false, max(p.repeatFor-elapsed, 0)
 	p.measureUsage(elapsed)
 	return alive, err
 }

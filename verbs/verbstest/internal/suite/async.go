@@ -11,6 +11,7 @@ import (
 var asyncCases = []Case{
 	{"ObjectsWorkAndClose", asyncObjectsWorkAndClose},
 	{"CloseOvertakesCreateQP", closeOvertakesCreateQP},
+	{"CloseOvertakesListen", closeOvertakesListen},
 }
 
 // either makes a call in its asynchronous form if the object has the interface I.
@@ -67,7 +68,11 @@ func asyncObjectsWorkAndClose(w *world) {
 		n.ownAsyncCloser(stageWindow, "Window", either(n, "AllocWindow", n.pd, n.pd.AllocWindow, verbs.AsyncPD.AllocWindowAsync))
 	}
 
-	listener := w.listen()
+	listener := w.server.newID(verbs.Reliable).bind(w.anyPort())
+	either(w.server, "Listen", listener.id, func() (bool, error) { return true, listener.id.Listen(32) },
+		func(id verbs.AsyncID, done func(bool, error)) {
+			id.ListenAsync(32, func(err error) { done(true, err) })
+		})
 	client := n.newID(verbs.Reliable).resolve(listener.path().Local)
 	cfg := client.config(shape{sends: n.newAsyncCQ(), receives: n.newAsyncCQ()})
 	client.qp = either(n, "CreateQP", client.id, func() (verbs.QP, error) { return client.id.CreateQP(n.pd, cfg) },
@@ -86,22 +91,37 @@ func asyncObjectsWorkAndClose(w *world) {
 	client.receives.ends(0, verbs.StatusFlushed)
 }
 
-func closeOvertakesCreateQP(w *world) {
-	n := w.client
-	e := n.newID(verbs.Reliable).resolve(w.listen().path().Local)
-	cfg, check := e.config(shape{}), n.once("CreateQPAsync")
+// closeBehind closes the ID right behind an asynchronous call, if it has those.
+func (e *endpoint) closeBehind(what string, call func(id verbs.AsyncID, done func(error))) {
+	n := e.n
 	id, offered := e.id.(verbs.AsyncID)
-	refused, closed := !offered, false
+	check, refused, closed := n.once(what), !offered, false
 	e.closed = true
 	n.do(func() {
 		if offered {
-			id.CreateQPAsync(n.pd, cfg, func(_ verbs.QP, err error) { check(); refused = err != nil && !closed })
+			call(id, func(err error) { check(); refused = err != nil && !closed })
 		}
 		e.beginClose(func(error) { closed = true })
 	})
 	n.await("the callback of ID.Close", func() bool { return closed })
-	w.require(read(n, func() bool { return refused }), "CreateQPAsync must report an error before the callback of Close")
+	e.w.require(read(n, func() bool { return refused }), "%s must report an error before the callback of Close", what)
+}
+
+func closeOvertakesCreateQP(w *world) {
+	e := w.client.newID(verbs.Reliable).resolve(w.listen().path().Local)
+	cfg := e.config(shape{})
+	e.closeBehind("CreateQPAsync", func(id verbs.AsyncID, done func(error)) {
+		id.CreateQPAsync(w.client.pd, cfg, func(_ verbs.QP, err error) { done(err) })
+	})
 	// No QP may be left that uses them.
 	e.sends.close()
 	e.receives.close()
+}
+
+func closeOvertakesListen(w *world) {
+	e := w.server.newID(verbs.Reliable).bind(w.anyPort())
+	addr := e.path().Local
+	e.closeBehind("ListenAsync", func(id verbs.AsyncID, done func(error)) { id.ListenAsync(32, done) })
+	// The port must be free again.
+	w.server.newID(verbs.Reliable).bind(addr).listen()
 }

@@ -1,0 +1,62 @@
+package profiles
+
+import (
+	"errors"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
+)
+
+// interruptAtEveryMoment ends a host's reactor or device at each of many moments within
+// span, while work is under way. Nothing may be left, and no rule of the driver broken.
+func interruptAtEveryMoment(t *testing.T, span time.Duration, work func(*testing.T, *host) error) {
+	const moments = 60
+	for name, end := range map[string]func(*host){
+		"reactor": func(h *host) { _ = h.Close() },
+		"device":  func(h *host) { h.node.RemoveDevice(h.addr) },
+	} {
+		failures := 0
+		for moment := range time.Duration(moments) {
+			t.Run(name, func(t *testing.T) {
+				h := newNetwork(t, verbs.RoCE).host(setup{profile: verbstest.MLX5})
+				_, err := h.AfterFunc(span*moment/moments, func() { end(h) })
+				bed.Must(t, err)
+				if work(t, h) != nil {
+					failures++
+				}
+				h.Advance(time.Second)
+			})
+		}
+		if failures == 0 || failures == moments {
+			t.Errorf("the end of the %s failed %d calls of %d, so it did not fall in between", name, failures, moments)
+		}
+	}
+}
+
+func TestPinSurvivesAnEndAtAnyMoment(t *testing.T) {
+	interruptAtEveryMoment(t, 15*time.Millisecond, func(t *testing.T, h *host) error {
+		r := region(t, kib, 0)
+		err := r.Pin(bed.Context(t), h.Reactor)
+		h.Advance(time.Second)
+		bed.Must(t, r.Close())
+		bed.Receive(t, r.Done())
+		return err
+	})
+}
+
+// The end also falls inside the calls that start the listener and create the queues.
+func TestListenAndDialSurviveAnEndAtAnyMoment(t *testing.T) {
+	interruptAtEveryMoment(t, 60*time.Millisecond, func(t *testing.T, h *host) error {
+		ln, err := conn.Listen(h.Reactor, netip.AddrPortFrom(h.addr, 0).String(), conn.Config{})
+		if err != nil {
+			return err
+		}
+		_, err = h.tryDial(ln.Addr().String(), conn.Config{})
+		return errors.Join(err, ln.Close())
+	})
+}
