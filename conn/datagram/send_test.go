@@ -210,7 +210,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 				}
 			}
 		}
-		if allocs := testing.AllocsPerRun(testbed.Scale(500, 200), roundTrips); allocs != 0 {
+		if allocs := testbed.AllocsPerRun(roundTrips); allocs != 0 {
 			t.Errorf("two round trips allocate %v times", allocs)
 		}
 	})

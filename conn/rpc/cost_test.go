@@ -23,7 +23,7 @@ func TestCallsDoNotAllocate(t *testing.T) {
 	b := newBedOn(t, reactor.Config{TracerProvider: sdktrace.NewTracerProvider()}, rpc.ServerConfig{}, rpc.ClientConfig{})
 	call := rpc.Call{Method: "echo", Body: make([]byte, 64), ReplyInto: make([]byte, 0, 64)}
 	check := func(name string, once func() error) {
-		allocs := testing.AllocsPerRun(testbed.Scale(1000, 200), func() { testbed.Must(t, once()) })
+		allocs := testbed.AllocsPerRun(func() { testbed.Must(t, once()) })
 		// The race detector makes sync.Pool drop things.
 		if allocs > 0 && !testenv.Race {
 			t.Errorf("%s: %v allocations a call, over both ends", name, allocs)

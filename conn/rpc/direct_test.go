@@ -4,7 +4,6 @@ package rpc_test
 
 import (
 	"context"
-	"sync/atomic"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -19,32 +18,35 @@ func onLoop(r *reactor.Reactor) bool { return (*engine.Engine)(r).Loop().OnLoop(
 
 // A client without Direct reads for itself only until the application has the connection.
 func TestOperationsOnAReplysConnectionEndOnTheLoop(t *testing.T) {
-	clientSide := testbed.Reactor(t, reactor.Config{})
+	clientSide, serverConns := testbed.Reactor(t, reactor.Config{}), make(chan *conn.Conn, 1)
 	server := listen(t, testbed.Reactor(t, reactor.Config{}), testenv.HostPort(0), rpc.ServerConfig{
 		Methods: map[string]rpc.Handler{"echo": rpc.OnLoop(echo)},
+		ConnContext: func(c *conn.Conn) context.Context {
+			serverConns <- c
+			return context.Background()
+		},
 	})
-	c := dial(t, clientSide, server, rpc.ClientConfig{})
+	c, rounds := dial(t, clientSide, server, rpc.ClientConfig{}), testbed.Scale(300, 20)
+	remote, err := testbed.Receive(t, serverConns).Describe(testbed.Context(t), testbed.Register(t, make([]byte, 8), conn.RemoteRead).All())
+	testbed.Must(t, err)
 	call := func() {
 		_, err := c.Call(testbed.Context(t), "echo", nil)
 		testbed.Must(t, err)
 	}
-	for range testbed.Scale(300, 20) {
+	for range rounds {
 		call()
 	}
 	reply, err := c.Do(testbed.Context(t), rpc.Call{Method: "echo"})
 	testbed.Must(t, err)
-	var flushed atomic.Int64
-	count := testbed.Scale(300, 20)
-	for range count {
-		testbed.Must(t, reply.Conn.Post(conn.Op{Kind: conn.OpFlush, Done: func(error) {
-			defer flushed.Add(1)
-			if !onLoop(clientSide) {
-				t.Error("a callback ran off the loop")
-			}
-		}}))
-		call()
+	sink, endedOnLoop := testbed.Register(t, make([]byte, 8), conn.LocalWrite|conn.RemoteWrite), make(chan bool, 1)
+	read := conn.Op{Kind: conn.OpRead, Local: []conn.Slice{sink.All()}, Remote: remote, Done: func(error) { endedOnLoop <- onLoop(clientSide) }}
+	for range rounds {
+		// The Read's answer comes while the call waits.
+		testbed.Must(t, reply.Conn.Post(read))
+		if call(); !testbed.Receive(t, endedOnLoop) {
+			t.Fatal("a callback ran off the loop")
+		}
 	}
-	testbed.Until(t, "every flush has ended", func() bool { return flushed.Load() == int64(count) })
 }
 
 // Each step interrupts a run of lone calls, during which both ends read for themselves.

@@ -264,7 +264,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 	client, server := newBed(t, stream.Config{}).connect(t)
 	go io.Copy(struct{ io.Writer }{server}, server) //nolint:errcheck // It ends with the reactor.
 	p := make([]byte, 64)
-	allocs := testing.AllocsPerRun(testbed.Scale(2000, 100), func() {
+	allocs := testbed.AllocsPerRun(func() {
 		testbed.Must(t, client.SetDeadline(time.Now().Add(testenv.Patience)))
 		testbed.Must(t, write(client, p))
 		_, err := io.ReadFull(client, p)

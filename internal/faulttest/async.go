@@ -108,6 +108,9 @@ func (p asyncPD) CloseAsync(done func(error)) { procedure(p.close).later(p.devic
 type asyncCQ struct{ *cq }
 
 func (c asyncCQ) CloseAsync(done func(error)) {
+	if p := c.device.stack.provider; p.profile != nil && len(c.qps) > 0 {
+		_ = p.breach("a CQ was closed while a QP still used it")
+	}
 	c.armed = false
 	procedure(c.close).later(c.device.stack, done)
 }

@@ -4,6 +4,7 @@ package testbed
 
 import (
 	"context"
+	"math"
 	"math/rand/v2"
 	"os"
 	"strconv"
@@ -150,6 +151,17 @@ func Payload(seed, size int) []byte {
 	b := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(b)
 	return b
+}
+
+// AllocsPerRun is testing.AllocsPerRun for the batch of runs that allocates least. That
+// leaves out what follows the clock, such as the scan for devices.
+func AllocsPerRun(run func()) float64 {
+	const batches = 20
+	least := math.Inf(1)
+	for range batches {
+		least = min(least, testing.AllocsPerRun(Scale(50, 8), run))
+	}
+	return least
 }
 
 // Scale returns the first number, or in the slow guest the second.

@@ -14,7 +14,7 @@ import (
 
 // interruptAtEveryMoment ends a host's reactor or device at each of many moments within
 // span, while work is under way. Nothing may be left, and no rule of the driver broken.
-func interruptAtEveryMoment(t *testing.T, span time.Duration, work func(*testing.T, *host) error) {
+func interruptAtEveryMoment(t *testing.T, transport verbs.Transport, profile verbstest.Profile, span time.Duration, work func(*testing.T, *host) error) {
 	const moments = 60
 	for name, end := range map[string]func(*host){
 		"reactor": func(h *host) { _ = h.Close() },
@@ -23,7 +23,7 @@ func interruptAtEveryMoment(t *testing.T, span time.Duration, work func(*testing
 		failures := 0
 		for moment := range time.Duration(moments) {
 			t.Run(name, func(t *testing.T) {
-				h := newNetwork(t, verbs.RoCE).host(setup{profile: verbstest.MLX5})
+				h := newNetwork(t, transport).host(setup{profile: profile, unscripted: true})
 				_, err := h.AfterFunc(span*moment/moments, func() { end(h) })
 				bed.Must(t, err)
 				if work(t, h) != nil {
@@ -39,7 +39,7 @@ func interruptAtEveryMoment(t *testing.T, span time.Duration, work func(*testing
 }
 
 func TestPinSurvivesAnEndAtAnyMoment(t *testing.T) {
-	interruptAtEveryMoment(t, 15*time.Millisecond, func(t *testing.T, h *host) error {
+	interruptAtEveryMoment(t, verbs.RoCE, verbstest.MLX5, 15*time.Millisecond, func(t *testing.T, h *host) error {
 		r := region(t, kib, 0)
 		err := r.Pin(bed.Context(t), h.Reactor)
 		h.Advance(time.Second)
@@ -51,12 +51,14 @@ func TestPinSurvivesAnEndAtAnyMoment(t *testing.T) {
 
 // The end also falls inside the calls that start the listener and create the queues.
 func TestListenAndDialSurviveAnEndAtAnyMoment(t *testing.T) {
-	interruptAtEveryMoment(t, 60*time.Millisecond, func(t *testing.T, h *host) error {
+	connect := func(t *testing.T, h *host) error {
 		ln, err := conn.Listen(h.Reactor, netip.AddrPortFrom(h.addr, 0).String(), conn.Config{})
 		if err != nil {
 			return err
 		}
 		_, err = h.tryDial(ln.Addr().String(), conn.Config{})
 		return errors.Join(err, ln.Close())
-	})
+	}
+	interruptAtEveryMoment(t, verbs.RoCE, verbstest.MLX5, 60*time.Millisecond, connect)
+	interruptAtEveryMoment(t, verbs.IWARP, verbstest.IRDMA, 60*time.Millisecond, connect)
 }

@@ -59,6 +59,8 @@ type setup struct {
 	lockedMemory int
 	reactor      reactor.Config
 	script       faulttest.Script
+	// unscripted lets the profile see each call in the turn in which it is made.
+	unscripted bool
 	// reporter, if not nil, is told of breaches in place of the test.
 	reporter testing.TB
 }
@@ -81,7 +83,9 @@ func (n *network) host(s setup) *host {
 	}
 	h.faults = faulttest.Wrap(provider, 1)
 	h.faults.SetScript(s.script)
-	s.reactor.Provider = h.faults
+	if s.reactor.Provider = h.faults; s.unscripted {
+		s.reactor.Provider = provider
+	}
 	h.Reactor = bed.Reactor(n.t, s.reactor)
 	return h
 }
