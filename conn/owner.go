@@ -19,10 +19,11 @@ import (
 // out of the public method set.
 type owner struct{ c *Conn }
 
-func (o owner) Wake()        { o.c.job.Post() }
-func (o owner) Schedule()    { o.c.job.Schedule() }
-func (o owner) OnLoop() bool { return o.c.shared.loop.OnLoop() }
-func (o owner) Yield()       { o.c.shared.loop.Yield() }
+func (o owner) Wake()         { o.c.job.Post() }
+func (o owner) Schedule()     { o.c.job.Schedule() }
+func (o owner) GiveWay() bool { return o.c.job.GiveWay() }
+func (o owner) OnLoop() bool  { return o.c.shared.loop.OnLoop() }
+func (o owner) Yield()        { o.c.shared.loop.Yield() }
 
 func (o owner) Evict()                { o.c.abortWith(loop.ErrClosed) }
 func (o owner) Drain()                { _ = o.c.Close() }

@@ -55,3 +55,26 @@ func TestLongQueuesGiveWay(t *testing.T) {
 		})
 	}
 }
+
+func TestJobThatAlwaysGivesWayLetsDescriptorsIn(t *testing.T) {
+	const runs = 1000
+	var job Job
+	got := longestRun(t, runs, func() {}, func(l *Loop, fn func()) {
+		if job.loop != nil {
+			return
+		}
+		left := runs
+		job.Init(l, Poll, func() {
+			fn()
+			if left--; left > 0 {
+				if l.Yield(); !job.GiveWay() {
+					t.Error("the job was not told of the woken goroutine")
+				}
+			}
+		})
+		job.Schedule()
+	})
+	if got > 10*yieldsPerTurn {
+		t.Errorf("it ran %d times without a break", got)
+	}
+}

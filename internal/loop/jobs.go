@@ -88,6 +88,17 @@ func (j *Job) Init(l *Loop, p Phase, fn func()) { j.loop, j.phase, j.run = l, p,
 // Post is Schedule for any goroutine. Callers bound what they post.
 func (j *Job) Post() { j.loop.post(entry{job: j}) }
 
+// GiveWay reports whether goroutines have been woken. If so the job is to return, and is
+// scheduled again when they have had a chance to run.
+func (j *Job) GiveWay() bool {
+	l := j.loop
+	if l.poller == nil || l.guest != nil || !l.yield.Load() {
+		return false
+	}
+	l.pastYield.Push(entry{job: j})
+	return true
+}
+
 // Schedule queues the job unless it is queued already.
 func (j *Job) Schedule() {
 	if !j.queued {

@@ -79,7 +79,7 @@ type Loop struct {
 
 	jobs      [phases]fifo.Queue[entry]
 	tasks     fifo.Queue[entry]
-	pastYield []func()
+	pastYield fifo.Queue[entry]
 	timers    timerHeap
 	armedFor  time.Time
 	lanes     [laneCount]lane
@@ -144,7 +144,7 @@ func (l *Loop) DeferPastYield(fn func()) {
 	if l.poller == nil || l.guest != nil {
 		l.Defer(fn)
 	} else {
-		l.pastYield = append(l.pastYield, fn)
+		l.pastYield.Push(entry{fn: fn})
 	}
 }
 

@@ -115,17 +115,22 @@ func (p *poller) begin() {
 	}
 }
 
+// yieldsPerTurn keeps a job that always gives way from shutting out the descriptors.
+const yieldsPerTurn = 8
+
 // end finishes a turn, and reports whether the loop goes on.
 func (p *poller) end() bool {
 	l := p.loop
 	more := l.turn()
-	for len(l.pastYield) > 0 {
-		p.yieldBriefly()
-		for _, fn := range l.pastYield {
-			l.Defer(fn)
+	for yields := 1; l.pastYield.Len() > 0; yields++ {
+		for p.yieldBriefly(); l.pastYield.Len() > 0; {
+			if e := l.pastYield.Pop(); e.job != nil {
+				e.job.Schedule()
+			} else {
+				l.Defer(e.fn)
+			}
 		}
-		l.pastYield = nil
-		more = more || l.turn()
+		more = more || yields == yieldsPerTurn || l.turn()
 	}
 	p.inTurn = false
 	p.watchdog.leave()

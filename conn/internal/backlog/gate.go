@@ -55,6 +55,9 @@ func (g *Gate) End() {
 	g.Clear(Retaining)
 }
 
+// Ending reports whether End has been called.
+func (g *Gate) Ending() bool { return g.ending }
+
 // Discard closes the gate for good.
 func (g *Gate) Discard() { g.discarding = true }
 

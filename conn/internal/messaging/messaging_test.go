@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -33,7 +34,7 @@ func TestRandomSchedules(t *testing.T) {
 			}
 			harmed := map[*end]bool{}
 			for _, e := range w.ends {
-				e.onMessage = e.reactAtRandom
+				e.onMessage, e.wakes = e.reactAtRandom, r.IntN(2) == 0
 			}
 			for range 150 {
 				if e := pick(r, w.ends...); r.IntN(400) == 0 {
@@ -61,6 +62,10 @@ func (e *end) randomSize() int {
 func (e *end) actAtRandom() {
 	w, r := e.world, e.world.random
 	switch choice := r.IntN(100); {
+	case choice < 2:
+		for range 100 {
+			_ = e.send(r.IntN(20))
+		}
 	case choice < 25:
 		_ = e.send(e.randomSize())
 	case choice < 35:
@@ -120,6 +125,31 @@ func TestAnswersAreWrittenStraightIntoThePath(t *testing.T) {
 		t.Error("a connection at rest keeps a frame")
 	}
 	w.closeAll()
+}
+
+func TestLongDeliveryGivesWayUnlessItIsTheLast(t *testing.T) {
+	for _, c := range []struct {
+		messages int
+		last     bool
+		parts    []int
+	}{{messages: 27}, {messages: 64, parts: []int{16, 32, 48}}, {messages: 100, parts: []int{25, 43, 59, 75}}, {messages: 100, last: true}} {
+		w := newWorld(t, 1, 1<<20)
+		client, server := w.connect(plain)
+		server.wakes = true
+		server.queue.Set(backlog.Paused)
+		for range c.messages {
+			_ = client.send(8)
+		}
+		if w.run(0); c.last {
+			server.Failed(errCut)
+		} else {
+			server.resume()
+		}
+		if w.run(0); client.delivered != c.messages || !slices.Equal(server.parts, c.parts) {
+			t.Errorf("%+v: %d were delivered, with breaks after %v", c, client.delivered, server.parts)
+		}
+		w.closeAll()
+	}
 }
 
 func TestOnMessageCanAnswerOnceWhenAnotherGoroutineFillsTheBacklog(t *testing.T) {

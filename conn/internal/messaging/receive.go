@@ -9,11 +9,23 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
+// A long delivery that wakes goroutines goes in parts, so that the peer can work on what
+// the first of them send while the others run. A part costs a write, so it has a quarter
+// of the messages or at least minPart, and is worthwhile only with minRest behind it.
+const (
+	partsPerDelivery = 4
+	minPart          = 16
+	minRest          = 12
+)
+
 // receiver is the state of the peer's direction. Data frames wait in arrived, each
 // holding its credit, until they can be taken in. Messages then wait in ready.
 type receiver struct {
 	arrived, ready fifo.Queue[arrival]
 	reassembly
+	// packed counts the small messages in ready, and partLeft those that may yet be
+	// delivered before giving way. That is negative once the delivery has.
+	packed, partLeft int
 	// pinned counts the frames that retained messages hold.
 	pinned                  int
 	finArrived, peerBlocked bool
@@ -76,6 +88,7 @@ func (s *Session) Deliver() {
 	if s.arrived.Len()+s.ready.Len() == 0 {
 		return
 	}
+	s.partLeft = max(minPart, s.packed/partsPerDelivery)
 	for begun := false; !s.gate.Discarding(); {
 		if s.ready.Len() > 0 && s.ready.Front().deliverable() {
 			if !begun {
@@ -88,7 +101,7 @@ func (s *Session) Deliver() {
 				continue
 			}
 		}
-		if s.arrived.Len() == 0 {
+		if s.arrived.Len() == 0 || s.partLeft < 0 {
 			return
 		}
 		if taken, err := s.takeIn(s.arrived.Front()); err != nil {
@@ -141,6 +154,7 @@ func (s *Session) countRecords(body []byte) error {
 			return errOversized
 		}
 	}
+	s.packed += messages
 	s.countReceived(messages, size-messages*wire.RecordOverhead)
 	return nil
 }
@@ -159,9 +173,10 @@ func (s *Session) deliverFirst() bool {
 	case a.delivered:
 	case a.kind == wire.Packed:
 		for len(a.body) > 0 {
-			if !s.gate.Open() {
+			if !s.gate.Open() || s.partLeft == 0 && s.giveWay() {
 				return false
 			}
+			s.packed, s.partLeft = s.packed-1, s.partLeft-1
 			var message []byte
 			message, a.body, _ = wire.NextRecord(a.body)
 			s.owner.Message(message)
@@ -180,6 +195,14 @@ func (s *Session) deliverFirst() bool {
 	s.discard(s.ready.Front())
 	s.ready.Drop()
 	return true
+}
+
+// giveWay reports whether the delivery ends with this part. The last one never does.
+func (s *Session) giveWay() bool {
+	if s.partLeft = minPart; s.packed >= minRest && !s.gate.Ending() && s.owner.GiveWay() {
+		s.partLeft = -1
+	}
+	return s.partLeft < 0
 }
 
 func (s *Session) discard(a *arrival) {

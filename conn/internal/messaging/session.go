@@ -24,6 +24,8 @@ type Owner interface {
 	PeerClosed()
 	// Schedule asks for a turn, which is Deliver and then Send.
 	Schedule()
+	// GiveWay reports whether woken goroutines are to run first. A turn then follows.
+	GiveWay() bool
 	Failed(cause error)
 }
 

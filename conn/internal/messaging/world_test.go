@@ -76,6 +76,10 @@ type end struct {
 	peerClosed bool
 	// onMessage is the rest of the application.
 	onMessage func(message []byte)
+	// wakes means that the application wakes goroutines, and parts holds how many messages
+	// had been delivered each time that a delivery gave way to them.
+	wakes bool
+	parts []int
 }
 
 type retained struct {
@@ -117,6 +121,13 @@ func (e *end) Wake()        { e.scheduled = true }
 func (e *end) Schedule()    { e.scheduled = true }
 func (e *end) OnLoop() bool { return e.onLoop }
 func (e *end) Yield()       {}
+
+func (e *end) GiveWay() bool {
+	if e.wakes {
+		e.parts, e.scheduled = append(e.parts, e.peer.delivered), true
+	}
+	return e.wakes
+}
 
 func (e *end) Failed(err error) {
 	if e.failure == nil {

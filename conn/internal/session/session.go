@@ -60,6 +60,8 @@ type Owner interface {
 	Fire(fsm.Event, error)
 	// Schedule asks for a turn.
 	Schedule()
+	// GiveWay is that of messaging.Owner.
+	GiveWay() bool
 }
 
 // Shared is what the sessions of one reactor have in common.
@@ -324,6 +326,7 @@ func (p parts) Message(message []byte) {
 func (p parts) PeerClosed() { p.closeWhenIdle = !p.owner.PeerClosed(!p.gate.Has(backlog.Aborted)) }
 
 func (p parts) Schedule()             { p.owner.Schedule() }
+func (p parts) GiveWay() bool         { return p.owner.GiveWay() }
 func (p parts) Writable()             { p.owner.Schedule() }
 func (parts) Frame(*path.Frame) error { return nil }
 
