@@ -62,9 +62,9 @@ type ServerConfig struct {
 	// application must start no operations of its own on the connections.
 	Direct bool
 	// Conn describes the listener and its connections; Spread serves them on
-	// several reactors. Of the callbacks, OnRequest, OnOpen and OnClose may be
-	// set. The private data belongs to this package, so OnRequest accepts with
-	// nil, and PrivateData and Raw may not be set.
+	// several reactors. Of the callbacks, OnRequest, OnOpen, OnResume and OnClose
+	// may be set. The private data belongs to this package, so OnRequest accepts
+	// with nil, and PrivateData and Raw may not be set.
 	Conn conn.Config
 }
 
@@ -79,8 +79,8 @@ type ClientConfig struct {
 	// goroutine read and write the connection. The application must start no operations
 	// of its own on Reply.Conn.
 	Direct bool
-	// Conn describes each connection. Its callbacks, PrivateData and Raw may not
-	// be set. The client always reconnects; NoRetry concerns Dial alone.
+	// Conn describes each connection. PrivateData, Raw and the callbacks other than
+	// OnResume may not be set. The client always reconnects; NoRetry concerns Dial alone.
 	Conn conn.Config
 }
 
@@ -109,7 +109,7 @@ func (c *ServerConfig) resolve() error {
 
 func (c *ClientConfig) resolve() error {
 	if c.Conn.OnOpen != nil || c.Conn.OnClose != nil || c.Conn.OnRequest != nil {
-		return invalid("a client's Conn takes no callbacks; use Ready or WaitReady")
+		return invalid("a client's Conn takes no callbacks but OnResume; use Ready or WaitReady")
 	}
 	return errors.Join(count("MaxCalls", &c.MaxCalls, 1<<16), checkConn(&c.Conn))
 }

@@ -27,9 +27,9 @@ type Config struct {
 	// refuses newcomers, up to 1,048,576. Zero means 1024.
 	AcceptQueue int
 	// Conn tunes the connection underneath: its timeouts, source address, a
-	// listener's limits and so on. The stream needs the callbacks, PrivateData,
-	// Raw, MaxMessageSize, MaxBacklog and Reconnect for itself, so they must be
-	// unset. NoRetry and AllowMutualPause are always on.
+	// listener's limits and so on. The stream needs PrivateData, Raw,
+	// MaxMessageSize, MaxBacklog, Reconnect and the callbacks other than OnResume for
+	// itself, so they must be unset. NoRetry and AllowMutualPause are always on.
 	Conn conn.Config
 }
 

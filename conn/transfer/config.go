@@ -5,6 +5,8 @@ import (
 	"context"
 	"crypto/tls"
 	"net/netip"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -85,6 +87,9 @@ func connConfig(cfg conn.Config, addrs []string) (conn.Config, error) {
 	switch {
 	case len(addrs) == 0 || len(addrs) > maxLinks:
 		return cfg, invalid("%d addresses; give 1 to %d", len(addrs), maxLinks)
+	case slices.ContainsFunc(addrs, func(addr string) bool { return strings.Contains(addr, ",") }):
+		// A dial would race such a list, and quietly make one link of it.
+		return cfg, invalid("%q has a comma; each link's address is an element of its own", addrs)
 	case cfg.OnOpen != nil || cfg.OnMessage != nil || cfg.OnWritable != nil || cfg.OnPeerClose != nil || cfg.OnClose != nil || cfg.OnDialError != nil:
 		return cfg, invalid("of the callbacks in Conn, only OnRequest may be set")
 	case cfg.PrivateData != nil || cfg.Raw != nil || cfg.Spread != nil || cfg.Reconnect || cfg.NoRetry || cfg.MaxMessageSize != 0 || cfg.MaxBacklog != 0:

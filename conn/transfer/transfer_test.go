@@ -121,6 +121,8 @@ func TestBadSettings(t *testing.T) {
 	}
 	_, err := transfer.Dial(t.Context(), b.clientSide, nil, transfer.ClientConfig{})
 	wantError(t, err, conn.ErrInvalid, "0 addresses")
+	_, err = transfer.Dial(t.Context(), b.clientSide, []string{b.addrs[0] + "," + b.addrs[0]}, transfer.ClientConfig{})
+	wantError(t, err, conn.ErrInvalid, "comma")
 	_, err = transfer.Dial(t.Context(), b.clientSide, []string{b.addrs[0], "no port"}, transfer.ClientConfig{})
 	wantError(t, err, conn.ErrAddress)
 	_, err = transfer.Listen(b.serverSide, []string{testenv.HostPort(0), "no port"}, transfer.ServerConfig{})
