@@ -51,7 +51,7 @@ func TestPinSurvivesAnEndAtAnyMoment(t *testing.T) {
 
 // The end also falls inside the calls that start the listener and create the queues.
 func TestListenAndDialSurviveAnEndAtAnyMoment(t *testing.T) {
-	connect := func(t *testing.T, h *host) error {
+	connect := func(_ *testing.T, h *host) error {
 		ln, err := conn.Listen(h.Reactor, netip.AddrPortFrom(h.addr, 0).String(), conn.Config{})
 		if err != nil {
 			return err
