@@ -10,6 +10,7 @@ import (
 	"os"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
@@ -89,6 +90,18 @@ func share(t *testing.T, e bed.End) {
 		return e.Info().SharedMemory
 	})
 	echo(t, e, 10)
+}
+
+// keepRings stops a connection from resting until the test ends, however slow that is.
+func keepRings(t *testing.T, e bed.End) {
+	go func() {
+		for tick := time.Tick(time.Second); t.Context().Err() == nil && e.Send(nil) == nil; {
+			select {
+			case <-tick:
+			case <-t.Context().Done():
+			}
+		}
+	}()
 }
 
 // mappings returns the lines of this process's rings in its memory map.

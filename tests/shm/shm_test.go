@@ -261,27 +261,17 @@ func TestIdleConnectionsHoldNoRingAndNoExtraDescriptor(t *testing.T) {
 func TestConnectionsPastTheLimitOfRingsStayAsTheyAre(t *testing.T) {
 	const limit = 128
 	r, addr := bed.Reactor(t, on), startServer(t, process.New(t, os.Args[0]), testenv.HostPort(0))
-	var all []bed.End
-	// No connection may rest for long enough to give its rings back.
-	keepBusy := func() {
-		for _, e := range all {
-			echo(t, e, 1)
-		}
-	}
+	var last bed.End
 	for range limit {
-		all = append(all, dial(t, r, addr, conn.Config{}))
-		if share(t, all[len(all)-1]); len(all)%4 == 0 {
-			keepBusy()
-		}
+		last = dial(t, r, addr, conn.Config{})
+		share(t, last)
+		keepRings(t, last)
 	}
 	extra := dial(t, r, addr, conn.Config{})
-	for range 5 {
-		echo(t, extra, 200)
-		keepBusy()
-	}
+	echo(t, extra, 1000)
 	if n := len(mappings(t)); n != limit || extra.Info().SharedMemory {
 		t.Errorf("%d rings are mapped, and one more connection has %+v", n, extra.Info())
 	}
-	all[0].Abort()
+	last.Abort()
 	share(t, extra)
 }
