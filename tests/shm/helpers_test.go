@@ -92,10 +92,29 @@ func share(t *testing.T, e bed.End) {
 	echo(t, e, 10)
 }
 
-// keepRings stops a connection from resting until the test ends, however slow that is.
-func keepRings(t *testing.T, e bed.End) {
+// burst echoes enough frames to be offered rings. They go together, because on a slow
+// machine round trips may be too few in a second.
+func burst(t *testing.T, e bed.End) {
+	t.Helper()
+	// Two of these do not fit in one frame.
+	const count, size = 60, 2100
+	for i := range count {
+		bed.Must(t, e.Send(bed.Payload(i, size)))
+	}
+	for i := range count {
+		e.Expect(t, bed.Payload(i, size))
+	}
+}
+
+// shareForGood is share, and then keeps the connection from resting until the test ends.
+func shareForGood(t *testing.T, e bed.End) {
+	t.Helper()
+	bed.Until(t, "the connection uses shared memory", func() bool {
+		burst(t, e)
+		return e.Info().SharedMemory
+	})
 	go func() {
-		for tick := time.Tick(time.Second); t.Context().Err() == nil && e.Send(nil) == nil; {
+		for tick := time.Tick(2 * time.Second); t.Context().Err() == nil && e.Send(nil) == nil; {
 			select {
 			case <-tick:
 			case <-t.Context().Done():

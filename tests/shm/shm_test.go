@@ -264,14 +264,15 @@ func TestConnectionsPastTheLimitOfRingsStayAsTheyAre(t *testing.T) {
 	var last bed.End
 	for range limit {
 		last = dial(t, r, addr, conn.Config{})
-		share(t, last)
-		keepRings(t, last)
+		shareForGood(t, last)
 	}
 	extra := dial(t, r, addr, conn.Config{})
-	echo(t, extra, 1000)
+	for range 8 {
+		burst(t, extra)
+	}
 	if n := len(mappings(t)); n != limit || extra.Info().SharedMemory {
 		t.Errorf("%d rings are mapped, and one more connection has %+v", n, extra.Info())
 	}
 	last.Abort()
-	share(t, extra)
+	shareForGood(t, extra)
 }
