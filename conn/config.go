@@ -23,6 +23,10 @@ type Config struct {
 	// gracefully. The connection can still send, and must be closed. Without
 	// this callback it closes by itself, once nothing is retained or paused.
 	OnPeerClose func(*Conn)
+	// OnPeerDrain is called when a peer that is shutting down asks us to end our
+	// direction, and the application must then call Close. Without this callback
+	// the connection closes by itself, once nothing is retained or paused.
+	OnPeerDrain func(*Conn)
 	// OnClose is called once for each OnOpen, when the device has let go of
 	// everything. A nil error on a managed connection means that both sides
 	// delivered every message.
