@@ -1,6 +1,6 @@
 //go:build linux
 
-// These tests need no device, so they do not import internal/testenv. tests/native runs the
+// These tests need no device, so they do not import internal/testenv. tests/integration runs the
 // interop cases on every provider.
 package rdmagrpc_test
 

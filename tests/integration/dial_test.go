@@ -165,14 +165,14 @@ func TestSendBetweenConnectionsIsRefused(t *testing.T) {
 	bed.Receive(t, c.Done())
 }
 
-// manual is a schedule that counts the failures reported to it.
-type manual struct {
+// countedBackoff is a schedule that counts the failures reported to it.
+type countedBackoff struct {
 	failures *atomic.Int32
 	delay    time.Duration
 }
 
-func (m manual) Reset() {}
-func (m manual) NextBackOff() time.Duration {
+func (m countedBackoff) Reset() {}
+func (m countedBackoff) NextBackOff() time.Duration {
 	m.failures.Add(1)
 	return m.delay
 }
@@ -188,7 +188,7 @@ func TestDialsToADownServerShareOneProbe(t *testing.T) {
 	cfg := conn.Config{}
 	events := bed.Record(&cfg)
 	start := func(ctx context.Context, failures *atomic.Int32) *conn.Conn {
-		cfg.Backoff = func() backoff.BackOff { return manual{failures, 20 * time.Millisecond} }
+		cfg.Backoff = func() backoff.BackOff { return countedBackoff{failures, 20 * time.Millisecond} }
 		c, err := conn.Start(ctx, client.Reactor, addr, cfg)
 		bed.Must(t, err)
 		return c

@@ -1,7 +1,5 @@
 //go:build linux
 
-// Package integration tests the public API on the provider that package testenv
-// names: the embedded one by default, and kernel devices under tests/vm/run.
 package integration
 
 import (

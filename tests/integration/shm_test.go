@@ -1,0 +1,278 @@
+//go:build linux
+
+package integration
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/process"
+)
+
+var idleConns = flag.Int("idle", bed.Scale(500, 20), "the number of idle connections")
+
+func connect(t *testing.T, client, server conn.Config) *bed.Pair {
+	return bed.ConnectOn(t, bed.Reactor(t, on), bed.Reactor(t, on), client, server)
+}
+
+func TestBusyConnectionMovesToSharedMemoryAndBackWhenItRests(t *testing.T) {
+	testenv.CheckLeaks(t)
+	p := connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
+	before := descriptors(t)
+	if echoOn(t, p.Client, 10); p.Client.Info().SharedMemory || len(mappings(t)) > 0 {
+		t.Fatal("a few messages brought rings")
+	}
+	share(t, p.Client)
+	for _, size := range []int{0, 4082, 4083, 32 << 10, 1 << 20, 5<<20 + 1} {
+		message := bed.Payload(1, size)
+		bed.Must(t, p.Client.Send(message))
+		p.Client.Expect(t, message)
+	}
+	if lent := p.Client.Stats().MessagesLent; lent > 0 || !p.Server.Info().SharedMemory {
+		t.Errorf("%d messages were lent, and the server has %+v", lent, p.Server.Info())
+	}
+	awaitMappings(t, 0)
+	bed.Until(t, "the descriptors are closed", func() bool { return descriptors(t) <= before && !p.Client.Info().SharedMemory })
+	share(t, p.Client)
+	p.Finish(t)
+	awaitMappings(t, 0)
+}
+
+func TestSharedMemoryIsOnUnlessAProviderIsNamed(t *testing.T) {
+	named := testenv.Provider()
+	for name, c := range map[string]struct {
+		cfg  reactor.Config
+		want bool
+	}{
+		"auto":      {reactor.Config{}, true},
+		"any":       {reactor.Config{Provider: reactor.Any{}}, true},
+		"auto, off": {reactor.Config{SharedMemory: reactor.SharedMemoryOff}, false},
+		"named":     {reactor.Config{Provider: named}, false},
+		"named, on": {reactor.Config{Provider: named, SharedMemory: reactor.SharedMemoryOn}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, err := reactor.New(c.cfg)
+			bed.Must(t, err)
+			defer func() { bed.Must(t, r.Shutdown(bed.Context(t))) }()
+			e := dial(t, r, bed.Listen(t, r, conn.Config{OnMessage: bed.Echo}).Addr().String(), conn.Config{})
+			if c.want {
+				share(t, e)
+			} else if echoOn(t, e, bed.Scale(2000, 200)); e.Info().SharedMemory {
+				t.Error("the connection uses shared memory")
+			}
+		})
+	}
+}
+
+func TestAReadThresholdThatWasSetStillLends(t *testing.T) {
+	p := connect(t, conn.Config{ReadThreshold: 100_000}, conn.Config{OnMessage: bed.Echo})
+	share(t, p.Client)
+	message := bed.Payload(1, 200_000)
+	bed.Must(t, p.Client.Send(message))
+	p.Client.Expect(t, message)
+	if lent, can := p.Client.Stats().MessagesLent, p.Client.Info().Capabilities.Windows; (lent == 1) != can {
+		t.Errorf("%d messages were lent; the device has windows: %v", lent, can)
+	}
+	p.Finish(t)
+}
+
+// The server reads its region when it hears that a Write has filled it, and overwrites
+// it when a fenced message says that a Read is over.
+func TestOneSidedWorkKeepsItsOrderWithMessages(t *testing.T) {
+	const size = 128 << 10
+	target := bed.Register(t, make([]byte, size), conn.RemoteRead|conn.RemoteWrite)
+	// The race detector cannot see an order that comes from the device.
+	stale := make(chan uint64, 1)
+	p := connect(t, conn.Config{}, conn.Config{OnMessage: func(c *conn.Conn, m conn.Message) {
+		switch b := m.Bytes(); {
+		case len(b) == 8 && !bytes.Equal(b, target.Bytes()[size-8:]) && len(stale) == 0:
+			stale <- binary.BigEndian.Uint64(b)
+		case len(b) == 1:
+			clear(target.Bytes())
+		}
+		bed.Echo(c, m)
+	}})
+	remote, err := p.Server.Describe(bed.Context(t), target.All())
+	bed.Must(t, err)
+	source, sink := bed.Register(t, make([]byte, size), 0), bed.Register(t, make([]byte, size), conn.RemoteWrite)
+	share(t, p.Client)
+	for round := range uint64(bed.Scale(200, 10)) {
+		stamp := binary.BigEndian.AppendUint64(nil, round+1)
+		copy(source.Bytes()[size-8:], stamp)
+		bed.Must(t, p.Client.Post(conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{source.All()}, Remote: remote}))
+		// The second of these is free to take the ring.
+		for range 2 {
+			bed.Must(t, p.Client.Send(stamp))
+		}
+		finished := make(chan string, 3)
+		done := func(what string) func(error) { return func(err error) { finished <- fmt.Sprint(what, err) } }
+		bed.Must(t, p.Client.Post(
+			conn.Op{Kind: conn.OpRead, Local: []conn.Slice{sink.All()}, Remote: remote, Done: done("read")},
+			conn.Op{Kind: conn.OpSend, Header: []byte("aa")},
+			conn.Op{Kind: conn.OpSend, Header: []byte("bb"), Done: done("send")},
+			conn.Op{Kind: conn.OpSend, Header: []byte("c"), Fence: true, Done: done("fenced")},
+		))
+		for _, want := range [][]byte{stamp, stamp, []byte("aa"), []byte("bb"), []byte("c")} {
+			p.Client.Expect(t, want)
+		}
+		for _, want := range []string{"read<nil>", "send<nil>", "fenced<nil>"} {
+			if got := bed.Receive(t, finished); got != want {
+				t.Fatalf("%s finished in the place of %s", got, want)
+			}
+		}
+		if len(stale) > 0 || !bytes.Equal(sink.Bytes(), source.Bytes()) {
+			t.Fatalf("in round %d, a message passed a Write or a fenced one a Read", round)
+		}
+	}
+	p.Finish(t)
+}
+
+func TestRingsAreLeftWhileDeliveryIsPausedAndCreditsAreSpent(t *testing.T) {
+	p := connect(t, conn.Config{MaxBacklog: 100_000}, conn.Config{OnMessage: bed.Echo, MaxWindow: 2})
+	share(t, p.Client)
+	p.Server.Pause()
+	sent := 0
+	fill := func() bool {
+		before := sent
+		for p.Client.Send(bed.Payload(sent, 3000)) == nil {
+			sent++
+		}
+		return sent > before
+	}
+	// First the ring fills. It then rests, and the credits of the queue pair go too.
+	bed.Until(t, "the ring is full", func() bool {
+		return !fill() && p.Server.Stats().BytesReceived > 200_000 && p.Client.Stats().CreditStalls > 0
+	})
+	inRing := p.Server.Stats().MessagesReceived
+	bed.Until(t, "the queue pair has taken over", func() bool { return p.Server.Stats().MessagesReceived > inRing && !p.Client.Info().SharedMemory })
+	p.Server.Resume()
+	for i := range sent {
+		p.Client.Expect(t, bed.Payload(i, 3000))
+	}
+	p.Finish(t)
+	awaitMappings(t, 0)
+}
+
+func TestMessagesInTheRingAreDeliveredWhenThePeerAborts(t *testing.T) {
+	p := connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
+	share(t, p.Client)
+	p.Client.Pause()
+	for i := range 50 {
+		bed.Must(t, p.Server.Send(bed.Payload(i, 1000)))
+	}
+	bed.Must(t, p.Server.Flush(bed.Context(t)))
+	p.Server.Abort()
+	for i := range 50 {
+		p.Client.Expect(t, bed.Payload(i, 1000))
+	}
+	if err := bed.Receive(t, p.Client.Closed); err == nil {
+		t.Error("the connection ended cleanly")
+	}
+	awaitMappings(t, 0)
+}
+
+func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
+	client, server := bed.Reactor(t, on), bed.Reactor(t, on)
+	memory, err := os.OpenFile("/proc/self/mem", os.O_RDWR, 0)
+	bed.Must(t, err)
+	defer memory.Close()
+	bystander := dial(t, client, bed.Listen(t, server, conn.Config{OnMessage: bed.Echo}).Addr().String(), conn.Config{})
+	for seed := range byte(bed.Scale(10, 2)) {
+		// The victims' process writes their rings, as a hostile peer could.
+		cfg := conn.Config{HeartbeatTimeout: time.Duration(bed.Scale(3, 15)) * time.Second}
+		victim := bed.ConnectOn(t, client, server, cfg, conn.Config{OnMessage: bed.Echo})
+		share(t, victim.Client)
+		awaitMappings(t, 2)
+		var start, end int64
+		_, err := fmt.Sscanf(mappings(t)[0], "%x-%x", &start, &end)
+		bed.Must(t, err)
+		garbage, random := make([]byte, end-start), rand.NewChaCha8([32]byte{seed})
+		bed.Until(t, "the victim has ended", func() bool {
+			_, _ = random.Read(garbage)
+			if len(mappings(t)) == 2 {
+				_, _ = memory.WriteAt(garbage, start)
+			}
+			return victim.Client.Send([]byte("x")) != nil
+		})
+		if err := errors.Join(bed.Receive(t, victim.Client.Closed), bed.Receive(t, victim.Server.Closed)); !errors.Is(err, conn.ErrProtocol) {
+			t.Errorf("the ends got %v", err)
+		}
+		awaitMappings(t, 0)
+		echoOn(t, bystander, 1)
+	}
+}
+
+func TestFrozenOrKilledPeerCostsOnlyItsConnection(t *testing.T) {
+	for signal, want := range map[syscall.Signal]error{syscall.SIGSTOP: conn.ErrPeerSilent, syscall.SIGKILL: conn.ErrPeerDisconnected} {
+		r, peer := bed.Reactor(t, on), process.New(t, os.Args[0])
+		cfg := conn.Config{HeartbeatTimeout: time.Duration(bed.Scale(2, 8)) * time.Second}
+		e := dial(t, r, startEchoServer(t, peer, testenv.HostPort(0)), cfg)
+		bystander := dial(t, r, bed.Listen(t, r, conn.Config{OnMessage: bed.Echo}).Addr().String(), conn.Config{})
+		share(t, e)
+		peer.Signal(signal)
+		for e.Send(make([]byte, 100_000)) == nil {
+			continue
+		}
+		echoOn(t, bystander, 1)
+		// A kernel device may report the death of a process through a failed request.
+		if err := bed.Receive(t, e.Closed); err == nil || (!errors.Is(err, want) && !testenv.InGuest()) {
+			t.Errorf("after %v: got %v", signal, err)
+		}
+		awaitMappings(t, 0)
+		echoOn(t, bystander, 1)
+	}
+}
+
+func TestIdleConnectionsHoldNoRingAndNoExtraDescriptor(t *testing.T) {
+	cost := func(cfg reactor.Config) (n int) {
+		t.Run(fmt.Sprint("setting ", cfg.SharedMemory), func(t *testing.T) {
+			r, addr := bed.Reactor(t, cfg), startEchoServer(t, process.New(t, os.Args[0]), testenv.HostPort(0))
+			echoOn(t, dial(t, r, addr, conn.Config{}), 1)
+			before, answers := descriptors(t), make(chan struct{}, 1)
+			for range *idleConns {
+				c, err := conn.Dial(t.Context(), r, addr, conn.Config{OnMessage: func(*conn.Conn, conn.Message) { answers <- struct{}{} }})
+				bed.Must(t, err)
+				bed.Must(t, c.Send([]byte("hello")))
+				bed.Receive(t, answers)
+			}
+			if n = descriptors(t) - before; len(mappings(t)) > 0 {
+				t.Error("idle connections have rings")
+			}
+		})
+		return n
+	}
+	if with, without := cost(on), cost(reactor.Config{SharedMemory: reactor.SharedMemoryOff}); with > without {
+		t.Errorf("%d idle connections take %d descriptors, and %d without shared memory", *idleConns, with, without)
+	}
+}
+
+func TestConnectionsPastTheLimitOfRingsStayAsTheyAre(t *testing.T) {
+	const limit = 128
+	r, addr := bed.Reactor(t, on), startEchoServer(t, process.New(t, os.Args[0]), testenv.HostPort(0))
+	var last bed.End
+	for range limit {
+		last = dial(t, r, addr, conn.Config{})
+		shareForGood(t, last)
+	}
+	extra := dial(t, r, addr, conn.Config{})
+	for range 8 {
+		burst(t, extra)
+	}
+	if n := len(mappings(t)); n != limit || extra.Info().SharedMemory {
+		t.Errorf("%d rings are mapped, and one more connection has %+v", n, extra.Info())
+	}
+	last.Abort()
+	shareForGood(t, extra)
+}

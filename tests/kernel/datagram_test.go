@@ -1,0 +1,59 @@
+//go:build linux && rdmavm
+
+package kernel
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/datagram"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/process"
+)
+
+func TestTwoDatagramEndpointsOnAnyPreferRDMA(t *testing.T) {
+	onceInGuest(t)
+	senders := make(chan datagram.Peer, 1)
+	open := func(r *reactor.Reactor) *datagram.Endpoint {
+		e, err := datagram.Open(bed.Context(t), r, onRoCE+":0", datagram.Config{
+			OnMessage: func(_ *datagram.Endpoint, m datagram.Message) { senders <- m.From() },
+		})
+		bed.Must(t, err)
+		return e
+	}
+	// The embedded provider's QPs are not the kernel's.
+	byRDMA := func(p datagram.Peer) bool {
+		listed := process.New(t, "rdma", "resource", "show", "qp", "link", "rxe0/1", "type", "UD").Start().Succeeds()
+		return strings.Contains(listed, fmt.Sprintf(" lqpn %d ", p.QP()))
+	}
+	client, serverSide := open(onAny(t)), onAny(t)
+	var server *datagram.Endpoint
+	var peer datagram.Peer
+	// An emulated machine can miss RDMA's head start, and each port is a place that nothing is remembered of.
+	bed.Until(t, "RDMA answers within its head start", func() bool {
+		server = open(serverSide)
+		began := time.Now()
+		var err error
+		peer, err = client.Resolve(bed.Context(t), server.Addr().String())
+		took := time.Since(began)
+		bed.Must(t, err)
+		won := byRDMA(peer)
+		if !won && took < attemptDelay {
+			t.Fatalf("the embedded provider won after only %v", took)
+		}
+		return won
+	})
+
+	bed.Must(t, client.Send(peer, []byte("question")))
+	sender := bed.Receive(t, senders)
+	if !byRDMA(sender) {
+		t.Errorf("the question came from %v, which is not on the device", sender)
+	}
+	bed.Must(t, server.Send(sender, []byte("answer")))
+	if got := bed.Receive(t, senders); got != peer {
+		t.Errorf("the answer came from %v, not %v", got, peer)
+	}
+}

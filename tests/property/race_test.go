@@ -1,6 +1,0 @@
-//go:build race
-
-package property
-
-// The race detector makes a schedule slow, and has little to find on one goroutine.
-func init() { rapidDefaults["checks"] = "100" }

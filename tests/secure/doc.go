@@ -1,2 +1,0 @@
-// Package secure tests TLS on managed connections.
-package secure

@@ -1,0 +1,201 @@
+//go:build linux
+
+package simulated
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/debug"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/reactor"
+	output "github.com/rdmareactor/rdmareactor/tests/internal/process"
+	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
+)
+
+// withoutDevice is a host that has only the embedded provider.
+func (s *dialSite) withoutDevice(n int) dialHost {
+	return dialHost{s.AddNode(verbs.RoCE), s.AddNode(verbs.IWARP, ip(n))}
+}
+
+func TestADialUsesRDMAWhereverItCan(t *testing.T) {
+	s := newDialSite(t)
+	client := s.start(s.host(100).both())
+	s.serve(s.start(s.host(1).both()), ":1", conn.Config{}, accept)
+	s.serve(s.start(s.host(2).rdma()), ":1", conn.Config{}, accept)
+	s.serve(s.start(s.host(3).embedded()), ":1", conn.Config{}, accept)
+	for _, list := range []string{at(1), at(2), at(3, 1)} {
+		o := s.dial(client, list, conn.Config{NoRetry: true})
+		if o.wantOpen(t, "ibv", 0); o.Info().Fallback != nil {
+			t.Errorf("%s: %v", list, o.Info().Fallback)
+		}
+	}
+	for addr, c := range map[string]struct {
+		from *reactor.Reactor
+		why  error
+	}{at(3): {client, syscall.ECONNREFUSED}, at(1): {s.start(s.withoutDevice(101).both()), verbs.ErrNoDevice}} {
+		o := s.dial(c.from, addr, conn.Config{NoRetry: true})
+		if o.wantOpen(t, "iwarp", 0); !errors.Is(o.Info().Fallback, c.why) {
+			t.Errorf("the reason is %v, want %v", o.Info().Fallback, c.why)
+		}
+	}
+}
+
+func TestAFallbackIsAnnouncedAndRememberedForAWhile(t *testing.T) {
+	s := newDialSite(t)
+	h, near := s.host(1), s.host(100)
+	srv := s.serve(s.start(h.both()), ":1", conn.Config{}, accept)
+	var log strings.Builder
+	spans, meters := tracetest.NewSpanRecorder(), sdkmetric.NewManualReader()
+	client := s.startWith(reactor.Config{
+		Provider: near.both(), Logger: slog.New(slog.NewTextHandler(&log, nil)),
+		TracerProvider: sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)), MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(meters)),
+	})
+	s.Cut(h.roce, near.roce)
+	first := s.dial(client, at(1), conn.Config{})
+	first.wantOpen(t, "iwarp", attemptDelay)
+	why := first.Info().Fallback.Error()
+	output.Contains(t, why, "ibv: no answer", "250ms")
+	if shown := statusOf(t, client).Connections[0]; shown.Provider != "iwarp" || shown.Fallback != why {
+		t.Errorf("the status page has %+v", shown)
+	}
+	output.Contains(t, get(debug.Handler(client), "/"), "fell back", why)
+	ended := spans.Ended()
+	attrs := attribute.NewSet(ended[len(ended)-1].Attributes()...)
+	output.Contains(t, ended[len(ended)-1].Name()+" "+attrs.Encoded(attribute.DefaultEncoder()), "rdma.connect ", "rdma.provider=iwarp", "rdma.fallback="+why)
+
+	s.Mend(h.roce, near.roce)
+	for range 2 {
+		s.Advance(14 * time.Second)
+		o := s.dial(client, at(1), conn.Config{})
+		o.wantOpen(t, "iwarp", 0)
+		output.Contains(t, o.Info().Fallback.Error(), "remembered", "no answer")
+	}
+	s.Advance(2 * time.Second)
+	s.dial(client, at(1), conn.Config{}).wantOpen(t, "ibv", 0)
+	srv.want(t, 4, 4)
+
+	if output.Contains(t, log.String(), "WARN", "provider=iwarp", why); strings.Count(log.String(), "\n") != 1 {
+		t.Errorf("the log is not one line:\n%s", &log)
+	}
+	if got, want := fallbackCounts(t, meters), (map[string]int64{"error.type=no_answer,rdma.provider=iwarp": 1, "error.type=remembered,rdma.provider=iwarp": 2}); !maps.Equal(got, want) {
+		t.Errorf("the metric has %v", got)
+	}
+}
+
+func fallbackCounts(t *testing.T, from sdkmetric.Reader) map[string]int64 {
+	var all metricdata.ResourceMetrics
+	bed.Must(t, from.Collect(t.Context(), &all))
+	counts := map[string]int64{}
+	for _, m := range all.ScopeMetrics[0].Metrics {
+		if m.Name == "rdma.connection.fallbacks" {
+			for _, point := range m.Data.(metricdata.Sum[int64]).DataPoints {
+				counts[point.Attributes.Encoded(attribute.DefaultEncoder())] = point.Value
+			}
+		}
+	}
+	return counts
+}
+
+func TestARememberedFallbackHidesNoServer(t *testing.T) {
+	s := newDialSite(t)
+	h, near := s.host(1), s.host(100)
+	old, client := s.serve(s.start(h.embedded()), ":1", conn.Config{}, accept), s.start(near.both())
+	s.Cut(h.roce, near.roce)
+	s.dial(client, at(1), conn.Config{}).wantOpen(t, "iwarp", attemptDelay)
+	s.Mend(h.roce, near.roce)
+	bed.Must(t, old.Close())
+	s.serve(s.start(h.rdma()), ":1", conn.Config{}, accept)
+	s.dial(client, at(1), conn.Config{NoRetry: true}).wantOpen(t, "ibv", 0)
+}
+
+func TestLimitsPauseAndShutdownCoverBothKinds(t *testing.T) {
+	s := newDialSite(t)
+	near, r := s.host(100), s.start(s.host(1).both())
+	srv := s.serve(r, ip(1).String()+":0", conn.Config{MaxConns: 2}, accept)
+	addr := srv.Addr().String()
+	clients := map[string]*reactor.Reactor{"ibv": s.start(near.rdma()), "iwarp": s.start(near.embedded())}
+	wantRefusals := func(reason string) {
+		t.Helper()
+		for _, client := range []*reactor.Reactor{clients["ibv"], clients["iwarp"], s.start(near.both())} {
+			output.Contains(t, fmt.Sprint(s.dial(client, addr, conn.Config{NoRetry: true}).err), reason)
+		}
+	}
+	srv.Pause()
+	wantRefusals("paused")
+	srv.Resume()
+	var open []*outcome
+	for provider, client := range clients {
+		o := s.dial(client, addr, conn.Config{})
+		o.wantOpen(t, provider, 0)
+		open = append(open, o)
+	}
+	wantRefusals("limit of connections")
+	if wantCounts(t, r, 2, 2, 6); statusOf(t, r).Reactors[0].Listeners[0].Providers != "ibv, iwarp" {
+		t.Errorf("got %+v", statusOf(t, r).Reactors[0])
+	}
+	bed.Must(t, srv.Shutdown(bed.Context(t)))
+	wantRefusals("REJECTED")
+	for _, o := range open {
+		if <-o.Done(); o.Err() != nil {
+			t.Error(o.Err())
+		}
+	}
+}
+
+func TestAPortMustBeFreeOnBothProviders(t *testing.T) {
+	s := newDialSite(t)
+	h := s.host(1)
+	taken := s.serve(s.start(h.rdma()), ":0", conn.Config{}, accept).Addr().Port()
+	r := s.start(h.both())
+	// Each simulated node hands out the same ports in turn.
+	srv := s.serve(r, ":0", conn.Config{}, accept)
+	s.dial(s.start(s.host(100).rdma()), fmt.Sprint(ip(1), ":", srv.Addr().Port()), conn.Config{}).wantOpen(t, "ibv", 0)
+	srv.want(t, 1, 1)
+	if _, err := conn.Listen(r, fmt.Sprint(":", taken), conn.Config{}); !errors.Is(err, syscall.EADDRINUSE) {
+		t.Errorf("got %v", err)
+	}
+	s.Advance(slack)
+	s.serve(s.start(h.embedded()), fmt.Sprint(":", taken), conn.Config{}, accept)
+}
+
+func TestDevicesMayComeAndGo(t *testing.T) {
+	for _, addr := range []string{":1", at(1)} {
+		s := newDialSite(t)
+		h, near := s.withoutDevice(1), s.withoutDevice(100)
+		s.serve(s.start(h.both()), addr, conn.Config{}, accept)
+		client := s.start(near.both())
+		s.dial(client, at(1), conn.Config{}).wantOpen(t, "iwarp", 0)
+		near.roce.AddDevice(ip(100))
+		for range 2 {
+			h.roce.AddDevice(ip(1))
+			s.Advance(2*time.Second + slack)
+			s.dial(client, at(1), conn.Config{NoRetry: true}).wantOpen(t, "ibv", 0)
+			h.roce.RemoveDevice(ip(1))
+			s.dial(client, at(1), conn.Config{NoRetry: true}).wantOpen(t, "iwarp", attemptDelay)
+			s.Advance(time.Minute)
+		}
+	}
+}
+
+func TestAnyCannotBeWrapped(t *testing.T) {
+	p, err := reactor.ProviderNamed(" Any ")
+	bed.Must(t, err)
+	if _, err = reactor.New(reactor.Config{Provider: verbstest.NewFaulty(p, 1)}); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,36 @@
+package simulated
+
+import (
+	"testing"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// siw can overlook the frame that comes right behind its reply, until more bytes come.
+func TestDiallerWritesUntilItHearsTheListener(t *testing.T) {
+	n, writes := newNetwork(t, verbs.IWARP), 0
+	server := n.host(setup{script: faulttest.Script{Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action {
+		if writes == 0 {
+			return faulttest.Hold
+		}
+		return faulttest.Pass
+	}}})
+	dialler := n.host(setup{script: faulttest.Script{
+		Describe: func(info *verbs.DeviceInfo) { info.Capabilities.DiallerSendsFirst = true },
+		Posted: func(_ verbs.QP, requests []verbs.SendRequest) {
+			if requests[0].Op == verbs.OpWrite {
+				writes++
+			}
+		},
+	}})
+	c := dialler.dial(server.listen(conn.Config{}), conn.Config{})
+	n.until("the dialler has written twice", func() bool { return writes == 2 })
+	server.faults.Post(func(s *faulttest.Stack) { s.ReleaseCompletions() })
+	c.echo(64, 1)
+	if n.Advance(time.Minute); writes > 2 {
+		t.Errorf("%d Writes followed the listener's first frame", writes-2)
+	}
+}
