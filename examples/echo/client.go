@@ -4,6 +4,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"log/slog"
 	"os"
 	"slices"
 	"time"
@@ -62,7 +63,7 @@ func runClient(ctx context.Context, args []string) error {
 	}
 
 	// The client reports its first failure itself, rather than one per connection.
-	options.Reactor.Logger = nil
+	options.Reactor.Logger = slog.New(slog.DiscardHandler)
 	return options.Run(ctx, func(r *reactor.Reactor) error {
 		s := newSession(ctx, r, *addr, *timeout)
 		s.resume = *resume

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"log/slog"
 	"net"
 	"slices"
 	"strconv"
@@ -42,7 +43,7 @@ func main() {
 			return err
 		}
 		// Failures are reported where they end a ping.
-		s.options.Reactor.Logger = nil
+		s.options.Reactor.Logger = slog.New(slog.DiscardHandler)
 		return s.options.Run(ctx, func(r *reactor.Reactor) error {
 			if s.server {
 				return runServer(ctx, r, s)

@@ -68,14 +68,28 @@ func (g *Guest) Enter() bool {
 
 // Leave does the work that has come up. The connection's callbacks may run in it, so the
 // caller must hold none of their locks.
-func (g *Guest) Leave() {
+func (g *Guest) Leave() { g.finish(nil) }
+
+// finish is Leave, after it has read a loan that is not nil. It reports whether that had
+// input. The loop is given back even if a logger or a tracer panics, since the guest's
+// goroutine may recover.
+func (g *Guest) finish(n *loan) (gotInput bool) {
 	l := g.loop
+	more, returned := true, false
+	defer func() {
+		if !returned {
+			l.resume()
+		}
+		l.guest, l.sent = nil, false
+		debug.SetPanicOnFault(g.panicOnFault)
+		l.poller.rest(more || l.stopping)
+		l.held.Unlock()
+	}()
+	gotInput = n != nil && n.read()
 	l.overtime = false
-	more := l.rounds()
-	l.guest, l.sent = nil, false
-	debug.SetPanicOnFault(g.panicOnFault)
-	l.poller.rest(more || l.stopping)
-	l.held.Unlock()
+	more = l.rounds()
+	returned = true
+	return gotInput
 }
 
 // Wait is sync.Cond.Wait for one goroutine at a time, which reads the connection's

@@ -177,3 +177,23 @@ func TestTimersFireWhileTheLoopSleepsWithoutGnet(t *testing.T) {
 	l.Post(func() { timer.Reset(0) })
 	await(t, l, done)
 }
+
+func TestLoopGoesOnAfterAGuestHasPanicked(t *testing.T) {
+	l := startLoop(t, Config{})
+	var armed atomic.Bool
+	c := newLine(t, l, func() {
+		if l.HasGuest() && armed.Swap(false) {
+			panic("in a logger")
+		}
+	})
+	c.borrow(t)
+	armed.Store(true)
+	for armed.Load() {
+		func() {
+			defer func() { _ = recover() }()
+			c.exchange(1, true)
+		}()
+	}
+	c.exchange(1, false)
+	c.borrow(t)
+}

@@ -137,11 +137,16 @@ func (n *loan) arrive() bool {
 }
 
 func (n *loan) wait() {
+	defer n.depart()
 	// The only error is the deadline of wake.
 	_ = n.raw.Read(n.lookFunc)
+}
+
+func (n *loan) depart() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.present, n.parked = false, false; n.over {
+	n.present, n.parked = false, false
+	if n.over {
 		_ = n.file.Close()
 	} else if n.expired {
 		n.expired = false
@@ -157,8 +162,7 @@ func (n *loan) look(uintptr) bool {
 			g.loop.Post(n.readOnLoop)
 			break
 		}
-		more := n.read()
-		if g.Leave(); !more {
+		if !g.finish(n) {
 			break
 		}
 	}

@@ -49,7 +49,7 @@ type Config struct {
 	Spin time.Duration
 	// CPUs, if not empty, are those that the loop's thread may run on.
 	CPUs []int
-	// Logger is told of stalls. Nil is silent.
+	// Logger is told of stalls and panics. Nil means slog.Default, for warnings and errors.
 	Logger *slog.Logger
 	// Lag, if not nil, is told how late the loop served its timers.
 	Lag func(time.Duration)
@@ -113,7 +113,7 @@ type Loop struct {
 func New(cfg Config) (*Loop, error) {
 	l := &Loop{cfg: cfg, logger: cfg.Logger, done: make(chan struct{})}
 	if l.logger == nil {
-		l.logger = slog.New(slog.DiscardHandler)
+		l.logger = slog.New(defaultHandler{})
 	}
 	if cfg.Simulator != nil {
 		l.random = cfg.Simulator.Attach(l)

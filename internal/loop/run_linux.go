@@ -29,7 +29,7 @@ func (l *Loop) start() error {
 			started <- err
 			return
 		}
-		p.stopWatchdog = p.watchdog.start(l.cfg.Logger)
+		p.stopWatchdog = p.watchdog.start(l.logger)
 		started <- nil
 		p.serve()
 	}()
@@ -148,20 +148,30 @@ func (p *poller) end() bool {
 	return true
 }
 
-// briefYield is the longest that the goroutines which the loop lets go first should take.
-const briefYield = 200 * time.Microsecond
+const (
+	// briefYield is the longest that the goroutines which the loop lets go first should take.
+	briefYield = 200 * time.Microsecond
+	// maxYieldPause keeps a suspension of the process from ending the yields for long.
+	maxYieldPause = time.Second
+)
 
-// yieldBriefly lets woken goroutines run. Where the processors are busy that takes long,
-// so it is then left out for a hundred times as long.
+// yieldBriefly lets woken goroutines run, unless the processors have lately been busy.
 func (p *poller) yieldBriefly() {
 	start := time.Since(epoch)
 	if start < p.noYieldUntil || !p.loop.yield.Swap(false) {
 		return
 	}
 	runtime.Gosched()
-	if took := time.Since(epoch) - start; took > briefYield {
-		p.noYieldUntil = start + 100*took
+	end := time.Since(epoch)
+	p.noYieldUntil = end + pauseAfterYield(end-start)
+}
+
+// pauseAfterYield returns how long to go without a yield after one that took this long.
+func pauseAfterYield(took time.Duration) time.Duration {
+	if took <= briefYield {
+		return 0
 	}
+	return min(100*took, maxYieldPause)
 }
 
 // rest lets the poller sleep, unless there is more to do.

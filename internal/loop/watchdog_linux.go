@@ -13,15 +13,10 @@ const stallPeriod = 250 * time.Millisecond
 // that never returns.
 type watchdog struct {
 	// edges counts the starts and ends of turns, so it is odd during one.
-	edges   atomic.Uint64
-	enabled bool
+	edges atomic.Uint64
 }
 
-func (w *watchdog) enter() {
-	if w.enabled {
-		w.edges.Add(1)
-	}
-}
+func (w *watchdog) enter() { w.edges.Add(1) }
 
 func (w *watchdog) leave() { w.enter() }
 
@@ -29,10 +24,6 @@ func (w *watchdog) leave() { w.enter() }
 func (w *watchdog) reset() { w.edges.Add(w.edges.Load() % 2) }
 
 func (w *watchdog) start(logger *slog.Logger) (stop func()) {
-	if logger == nil {
-		return func() {}
-	}
-	w.enabled = true
 	quit, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
