@@ -23,7 +23,7 @@ type Config struct {
 	// gracefully. The connection can still send, and must be closed. Without
 	// this callback it closes by itself, once nothing is retained or paused.
 	OnPeerClose func(*Conn)
-	// OnPeerDrain is called when a peer that is shutting down asks us to end our
+	// OnPeerDrain is called when a listener that is shutting down asks us to end our
 	// direction, and the application must then call Close. Without this callback
 	// the connection closes by itself, once nothing is retained or paused.
 	OnPeerDrain func(*Conn)
@@ -94,7 +94,7 @@ type Config struct {
 	// AllowMutualPause lets both sides wait for each other for as long as it takes,
 	// as over TCP. It is enough that one side sets it.
 	AllowMutualPause bool
-	// CloseTimeout bounds a graceful close. Zero means 30 s.
+	// CloseTimeout is how long a graceful close may make no progress. Zero means 30 s.
 	CloseTimeout time.Duration
 
 	// TypeOfService is the IP TOS or traffic-class byte.

@@ -56,6 +56,9 @@ type Conn struct {
 	// opened means that the session has had its OnOpen.
 	opened     bool
 	resumption *resumption
+	closeWatch *closeWatch
+	// closeCutShort means that the link has failed with messages that preceded Close.
+	closeCutShort bool
 	// cause is why the latest link ended, and nil if it ended cleanly. failure is
 	// what its unfinished ops get, once its queue pair is gone.
 	cause, failure error
@@ -68,11 +71,24 @@ type Conn struct {
 	everOpened bool
 	breaks     uint64
 	timeBroken time.Duration
-	// closing and abort are what the application has asked for, and applying means
-	// that the loop is on its way to act on them.
-	closing, applying bool
-	abort             error
+	// closedBy, drain and abort are what has been asked for, and applying means that
+	// the loop is on its way to act on them.
+	closedBy closer
+	drain    drainState
+	abort    error
+	applying bool
+	// refusalNoted means that the drain has been told of a send that it refused.
+	refusalNoted bool
 }
+
+// closer is who has closed a connection for good.
+type closer uint8
+
+const (
+	byNobody closer = iota
+	byLibrary
+	byApplication
+)
 
 // shared is what the connections of one reactor have in common.
 type shared struct {
@@ -81,11 +97,15 @@ type shared struct {
 	network  *connect.Network
 	sessions *session.Shared
 	machine  *fsm.Machine
+	// warned holds the messages of warnOnce.
+	warned sync.Map
 }
 
 func sharedOf(e *engine.Engine) *shared {
 	return engine.Local(e, func(e *engine.Engine) *shared {
-		return &shared{e, e.Loop(), connect.NetworkOf(e), session.NewShared(e), fsm.NewMachine(fsm.Connection())}
+		return &shared{
+			Engine: e, loop: e.Loop(), network: connect.NetworkOf(e), sessions: session.NewShared(e), machine: fsm.NewMachine(fsm.Connection()),
+		}
 	})
 }
 
@@ -225,11 +245,15 @@ func (c *Conn) Resume() {
 // still answer all of it. Close does not wait; OnClose tells how it went. On a
 // connection that is not established it is Abort. Calling it again does nothing.
 func (c *Conn) Close() error {
+	c.closeFor(byApplication)
+	return nil
+}
+
+func (c *Conn) closeFor(by closer) {
 	c.mu.Lock()
-	c.closing = true
+	c.closedBy = max(c.closedBy, by)
 	c.queue.Refuse(ErrClosed)
 	c.unlockAndApply()
-	return nil
 }
 
 // Abort ends the connection at once, dropping what is unsent and undelivered.
@@ -264,31 +288,28 @@ func (c *Conn) unlockAndApply() {
 func (c *Conn) apply() {
 	c.mu.Lock()
 	c.applying = false
-	closing, abort := c.closing, c.abort
+	closing, draining, abort := c.closedBy != byNobody, c.drain == drainAsked, c.abort
+	if draining {
+		c.drain = drainBegun
+	}
 	c.mu.Unlock()
 	c.job.Schedule()
 	switch {
 	case abort != nil:
 		c.fire(fsm.Cancel, abort)
+	case !closing && draining:
+		c.beginDrain()
 	case !closing:
 	case c.current.In(fsm.Established, fsm.Suspended):
-		c.drain()
+		c.endDirection()
 	case !c.current.In(fsm.Draining, fsm.Disconnecting):
 		c.fire(fsm.Cancel, ErrAborted)
 	}
 }
 
-// drain ends our direction, now or after the break.
-func (c *Conn) drain() {
-	if c.resumption != nil {
-		c.resumption.draining = true
-	}
-	c.fire(fsm.Close, nil)
-}
-
 // stoppedLocked returns why the connection must not be dialled again, or nil.
 func (c *Conn) stoppedLocked() error {
-	if c.abort == nil && c.closing {
+	if c.abort == nil && c.closedBy != byNobody {
 		return ErrAborted
 	}
 	return c.abort

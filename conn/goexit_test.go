@@ -82,6 +82,10 @@ func TestGoexitInAnyCallbackHarmsNoOtherConnection(t *testing.T) {
 		"OnPeerClose": func(b *exitBed) {
 			_ = b.connect(plain, conn.Config{OnPeerClose: func(*conn.Conn) { b.exit() }}).Close()
 		},
+		"OnPeerDrain": func(b *exitBed) {
+			ln := testbed.Listen(b, b.r, plain)
+			b.start(ln.Addr().String(), conn.Config{OnPeerDrain: func(*conn.Conn) { b.exit() }, OnOpen: func(*conn.Conn) { ln.ShutdownFunc(time.Hour, nil) }})
+		},
 		"OnClose": func(b *exitBed) {
 			cfg := conn.Config{OnClose: func(*conn.Conn, error) { b.exit() }}
 			_ = b.connect(cfg, cfg).Close()

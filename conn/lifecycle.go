@@ -3,7 +3,6 @@ package conn
 import (
 	"cmp"
 	"errors"
-	"net"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/session"
@@ -56,8 +55,11 @@ func (c *Conn) open(step tracing.Step) {
 	c.err, c.opened, c.everOpened = nil, true, true
 	c.queue.Open(s.Limits())
 	c.mu.Unlock()
-	if s.Open(); s.Resumable() {
+	s.Open()
+	if s.Resumable() {
 		c.resumption = newResumption(c)
+	} else if c.cfg.Resume > 0 {
+		c.shared.warnOnce("a connection will not resume, because its peer has not set Config.Resume", "remote", step.Remote)
 	}
 	if c.dial != nil {
 		defer c.dial.connected()
@@ -73,8 +75,10 @@ func (c *Conn) open(step tracing.Step) {
 // flush is the action of Flushing.
 func (c *Conn) flush(step tracing.Step) {
 	c.cause = step.Cause
+	c.stopCloseWatch()
 	switch {
 	case c.opened:
+		c.closeCutShort = c.cutsCloseShort(step.Cause)
 		c.queue.Refuse(c.refusalAfter(c.outcome()))
 	case c.dial != nil:
 		c.dial.Failed(step)
@@ -172,9 +176,8 @@ func (c *Conn) retire(step tracing.Step) {
 	c.mu.Unlock()
 	c.history.End(step, c.cause)
 	c.shared.Metrics().Closed(cause.Class(c.cause))
-	if c.cause != nil && !errors.Is(c.cause, ErrAborted) && !errors.Is(c.cause, net.ErrClosed) {
-		c.shared.loop.Logger().Warn("connection failed", "remote", step.Remote, "error", c.cause)
-		c.shared.NoteFailure(outcome)
+	if outcome != nil {
+		c.reportEnd(outcome)
 	}
 	if step.To == fsm.Backoff {
 		c.dial.restart(step.Device)

@@ -71,6 +71,7 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 	if t := cfg.TLS; t != nil && len(t.Certificates) == 0 && t.GetCertificate == nil && t.GetConfigForClient == nil {
 		return nil, fmt.Errorf("listen %s: TLS has no certificate; set Certificates, GetCertificate or GetConfigForClient", target)
 	}
+	sharedOf(e).checkListener(&cfg)
 	var targets []*connect.Network
 	for _, other := range ln.cfg.Spread {
 		if other.Provider() != r.Provider() {
@@ -124,14 +125,22 @@ func (ln *Listener) Close() error {
 // Done is closed when the listener has closed and its port is free.
 func (ln *Listener) Done() <-chan struct{} { return ln.listener.Done() }
 
-// Shutdown closes the listener, closes its connections gracefully and waits for
-// them to end. If ctx ends first, it aborts the rest and returns ctx's error.
+// Shutdown closes the listener, drains its connections as Reactor.Drain does, and waits
+// for them to end. Nil means that nothing was lost. If ctx ends first, it aborts the rest
+// and returns ctx's error.
 func (ln *Listener) Shutdown(ctx context.Context) error {
-	if err := ln.loop.Await(ctx, ln.listener.Shutdown(nil)); err != nil {
+	var losses error
+	done := make(chan struct{})
+	ln.listener.Shutdown(func(err error) {
+		losses = err
+		close(done)
+	})
+	err := ln.loop.Await(ctx, done)
+	if err != nil {
 		ln.listener.AbortAll(fmt.Errorf("%w: the listener's shutdown ended: %w", ErrCloseTimeout, err))
 		return err
 	}
-	return nil
+	return losses
 }
 
 // ShutdownFunc is Shutdown without the wait. When every connection has ended it
@@ -144,8 +153,7 @@ func (ln *Listener) ShutdownFunc(timeout time.Duration, done func(error)) {
 		ln.listener.AbortAll(ErrCloseTimeout)
 	})
 	ln.loop.Post(func() { timer.Reset(timeout) })
-	ln.listener.Shutdown(func() {
-		var err error
+	ln.listener.Shutdown(func(err error) {
 		if timedOut.Load() {
 			err = ErrCloseTimeout
 		}
@@ -154,7 +162,11 @@ func (ln *Listener) ShutdownFunc(timeout time.Duration, done func(error)) {
 				done(err)
 			}
 		}
-		if !ln.loop.Post(func() { timer.Stop(); ln.guard(report) }) {
+		posted := ln.loop.Post(func() {
+			timer.Stop()
+			ln.guard(report)
+		})
+		if !posted {
 			_ = ln.loop.Isolate("a listener's callback", report)
 		}
 	})

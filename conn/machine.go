@@ -65,8 +65,6 @@ func (c *Conn) enter(step tracing.Step) {
 	// Each attempt of a dial keeps its own deadlines.
 	if c.current.In(fsm.Requested, fsm.Accepting, fsm.Securing) {
 		c.timer.Reset(c.cfg.HandshakeTimeout)
-	} else if c.current.In(fsm.Draining, fsm.Disconnecting) {
-		c.timer.Reset(c.cfg.CloseTimeout)
 	}
 	switch step.To {
 	case fsm.ResolvingAddr:
@@ -90,8 +88,11 @@ func (c *Conn) enter(step tracing.Step) {
 	case fsm.Suspended:
 		c.resumption.suspended()
 	case fsm.Draining:
+		c.watchClose()
 		c.job.Schedule()
 	case fsm.Disconnecting:
+		c.stopCloseWatch()
+		c.timer.Reset(c.cfg.CloseTimeout)
 		c.link.Stop()
 		if err := c.link.Disconnect(); err != nil {
 			c.link.Failed(err)
@@ -114,8 +115,8 @@ func (c *Conn) enter(step tracing.Step) {
 
 func (c *Conn) deadlinePassed() {
 	switch c.current.State() {
-	case fsm.Draining, fsm.Disconnecting:
-		c.fire(fsm.Timeout, fmt.Errorf("%w after %v", ErrCloseTimeout, c.cfg.CloseTimeout))
+	case fsm.Disconnecting:
+		c.fire(fsm.Timeout, c.closeTimeout())
 	case fsm.Suspended:
 		c.fire(fsm.Timeout, c.resumption.timeout())
 	case fsm.Securing:

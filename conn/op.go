@@ -30,10 +30,9 @@ const (
 )
 
 // Op is an operation on registered memory. Operations and messages start in the
-// order in which they were given. On a managed connection a long operation goes in
-// slices, and a later message without Fence or Invalidate may pass those of a Read.
-// What the device lacks, as Info tells, is
-// refused with an error that wraps errors.ErrUnsupported.
+// order in which they were given. On a managed connection, whatever could change the
+// peer's memory also waits for earlier Reads to finish. What the device lacks, as Info
+// tells, is refused with an error that wraps errors.ErrUnsupported.
 type Op struct {
 	Kind OpKind
 	// Header is copied. On a raw connection it cannot be mixed with Local.
@@ -57,8 +56,8 @@ type Op struct {
 	Solicited bool
 
 	// Done is called once, on the loop, when Local is free again: also on failure,
-	// and then before OnClose. Success of a send or Write does not mean that the
-	// peer has it. With nil, success is silent and a failure shows in OnClose.
+	// and then before OnClose. Conn.Flush tells when the peer has a Write's bytes.
+	// With nil, success is silent and a failure shows in OnClose.
 	Done func(error)
 }
 
@@ -101,10 +100,11 @@ func (c *Conn) Read(ctx context.Context, from Descriptor, offset uint64, into ..
 	return c.Do(ctx, Op{Kind: OpRead, Local: into, Remote: from, Offset: offset})
 }
 
-// Write is Do of an OpWrite.
+// Write is Do of an OpWrite. Nil means that the bytes are in the peer's memory.
 func (c *Conn) Write(ctx context.Context, to Descriptor, offset uint64, from ...Slice) error {
 	return c.Do(ctx, Op{Kind: OpWrite, Local: from, Remote: to, Offset: offset})
 }
 
-// Flush is Do of an OpFlush.
+// Flush is Do of an OpFlush. Nil means that every earlier Write is in the peer's memory,
+// and that every earlier message has left the backlog. Close confirms their delivery.
 func (c *Conn) Flush(ctx context.Context) error { return c.Do(ctx, Op{Kind: OpFlush}) }

@@ -26,8 +26,9 @@ func (o owner) OnLoop() bool  { return o.c.shared.loop.OnLoop() }
 func (o owner) Yield()        { o.c.shared.loop.Yield() }
 
 func (o owner) Evict()                { o.c.abortWith(loop.ErrClosed) }
-func (o owner) Drain()                { _ = o.c.Close() }
-func (o owner) Close() error          { return o.c.Close() }
+func (o owner) Drain()                { o.c.askToDrain() }
+func (o owner) Refused(why error)     { o.c.noteRefusal(why) }
+func (o owner) CloseUnasked()         { o.c.closeUnasked() }
 func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
 
 func (o owner) State() fsm.State               { return o.c.current.State() }
@@ -84,9 +85,12 @@ func (o owner) Scatter() (lists [][]path.Slice) {
 }
 
 func (o owner) Message(message []byte) {
-	if c := o.c; c.cfg.OnMessage != nil {
-		c.cfg.OnMessage(c, Message{message, c.session})
+	c := o.c
+	if c.cfg.OnMessage == nil {
+		c.shared.warnOnce("messages are dropped, because Config.OnMessage is nil", "remote", c.info.Remote)
+		return
 	}
+	c.cfg.OnMessage(c, Message{message, c.session})
 }
 
 func (o owner) Writable() {
@@ -102,17 +106,19 @@ func (o owner) PeerClosed(tell bool) (closesItself bool) {
 	return closesItself
 }
 
+func (o owner) PeerDraining(tell bool) (closesItself bool) {
+	closesItself = o.c.cfg.OnPeerDrain != nil
+	if closesItself && tell && o.c.current.In(fsm.Established, fsm.Suspended) {
+		o.c.cfg.OnPeerDrain(o.c)
+	}
+	return closesItself
+}
+
 func (o owner) PathChanged(sharedMemory bool) {
 	o.c.history.RecordPath(o.c.shared.Engine, sharedMemory)
 	o.c.mu.Lock()
 	defer o.c.mu.Unlock()
 	o.c.info.SharedMemory = sharedMemory
-}
-
-// CloseAfterPeer is Close, except that a reconnecting dial goes on.
-func (o owner) CloseAfterPeer() {
-	o.c.queue.Refuse(o.c.refusalAfter(nil))
-	o.c.drain()
 }
 
 func (o owner) Lost(cause error) {

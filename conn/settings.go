@@ -59,6 +59,13 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 		}
 		*value = min(cmp.Or(*value, byDefault), maxDuration)
 	}
+	// A bare number, such as 30, is that many nanoseconds.
+	timeout := func(name string, value *time.Duration, byDefault time.Duration) {
+		if *value > 0 && *value < time.Millisecond {
+			errs = append(errs, fmt.Errorf("%s is %v, which is less than a millisecond; give it a unit, as in %d * time.Second", name, *value, int64(*value)))
+		}
+		duration(name, value, byDefault)
+	}
 	alwaysLends := c.ReadThreshold > 0
 	const huge = 1 << 30
 	count("MaxMessageSize", &c.MaxMessageSize, maxMessageSize, maxMessageSize)
@@ -71,16 +78,16 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	optional("ReadDepth", &c.ReadDepth, 16, 254)
 	optional("RetryCount", &c.RetryCount, maxRetries, maxRetries)
 	optional("RNRRetryCount", &c.RNRRetryCount, maxRetries, maxRetries)
-	duration("HandshakeTimeout", &c.HandshakeTimeout, 10*time.Second)
-	duration("StallTimeout", &c.StallTimeout, 30*time.Second)
-	duration("CloseTimeout", &c.CloseTimeout, 30*time.Second)
+	timeout("HandshakeTimeout", &c.HandshakeTimeout, 10*time.Second)
+	timeout("StallTimeout", &c.StallTimeout, 30*time.Second)
+	timeout("CloseTimeout", &c.CloseTimeout, 30*time.Second)
 	duration("HealthyAfter", &c.HealthyAfter, 10*time.Second)
 	duration("ACKTimeout", &c.ACKTimeout, 0)
 	c.HeartbeatTimeout = max(0, cmp.Or(c.HeartbeatTimeout, 15*time.Second))
 	if t := c.HeartbeatTimeout; t != 0 && (t < session.MinHeartbeat || t > maxHeartbeat) {
 		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, session.MinHeartbeat, maxHeartbeat))
 	}
-	duration("Resume", &c.Resume, 0)
+	timeout("Resume", &c.Resume, 0)
 	if c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond); c.BreakTimeout < resume.MinTimeout || c.BreakTimeout > time.Minute {
 		errs = append(errs, fmt.Errorf("BreakTimeout is %v; use %v to a minute, or 0 for the default", c.BreakTimeout, resume.MinTimeout))
 	}

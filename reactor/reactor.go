@@ -63,7 +63,8 @@ type Config struct {
 	// global provider.
 	TracerProvider trace.TracerProvider
 	MeterProvider  metric.MeterProvider
-	// Logger is told of stalls, panics and failures. Nil means silence.
+	// Logger is told of stalls, panics and failures. Nil means that warnings and errors
+	// go to slog.Default. For silence, give it slog.DiscardHandler.
 	Logger *slog.Logger
 }
 
@@ -131,13 +132,14 @@ func (r *Reactor) Shutdown(ctx context.Context) error {
 	return r.engine().Loop().Await(ctx, r.Done())
 }
 
-// Drain closes everything on the reactor gracefully, and waits for Done. First rpc
-// servers answer the calls that they have, then rpc clients finish theirs and
-// streams close, and last all connections, listeners and datagram endpoints
-// send what they were given and close.
+// Drain closes everything on the reactor gracefully, and waits for Done. First servers
+// answer the calls that they have, then clients finish theirs and streams close, and
+// last all connections, listeners and datagram endpoints send what they were given and
+// close. An accepted connection goes on answering until its peer has closed.
 //
-// Nil means that every connection closed cleanly. If ctx ends first, Drain calls
-// Close and returns ctx's error. If Close is called first, it returns ErrClosed.
+// Nil means that nothing was lost: no connection failed, no send was refused, and no
+// earlier Close was cut short. If ctx ends first, Drain calls Close and returns ctx's
+// error. If Close is called first, it returns ErrClosed.
 func (r *Reactor) Drain(ctx context.Context) error { return r.engine().Drain(ctx) }
 
 // Post runs task on the loop, in order with other posted tasks. A task that

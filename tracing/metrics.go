@@ -35,25 +35,20 @@ type Metrics struct {
 	Counters
 	published Counters
 
-	connections, poolUsage, sharedMemory                 metric.Int64UpDownCounter
+	levels *levels
+
 	retries, closes, failures, fallbacks                 metric.Int64Counter
 	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
 	operations, operationBytes, invalidClients           metric.Int64Counter
 	connectTime, breaks, lag                             metric.Float64Histogram
-	states                                               map[fsm.State]metric.AddOption
 }
 
-// NewMetrics creates the instruments.
+// NewMetrics creates the instruments. Close must follow.
 func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 	meter := provider.Meter(Scope)
 	var errs []error
 	counter := func(name, unit, about string) metric.Int64Counter {
 		c, err := meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(about))
-		errs = append(errs, err)
-		return c
-	}
-	level := func(name, unit, about string) metric.Int64UpDownCounter {
-		c, err := meter.Int64UpDownCounter(name, metric.WithUnit(unit), metric.WithDescription(about))
 		errs = append(errs, err)
 		return c
 	}
@@ -63,9 +58,7 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 		errs = append(errs, err)
 		return h
 	}
-	return &Metrics{
-		connections:      level("rdma.connection.count", "{connection}", "Connections by state."),
-		sharedMemory:     level("rdma.connection.shared_memory", "{connection}", "Connections whose messages take shared memory."),
+	m := &Metrics{
 		connectTime:      seconds("rdma.connection.connect.duration", "Time from a dial or request to Established, retries included."),
 		breaks:           seconds("rdma.connection.break.duration", "Breaks that connections have resumed from, by cause."),
 		retries:          counter("rdma.connection.retries", "{retry}", "Dial attempts scheduled after a failure, by cause."),
@@ -78,13 +71,20 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 		invalidClients:   counter("rdma.listener.invalid_clients", "{client}", "Clients that did not speak a listener's protocol."),
 		stalls:           counter("rdma.credit.stalls", "{stall}", "Times that a sender ran out of credits."),
 		droppedDatagrams: counter("rdma.datagram.drops", "{datagram}", "Datagrams known to be dropped."),
-		poolUsage:        level("rdma.pool.usage", "By", "Registered pool memory."),
 		shortages:        counter("rdma.pool.shortages", "{shortage}", "Times that a buffer was wanted and refused."),
 		failures:         counter("rdma.completion.failures", "{completion}", "Failed work requests by status."),
 		lag:              seconds("rdma.loop.lag", "How late the loop served its timers."),
-		states:           map[fsm.State]metric.AddOption{},
-	}, errors.Join(errs...)
+	}
+	err := errors.Join(errs...)
+	if err != nil {
+		return nil, err
+	}
+	m.levels, err = newLevels(meter)
+	return m, err
 }
+
+// Close ends the reporting of levels, so that the provider lets go of m.
+func (m *Metrics) Close() { _ = m.levels.registration.Unregister() }
 
 func labelled(key, value string) metric.MeasurementOption {
 	return metric.WithAttributeSet(attribute.NewSet(attribute.String(key, value)))
@@ -120,34 +120,20 @@ func (m *Metrics) Publish() {
 	m.stalls.Add(ctx, now.CreditStalls-was.CreditStalls)
 	m.droppedDatagrams.Add(ctx, now.DatagramDrops-was.DatagramDrops)
 	m.shortages.Add(ctx, now.PoolShortages-was.PoolShortages)
-	m.poolUsage.Add(ctx, now.PoolUsed-was.PoolUsed, used)
-	m.poolUsage.Add(ctx, now.PoolFree-was.PoolFree, free)
+	m.levels.poolUsed.Store(now.PoolUsed)
+	m.levels.poolFree.Store(now.PoolFree)
 }
 
 // Moved counts a connection out of one state and into the next.
-func (m *Metrics) Moved(t fsm.Transition) {
-	m.count(t.From, -1)
-	m.count(t.To, 1)
-}
-
-func (m *Metrics) count(state fsm.State, change int64) {
-	ctx := context.Background()
-	if state == fsm.Idle || state == fsm.Closed || !m.connections.Enabled(ctx) {
-		return
-	}
-	if m.states[state] == nil {
-		m.states[state] = labelled("rdma.connection.state", string(state))
-	}
-	m.connections.Add(ctx, change, m.states[state])
-}
+func (m *Metrics) Moved(t fsm.Transition) { m.levels.move(t.From, t.To) }
 
 // PathChanged counts a connection into shared memory, or out of it.
 func (m *Metrics) PathChanged(sharedMemory bool) {
-	change := int64(-1)
 	if sharedMemory {
-		change = 1
+		m.levels.sharedMemory.Add(1)
+	} else {
+		m.levels.sharedMemory.Add(-1)
 	}
-	m.sharedMemory.Add(context.Background(), change)
 }
 
 // Connected records how long a connection took to open.

@@ -6,8 +6,10 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"sync"
 	"testing"
 
+	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
@@ -39,6 +41,31 @@ func collect(t *testing.T, reader sdkmetric.Reader) map[string]int64 {
 	return values
 }
 
+// globalReader is set up once, because only the first global provider takes over instruments.
+var globalReader = sync.OnceValue(func() sdkmetric.Reader {
+	reader := sdkmetric.NewManualReader()
+	otel.SetMeterProvider(sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader)))
+	return reader
+})
+
+func TestLevelsAreRightIfTheProviderIsSetLate(t *testing.T) {
+	const established = "rdma.connection.count{rdma.connection.state=Established}"
+	p := bed.Connect(t, conn.Config{}, conn.Config{})
+	reader := globalReader()
+	open := collect(t, reader)[established]
+	p.Finish(t)
+	closed := collect(t, reader)[established]
+	if open != 2 || closed != 0 {
+		t.Errorf("two reactors counted %d established connections, and %d after the close", open, closed)
+	}
+	bed.Must(t, p.Client.Reactor().Shutdown(bed.Context(t)))
+	bed.Must(t, p.Server.Reactor().Shutdown(bed.Context(t)))
+	_, reported := collect(t, reader)[established]
+	if reported {
+		t.Error("the provider still holds reactors that have ended")
+	}
+}
+
 func TestMetricsCountWhatHappened(t *testing.T) {
 	reader := sdkmetric.NewManualReader()
 	client := bed.Reactor(t, reactor.Config{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))})
@@ -61,7 +88,7 @@ func TestMetricsCountWhatHappened(t *testing.T) {
 		t.Errorf("%d connections count as established", n)
 	}
 	p.Finish(t)
-	bed.Must(t, client.Shutdown(bed.Context(t)))
+	bed.Until(t, "the pool is seen to be free", func() bool { return collect(t, reader)["rdma.pool.usage{rdma.pool.state=used}"] == 0 })
 
 	got := collect(t, reader)
 	for key, want := range map[string]int64{

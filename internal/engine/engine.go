@@ -75,11 +75,14 @@ func New(cfg Config) (*Engine, error) {
 		// Rings are set up over real sockets and in real time, which would stop a simulation.
 		e.cfg.SharedMemory.On = false
 	}
-	if e.loop, err = loop.New(cfg.Loop); err != nil {
+	e.loop, err = loop.New(cfg.Loop)
+	if err != nil {
+		e.metrics.Close()
 		return nil, err
 	}
 	if e.hub, err = loop.Call(context.Background(), e.loop, e.open); err != nil {
 		_ = e.loop.Await(context.Background(), e.loop.Done())
+		e.metrics.Close()
 		return nil, err
 	}
 	e.lifetime, e.end = context.WithCancel(context.Background())

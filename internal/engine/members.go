@@ -3,8 +3,8 @@ package engine
 import (
 	"container/list"
 	"context"
-	"fmt"
 	"iter"
+	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
@@ -56,9 +56,9 @@ type membership struct {
 	cursors map[**list.Element]struct{}
 
 	draining, evicting, finished bool
-	// failures counts the members that a drain could not end cleanly.
-	failures     int
-	firstFailure error
+	// drainCalled and losses may be used anywhere.
+	drainCalled atomic.Bool
+	losses      Losses
 	// drained means that a drain reached its end before any Close.
 	drained bool
 }
@@ -94,15 +94,17 @@ func (e *Engine) Leave(place *list.Element) {
 	}
 }
 
-// NoteFailure records, on the loop, that a member ended with an error and so may
-// have lost data. Drain reports it; outside a drain it does nothing.
+// NoteFailure records that a member ended with an error and so may have lost data.
+// Drain reports it; outside a drain it does nothing. It may be called anywhere.
 func (e *Engine) NoteFailure(err error) {
-	if e.draining && !e.evicting {
-		if e.failures++; e.failures == 1 {
-			e.firstFailure = err
-		}
+	if e.drainCalled.Load() {
+		e.losses.Add(err)
 	}
 }
+
+// NoteLoss is NoteFailure for data that the application has handed over and closed
+// behind. A drain reports that even if it begins later.
+func (e *Engine) NoteLoss(err error) { e.losses.Add(err) }
 
 // Members yields the Transports from the oldest on. None may leave meanwhile.
 func (e *Engine) Members() iter.Seq[Member] {
@@ -150,20 +152,20 @@ func (e *Engine) Close() {
 // Drain ends every member gracefully, and waits for the end of the loop. If ctx
 // ends first, it calls Close. It must not be called on the loop.
 func (e *Engine) Drain(ctx context.Context) error {
+	e.drainCalled.Store(true)
 	e.loop.Post(func() {
 		e.draining = true
 		e.step.Schedule()
 	})
-	switch err := e.loop.Await(ctx, e.loop.Done()); {
-	case err != nil:
+	err := e.loop.Await(ctx, e.loop.Done())
+	if err != nil {
 		e.Close()
 		return err
-	case !e.drained:
-		return loop.ErrClosed
-	case e.failures > 0:
-		return fmt.Errorf("%d of the reactor's connections and endpoints did not close cleanly; the first: %w", e.failures, e.firstFailure)
 	}
-	return nil
+	if !e.drained {
+		return loop.ErrClosed
+	}
+	return e.losses.Err()
 }
 
 // advance takes the engine's end one step further.
@@ -208,6 +210,7 @@ func (e *Engine) finish() {
 		e.publish.Stop()
 		e.hub.UpdateCounters()
 		e.metrics.Publish()
+		e.metrics.Close()
 		e.loop.Stop()
 	})
 }

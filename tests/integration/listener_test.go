@@ -140,7 +140,7 @@ func TestShutdownClosesConnectionsGracefully(t *testing.T) {
 }
 
 func TestShutdownAbortsWhatOutlastsItsDeadline(t *testing.T) {
-	lingering := conn.Config{OnPeerClose: func(*conn.Conn) {}}
+	lingering := conn.Config{OnPeerDrain: func(*conn.Conn) {}}
 	p := bed.Connect(t, lingering, conn.Config{})
 	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Millisecond)
 	defer cancel()

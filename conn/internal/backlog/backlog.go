@@ -6,6 +6,7 @@
 package backlog
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -24,6 +25,8 @@ type Owner interface {
 	Schedule()
 	// OnLoop reports whether the caller is the loop's goroutine. It may be slow.
 	OnLoop() bool
+	// Refused says that work has come after Refuse. It is called from any goroutine.
+	Refused(why error)
 	// Yield says that a waiting goroutine has been woken.
 	Yield()
 }
@@ -145,12 +148,27 @@ func (q *Queue) Send(message []byte) error {
 	packed, err := q.pack(message)
 	switch {
 	case err != nil:
-		return err
+		return q.noteRefusal(err)
 	case packed:
 		q.Wake()
 		return nil
 	}
 	return q.Post(Request{NewOp(path.Send), message})
+}
+
+// noteRefusal returns the error of a Send or a Post, and tells the owner if it is the
+// reason given to Refuse.
+func (q *Queue) noteRefusal(err error) error {
+	if errors.Is(err, cause.ErrBacklogFull) {
+		return err
+	}
+	q.mu.Lock()
+	refusal := q.refusal
+	q.mu.Unlock()
+	if errors.Is(err, refusal) {
+		q.owner.Refused(err)
+	}
+	return err
 }
 
 // pack takes a message that is small enough to share a frame.

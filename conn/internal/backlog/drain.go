@@ -50,6 +50,8 @@ type loopState struct {
 	// reading is the chunk of the last item taken.
 	reading   *bulk.Buffer
 	callbacks fifo.Queue[callback]
+	// barrier is the step that a callback without done stands for.
+	barrier func() (finished bool)
 	// hasFrame copies whether frame has a body.
 	hasFrame bool
 	// active means that messages have moved since the last Tick, and wasActive
@@ -252,15 +254,24 @@ func (q *Queue) Later(done func(error), err error) {
 	q.owner.Schedule()
 }
 
+// LaterUntil queues a step that runs in each turn until it has finished, and holds up
+// the callbacks behind it. There is one at a time.
+func (q *Queue) LaterUntil(step func() (finished bool)) {
+	q.barrier = step
+	q.Later(nil, nil)
+}
+
 // RunCallbacks runs a turn's worth of them, and reports whether that was all.
 func (q *Queue) RunCallbacks() bool {
 	for n := 0; q.callbacks.Len() > 0; n++ {
-		if n == perTurn {
+		if n == perTurn || (q.callbacks.Front().done == nil && !q.barrier()) {
 			q.owner.Schedule()
 			return false
 		}
 		next := q.callbacks.Pop()
-		next.done(next.err)
+		if next.done != nil {
+			next.done(next.err)
+		}
 	}
 	return true
 }

@@ -1,9 +1,20 @@
 package backlog
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // retainCharge is what a retained message counts for beside its bytes.
 const retainCharge = 128
+
+// Limits of one connection's turn. The clock is read after two messages, and then at
+// intervals that grow up to maxStride, so a lone message never pays for it.
+const (
+	timePerTurn     = 500 * time.Microsecond
+	messagesPerTurn = 4096
+	maxStride       = 32
+)
 
 // Reason is a set of reasons not to deliver.
 type Reason uint32
@@ -39,9 +50,40 @@ type Gate struct {
 	// Limit is the number of retained bytes at which delivery pauses.
 	Limit int
 
+	// Clock is what a turn is limited by.
+	Clock func() time.Duration
+
 	retained           int
 	ending, discarding bool
+	// spent counts this turn's messages, and the clock is read when it reaches nextCheck.
+	spent, nextCheck int
+	deadline         time.Duration
+	outOfTime        bool
 }
+
+// BeginTurn renews the budget that Spend draws on.
+func (g *Gate) BeginTurn() { g.spent, g.nextCheck, g.outOfTime = 0, 2, false }
+
+// Spend reports whether this turn has time for one more message.
+func (g *Gate) Spend() bool {
+	g.spent++
+	return g.spent < g.nextCheck || g.checkClock()
+}
+
+func (g *Gate) checkClock() bool {
+	now := g.Clock()
+	if g.spent == 2 {
+		g.deadline = now + timePerTurn
+	}
+	g.outOfTime = g.spent > messagesPerTurn || now > g.deadline
+	if !g.outOfTime {
+		g.nextCheck += min(3*g.nextCheck, maxStride)
+	}
+	return !g.outOfTime
+}
+
+// OutOfTime reports whether Spend has refused a message in this turn.
+func (g *Gate) OutOfTime() bool { return g.outOfTime }
 
 // Open reports whether the next message may be delivered.
 func (g *Gate) Open() bool {

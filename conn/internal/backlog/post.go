@@ -52,7 +52,20 @@ func (q *Queue) Post(requests ...Request) error {
 		}
 		q.recycle(r.Op)
 	}
-	return err
+	return q.noteRefusal(err)
+}
+
+// RequestClose queues a request that the peer end its direction. It follows the messages
+// that the peer may have to answer, and needs no room.
+func (q *Queue) RequestClose() {
+	q.mu.Lock()
+	if q.refusal == nil {
+		op := NewOp(path.RequestClose)
+		op.Owner = q
+		q.items.Push(item{op: op.Ref()})
+	}
+	q.mu.Unlock()
+	q.Wake()
 }
 
 // check refuses early, before anything is copied.

@@ -155,7 +155,7 @@ func (r *Request) Connected() {
 		}
 	}
 	if shuttingDown {
-		_ = r.conn.Close()
+		r.conn.Drain()
 	}
 }
 

@@ -62,6 +62,9 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 	})
 	ln.rescan = n.loop.NewTimer(func() { ln.scan(func(error) {}) })
 	ln.place = n.engine.Join(ln)
+	if len(ln.targets) > 0 {
+		ln.joinSpread()
+	}
 	finish := func(err error) {
 		if ln.started = true; err != nil {
 			ln.Close()

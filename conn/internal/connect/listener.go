@@ -16,8 +16,8 @@ import (
 type Accepted interface {
 	// Begin starts its state machine on its own loop, and returns its link.
 	Begin() *Link
-	// Close and AbortWith may be called anywhere.
-	Close() error
+	// Drain and AbortWith may be called anywhere.
+	Drain()
 	AbortWith(cause error)
 	// PeerAborted ends a resumable connection whose dialler has. It may be called anywhere.
 	PeerAborted()
@@ -54,17 +54,12 @@ type Listener struct {
 	// These hold the *admission of each dial that was admitted and has not ended.
 	handshakes, established    list.List
 	accepted, refused, invalid uint64
-	shutdown                   *shutdown
-	races                      races
-	tickets                    tickets
-}
-
-// shutdown is a listener's graceful end.
-type shutdown struct {
-	// finished is closed when the port is free and every connection has ended.
-	finished chan struct{}
-	waiters  []func()
-	over     bool
+	// shutdown is nil until a graceful end has begun.
+	shutdown *engine.Losses
+	// onEnd is called once the port is free and every connection has ended.
+	onEnd   []func()
+	races   races
+	tickets tickets
 }
 
 // NewListener prepares a listener whose connections go to the targets in turn, or
@@ -121,52 +116,9 @@ func (ln *Listener) eachConn(visit func(Accepted), lists ...*list.List) {
 	loop.Each(ln.network.loop, requests, func(r *Request) { visit(r.conn) })
 }
 
-// Shutdown closes the listener and its connections. When they have all ended it
-// closes the channel and calls then, if that is not nil, on any goroutine.
-func (ln *Listener) Shutdown(then func()) <-chan struct{} {
-	ln.mu.Lock()
-	if ln.shutdown == nil {
-		ln.shutdown = &shutdown{finished: make(chan struct{})}
-	}
-	if then != nil {
-		ln.shutdown.waiters = append(ln.shutdown.waiters, then)
-	}
-	finished := ln.shutdown.finished
-	ln.mu.Unlock()
-	ln.Close()
-	// Those still in their handshake are closed as they open.
-	ln.eachConn(func(c Accepted) { _ = c.Close() }, &ln.established)
-	ln.checkShutdown()
-	return finished
-}
-
 // AbortAll ends every connection at once.
 func (ln *Listener) AbortAll(cause error) {
 	ln.eachConn(func(c Accepted) { c.AbortWith(cause) }, &ln.handshakes, &ln.established)
-}
-
-func (ln *Listener) checkShutdown() {
-	select {
-	case <-ln.done:
-	default:
-		return
-	}
-	ln.mu.Lock()
-	s := ln.shutdown
-	if s == nil || ln.handshakes.Len()+ln.established.Len() > 0 {
-		ln.mu.Unlock()
-		return
-	}
-	if !s.over {
-		s.over = true
-		close(s.finished)
-	}
-	waiters := s.waiters
-	s.waiters = nil
-	ln.mu.Unlock()
-	for _, then := range waiters {
-		then()
-	}
 }
 
 // Evict implements engine.Member.

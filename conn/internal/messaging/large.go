@@ -157,6 +157,7 @@ func (m *largeMessage) Fetched(n int) {
 
 func (s *Session) advance(m *largeMessage, n int) {
 	m.filled += n
+	s.noteIntake()
 	if s.gained += n; n > 0 {
 		s.sinceGain = 0
 	}

@@ -171,7 +171,10 @@ func (p *pipe) destroy(failure error) {
 // oneSidedPipe is a pipe that gathers, lends and fetches.
 type oneSidedPipe struct{ *pipe }
 
-func (oneSidedPipe) Resume() bool          { return true }
+var _ path.OneSided = oneSidedPipe{}
+
+func (oneSidedPipe) Resume()               {}
+func (oneSidedPipe) Reading() bool         { return false }
 func (oneSidedPipe) Post(*path.Op) bool    { return true }
 func (oneSidedPipe) Prepare(*path.Op) bool { return true }
 

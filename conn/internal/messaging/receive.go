@@ -27,8 +27,11 @@ type receiver struct {
 	// delivered before giving way. That is negative once the delivery has.
 	packed, partLeft int
 	// pinned counts the frames that retained messages hold.
-	pinned                  int
-	finArrived, peerBlocked bool
+	pinned int
+	// peerFlags are those of the latest frame.
+	peerFlags wire.Flags
+	// owesProgress means that a peer which is closing has yet to hear of our work.
+	finArrived, owesProgress bool
 }
 
 // arrival is a data frame, or in ready also a large message.
@@ -36,10 +39,12 @@ type arrival struct {
 	kind wire.Kind
 	// delivered means that it has nothing left for the application.
 	delivered bool
-	buffer    path.Buffer
-	body      []byte
-	pin       *pinnedFrame
-	large     *largeMessage
+	// requestsClose marks a Packed frame that came without a message.
+	requestsClose bool
+	buffer        path.Buffer
+	body          []byte
+	pin           *pinnedFrame
+	large         *largeMessage
 }
 
 // Violations by the peer.
@@ -70,6 +75,7 @@ func (s *Session) arrive(f *path.Frame) error {
 		}
 		a := queue.Extend()
 		a.kind, a.buffer, a.body = f.Kind, f.Buffer, f.Body
+		a.requestsClose = f.Kind == wire.Packed && len(f.Body) == 0
 		if s.finArrived {
 			return errAfterFin
 		}
@@ -77,13 +83,16 @@ func (s *Session) arrive(f *path.Frame) error {
 	if acked && !s.finSent {
 		return errEarlyAck
 	}
-	s.sinceHeard, s.peerBlocked = 0, f.Status.Flags&wire.Blocked != 0
+	if (f.Status.Flags^s.peerFlags)&wire.Progress != 0 {
+		s.progress++
+	}
+	s.sinceHeard, s.peerFlags = 0, f.Status.Flags
 	s.finAcked, s.finArrived = s.finAcked || acked, s.finArrived || f.Kind == wire.Fin
 	s.owner.Schedule()
 	return s.noteFetched(f.Status.Fetched)
 }
 
-// Deliver takes in what has arrived, and hands over what the gate lets through.
+// Deliver takes in what has arrived, and hands over what the gate lets through in one turn.
 func (s *Session) Deliver() {
 	if s.arrived.Len()+s.ready.Len() == 0 {
 		return
@@ -101,7 +110,7 @@ func (s *Session) Deliver() {
 				continue
 			}
 		}
-		if s.arrived.Len() == 0 || s.partLeft < 0 {
+		if s.arrived.Len() == 0 || s.partLeft < 0 || s.gate.OutOfTime() {
 			return
 		}
 		if taken, err := s.takeIn(s.arrived.Front()); err != nil {
@@ -129,7 +138,7 @@ func (s *Session) takeIn(a *arrival) (taken bool, err error) {
 		fallthrough
 	case wire.Fin:
 		ready := s.ready.Extend()
-		ready.kind, ready.buffer, ready.body = a.kind, a.buffer, a.body
+		ready.kind, ready.buffer, ready.body, ready.requestsClose = a.kind, a.buffer, a.body, a.requestsClose
 		s.arrived.Drop()
 		return true, nil
 	case wire.More:
@@ -171,11 +180,15 @@ func (s *Session) countReceived(messages, bytes int) {
 func (s *Session) deliverFirst() bool {
 	switch a := s.ready.Front(); {
 	case a.delivered:
+	case a.requestsClose:
+		a.delivered = true
+		s.owner.CloseRequested()
 	case a.kind == wire.Packed:
 		for len(a.body) > 0 {
-			if !s.gate.Open() || s.partLeft == 0 && s.giveWay() {
+			if !s.gate.Open() || (s.partLeft == 0 && s.giveWay()) || !s.gate.Spend() {
 				return false
 			}
+			s.noteIntake()
 			s.packed, s.partLeft = s.packed-1, s.partLeft-1
 			var message []byte
 			message, a.body, _ = wire.NextRecord(a.body)
@@ -186,9 +199,10 @@ func (s *Session) deliverFirst() bool {
 		s.status.Flags |= wire.FinAck
 		s.announce()
 		s.owner.PeerClosed()
-	case !s.gate.Open():
+	case !s.gate.Open() || !s.gate.Spend():
 		return false
 	default:
+		s.noteIntake()
 		a.delivered = true
 		s.owner.Message(a.large.buffer.Bytes[:a.large.size:a.large.size])
 	}

@@ -39,6 +39,7 @@ func (s *Session) commit(kind wire.Kind, body []byte) {
 
 // noteData comes before each data frame, whose header must no longer say Blocked.
 func (s *Session) noteData() {
+	s.progress++
 	if s.sinceData = 0; s.status.Flags&wire.Blocked != 0 {
 		s.status.Flags &^= wire.Blocked
 		s.path.Announce(s.status)
@@ -48,7 +49,7 @@ func (s *Session) noteData() {
 
 // OpenFrame implements backlog.Packer.
 func (s *Session) OpenFrame(keep bool) []byte {
-	if keep && s.shared.keptFrames == maxKeptFrames {
+	if (keep && s.shared.keptFrames == maxKeptFrames) || s.awaitsReads() {
 		return nil
 	}
 	body := s.path.Reserve(path.Ahead)
@@ -74,6 +75,9 @@ func (s *Session) SealFrame(frame backlog.Packed) {
 
 // ReservePacked implements backlog.Packer.
 func (s *Session) ReservePacked(size int) bool {
+	if s.awaitsReads() {
+		return false
+	}
 	s.reserved = s.reserve(size)
 	return s.reserved != nil
 }
@@ -92,6 +96,8 @@ func (s *Session) countSent(messages, bytes int) {
 // SendOp implements backlog.Sink.
 func (s *Session) SendOp(op *path.Op) bool {
 	switch {
+	case op.Kind == path.RequestClose:
+		return s.sendEmpty(wire.Packed)
 	case op.Kind != path.Send && s.oneSided == nil:
 		// That leaves Flush, and everything before it has been copied.
 		return true
@@ -116,6 +122,21 @@ func (s *Session) SendOp(op *path.Op) bool {
 	}
 	return true
 }
+
+// sendEmpty sends a data frame without a body, if it can.
+func (s *Session) sendEmpty(kind wire.Kind) bool {
+	if s.awaitsReads() {
+		return false
+	}
+	body := s.reserve(0)
+	if body != nil {
+		s.commit(kind, body)
+	}
+	return body != nil
+}
+
+// awaitsReads holds back a message, which may tell the peer to reuse what they read.
+func (s *Session) awaitsReads() bool { return s.oneSided != nil && s.oneSided.Reading() }
 
 // sendFragment fills one frame of a message, from its header and then its slices.
 func (s *Session) sendFragment(op *path.Op) bool {
@@ -202,6 +223,7 @@ func (s *Session) noteFetched(count uint8) error {
 	}
 	for ; s.fetched != count; s.fetched++ {
 		s.lent, s.sinceData = s.lent-1, 0
+		s.progress++
 		s.oneSided.Withdraw()
 	}
 	return nil

@@ -18,10 +18,11 @@ import (
 
 // Owner is the connection that a session belongs to.
 type Owner interface {
-	// Message and PeerClosed call the application, and are called only by Deliver.
-	// If one of them does not return, the next Deliver goes on behind it.
+	// These three call the application, and are called only by Deliver. If one of
+	// them does not return, the next Deliver goes on behind it.
 	Message([]byte)
 	PeerClosed()
+	CloseRequested()
 	// Schedule asks for a turn, which is Deliver and then Send.
 	Schedule()
 	// GiveWay reports whether woken goroutines are to run first. A turn then follows.
@@ -74,6 +75,8 @@ type Session struct {
 	// oneSided is nil if the path cannot reach registered memory.
 	oneSided path.OneSided
 	status   path.Status
+	// progress grows whenever data moves, in either direction.
+	progress uint64
 
 	sender
 	receiver
@@ -110,23 +113,49 @@ func (s *Session) Send(closing bool) (drained bool) {
 		}
 		s.oneSided.Resume()
 	}
+	if s.owesProgress {
+		s.owesProgress = false
+		s.status.Flags ^= wire.Progress
+		s.path.Announce(s.status)
+	}
 	empty := s.queue.Drain()
-	if closing && empty && !s.finSent && (s.oneSided == nil || s.oneSided.Resume()) {
-		if body := s.reserve(0); body != nil {
-			s.commit(wire.Fin, body)
-			s.finSent = true
-		}
+	if closing && empty && !s.finSent {
+		s.finSent = s.sendEmpty(wire.Fin)
 	}
 	idle := s.path.Flush(s.hints(closing))
 	return closing && idle && s.EndedCleanly()
 }
 
 func (s *Session) hints(closing bool) path.Hints {
-	return path.Hints{Waiting: s.lent > 0 || (s.finSent && !s.finAcked), Behind: s.gate.Any() || s.arrived.Len() > 0, Closing: closing}
+	waiting := s.lent > 0 || (s.finSent && !s.finAcked) || s.status.Flags&wire.WantsProgress != 0
+	return path.Hints{Waiting: waiting, Behind: s.gate.Any() || s.arrived.Len() > 0, Closing: closing}
 }
 
 // EndedCleanly reports whether a disconnect now would lose nothing.
 func (s *Session) EndedCleanly() bool { return s.finAcked && s.status.Flags&wire.FinAck != 0 }
+
+// Acknowledged reports whether the peer has delivered everything that we sent, and our Fin.
+func (s *Session) Acknowledged() bool { return s.finAcked }
+
+// Progress returns a number that changes whenever data moves, in either direction.
+func (s *Session) Progress() uint64 { return s.progress }
+
+// AskForProgress has the peer report from now on how it gets on with our data. A slow
+// reader frees a credit too rarely for that to show.
+func (s *Session) AskForProgress() {
+	if s.status.Flags&wire.WantsProgress == 0 {
+		s.status.Flags |= wire.WantsProgress
+		s.announce()
+	}
+}
+
+// noteIntake follows work on the peer's data.
+func (s *Session) noteIntake() {
+	s.progress++
+	if s.peerFlags&wire.WantsProgress != 0 {
+		s.owesProgress = true
+	}
+}
 
 // Close drops what was not delivered, once the path has let go of all memory.
 func (s *Session) Close() {

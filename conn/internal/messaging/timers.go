@@ -81,7 +81,7 @@ func (s *Session) checkDeadlock(elapsed time.Duration) error {
 		s.status.Flags ^= wire.Blocked
 		s.announce()
 	}
-	if !blocked || !s.peerBlocked {
+	if !blocked || s.peerFlags&wire.Blocked == 0 {
 		s.deadlocked = 0
 	} else if s.deadlocked += elapsed; s.deadlocked >= s.cfg.StallTimeout {
 		return s.stalled("both sides have been paused with a backlog")

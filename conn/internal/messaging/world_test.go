@@ -103,7 +103,7 @@ func (w *world) newEnd(t terms, accepted bool) *end {
 	limits := &path.Limits{Device: new(verbs.DeviceInfo), MaxMessage: w.limit, FrameBody: t.frameBody, Segments: t.segments}
 	e.queue.Init(e, w.shared.Buffers, t.maxBacklog, accepted)
 	e.queue.Open(limits)
-	e.gate = backlog.Gate{Pauses: &e.queue.Pauses, Limit: t.maxRetained}
+	e.gate = backlog.Gate{Pauses: &e.queue.Pauses, Limit: t.maxRetained, Clock: func() time.Duration { return w.now }}
 	e.session = messaging.New(messaging.Config{
 		Limits: limits, LendFrom: t.lendFrom, Fetches: t.lendFrom > 0, PeerTimeout: peerTimeout, Heartbeat: peerTimeout,
 		StallTimeout: stallTimeout, AllowMutualPause: t.allowMutualPause,
@@ -117,10 +117,13 @@ func (e *end) fatalf(format string, args ...any) {
 	e.world.t.Fatalf("%s at %v, with %+v: %s", e.name, e.world.now, e.terms, fmt.Sprintf(format, args...))
 }
 
-func (e *end) Wake()        { e.scheduled = true }
-func (e *end) Schedule()    { e.scheduled = true }
-func (e *end) OnLoop() bool { return e.onLoop }
-func (e *end) Yield()       {}
+func (e *end) Wake()         { e.scheduled = true }
+func (e *end) Schedule()     { e.scheduled = true }
+func (e *end) OnLoop() bool  { return e.onLoop }
+func (e *end) Yield()        {}
+func (e *end) Refused(error) {}
+
+func (e *end) CloseRequested() { e.fatalf("was asked to close") }
 
 func (e *end) GiveWay() bool {
 	if e.wakes {
@@ -249,12 +252,20 @@ func (e *end) turn() {
 		return
 	}
 	if e.failure == nil {
-		e.session.Deliver()
+		e.deliver()
 		e.drained = e.session.Send(e.closing)
 	}
 	if e.failure != nil || e.drained {
 		e.finish()
 	}
+}
+
+// deliver reports whether the turn's budget was enough.
+func (e *end) deliver() bool {
+	e.gate.BeginTurn()
+	e.session.Deliver()
+	e.scheduled = e.scheduled || e.gate.OutOfTime()
+	return !e.gate.OutOfTime()
 }
 
 func (e *end) finish() {
@@ -266,7 +277,9 @@ func (e *end) finish() {
 	e.queue.Detach()
 	e.pipe.destroy(failure)
 	e.gate.End()
-	e.session.Deliver()
+	for !e.deliver() {
+		continue
+	}
 	for !e.queue.Discard(failure) || !e.queue.RunCallbacks() {
 		continue
 	}

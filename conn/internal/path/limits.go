@@ -11,6 +11,10 @@ import (
 // maxSlices bounds an operation's list.
 const maxSlices = 1024
 
+// ErrNoProof refuses to wait for a Write whose arrival nothing could show.
+var ErrNoProof = fmt.Errorf("on iWARP only a Read proves that a Write has arrived, and this connection negotiated none; "+
+	"set ReadDepth at both ends, or use Post: %w", errors.ErrUnsupported)
+
 // Limits say what an open connection can send. They never change, so any
 // goroutine may use them.
 type Limits struct {
@@ -79,6 +83,8 @@ func (l *Limits) Check(o *Op, headerSize int) error {
 		return cause.Invalid("an atomic needs one local slice of 8 bytes and a remote address that is a multiple of 8")
 	case reads && l.ReadDepth == 0:
 		return cause.Invalid("this connection negotiated no Reads; set ReadDepth at both ends")
+	case o.Kind == Write && o.Claim != nil && l.ReadDepth == 0 && l.Device.Transport == verbs.IWARP:
+		return ErrNoProof
 	case remote && (o.Offset > o.Remote.Length || uint64(size) > o.Remote.Length-o.Offset):
 		return cause.Invalid("%d bytes at offset %d are outside a descriptor of %d", size, o.Offset, o.Remote.Length)
 	case remote && size > most.MessageSize:

@@ -23,6 +23,8 @@ const (
 	// Lend binds a memory window, and Describe looks up a region's key.
 	Lend
 	Describe
+	// RequestClose asks the peer to end its direction.
+	RequestClose
 )
 
 // Slice is a range of a region.

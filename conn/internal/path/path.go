@@ -104,9 +104,10 @@ type Memory interface {
 // OneSided is a path that can reach registered memory. A method that returns
 // false or zero has to wait, and Writable follows.
 type OneSided interface {
-	// Resume posts more of the work that no longer holds up the backlog, and
-	// reports whether it has all been posted.
-	Resume() bool
+	// Resume posts more of the work that no longer holds up the backlog.
+	Resume()
+	// Reading reports whether a Read of the application's is unfinished.
+	Reading() bool
 	// Post posts what it can of an operation that is not a message, and reports
 	// whether the next may start.
 	Post(*Op) bool

@@ -44,7 +44,7 @@ func (s *Session) Deliver() {
 		s.Bytes.Add(uint64(size))
 	}
 	s.Queue.BeginDelivery()
-	for arrived.Len() > 0 && s.Gate.Open() {
+	for arrived.Len() > 0 && s.Gate.Open() && s.Gate.Spend() {
 		s.Current, s.counted = arrived.Pop(), s.counted-1
 		s.Message(s.Path.Take(s.Current))
 	}
@@ -71,6 +71,9 @@ func (s *Session) SendOp(op *path.Op) bool {
 	}
 	return finished
 }
+
+// Progress returns a number that changes whenever data moves, in either direction.
+func (s *Session) Progress() uint64 { return s.Messages.Load() + s.Path.Progress() }
 
 // Tick advances the session's clock. An error is a timeout that ends it.
 func (s *Session) Tick(elapsed time.Duration) error { return s.Path.Tick(elapsed) }

@@ -44,7 +44,7 @@ type Config struct {
 	TLS          *tls.Config
 }
 
-// Owner is the connection that a session belongs to. Its first three methods call
+// Owner is the connection that a session belongs to. Its first four methods call
 // the application, and are called only from Turn and Finish.
 type Owner interface {
 	Message([]byte)
@@ -52,8 +52,10 @@ type Owner interface {
 	// PeerClosed reports whether the application will close our direction itself.
 	// With tell false, the application is not called.
 	PeerClosed(tell bool) (closesItself bool)
-	// CloseAfterPeer closes our direction for an application that will not.
-	CloseAfterPeer()
+	// PeerDraining is PeerClosed for the peer's request that we close.
+	PeerDraining(tell bool) (closesItself bool)
+	// CloseUnasked closes our direction for an application that will not.
+	CloseUnasked()
 	// PathChanged says that messages have moved to shared memory, or back.
 	PathChanged(sharedMemory bool)
 	State() fsm.State
@@ -67,6 +69,7 @@ type Owner interface {
 // Shared is what the sessions of one reactor have in common.
 type Shared struct {
 	loop     *loop.Loop
+	clock    func() time.Duration
 	messages messaging.Shared
 	rings    *shm.Shared
 	tickers  loop.Tickers
@@ -74,7 +77,7 @@ type Shared struct {
 
 // NewShared may be called anywhere.
 func NewShared(e *engine.Engine) *Shared {
-	return &Shared{loop: e.Loop(), rings: shm.NewShared(e.Loop(), e.Config().SharedMemory), messages: messaging.Shared{
+	return &Shared{loop: e.Loop(), clock: e.Loop().Elapsed, rings: shm.NewShared(e.Loop(), e.Config().SharedMemory), messages: messaging.Shared{
 		Buffers: bulk.NewCache(e.Loop()), Reassembly: budget.New(e.Config().MaxReassembly), Counters: &e.Metrics().Counters,
 	}}
 }
@@ -88,6 +91,7 @@ type protocol interface {
 	Send(closing bool) (drained bool)
 	Tick(elapsed time.Duration) error
 	EndedCleanly() bool
+	Progress() uint64
 }
 
 // Session is a connection's messages from one OnOpen to its OnClose.
@@ -112,15 +116,14 @@ type Session struct {
 	stopTicks func()
 	// deliversFirst tells who got the first use of the backlog's latest room.
 	deliversFirst bool
-	// closeWhenIdle means that the peer has closed, and that our own close follows
-	// as soon as the application holds nothing.
+	// closeWhenIdle means that our direction closes as soon as the application holds nothing.
 	closeWhenIdle bool
 	inCallback    bool
 }
 
 // New returns a session for a link that has just been established.
 func New(shared *Shared, owner Owner, link *connect.Link, queue *backlog.Queue) *Session {
-	return &Session{shared: shared, owner: owner, link: link, limits: &link.Limits, queue: queue, gate: backlog.Gate{Pauses: &queue.Pauses}}
+	return &Session{shared: shared, owner: owner, link: link, limits: &link.Limits, queue: queue, gate: backlog.Gate{Pauses: &queue.Pauses, Clock: shared.clock}}
 }
 
 // Start takes over the link's events, and counts what arrives in received. With TLS,
@@ -243,8 +246,11 @@ func (s *Session) advanceState() {
 // deliver lets OnMessage and OnWritable go first in turn when the backlog has room
 // again. Either can fill it, which on an accepted connection shuts the other out.
 func (s *Session) deliver() {
+	s.closeIfIdle()
+	s.gate.BeginTurn()
 	if s.queue.HadRoom() {
-		if s.deliversFirst = !s.deliversFirst; s.deliversFirst {
+		s.deliversFirst = !s.deliversFirst
+		if s.deliversFirst {
 			s.protocol.Deliver()
 		}
 		if s.queue.Writable() {
@@ -252,10 +258,10 @@ func (s *Session) deliver() {
 		}
 	}
 	s.protocol.Deliver()
-	if s.closeWhenIdle && s.gate.Retained() == 0 && !s.gate.Has(backlog.Paused) {
-		s.closeWhenIdle = false
-		s.owner.CloseAfterPeer()
+	if s.gate.OutOfTime() {
+		s.owner.Schedule()
 	}
+	s.closeIfIdle()
 }
 
 // EndedCleanly reports whether a disconnect now would lose nothing.
@@ -292,14 +298,21 @@ func (s *Session) Destroyed() {
 		s.local.Stop()
 	}
 	s.gate.End()
-	s.queue.Later(func(error) { s.protocol.Deliver() }, nil)
+	s.queue.LaterUntil(s.deliverRest)
+}
+
+// deliverRest delivers a turn's worth of what is left, and reports whether that was all.
+func (s *Session) deliverRest() bool {
+	s.gate.BeginTurn()
+	s.protocol.Deliver()
+	return !s.gate.OutOfTime()
 }
 
 // Finish fails a turn's worth of the backlog, and reports whether the session has
 // ended. It follows Destroyed, and takes the place of Turn.
 func (s *Session) Finish(failure error) bool {
-	s.protocol.Deliver()
-	if s.inCallback = false; !s.queue.Discard(failure) || !s.queue.RunCallbacks() {
+	s.inCallback = false
+	if !s.queue.Discard(failure) || !s.queue.RunCallbacks() {
 		return false
 	}
 	if s.managed != nil {
@@ -322,8 +335,6 @@ func (p parts) Message(message []byte) {
 	p.owner.Message(message)
 	p.inCallback = false
 }
-
-func (p parts) PeerClosed() { p.closeWhenIdle = !p.owner.PeerClosed(!p.gate.Has(backlog.Aborted)) }
 
 func (p parts) Schedule()             { p.owner.Schedule() }
 func (p parts) GiveWay() bool         { return p.owner.GiveWay() }

@@ -28,7 +28,7 @@ type Kind uint8
 
 // The kinds.
 const (
-	Packed Kind = iota + 1 // whole messages, each after its length
+	Packed Kind = iota + 1 // whole messages, each after its length; with none, a request for Fin
 	First                  // a large message's size and first bytes
 	More                   // its next bytes
 	Lend                   // a large message for the receiver to Read
@@ -51,6 +51,10 @@ const (
 	Blocked
 	// FinAck means that it has delivered everything up to the peer's Fin.
 	FinAck
+	// WantsProgress means that its close is taking long.
+	WantsProgress
+	// Progress changes whenever it has got on with the data of a peer that wants to know.
+	Progress
 )
 
 // Header starts every frame. Its counts are cumulative, and wrap. Copying several fields

@@ -8,50 +8,31 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/device"
-	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-const (
-	// A Read of more than longRead bytes may start while an earlier one has slices
-	// left, with a slice of firstSlice. Shorter ones wait, since a program may count on
-	// reading a flag after its data.
-	longRead   = 64 << 10
-	firstSlice = 1 << 10
-	// maxReading bounds the Reads that have started and have slices left.
-	maxReading = 1024
-	// signalledSlice is the size from which each slice has a completion of its own.
-	signalledSlice = 4 << 10
-)
+// signalledSlice is the size from which each slice has a completion of its own.
+const signalledSlice = 4 << 10
 
 // oneSided is the state of the Reads, Writes and atomics.
 type oneSided struct {
-	// reads counts the requests in flight that the Read depth limits.
-	reads int
+	// reads counts the requests in flight that the Read depth limits, and opReads those
+	// of them that read for the application.
+	reads, opReads int
 	// Each kind of work has its own limit, so that none can starve another.
 	readPacer, writePacer, fetchPacer pacer
-
-	// reading holds the Reads that have started and have slices left to post. The
-	// messages that pass them wait in followers, so that Done keeps its order.
-	reading                 fifo.Queue[*path.Op]
-	followers               fifo.Queue[follower]
-	readsQueued, readsEnded uint32
 
 	// opRegistrar serves the head of the backlog, and sinkRegistrar the fetches.
 	opRegistrar, sinkRegistrar registrar
 	// barrier is the tag of the request that a Flush waits for.
 	barrier uint32
+	// hasWritten means that the application has posted a Write.
+	hasWritten bool
 
 	// provenKey is the last of the application's keys that the peer has honoured, and
 	// hasFetched means that it has honoured one of its own.
 	provenKey          uint32
 	proven, hasFetched bool
-}
-
-// follower is an op that is done no sooner than a number of Reads have ended.
-type follower struct {
-	op    *path.Op
-	after uint32
 }
 
 // registrar registers one region at a time, on a worker.
@@ -95,7 +76,7 @@ func (q *QP) registerAll(slices []path.Slice) (bool, error) {
 
 // Prepare implements path.OneSided.
 func (q *QP) Prepare(op *path.Op) bool {
-	if q.reading.Len() > 0 && !q.mayPassReads(op) {
+	if q.opReads > 0 && q.waitsForReads(op) {
 		return false
 	}
 	if op.Kind == path.Send && !q.limits.Raw && q.limits.Segments == 1 {
@@ -110,12 +91,16 @@ func (q *QP) Prepare(op *path.Op) bool {
 	return ready || err != nil
 }
 
-func (q *QP) mayPassReads(op *path.Op) bool {
-	if op.Kind == path.Read {
-		return !op.Fence && op.Size > longRead && q.reading.Len() < maxReading
-	}
-	return !op.Fence && !op.Invalidate && (op.Kind == path.Send || op.Kind == path.Describe)
+// waitsForReads reports whether an op must not start while the peer's memory is being
+// read. A device would let it change that memory, or tell the peer to, and not every
+// device honours a fence.
+func (q *QP) waitsForReads(op *path.Op) bool {
+	changes := op.Kind == path.Send || op.Kind == path.Write || op.Kind == path.FetchAdd || op.Kind == path.CompareSwap
+	return op.Fence || (changes && !q.limits.Raw)
 }
+
+// Reading implements path.OneSided.
+func (q *QP) Reading() bool { return q.opReads > 0 }
 
 // Post implements path.OneSided.
 func (q *QP) Post(op *path.Op) bool {
@@ -134,24 +119,12 @@ func (q *QP) Post(op *path.Op) bool {
 		return true
 	default:
 	}
-	most := op.Size
-	if q.reading.Len() > 0 {
-		most = firstSlice
-	}
-	for q.postSlice(op, most) {
-		if op.Posted == op.Size {
-			return true
-		}
-		if most == firstSlice {
-			break
+	for !op.Started || op.Posted < op.Size {
+		if !q.postSlice(op) {
+			return false
 		}
 	}
-	if !op.Started || op.Kind != path.Read || q.limits.Raw {
-		return false
-	}
-	q.reading.Push(op.Ref())
-	q.readsQueued++
-	return true
+	return op.Kind != path.Write || !q.needsProof(op) || q.postProof(op)
 }
 
 func describe(reg *device.Registration, s path.Slice) path.Descriptor {
@@ -159,39 +132,23 @@ func describe(reg *device.Registration, s path.Slice) path.Descriptor {
 }
 
 // Resume implements path.OneSided.
-func (q *QP) Resume() bool {
-	return q.invalidations.Len()+q.reading.Len() == 0 || q.resume()
-}
-
-func (q *QP) resume() bool {
-	q.postInvalidations()
-	for q.reading.Len() > 0 {
-		op := *q.reading.Front()
-		// The last of the Read depth is for the first slice of the next Read.
-		if (q.reads > 0 && q.reads+1 == q.limits.ReadDepth) || !q.postSlice(op, op.Size) {
-			return false
-		}
-		if op.Posted == op.Size {
-			q.slots.Newest().endsRead = true
-			q.reading.Pop().Unref(nil)
-		}
+func (q *QP) Resume() {
+	if q.invalidations.Len() > 0 {
+		q.postInvalidations()
 	}
-	return true
 }
 
 var opcodes = [...]verbs.Opcode{
 	path.Read: verbs.OpRead, path.Write: verbs.OpWrite, path.FetchAdd: verbs.OpFetchAdd, path.CompareSwap: verbs.OpCompareSwap,
 }
 
-// postSlice adds one request for up to most of the op's next bytes, if it can.
-func (q *QP) postSlice(op *path.Op, most int) bool {
+// postSlice adds one request for the op's next bytes, if it can.
+func (q *QP) postSlice(op *path.Op) bool {
 	reads, pacer, segments := op.Kind != path.Write, &q.writePacer, q.limits.Segments
 	if reads {
 		pacer, segments = &q.readPacer, min(segments, q.limits.Device.Limits.ReadSegments)
 	}
-	size, allowed := pacer.allow(min(most, op.Size-op.Posted))
-	// A first slice that passes others goes over the limit, which they keep full.
-	allowed = allowed || (!op.Started && q.reading.Len() > 0)
+	size, allowed := pacer.allow(op.Size - op.Posted)
 	// Waiting here, not in the send queue, keeps control frames moving.
 	if !allowed || !q.hasRoom(1) || (reads && q.reads == q.limits.ReadDepth) || !op.Start() {
 		return false
@@ -205,7 +162,7 @@ func (q *QP) postSlice(op *path.Op, most int) bool {
 		setExtras(request, op)
 		request.Op = verbs.OpWriteImmediate
 	}
-	q.holdSlice(held{op: op.Ref(), pacer: pacer, size: op.Posted - offset, key: op.Remote.Key, reads: reads})
+	q.holdSlice(held{op: op.Ref(), pacer: pacer, size: op.Posted - offset, key: op.Remote.Key, reads: reads, opRead: op.Kind == path.Read})
 	if op.Posted == op.Size {
 		q.countPosted(op)
 	}
@@ -215,6 +172,9 @@ func (q *QP) postSlice(op *path.Op, most int) bool {
 func (q *QP) holdSlice(h held) {
 	if h.reads {
 		q.reads++
+	}
+	if h.opRead {
+		q.opReads++
 	}
 	h.pacer.posted(h.size, q.shared.Loop.Now)
 	q.slots.Hold(h)
@@ -229,6 +189,7 @@ func (q *QP) countPosted(op *path.Op) {
 		q.counters.Reads.Add(1)
 		totals.Reads++
 	case path.Write:
+		q.hasWritten = true
 		q.counters.Writes.Add(1)
 		totals.Writes++
 	default:
@@ -302,57 +263,11 @@ func (q *QP) gather(op *path.Op, to []verbs.Segment, maxSegments, maxBytes int) 
 	return to
 }
 
-// follow keeps an op that passes Reads from being done before them.
-func (q *QP) follow(op *path.Op) {
-	if op.Done != nil && q.reading.Len() > 0 {
-		q.followers.Push(follower{op.Ref(), q.readsQueued})
-	}
-}
-
 // FinishInOrder keeps a message that took another path from being done before the
 // ops that were given earlier.
 func (q *QP) FinishInOrder(op *path.Op) {
-	if q.follow(op); op.Done != nil && q.slots.Oldest() != nil {
+	if op.Done != nil && q.slots.Oldest() != nil {
 		q.slots.HoldWithNewest(held{op: op.Ref()})
-	}
-}
-
-func (q *QP) releaseFollowers() {
-	for q.readsEnded++; q.followers.Len() > 0 && q.followers.Front().after == q.readsEnded; {
-		q.followers.Pop().op.Unref(nil)
-	}
-}
-
-func (q *QP) abandonReads(failure error) {
-	for q.reading.Len() > 0 {
-		q.reading.Pop().Unref(failure)
-		q.releaseFollowers()
-	}
-}
-
-func (q *QP) postFlush(op *path.Op) bool {
-	if q.exposed > 0 || !q.sending {
-		return false
-	}
-	// A Flush never starts, so that it can be cancelled. Posted says that it waits.
-	if op.Posted == 0 {
-		q.barrier, op.Posted = q.slots.Posted(), 1
-	}
-	if int32(q.slots.Completed()-q.barrier) >= 0 {
-		return true
-	}
-	// Requests that went unsignalled need a signalled one behind them.
-	if q.shared.batch.n == 0 && q.slots.Settled() {
-		q.addEmptyWrite()
-	}
-	q.signalNext = true
-	return false
-}
-
-// addEmptyWrite adds a request that takes no receive and names no memory.
-func (q *QP) addEmptyWrite() {
-	if q.hasRoom(1) {
-		q.add(verbs.OpWrite, 0, 0)
 	}
 }
 

@@ -171,7 +171,7 @@ func (p *Path) Commit(kind wire.Kind, body []byte) {
 		return
 	}
 	p.addSend(p.seal(kind, body), 0, 0, nil)
-	p.shared.batch.plain++
+	p.batch().plain++
 }
 
 // CommitOp implements path.OneSided.
@@ -187,7 +187,6 @@ func (p *Path) CommitOp(kind wire.Kind, body []byte, op *path.Op, gather int) {
 	request := p.addSend(p.seal(kind, body), op.Posted-before, fenceOf(op, kind == wire.Packed || kind == wire.First), waits)
 	if request.Segments = append(request.Segments, gathered...); last {
 		setExtras(request, op)
-		p.follow(op)
 	}
 }
 
@@ -232,6 +231,13 @@ func (p *Path) Flush(hints path.Hints) (idle bool) {
 	return p.sending && p.slots.Settled() && !p.mustTell && p.exposed == 0
 }
 
+func (p *Path) postBatch() {
+	if p.sending {
+		p.dev.Promise(p.flow.Promised())
+	}
+	p.submit(false)
+}
+
 // addNews tells the peer what no data frame has.
 func (p *Path) addNews(hints path.Hints) {
 	if p.wantsWindow && !hints.Behind {
@@ -240,7 +246,7 @@ func (p *Path) addNews(hints path.Hints) {
 	if p.mustTell || p.enclosure != nil || p.flow.ShouldGrant() || ((hints.Waiting || p.starved) && p.flow.OwesReply()) {
 		p.addControl()
 	}
-	if p.keepalive && p.shared.batch.n == 0 && p.slots.Settled() {
+	if p.keepalive && p.batch().n == 0 && p.slots.Settled() {
 		p.addEmptyWrite()
 	}
 	p.starved, p.keepalive, p.wantsWindow = false, false, false

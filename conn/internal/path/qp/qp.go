@@ -38,7 +38,8 @@ type Shared struct {
 	// BufferSize is that of the pool.
 	BufferSize int
 
-	batch batch
+	// scratch is reached through QP.batch.
+	scratch batch
 	// frame is scratch space for the frame that has just arrived, and control for as
 	// much of a control frame's body as any has a use for.
 	frame    path.Frame
@@ -59,6 +60,8 @@ type variant interface {
 	spec() device.Spec
 	// prepare posts the receives.
 	prepare(done func(error))
+	// postBatch posts the requests that have been added, and no more.
+	postBatch()
 	// destroyed returns what the device was using, and finish what delivery was.
 	destroyed()
 	finish()
@@ -185,7 +188,6 @@ func (q *QP) Destroy(destroyed func() error) {
 				for h, ok := q.slots.PopAny(); ok; h, ok = q.slots.PopAny() {
 					q.complete(&h, failure)
 				}
-				q.abandonReads(failure)
 				q.endWindows(failure)
 				q.variant.destroyed()
 			})

@@ -198,8 +198,19 @@ func (r *Raw) Flush() (idle bool) {
 	return r.sending && r.slots.Settled()
 }
 
+func (r *Raw) postBatch() { r.submit(true) }
+
 // Completed reports whether every request has.
 func (r *Raw) Completed() bool { return r.slots.Empty() }
+
+// Progress returns a number that changes whenever one of our requests gets on.
+func (r *Raw) Progress() uint64 {
+	sum := uint64(r.slots.Completed())
+	if r.progress != nil {
+		sum += r.progress.BytesAcknowledged() + r.progress.BytesReceived()
+	}
+	return sum
+}
 
 // Tick advances the clock. An error means that the queue pair has stalled.
 func (r *Raw) Tick(elapsed time.Duration) error {

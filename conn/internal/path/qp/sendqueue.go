@@ -59,9 +59,27 @@ type held struct {
 	pacer   *pacer
 	size    int
 	key     uint32
-	// reads means that it counts against the Read depth, and endsRead that it is the
-	// last slice of a Read that others have passed.
-	reads, endsRead bool
+	// reads means that it counts against the Read depth, and opRead that it is a slice
+	// of the application's Read.
+	reads, opRead bool
+}
+
+// batch returns the loop's batch, with no other queue pair's requests in it. A turn that
+// a callback has cut short may have left some, and those go to their own peer first.
+func (q *QP) batch() *batch {
+	b := &q.shared.scratch
+	if b.owner != q {
+		q.takeBatch()
+	}
+	return b
+}
+
+func (q *QP) takeBatch() {
+	b := &q.shared.scratch
+	if b.owner != nil {
+		b.owner.variant.postBatch()
+	}
+	b.owner = q
 }
 
 // hasRoom reports whether n more requests fit the queue and the batch. One place in
@@ -70,7 +88,7 @@ func (q *QP) hasRoom(n int) bool {
 	if !q.sending || q.slots.FreeForData() < n+q.reserved {
 		return false
 	}
-	if q.shared.batch.n+n+q.reserved >= maxBatch {
+	if q.batch().n+n+q.reserved >= maxBatch {
 		q.events.Writable()
 		return false
 	}
@@ -79,12 +97,11 @@ func (q *QP) hasRoom(n int) bool {
 
 // add starts the batch's next request, of size bytes, with room for its segments.
 func (q *QP) add(op verbs.Opcode, flags verbs.SendFlags, size int) *verbs.SendRequest {
-	b := &q.shared.batch
+	b := q.batch()
 	tag, signal := q.slots.Take()
 	request := &b.requests[b.n]
 	*request = verbs.SendRequest{}
 	request.ID, request.Op, request.Flags, request.Segments = q.dev.SendID(tag), op, flags, b.segments[b.n][:0]
-	b.owner = q
 	b.n++
 	if q.unsignalled += size; signal || q.unsignalled >= signalBytes {
 		q.signalLast()
@@ -93,7 +110,7 @@ func (q *QP) add(op verbs.Opcode, flags verbs.SendFlags, size int) *verbs.SendRe
 }
 
 func (q *QP) signalLast() {
-	b := &q.shared.batch
+	b := q.batch()
 	b.requests[b.n-1].Flags |= verbs.Signalled
 	q.slots.Signal()
 	q.unsignalled = 0
@@ -102,7 +119,8 @@ func (q *QP) signalLast() {
 // stage returns empty memory for a Send of size bytes: the batch's own if the Send
 // can be inline, and otherwise a buffer of the pool.
 func (q *QP) stage(size int) (verbs.Segment, bool) {
-	if b := &q.shared.batch; size <= q.inline {
+	if size <= q.inline {
+		b := q.batch()
 		return verbs.Segment{Bytes: b.inline[b.staged][:0]}, true
 	}
 	buffer, ok := q.nextBuffer, true
@@ -132,7 +150,7 @@ func (q *QP) unstage(staged verbs.Segment) {
 // addSend adds a Send of staged bytes, which more may follow. If op is not nil, it
 // stays unfinished until the Send has completed.
 func (q *QP) addSend(staged verbs.Segment, more int, flags verbs.SendFlags, op *path.Op) *verbs.SendRequest {
-	b, size := &q.shared.batch, len(staged.Bytes)+more
+	b, size := q.batch(), len(staged.Bytes)+more
 	inline := more == 0 && size <= q.inline
 	if inline {
 		flags |= verbs.Inline
@@ -165,12 +183,10 @@ func ref(op *path.Op) *path.Op {
 
 // submit posts the batch, signalling its end only if something waits for that.
 func (q *QP) submit(signal bool) {
-	b := &q.shared.batch
-	if !q.sending {
+	b := &q.shared.scratch
+	signal, q.signalNext = signal || q.signalNext, false
+	if !q.sending || b.owner != q || b.n == 0 {
 		q.dropBatch()
-		return
-	}
-	if signal, q.signalNext = signal || q.signalNext, false; b.n == 0 {
 		return
 	}
 	if signal || q.slots.NeedsSignal() {
@@ -186,7 +202,7 @@ func (q *QP) submit(signal bool) {
 
 // dropBatch empties the scratch space, which must not keep memory alive.
 func (q *QP) dropBatch() {
-	b := &q.shared.batch
+	b := &q.shared.scratch
 	if b.owner != q {
 		return
 	}
@@ -228,6 +244,9 @@ func (q *QP) complete(h *held, failure error) {
 	if h.reads {
 		q.reads--
 	}
+	if h.opRead {
+		q.opReads--
+	}
 	if h.pacer != nil && failure == nil {
 		q.noteMoved(h)
 	}
@@ -239,9 +258,6 @@ func (q *QP) complete(h *held, failure error) {
 	case h.fetcher != nil && failure == nil:
 		copy(h.bounce, h.buffer.Bytes)
 		h.fetcher.Fetched(h.size)
-	}
-	if h.endsRead {
-		q.releaseFollowers()
 	}
 	if h.buffer.Bytes != nil {
 		q.dev.PutSendBuffer(h.buffer)

@@ -96,7 +96,8 @@ func (q *QP) bind(s path.Slice, access verbs.Access, flags verbs.SendFlags) (*wi
 	q.spare = q.spare[:len(q.spare)-1]
 	w.key, w.binds = w.key>>tagBits<<tagBits|uint32(uint8(w.key+1)), w.binds+1
 	reg := q.dev.Device().Registered(s.Region)
-	binding := &q.shared.batch.bindings[q.shared.batch.n]
+	b := q.batch()
+	binding := &b.bindings[b.n]
 	*binding = verbs.Binding{Window: w.mw, Region: reg.MR, Offset: s.Offset, Length: s.Length, Access: access}
 	request := q.add(verbs.OpBind, flags, 0)
 	request.Key, request.Bind = w.key, binding
