@@ -15,6 +15,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -34,6 +35,7 @@ type Client struct {
 	telemetry telemetry
 	bytes     metric.Int64Counter
 	links     []*link
+	member    *member
 	// changed tells Dial that a link has come up or failed.
 	changed chan struct{}
 	done    chan struct{}
@@ -45,6 +47,12 @@ type Client struct {
 	serverAddr string
 	// closed is why the client takes no more work.
 	closed error
+	// draining means that it closes when its work is finished. drainFailure is the first
+	// batch to fail since.
+	draining     bool
+	drainFailure error
+	// serverLeaving is set once the server has said that it is shutting down.
+	serverLeaving error
 	// serial numbers connections, handles, slices and notices.
 	serial    uint64
 	remotes   map[uint64]*Remote
@@ -69,6 +77,9 @@ func Dial(ctx context.Context, r *reactor.Reactor, addrs []string, cfg ClientCon
 	c, err := newClient(r, addrs, cfg)
 	if err == nil {
 		c.telemetry.clients().Add(inspector{c})
+		c.mu.Lock()
+		c.member = join(r, engine.Sessions, c.drain, func() { c.onLoop(func() { c.shutDown(reactor.ErrClosed) }) })
+		c.mu.Unlock()
 		if err = c.connect(ctx); err != nil {
 			_ = c.Close()
 		}
@@ -141,7 +152,10 @@ func (c *Client) dialAll(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, l := range c.links {
-		if err := cmp.Or(ctx.Err(), l.dial(context.WithoutCancel(ctx))); err != nil {
+		if err := cmp.Or(ctx.Err(), c.closed); err != nil {
+			return err
+		}
+		if err := l.dial(context.WithoutCancel(ctx)); err != nil {
 			return err
 		}
 	}
@@ -208,7 +222,7 @@ func (c *Client) Links() []LinkStats {
 }
 
 // Close fails the unfinished transfers and closes the links. It does not wait.
-// Closing or draining the reactor closes the client too.
+// Closing the reactor closes the client too, and draining it lets the batches finish first.
 func (c *Client) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -244,6 +258,7 @@ func (c *Client) linkChanged() {
 		}
 		c.telemetry.clients().Remove(inspector{c})
 		close(c.done)
+		c.member.leave(c.drainFailure)
 	}
 }
 

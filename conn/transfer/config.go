@@ -31,15 +31,16 @@ const (
 // ServerConfig describes a server. The zero value is a good default.
 type ServerConfig struct {
 	// OnNotice gets each batch's notice, once, after all of the batch's bytes have
-	// landed. It runs on the reactor's loop and must not block. The bytes last until
-	// it returns, and the batch completes after that.
+	// landed. It runs on the loop of the link that brought it, and must not block. The
+	// bytes last until it returns, and the batch completes after that. If it panics,
+	// the batch fails with conn.ErrPanic.
 	OnNotice func(from Peer, notice []byte)
 	// Prepare is called before a name that a client opens is looked up, and so may
 	// publish it on demand. It has a goroutine of its own, and may block until ctx
 	// ends. An error refuses the client, which is given its text.
 	Prepare func(ctx context.Context, from Peer, name string) error
 	// Conn tunes the connections, and its ReadDepth defaults to 128. Its callbacks
-	// other than OnRequest must be unset, as must PrivateData, Raw, Spread, Reconnect,
+	// other than OnRequest must be unset, as must PrivateData, Raw, Reconnect,
 	// NoRetry, Resume, MaxMessageSize and MaxBacklog.
 	Conn conn.Config
 }
@@ -54,6 +55,10 @@ type RegionConfig struct {
 	// Unpinned keeps the memory from ever being registered with a device, so that its
 	// bytes always travel as messages. It suits a mapped file too large to pin.
 	Unpinned bool
+	// SharedKey lets a device without memory windows serve the region by one key, in
+	// place of messages. Every peer of the reactor that guesses the key then has Access,
+	// even a peer of another listener. It needs RemoteRead, and no Allow.
+	SharedKey bool
 }
 
 // Peer is one link of a client, as the server sees it.
@@ -90,10 +95,10 @@ func connConfig(cfg conn.Config, addrs []string) (conn.Config, error) {
 	case slices.ContainsFunc(addrs, func(addr string) bool { return strings.Contains(addr, ",") }):
 		// A dial would race such a list, and quietly make one link of it.
 		return cfg, invalid("%q has a comma; each link's address is an element of its own", addrs)
-	case cfg.OnOpen != nil || cfg.OnMessage != nil || cfg.OnWritable != nil || cfg.OnPeerClose != nil || cfg.OnClose != nil || cfg.OnDialError != nil:
+	case cfg.OnOpen != nil || cfg.OnMessage != nil || cfg.OnWritable != nil || cfg.OnPeerClose != nil || cfg.OnPeerDrain != nil || cfg.OnClose != nil || cfg.OnDialError != nil:
 		return cfg, invalid("of the callbacks in Conn, only OnRequest may be set")
-	case cfg.PrivateData != nil || cfg.Raw != nil || cfg.Spread != nil || cfg.Reconnect || cfg.NoRetry || cfg.MaxMessageSize != 0 || cfg.MaxBacklog != 0:
-		return cfg, invalid("PrivateData, Raw, Spread, Reconnect, NoRetry, MaxMessageSize and MaxBacklog must not be set in Conn")
+	case cfg.PrivateData != nil || cfg.Raw != nil || cfg.Reconnect || cfg.NoRetry || cfg.MaxMessageSize != 0 || cfg.MaxBacklog != 0:
+		return cfg, invalid("PrivateData, Raw, Reconnect, NoRetry, MaxMessageSize and MaxBacklog must not be set in Conn")
 	case cfg.Resume != 0:
 		return cfg, invalid("Resume must not be set in Conn, because a transfer replaces its links itself")
 	}

@@ -24,6 +24,10 @@ type connection struct {
 	up, welcomed bool
 	err          error
 
+	// leaving means that it serves only the batches up to lastBatch, and is then closed.
+	leaving   bool
+	lastBatch uint64
+
 	quota  quota
 	routes map[uint64]*route
 	slices map[uint64]*slice
@@ -53,7 +57,7 @@ func (k *connection) opened() {
 	k.info = k.conn.Info()
 	id, tagged := strings.CutPrefix(string(k.info.PeerData), tag)
 	if !tagged || len(id) < len(token{}) {
-		k.abort(violation("it is not a transfer server of version 1"))
+		k.abort(violation("it is not a transfer server of version 2"))
 		return
 	}
 	if c.serverAddr == "" {
@@ -97,6 +101,8 @@ func (k *connection) handle(m message) error {
 		return k.acknowledged(m)
 	case kindFenced:
 		k.client.fenced(m.id)
+	case kindLeave:
+		k.leave(m.code)
 	case kindNoticed:
 		k.client.notices.answered(m)
 	default:

@@ -34,6 +34,7 @@ var (
 	errUnfenced      = fmt.Errorf("%w: the remote ranges may still change", ErrInDoubt)
 	errNoticeInDoubt = fmt.Errorf("%w: the notice may have been delivered", ErrInDoubt)
 	errFault         = errors.New("memory cannot be accessed; it may be a mapping that is read-only, or whose file was truncated")
+	errCallback      = fmt.Errorf("at the server, %w", conn.ErrPanic)
 	errNoNotices     = fmt.Errorf("the server has no OnNotice: %w", errors.ErrUnsupported)
 )
 
@@ -62,6 +63,11 @@ func statusError(m message) error {
 		return fmt.Errorf("the server has forgotten this client; %w", errNoticeInDoubt)
 	case statusNoNotices:
 		return errNoNotices
+	case statusPanic:
+		if m.kind == kindNoticed {
+			return fmt.Errorf("%w; %w", errCallback, errNoticeInDoubt)
+		}
+		return errCallback
 	}
 	return fmt.Errorf("the server refused: %q", m.body[:min(len(m.body), maxText)])
 }
@@ -75,6 +81,8 @@ func statusOf(err error) (status uint8, text []byte) {
 		return statusDenied, nil
 	case errors.Is(err, ErrWithdrawn):
 		return statusWithdrawn, nil
+	case errors.Is(err, errCallback):
+		return statusPanic, nil
 	}
 	text = []byte(err.Error())
 	return statusOther, text[:min(len(text), maxText)]

@@ -12,8 +12,10 @@ func (c *Client) BreakLink(i int) {
 }
 
 // ForgetIdleClients does to every client without a link what too many others would.
-// It reports whether there was one, and is for the loop.
+// It reports whether there was one.
 func (s *Server) ForgetIdleClients() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	defer s.idle.Purge()
 	return s.idle.Len() > 0
 }

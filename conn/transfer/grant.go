@@ -81,8 +81,6 @@ func (g *grant) finish(p *Publication) {
 	}
 }
 
-var errCallback = errors.New("a callback of the server panicked")
-
 func (g *grant) prepare(ctx context.Context, name string, serial uint64) (err error) {
 	prepare := g.server.cfg.Prepare
 	if prepare != nil && serial == 0 && g.server.telemetry.isolate("Prepare", func() { err = prepare(ctx, g.peer, name) }) != nil {

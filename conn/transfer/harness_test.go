@@ -32,12 +32,15 @@ type setup struct {
 	client                 transfer.ClientConfig
 	// proxied puts a proxy in each link.
 	proxied bool
+	// spread is how many further reactors take the server's connections.
+	spread int
 }
 
 // bed is a server and a client on reactors of their own.
 type bed struct {
 	t                      testing.TB
 	serverSide, clientSide *reactor.Reactor
+	spread                 []*reactor.Reactor
 	server                 *transfer.Server
 	client                 *transfer.Client
 	addrs                  []string
@@ -55,6 +58,10 @@ func newBed(t testing.TB, s setup) *bed {
 		}
 	})
 	b.serverSide, b.clientSide = testbed.Reactor(t, s.serverSide), testbed.Reactor(t, s.clientSide)
+	for range s.spread {
+		b.spread = append(b.spread, testbed.Reactor(t, s.serverSide))
+	}
+	s.server.Conn.Spread = b.spread
 	b.server = b.listen(cmp.Or(s.links, 2), s.server)
 	for _, addr := range b.server.Addrs() {
 		if s.proxied {

@@ -78,6 +78,8 @@ func (l *link) dial(ctx context.Context) (err error) {
 	cfg.OnOpen = func(*conn.Conn) { c.onLoop(k.opened) }
 	cfg.OnMessage = func(_ *conn.Conn, m conn.Message) { c.onLoop(func() { k.receive(m.Bytes()) }) }
 	cfg.OnClose = func(_ *conn.Conn, err error) { c.onLoop(func() { k.ended(cmp.Or(err, conn.ErrClosed)) }) }
+	// A server says by a Leave when it wants the connection closed.
+	cfg.OnPeerDrain = func(*conn.Conn) {}
 	cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) { c.onLoop(func() { k.ended(err) }) }
 	if k.conn, err = conn.Start(ctx, c.reactor, l.addr, cfg); err == nil {
 		l.current = k

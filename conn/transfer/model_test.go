@@ -67,7 +67,7 @@ func runModel(t *testing.T, s setup, seed uint64, rounds int) {
 	m.bed = newBed(t, s)
 	m.mem, m.local = m.memory(1, stripes*stripeSize), m.region(2, stripes*stripeSize)
 	m.wantRemote, m.wantLocal = bytes.Clone(m.mem), bytes.Clone(m.local.Bytes())
-	for i, cfg := range []transfer.RegionConfig{{}, {Allow: func(transfer.Peer) conn.Access { return readWrite }}, {Unpinned: true}} {
+	for i, cfg := range []transfer.RegionConfig{{SharedKey: true}, {Allow: func(transfer.Peer) conn.Access { return readWrite }}, {Unpinned: true}} {
 		m.publish(fmt.Sprint(i), m.mem, cfg)
 		m.regions = append(m.regions, m.open(fmt.Sprint(i)))
 	}

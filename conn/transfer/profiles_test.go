@@ -30,6 +30,7 @@ func TestModelOnProfiles(t *testing.T) {
 func TestWhatTravelsAsMessages(t *testing.T) {
 	const size, low = 10 << 20, 8 << 20
 	perPeer := transfer.RegionConfig{Allow: func(transfer.Peer) conn.Access { return readWrite }}
+	shared := transfer.RegionConfig{SharedKey: true}
 	for name, c := range map[string]struct {
 		profile                        verbstest.Profile
 		region                         transfer.RegionConfig
@@ -39,15 +40,16 @@ func TestWhatTravelsAsMessages(t *testing.T) {
 		passes                         int64
 	}{
 		"windows enforce each peer's rights":  {profile: verbstest.MLX5, region: perPeer},
-		"one key serves equal rights":         {profile: verbstest.BnxtRE},
+		"no key opens it to every peer":       {profile: verbstest.BnxtRE, passes: 2},
+		"one key serves all if that is asked": {profile: verbstest.BnxtRE, region: shared},
 		"no key enforces each peer's rights":  {profile: verbstest.BnxtRE, region: perPeer, passes: 2},
-		"a Read needs RemoteWrite":            {profile: verbstest.IRDMA, passes: 1},
-		"a Read has RemoteWrite":              {profile: verbstest.IRDMA, local: conn.RemoteWrite},
-		"one segment":                         {profile: verbstest.ERDMA, local: conn.RemoteWrite},
+		"a Read needs RemoteWrite":            {profile: verbstest.IRDMA, region: shared, passes: 1},
+		"a Read has RemoteWrite":              {profile: verbstest.IRDMA, region: shared, local: conn.RemoteWrite},
+		"one segment":                         {profile: verbstest.ERDMA, region: shared, local: conn.RemoteWrite},
 		"no Reads":                            {profile: verbstest.MLX5, noReads: true, passes: 1},
 		"the server cannot pin":               {profile: verbstest.MLX5, lockedAtServer: low, passes: 2},
 		"the client cannot pin":               {profile: verbstest.MLX5, lockedAtClient: low, passes: 2},
-		"neither can, and there is no window": {profile: verbstest.ERDMA, lockedAtServer: low, lockedAtClient: low, passes: 2},
+		"neither can, and there is no window": {profile: verbstest.ERDMA, region: shared, lockedAtServer: low, lockedAtClient: low, passes: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := onProfile(t, c.profile, c.lockedAtServer, c.lockedAtClient)

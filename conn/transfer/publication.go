@@ -16,7 +16,7 @@ type Publication struct {
 	mem    []byte
 	cfg    RegionConfig
 	// private has no remote right, and is lent through windows. shared has a key that
-	// works for every peer, and so exists only if they all have the same rights. A
+	// works for every peer, and so exists only with SharedKey. A
 	// device pins neither before a client needs it. Either may be nil.
 	private, shared *conn.Region
 
@@ -43,7 +43,10 @@ func (s *Server) add(p *Publication) error {
 		return err
 	case p.cfg.Access == 0 || p.cfg.Access&^(conn.RemoteRead|conn.RemoteWrite) != 0:
 		return invalid("Access must be RemoteRead, RemoteWrite or both")
-	case s.closing.Err() != nil:
+	case p.cfg.SharedKey && (p.cfg.Allow != nil || p.cfg.Access&conn.RemoteRead == 0):
+		// On siw every key allows reading, so none can make a region write-only.
+		return invalid("a SharedKey cannot enforce Allow, or keep a region from being read")
+	case s.closed:
 		return conn.ErrClosed
 	case s.published[p.name] != nil:
 		return invalid("the name is in use")
@@ -66,8 +69,7 @@ func (p *Publication) register() (err error) {
 		local = conn.LocalWrite
 	}
 	p.private, err = conn.Register(p.mem, local)
-	// On siw every key allows reading, so none can make a region write-only.
-	if err == nil && p.cfg.Allow == nil && p.cfg.Access&conn.RemoteRead != 0 {
+	if err == nil && p.cfg.SharedKey {
 		p.shared, err = conn.Register(p.mem, p.cfg.Access)
 	}
 	return err
@@ -94,12 +96,16 @@ func (p *Publication) Close() error {
 	s := p.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.published[p.name] == p {
-		delete(s.published, p.name)
+	p.withdraw()
+	return nil
+}
+
+func (p *Publication) withdraw() {
+	if p.server.published[p.name] == p {
+		delete(p.server.published, p.name)
 		close(p.withdrawn)
 		go p.release()
 	}
-	return nil
 }
 
 func (p *Publication) release() {

@@ -59,8 +59,8 @@ func (r *Remote) open(ctx context.Context) error {
 		return err
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case c.closed != nil:
-		return c.closed
+	case c.refusal() != nil:
+		return c.refusal()
 	case len(c.remotes) == maxRemotes:
 		return fmt.Errorf("%w: %d regions are open; close some", conn.ErrBacklogFull, maxRemotes)
 	}
@@ -136,6 +136,7 @@ func (r *Remote) Close() error {
 	r.client.mu.Lock()
 	defer r.client.mu.Unlock()
 	r.end(conn.ErrClosed)
+	r.client.dispatch()
 	return nil
 }
 

@@ -49,6 +49,7 @@ func (c *Client) dispatch() {
 		}
 	}
 	c.notices.send(c)
+	c.closeFinished()
 }
 
 // nextFor returns the transfer whose turn it is, of those that a connection can serve.
@@ -72,7 +73,7 @@ func (t *Transfer) hasWork() bool { return t.err == nil && len(t.plan) > 0 }
 
 func (k *connection) serves(t *Transfer) bool {
 	way := k.routes[t.remote.handle]
-	return way != nil && way.rights&t.right() != 0
+	return way != nil && way.rights&t.right() != 0 && k.takes(t)
 }
 
 func (c *Client) keepTicking() {
@@ -102,6 +103,7 @@ func (c *Client) tick() {
 		c.keepTicking()
 		t.tick()
 	}
+	c.dispatch()
 }
 
 var errLingering = errors.New("ended to take back the memory of a batch that had failed or been cancelled")

@@ -4,9 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
-	"maps"
 	"net/netip"
-	"slices"
 	"strings"
 	"sync"
 
@@ -24,21 +22,25 @@ type Server struct {
 	cfg       ServerConfig
 	telemetry telemetry
 	listeners []*conn.Listener
-	// closing ends with Close.
-	closing context.Context
-	close   context.CancelFunc
-	done    chan struct{}
-
-	mu        sync.Mutex
-	published map[string]*Publication
-	// serial numbers the publications, and unreleased counts those that are not done.
-	serial     uint64
+	done      chan struct{}
+	// unreleased counts the publications that are not done.
 	unreleased sync.WaitGroup
 
-	// The loop alone uses these.
-	sessions      map[token]*session
-	idle          *simplelru.LRU[token, *session]
-	sessionSerial uint64
+	// mu guards the rest, and the state of every shard, session and publication.
+	mu sync.Mutex
+	// home is the shard of the reactor that listens.
+	home   *shard
+	shards map[*reactor.Reactor]*shard
+	// closed is set by Close, or at the end of a graceful shutdown.
+	closed bool
+	// failure is the first thing that went wrong in a graceful shutdown.
+	failure error
+
+	published map[string]*Publication
+	// serial numbers the publications and the sessions.
+	serial   uint64
+	sessions map[token]*session
+	idle     *simplelru.LRU[token, *session]
 }
 
 // Listen starts a server at each of addrs, which are HOST:PORT. One address without
@@ -46,7 +48,7 @@ type Server struct {
 func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, error) {
 	s := &Server{
 		cfg: cfg, telemetry: telemetryOf(r), done: make(chan struct{}),
-		published: map[string]*Publication{}, sessions: map[token]*session{},
+		shards: map[*reactor.Reactor]*shard{}, published: map[string]*Publication{}, sessions: map[token]*session{},
 	}
 	connCfg, err := connConfig(cfg.Conn, addrs)
 	if err == nil {
@@ -58,51 +60,44 @@ func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, erro
 	var id token
 	_, _ = rand.Read(id[:])
 	connCfg.PrivateData, connCfg.OnRequest = append([]byte(tag), id[:]...), s.admit
-	connCfg.OnOpen = func(c *conn.Conn) { c.SetValue(newAccepted(s, c)) }
-	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { c.Value().(*accepted).receive(m.Bytes()) }
-	connCfg.OnClose = func(c *conn.Conn, _ error) { c.Value().(*accepted).closed() }
-	s.closing, s.close = context.WithCancel(context.Background())
+	connCfg.OnOpen = s.accept
+	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { acceptedOf(c).receive(m.Bytes()) }
+	connCfg.OnClose = func(c *conn.Conn, err error) { acceptedOf(c).closed(err) }
+	s.addShards(r, connCfg.Spread)
 	for _, addr := range addrs {
-		ln, err := conn.Listen(r, addr, connCfg)
+		err = s.listen(r, addr, connCfg)
 		if err != nil {
-			s.close()
-			s.run(r)
+			_ = s.Close()
 			return nil, err
 		}
-		s.listeners = append(s.listeners, ln)
 	}
-	go s.run(r)
 	return s, nil
+}
+
+func (s *Server) listen(r *reactor.Reactor, addr string, cfg conn.Config) error {
+	ln, err := conn.Listen(r, addr, cfg)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.home.draining || s.closed {
+		_ = ln.Close()
+		return fmt.Errorf("listen for transfers: %w", reactor.ErrClosed)
+	}
+	s.listeners = append(s.listeners, ln)
+	return nil
 }
 
 func (s *Server) admit(r *conn.Request) {
 	switch {
 	case !strings.HasPrefix(string(r.PrivateData()), tag):
-		_ = r.Reject("this is a transfer server, of version 1")
+		_ = r.Reject("this is a transfer server, of version 2")
 	case s.cfg.Conn.OnRequest != nil:
 		s.cfg.Conn.OnRequest(r)
 	default:
 		_ = r.Accept(nil)
 	}
-}
-
-// run takes the server down when it, or its reactor, is closed.
-func (s *Server) run(r *reactor.Reactor) {
-	select {
-	case <-s.closing.Done():
-	case <-r.Done():
-	}
-	_ = s.Close()
-	s.unreleased.Wait()
-	ended := make(chan struct{}, len(s.listeners))
-	for _, ln := range s.listeners {
-		ln.ShutdownFunc(grace, func(error) { ended <- struct{}{} })
-	}
-	for _, ln := range s.listeners {
-		<-ended
-		<-ln.Done()
-	}
-	close(s.done)
 }
 
 // Addrs returns the addresses listened on, with the ports that were picked.
@@ -114,19 +109,34 @@ func (s *Server) Addrs() []netip.AddrPort {
 	return addrs
 }
 
-// Close stops listening, withdraws every region and then closes the connections. It
-// does not wait. Closing the reactor closes the server too.
+// Shutdown stops listening, lets every client finish the batches that it has started,
+// and then closes the server and waits for Done. Draining the server's reactor does the
+// same. Nil means that every client finished and closed its links. If ctx ends first,
+// Shutdown calls Close and returns ctx's error.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.mu.Lock()
+	s.drain(s.home)
+	s.mu.Unlock()
+	select {
+	case <-s.done:
+	case <-ctx.Done():
+		_ = s.Close()
+		return ctx.Err()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.failure
+}
+
+// Close stops listening, withdraws every region and then closes the connections, so
+// that unfinished batches fail. It does not wait. Closing the reactor closes the server too.
 func (s *Server) Close() error {
 	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.closed && s.connections() > 0 {
+		s.noteFailure(fmt.Errorf("the transfer server was closed before its clients had finished: %w", conn.ErrClosed))
+	}
 	s.close()
-	all := slices.Collect(maps.Values(s.published))
-	s.mu.Unlock()
-	for _, ln := range s.listeners {
-		_ = ln.Close()
-	}
-	for _, p := range all {
-		_ = p.Close()
-	}
 	return nil
 }
 

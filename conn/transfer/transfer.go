@@ -29,9 +29,11 @@ type Transfer struct {
 	done   chan struct{}
 
 	// Client.mu guards the rest.
-	unwatch  func() bool
-	plan     plan
-	inFlight int
+	number    uint64
+	cancelled bool
+	unwatch   func() bool
+	plan      plan
+	inFlight  int
 	// queued means that it is in Client.ready, and turn is what it has started at the front.
 	queued bool
 	turn   int
@@ -85,15 +87,17 @@ func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err = cmp.Or(err, ctx.Err(), r.err, t.admit()); err != nil {
+	if err = cmp.Or(err, ctx.Err(), r.err, c.refusal(), c.serverLeaving, t.admit()); err != nil {
 		t.finish(err)
 		return t
 	}
-	c.transfers[t] = struct{}{}
+	t.number, c.transfers[t] = c.nextSerial(), struct{}{}
 	t.unwatch = context.AfterFunc(ctx, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
+		t.cancelled = t.err == nil
 		t.fail(ctx.Err())
+		c.dispatch()
 	})
 	c.enqueue(t)
 	t.advance()
@@ -187,6 +191,9 @@ func (t *Transfer) finish(err error) {
 	if t.plan, t.local = nil, nil; err != nil {
 		c.ready = slices.DeleteFunc(c.ready, func(other *Transfer) bool { return other == t })
 		t.result = fmt.Errorf("%s %.100q: %w", operationName(t.write).Value.AsString(), t.remote.name, err)
+	}
+	if t.number != 0 {
+		c.noteOutcome(t)
 	}
 	endSpan(t.span, t.moved.Load(), t.result)
 	close(t.done)

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -24,7 +25,7 @@ import (
 
 // bothWays runs a test with keys, and with messages.
 func bothWays(t *testing.T, test func(*testing.T, transfer.RegionConfig)) {
-	t.Run("keys", func(t *testing.T) { test(t, transfer.RegionConfig{}) })
+	t.Run("keys", func(t *testing.T) { test(t, transfer.RegionConfig{SharedKey: true}) })
 	t.Run("messages", func(t *testing.T) { test(t, transfer.RegionConfig{Unpinned: true}) })
 }
 
@@ -114,6 +115,7 @@ func TestBadSettings(t *testing.T) {
 		"1 Sources":     {Sources: []string{"lo"}},
 		"OutageTimeout": {OutageTimeout: -1},
 		"callbacks":     {Conn: conn.Config{OnMessage: testbed.Echo}},
+		"Resume":        {Conn: conn.Config{Resume: time.Minute}},
 		"Reconnect":     {Conn: conn.Config{Reconnect: true}},
 	} {
 		_, err := transfer.Dial(t.Context(), b.clientSide, b.addrs, cfg)
@@ -128,6 +130,8 @@ func TestBadSettings(t *testing.T) {
 	_, err = transfer.Listen(b.serverSide, []string{testenv.HostPort(0), "no port"}, transfer.ServerConfig{})
 	wantError(t, err, conn.ErrAddress)
 
+	_, err = b.server.Publish("write-only", nil, transfer.RegionConfig{Access: conn.RemoteWrite, SharedKey: true})
+	wantError(t, err, conn.ErrInvalid, "SharedKey")
 	b.publish("taken", nil, transfer.RegionConfig{})
 	for name, access := range map[string]conn.Access{"taken": readWrite, "": readWrite, strings.Repeat("x", 1025): readWrite, "none": 0, "atomic": conn.RemoteAtomic} {
 		_, err := b.server.Publish(name, nil, transfer.RegionConfig{Access: access})
@@ -322,7 +326,7 @@ func TestMappedFile(t *testing.T) {
 	b := newBed(t, setup{})
 	_, mem := b.mappedFile(1<<20, unix.PROT_READ)
 	local := b.register(b.memory(1, len(mem)), conn.RemoteWrite)
-	succeeds(t, b.share(mem, transfer.RegionConfig{Access: conn.RemoteRead}).Read(t.Context(), whole(local)))
+	succeeds(t, b.share(mem, transfer.RegionConfig{Access: conn.RemoteRead, SharedKey: true}).Read(t.Context(), whole(local)))
 	same(t, "the copy", local.Bytes(), mem)
 	if copied := b.totals().BytesCopied; copied != 0 {
 		t.Errorf("%d bytes travelled as messages", copied)

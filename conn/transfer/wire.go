@@ -10,7 +10,7 @@ import (
 // The wire format is described in docs/transfer.md.
 
 // tag starts the private data of both ends. Its last byte is the version.
-const tag = "Xf\x01"
+const tag = "Xf\x02"
 
 // token is the random name of a server or of a client.
 type token [16]byte
@@ -52,6 +52,13 @@ const (
 	kindFence     kind = 13
 	kindNoticed   kind = 14
 	kindNotice    kind = 15
+	kindLeave     kind = 16
+)
+
+// The scopes of a Leave.
+const (
+	leaveConnection uint8 = iota
+	leaveServer
 )
 
 const (
@@ -63,6 +70,7 @@ const (
 	statusFault
 	statusForgotten
 	statusNoNotices
+	statusPanic
 )
 
 // The rights in a Grant.
@@ -138,7 +146,7 @@ func (m message) wellFormed() bool {
 		}
 		data := uint64(len(m.data()))
 		return total <= maxCopied && (m.kind == kindGet && data == 0 || m.kind == kindPut && data == total)
-	case kindWelcome, kindClose, kindSync, kindWithdrawn, kindFence, kindFenced, kindNoticed:
+	case kindWelcome, kindClose, kindSync, kindWithdrawn, kindFence, kindFenced, kindNoticed, kindLeave:
 		return n == 0
 	}
 	return false

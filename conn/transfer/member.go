@@ -1,0 +1,60 @@
+package transfer
+
+import (
+	"container/list"
+
+	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// member makes a reactor's drain wait for a server or a client.
+type member struct {
+	engine *engine.Engine
+	// drain starts a graceful end, and evict a prompt one. They run on the loop, and
+	// must lead to leave.
+	drain, evict func()
+	// place is for the loop alone.
+	place *list.Element
+}
+
+// join drains the new member at once if the reactor is past its stage.
+func join(r *reactor.Reactor, stage engine.Stage, drain, evict func()) *member {
+	m := &member{engine: (*engine.Engine)(r), drain: drain, evict: evict}
+	m.engine.Loop().Post(func() {
+		m.place = m.engine.JoinAt(stage, m)
+		switch {
+		case m.place != nil:
+		case m.engine.Closed():
+			evict()
+		default:
+			drain()
+		}
+	})
+	return m
+}
+
+// leave lets the drain go on. A failure becomes the drain's error.
+func (m *member) leave(failure error) {
+	m.engine.Loop().Post(func() {
+		if failure != nil {
+			m.engine.NoteFailure(failure)
+		}
+		m.remove()
+	})
+}
+
+func (m *member) remove() {
+	if m.place != nil {
+		m.engine.Leave(m.place)
+		m.place = nil
+	}
+}
+
+// Drain implements engine.Drainer.
+func (m *member) Drain() { m.drain() }
+
+// Evict implements engine.Member. A reactor that is closed waits for no callback.
+func (m *member) Evict() {
+	m.evict()
+	m.remove()
+}
