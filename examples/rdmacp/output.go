@@ -12,21 +12,29 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
 // output is a file that appears only when it is whole. Until then its bytes are in
-// PATH.part, written in order, and PATH.part.version says which version they are of.
+// a part file, written in order, and a file beside that says which version they are of.
 type output struct {
-	path string
-	part *os.File
+	// target is where path leads.
+	path, target string
+	part         *os.File
 	// size and sum cover the part file, from resume on.
 	size int
 	sum  hash.Hash
 }
 
 func (o *output) versionPath() string { return o.part.Name() + ".version" }
+
+// partName is short whatever the file's name, and is one that no other program makes.
+func partName(base string) string {
+	sum := sha256.Sum256([]byte(base))
+	return fmt.Sprintf(".rdmacp-%x.part", sum[:16])
+}
 
 func openOutput(path, name string) (*output, error) {
 	info, err := os.Stat(path)
@@ -37,7 +45,16 @@ func openOutput(path, name string) (*output, error) {
 	if err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s exists, and is not a regular file", path)
 	}
-	part, err := os.OpenFile(path+".part", os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o666)
+	target, mode := path, os.FileMode(0o666)
+	if err == nil {
+		mode = 0o600
+		target, err = filepath.EvalSymlinks(path)
+		if err != nil {
+			return nil, err
+		}
+	}
+	folder, base := filepath.Split(target)
+	part, err := os.OpenFile(folder+partName(base), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, mode)
 	if err != nil {
 		return nil, err
 	}
@@ -47,7 +64,7 @@ func openOutput(path, name string) (*output, error) {
 		_ = part.Close()
 		return nil, fmt.Errorf("another rdmacp is writing %s", path)
 	}
-	return &output{path: path, part: part}, nil
+	return &output{path: path, target: target, part: part}, nil
 }
 
 func hasItsName(f *os.File) bool {
@@ -113,7 +130,16 @@ func (o *output) commit() error {
 	if err := o.part.Sync(); err != nil {
 		return err
 	}
-	if err := os.Rename(o.part.Name(), o.path); err != nil {
+	old, err := os.Stat(o.target)
+	if err == nil {
+		owner := old.Sys().(*syscall.Stat_t)
+		_ = o.part.Chown(int(owner.Uid), int(owner.Gid))
+		err = o.part.Chmod(old.Mode().Perm())
+	}
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	if err := os.Rename(o.part.Name(), o.target); err != nil {
 		return err
 	}
 	_ = os.Remove(o.versionPath())

@@ -60,11 +60,19 @@ func (s *source) open() (*os.File, os.FileInfo, error) {
 	if err == nil && !info.Mode().IsRegular() {
 		err = &fs.PathError{Op: "serve", Path: s.path, Err: errors.New("not a regular file")}
 	}
+	if err == nil && info.Size() == 0 && hasBytes(file) {
+		err = &fs.PathError{Op: "serve", Path: s.path, Err: errors.New("the file has bytes, although its size reads as 0")}
+	}
 	if err != nil {
 		_ = file.Close()
 		return nil, nil, err
 	}
 	return file, info, nil
+}
+
+func hasBytes(file *os.File) bool {
+	n, _ := file.ReadAt(make([]byte, 1), 0)
+	return n > 0
 }
 
 // prepare makes sure that a region is published only if it describes the file as it is.

@@ -68,7 +68,7 @@ func TestResuming(t *testing.T) {
 				t.Fatal("the failed copy has touched the old file")
 			}
 			stop(server)
-			bed.Must(t, c.meanwhile(file, out+".part"))
+			bed.Must(t, c.meanwhile(file, partOf(out)))
 			_, addrs = serve(t, file)
 			p := get(t, addrs, "file", out)
 			if links := copies(t, p, file, out); links[0]+links[1] != c.moved {
@@ -127,7 +127,7 @@ func TestInterruptionsAndATruncatedSource(t *testing.T) {
 	p.Signal(syscall.SIGINT)
 	p.Signal(syscall.SIGCONT)
 	p.Fails(1, "interrupted", "the same command continues")
-	leaves(t, out, "out.part", "out.part.version")
+	leaves(t, out, filepath.Base(partOf(out)), filepath.Base(partOf(out))+".version")
 
 	p = get(t, addrs, "file", out)
 	p.Await(&p.Err, "resuming after")

@@ -55,7 +55,7 @@ func TestLinksAreCutInMidCopy(t *testing.T) {
 		reaches(t, out, 2<<20)
 		cut := time.Now()
 		l.Silence(0)
-		info, err := os.Stat(out + ".part")
+		info, err := os.Stat(partOf(out))
 		bed.Must(t, err)
 		// The file grows in order, so this needs the slices that the link had.
 		reaches(t, out, int(info.Size())+6<<20)

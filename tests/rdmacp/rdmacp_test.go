@@ -101,11 +101,17 @@ func leaves(t *testing.T, out string, want ...string) {
 	}
 }
 
+// partOf returns the path of an unfinished copy.
+func partOf(out string) string {
+	sum := sha256.Sum256([]byte(filepath.Base(out)))
+	return filepath.Join(filepath.Dir(out), fmt.Sprintf(".rdmacp-%x.part", sum[:16]))
+}
+
 // reaches waits until the unfinished copy has a number of bytes.
 func reaches(t *testing.T, out string, size int) {
 	t.Helper()
 	bed.Until(t, "the copy is under way", func() bool {
-		info, err := os.Stat(out + ".part")
+		info, err := os.Stat(partOf(out))
 		return err == nil && info.Size() >= int64(size)
 	})
 }
