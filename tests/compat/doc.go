@@ -1,4 +1,5 @@
-// Package compat holds the working tree to the release that package release names:
-// its wire formats and, with the build tag compat, its exported API and the
-// examples' flags. Without git history the tests are skipped, unless the tag is set.
+// Package compat holds the working tree to the release that package release names: the
+// programs of its manual, its exported API, its programs' flags and its wire formats. A
+// break passes only where CHANGELOG.md names it. The tests need the build tag compat, and
+// git history.
 package compat

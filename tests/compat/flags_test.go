@@ -3,7 +3,10 @@
 package compat
 
 import (
+	"fmt"
+	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -26,45 +29,71 @@ type flagHelp struct {
 	valueType, defaultValue string
 }
 
-// TestFlags wants each command of the release's examples to have kept its flags,
-// with their types and defaults.
+// TestFlags wants each of the release's programs to have kept its place, its commands and
+// its flags, with their types and defaults, unless the changelog names the change.
 func TestFlags(t *testing.T) {
-	oldTree, newTree := trees(t)
-	old, current := build(t, oldTree, "./examples/..."), build(t, newTree, "./examples/...")
-	examples, err := os.ReadDir(filepath.Join(string(oldTree), "examples"))
+	begin(t)
+	old, current := build(t, oldTree, "./examples/...", "./cmd/..."), build(t, newTree, "./examples/...", "./cmd/...")
+	mains, err := fs.Glob(os.DirFS(string(oldTree)), "*/*/main.go")
 	bed.Must(t, err)
-	for _, example := range examples {
-		name := example.Name()
-		if name == "internal" {
-			continue
-		}
-		forms := [][]string{{"-h"}}
-		commandLine := regexp.MustCompile(`(?m)^  ` + name + ` ([a-z]+) `)
-		for _, command := range commandLine.FindAllStringSubmatch(help(t, old, name, "-h"), -1) {
-			forms = append(forms, []string{command[1], "-h"})
-		}
-		for _, args := range forms {
-			t.Run(name+" "+strings.Join(args, " "), func(t *testing.T) {
-				compareFlags(t, parseFlags(help(t, old, name, args...)), parseFlags(help(t, current, name, args...)))
+	mains = slices.DeleteFunc(mains, func(file string) bool { return strings.HasPrefix(file, "tests/") })
+	if len(mains) == 0 {
+		t.Fatal("the release has no program")
+	}
+	for _, file := range mains {
+		dir := path.Dir(file)
+		name := path.Base(dir)
+		t.Run(name, func(t *testing.T) {
+			if !newTreeHas(dir) && !announced.names(dir) {
+				t.Errorf("the program has moved or is gone; keep it, or name `%s` in CHANGELOG.md", dir)
+			}
+			if newTreeHas("cmd/"+name) || newTreeHas("examples/"+name) {
+				compareProgram(t, name, old, current)
+			}
+		})
+	}
+}
+
+func compareProgram(t *testing.T, name, old, current string) {
+	oldHelp, newHelp := help(t, old, name, "-h"), help(t, current, name, "-h")
+	compareFlags(t, name, parseFlags(oldHelp), parseFlags(newHelp))
+	for _, command := range commands(name, oldHelp) {
+		if slices.Contains(commands(name, newHelp), command) {
+			t.Run(command, func(t *testing.T) {
+				compareFlags(t, name, parseFlags(help(t, old, name, command, "-h")), parseFlags(help(t, current, name, command, "-h")))
 			})
+		} else if !announced.names(name + " " + command) {
+			t.Errorf("a command is gone; keep it, or name `%s %s` in CHANGELOG.md", name, command)
 		}
 	}
 }
 
-func compareFlags(t *testing.T, old, current map[string]flagHelp) {
+func commands(program, help string) (names []string) {
+	for _, match := range regexp.MustCompile(`(?m)^  `+program+` ([a-z]+) `).FindAllStringSubmatch(help, -1) {
+		names = append(names, match[1])
+	}
+	return slices.Compact(names)
+}
+
+func compareFlags(t *testing.T, program string, old, current map[string]flagHelp) {
 	if len(old) == 0 {
 		t.Fatal("the release's help lists no flag")
 	}
 	for name, want := range old {
-		got, ok := current[name]
+		got, kept := current[name]
 		if got.valueType == "" || want.valueType == "" {
 			got.valueType = want.valueType
 		}
-		if !ok {
-			t.Errorf("%s is gone", name)
-		} else if got != want {
-			t.Errorf("%s is %+v, and was %+v", name, got, want)
+		// Of pflag's "-v, --verbose", the changelog names the long form.
+		flag := name[strings.LastIndex(name, " ")+1:]
+		if kept && got == want || announced.namesFlag(program, flag) {
+			continue
 		}
+		change := "is gone"
+		if kept {
+			change = fmt.Sprintf("is %+v, and was %+v", got, want)
+		}
+		t.Errorf("undo this, or name `%s` and `%s` in one entry of CHANGELOG.md: the flag %s", program, flag, change)
 	}
 }
 

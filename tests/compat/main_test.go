@@ -1,17 +1,13 @@
-//go:build linux
+//go:build linux && compat
 
 package compat
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io/fs"
-	"log"
 	"os"
 	"path/filepath"
-	"strings"
-	"sync"
 	"testing"
 
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
@@ -21,54 +17,54 @@ import (
 const peerDir = "tests/compat/peer"
 
 var (
-	scratch         string
-	historyRequired bool
+	oldTree, newTree release.Tree
+	announced        changelog
 )
 
 func TestMain(m *testing.M) {
-	var err error
-	if scratch, err = os.MkdirTemp("", "compat"); err != nil {
-		log.Fatal(err)
+	scratch, err := os.MkdirTemp("", "compat")
+	if err == nil {
+		defer os.RemoveAll(scratch)
+		err = prepare(context.Background(), scratch)
 	}
-	defer os.RemoveAll(scratch)
+	if err != nil {
+		panic(fmt.Errorf("cannot compare with the release: %w", err))
+	}
 	m.Run()
 }
 
-var extract = sync.OnceValues(func() (trees [2]release.Tree, err error) {
-	current, err := release.Current(context.Background())
+func prepare(ctx context.Context, scratch string) (err error) {
+	newTree, err = release.Current(ctx)
 	if err != nil {
-		return trees, err
+		return err
 	}
-	old, err := current.Extract(context.Background(), filepath.Join(scratch, "release"), peerDir)
+	oldTree, err = newTree.Extract(ctx, scratch, peerDir)
 	if err != nil {
-		return trees, err
+		return err
 	}
-	// Listing the folders makes go test drop its cached result when a file changes.
-	return [2]release.Tree{old, current}, filepath.WalkDir(string(current), func(_ string, entry fs.DirEntry, err error) error {
+	text, err := os.ReadFile(filepath.Join(string(newTree), "CHANGELOG.md"))
+	announced = parseChangelog(string(text))
+	return err
+}
+
+// begin lets a test run beside the others. It lists the working tree's folders, which
+// makes go test drop its cached result when a file changes.
+func begin(t *testing.T) {
+	t.Helper()
+	t.Parallel()
+	bed.Must(t, filepath.WalkDir(string(newTree), func(_ string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() && entry.Name() == ".git" {
 			return fs.SkipDir
 		}
 		return err
-	})
-})
-
-func trees(t *testing.T) (old, current release.Tree) {
-	t.Helper()
-	both, err := extract()
-	if errors.Is(err, release.ErrNoHistory) && !historyRequired {
-		t.Skip(err)
-	}
-	bed.Must(t, err)
-	return both[0], both[1]
+	}))
 }
 
-// build returns the folder of the programs that pattern names.
-func build(t *testing.T, tree release.Tree, pattern string) string {
+// build runs go build with the arguments, and returns the folder of the programs.
+func build(t *testing.T, tree release.Tree, args ...string) string {
 	t.Helper()
 	dir := t.TempDir()
-	// The release is in a new folder each time, and -trimpath lets the build cache serve it.
-	trim := fmt.Sprint("-trimpath=", strings.HasPrefix(string(tree), scratch))
-	_, err := tree.Run(t.Context(), "go", "build", trim, "-ldflags=-s -w", "-o", dir, pattern)
+	_, err := tree.Run(t.Context(), "go", append([]string{"build", "-ldflags=-s -w", "-o", dir}, args...)...)
 	bed.Must(t, err)
 	return dir
 }

@@ -39,7 +39,9 @@ func (e *end) connect(cfg conn.Config) *managed {
 
 func (m *managed) receive() []byte {
 	message, ok := <-m.messages
-	expect(ok, "the connection ended early: %v", m.Err())
+	if !ok {
+		fail(failedCall, "the connection ended early: %v", m.Err())
+	}
 	return message
 }
 

@@ -101,15 +101,22 @@ func (p *Process) Succeeds() string {
 	return p.Out.String()
 }
 
-// Fails waits for an exit status, and wants each phrase on standard error.
-func (p *Process) Fails(status int, phrases ...string) {
+// Wait returns the exit status.
+func (p *Process) Wait() int {
 	p.t.Helper()
 	select {
 	case <-p.exited:
 	case <-time.After(3 * testenv.Patience):
 		p.t.Fatalf("%v is still running", p.Cmd)
 	}
-	if got := p.Cmd.ProcessState.ExitCode(); got != status {
+	return p.Cmd.ProcessState.ExitCode()
+}
+
+// Fails waits for an exit status, and wants each phrase on standard error.
+func (p *Process) Fails(status int, phrases ...string) {
+	p.t.Helper()
+	got := p.Wait()
+	if got != status {
 		p.t.Fatalf("%v: exit status %d, want %d", p.Cmd, got, status)
 	}
 	Contains(p.t, p.Err.String(), phrases...)

@@ -16,11 +16,7 @@ import (
 )
 
 // Commit is the release.
-const Commit = "ba33ad44e0ce1e538a7f787cefc42f12867b4147"
-
-// ErrNoHistory means that git or the commit is missing, as in a module zip or a
-// shallow clone.
-var ErrNoHistory = errors.New("the release is not in this checkout's git history")
+const Commit = "e5e42b6e729aaa251c4fce525f650ecbd15c64d1"
 
 // Tree is the root folder of one version of the module.
 type Tree string
@@ -49,14 +45,14 @@ func (t Tree) Run(ctx context.Context, name string, args ...string) ([]byte, err
 func (t Tree) Extract(ctx context.Context, dir string, programs ...string) (Tree, error) {
 	archive, err := t.Run(ctx, "git", "archive", "--format=tar", Commit)
 	if err != nil {
-		return "", fmt.Errorf("%w: %w", ErrNoHistory, err)
+		return "", fmt.Errorf("the release is not in this checkout's git history: %w", err)
 	}
 	if err := untar(dir, archive); err != nil {
 		return "", err
 	}
 	// In a subfolder of another repository, git archives only that subfolder.
 	if _, err := os.Stat(filepath.Join(dir, "go.mod")); err != nil {
-		return "", fmt.Errorf("%w: %w", ErrNoHistory, err)
+		return "", fmt.Errorf("the release is not in this checkout's git history: %w", err)
 	}
 	for _, program := range programs {
 		to := filepath.Join(dir, program)
