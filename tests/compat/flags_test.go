@@ -56,7 +56,10 @@ func TestFlags(t *testing.T) {
 
 func compareProgram(t *testing.T, name, old, current string) {
 	oldHelp, newHelp := help(t, old, name, "-h"), help(t, current, name, "-h")
-	compareFlags(t, name, parseFlags(oldHelp), parseFlags(newHelp))
+	// A program that has commands may have no flags without one.
+	if len(parseFlags(oldHelp)) > 0 || len(commands(name, oldHelp)) == 0 {
+		compareFlags(t, name, parseFlags(oldHelp), parseFlags(newHelp))
+	}
 	for _, command := range commands(name, oldHelp) {
 		if slices.Contains(commands(name, newHelp), command) {
 			t.Run(command, func(t *testing.T) {
