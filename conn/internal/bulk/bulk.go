@@ -29,8 +29,6 @@ type Buffer struct {
 	Bytes  []byte
 	region *device.Region
 	class  int
-	// dirty is the most that any owner has had since the last Scrub.
-	dirty int
 }
 
 // Region returns the whole buffer as something that a device can use. It is
@@ -43,11 +41,8 @@ func (b *Buffer) Region() *device.Region {
 }
 
 // Scrub erases what earlier owners left past the end of Bytes. Soft-RoCE lets a
-// window's key reach its whole region.
-func (b *Buffer) Scrub() {
-	clear(b.Bytes[len(b.Bytes):b.dirty])
-	b.dirty = len(b.Bytes)
-}
+// window's key reach its whole region, and any owner may have used all of that.
+func (b *Buffer) Scrub() { clear(b.Bytes[len(b.Bytes):cap(b.Bytes)]) }
 
 func (b *Buffer) discard() {
 	if b.region != nil {
@@ -103,14 +98,14 @@ func (c *Cache) Get(n int) *Buffer {
 	last := len(cl.idle) - 1
 	if last < 0 {
 		c.mu.Unlock()
-		return &Buffer{Bytes: make([]byte, n, size), class: index, dirty: n}
+		return &Buffer{Bytes: make([]byte, n, size), class: index}
 	}
 	b := cl.idle[last]
 	cl.idle[last] = nil
 	cl.idle, cl.unused = cl.idle[:last], min(cl.unused, last)
 	c.cached -= size
 	c.mu.Unlock()
-	b.Bytes, b.dirty = b.Bytes[:n], max(b.dirty, n)
+	b.Bytes = b.Bytes[:n]
 	return b
 }
 

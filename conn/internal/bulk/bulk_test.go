@@ -1,6 +1,9 @@
 package bulk
 
-import "testing"
+import (
+	"bytes"
+	"testing"
+)
 
 func TestClassesWasteAtMostAQuarter(t *testing.T) {
 	sizes := map[int]int{}
@@ -36,11 +39,18 @@ func TestOnlyBuffersIdleForAWholePeriodAreDropped(t *testing.T) {
 
 func TestScrubLeavesNothingOfAnEarlierOwner(t *testing.T) {
 	c := Cache{OnFirstIdle: func() {}}
-	b := c.Get(5000)
-	b.Bytes[4999] = 1
-	c.Put(b)
-	c.Get(4500).Scrub()
-	if b.Region().Bytes()[4999] != 0 {
-		t.Error("the earlier message is within a window's reach")
+	for _, size := range []int{1, 4500, 5000, 75_000} {
+		// The backlog and the replay log fill a buffer to its capacity, and shorten it again.
+		b := c.Get(size)
+		copy(b.Bytes[:cap(b.Bytes)], bytes.Repeat([]byte{1}, cap(b.Bytes)))
+		b.Bytes = b.Bytes[:0]
+		c.Put(b)
+		if c.Get(size) != b {
+			t.Fatal("the buffer was not used again")
+		}
+		b.Scrub()
+		if left := bytes.Count(b.Region().Bytes(), []byte{1}); left != size {
+			t.Errorf("%d bytes are within the reach of a window on %d", left, size)
+		}
 	}
 }
