@@ -8,8 +8,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
-	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -110,16 +108,6 @@ func control(c *net.UnixConn, use func(fd int) error) error {
 	var failure error
 	err = raw.Control(func(fd uintptr) { failure = use(int(fd)) })
 	return errors.Join(err, failure)
-}
-
-func checkUser(c *net.UnixConn, users []int) error {
-	return control(c, func(fd int) error {
-		peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-		if err == nil && int(peer.Uid) != os.Geteuid() && !slices.Contains(users, int(peer.Uid)) {
-			err = fmt.Errorf("the peer's user id, %d, is not in SharedMemoryUsers", peer.Uid)
-		}
-		return err
-	})
 }
 
 func giveFile(c *net.UnixConn, o *offer) ([]byte, error) {
