@@ -76,7 +76,7 @@ func (s *Session) carrier(cfg *Config, maxDelay time.Duration) resume.Carrier {
 	if l.Path.Pace(maxDelay); !l.SharesMemory() {
 		return l.Path
 	}
-	s.local = shm.New(s.shared.rings, shm.Config{Offers: l.Dialled(), Lends: cfg.AlwaysLends, Changed: s.ringsChanged}, l.Path)
+	s.local = shm.New(s.shared.rings, shm.Config{Offers: l.Dialled(), Lends: cfg.AlwaysLends, Encrypted: cfg.TLS != nil, Changed: s.ringsChanged}, l.Path)
 	return s.local
 }
 

@@ -36,6 +36,8 @@ type Config struct {
 	Offers bool
 	// Lends means that large messages go by Read even while there are rings.
 	Lends bool
+	// Encrypted means that the frames hold TLS records.
+	Encrypted bool
 	// Changed is told when the rings come and go.
 	Changed func(inUse bool)
 }

@@ -114,6 +114,8 @@ type reader struct {
 	// starts again at origin whenever none is held, and so stays in the cache.
 	private []byte
 	origin  uint32
+	// encrypted means that every body is a TLS record.
+	encrypted bool
 	// blocked means that the next record waits for more data frames than blockedAt.
 	blocked   bool
 	blockedAt uint32
@@ -179,13 +181,13 @@ func (r *reader) read(received uint32, rec *record) (ok bool, err error) {
 	return false, nil
 }
 
-// keep copies a body out of the peer's reach. Nothing parses that of a More frame,
-// whose one use is to be copied into its message.
+// keep copies a body out of the peer's reach. Only a plain More frame stays, since its
+// one use is to be copied into its message. TLS decrypts a record where it lies.
 func (r *reader) keep(kind wire.Kind, body []byte) []byte {
 	if r.held.Len() == 0 {
 		r.origin = r.next
 	}
-	if kind == wire.More {
+	if kind == wire.More && !r.encrypted {
 		return body
 	}
 	if r.private == nil {

@@ -67,7 +67,7 @@ func (r *rings) writable() bool {
 
 // attach starts to use the memory of a meeting.
 func (p *Path) attach(m meeting) error {
-	r := &rings{meeting: m}
+	r := &rings{meeting: m, in: reader{encrypted: p.cfg.Encrypted}}
 	ours := 0
 	if !p.cfg.Offers {
 		ours = 1
