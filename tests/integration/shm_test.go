@@ -141,7 +141,7 @@ func TestOneSidedWorkKeepsItsOrderWithMessages(t *testing.T) {
 
 func TestRingsAreLeftWhileDeliveryIsPausedAndCreditsAreSpent(t *testing.T) {
 	p := connect(t, conn.Config{MaxBacklog: 100_000}, conn.Config{OnMessage: bed.Echo, MaxWindow: 2})
-	share(t, p.Client)
+	shareBothWays(t, p)
 	p.Server.Pause()
 	sent := 0
 	fill := func() bool {
@@ -153,7 +153,8 @@ func TestRingsAreLeftWhileDeliveryIsPausedAndCreditsAreSpent(t *testing.T) {
 	}
 	// First the ring fills. It then rests, and the credits of the queue pair go too.
 	bed.Until(t, "the ring is full", func() bool {
-		return !fill() && p.Server.Stats().BytesReceived > 200_000 && p.Client.Stats().CreditStalls > 0
+		stalled := p.Server.Stats().BytesReceived > 200_000 && p.Client.Stats().CreditStalls > 0
+		return !fill() && stalled
 	})
 	inRing := p.Server.Stats().MessagesReceived
 	bed.Until(t, "the queue pair has taken over", func() bool { return p.Server.Stats().MessagesReceived > inRing && !p.Client.Info().SharedMemory })
