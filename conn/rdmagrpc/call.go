@@ -1,8 +1,8 @@
 package rdmagrpc
 
 import (
+	"cmp"
 	"context"
-	"crypto/tls"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 )
@@ -70,8 +71,8 @@ func (k *clientCall) prepare(ctx context.Context, options []grpc.CallOption) (ca
 	if err := k.apply(options); err != nil {
 		return call, err
 	}
-	md, _ := metadata.FromOutgoingContext(ctx)
-	if err := validate(md); err != nil {
+	md, err := outgoing(ctx)
+	if err != nil {
 		return call, err
 	}
 	name, ok := strings.CutPrefix(k.method, "/")
@@ -79,27 +80,30 @@ func (k *clientCall) prepare(ctx context.Context, options []grpc.CallOption) (ca
 		return call, status.Errorf(codes.Unimplemented, "malformed method name: %q", k.method)
 	}
 	call.Method, call.WaitForReady = name, k.waitForReady
-	for _, each := range k.client.cfg.Credentials {
-		if call.Metadata, err = k.authorize(ctx, call.Metadata, each, codes.Unauthenticated); err != nil {
-			return call, err
+	if k.authority == "" && k.credentials == nil && len(k.client.cfg.Credentials) == 0 {
+		call.Metadata = k.metadata(nil, md)
+		return call, nil
+	}
+	call.Prepare = func(c *conn.Conn) (rpc.Metadata, error) {
+		tokens, err := k.authorize(ctx, authInfo(c.Info().TLS))
+		if err != nil {
+			return nil, refusedError{err}
 		}
-	}
-	if k.credentials != nil {
-		if call.Metadata, err = k.authorize(ctx, call.Metadata, k.credentials, codes.Internal); err != nil {
-			return call, err
-		}
-	}
-	call.Metadata = merge(call.Metadata, md)
-	if k.subtype != "" {
-		call.Metadata = with(call.Metadata, keyContentType, k.contentType())
-	}
-	if k.compressor != nil {
-		call.Metadata = with(call.Metadata, keyEncoding, k.compressor.Name())
-	}
-	if k.authority != "" {
-		call.Metadata = with(call.Metadata, keyAuthority, k.authority)
+		return k.metadata(tokens, md), nil
 	}
 	return call, nil
+}
+
+// metadata adds the application's metadata, and then this package's, to that of the credentials.
+func (k *clientCall) metadata(sent rpc.Metadata, md metadata.MD) rpc.Metadata {
+	sent = merge(sent, md)
+	if k.subtype != "" {
+		sent = with(sent, keyContentType, k.contentType())
+	}
+	if k.compressor != nil {
+		sent = with(sent, keyEncoding, k.compressor.Name())
+	}
+	return with(sent, keyAuthority, cmp.Or(k.authority, k.client.authority))
 }
 
 func (k *clientCall) contentType() string {
@@ -107,33 +111,6 @@ func (k *clientCall) contentType() string {
 		return contentType
 	}
 	return contentType + "+" + k.subtype
-}
-
-// authorize adds the metadata of some credentials. An error of theirs that is no status
-// gets the code that gRPC gives it, which depends on where they were set.
-func (k *clientCall) authorize(ctx context.Context, into rpc.Metadata, source credentials.PerRPCCredentials, failure codes.Code) (rpc.Metadata, error) {
-	// No server has been chosen yet, but a client with TLS never sends without it.
-	var state *tls.ConnectionState
-	if k.client.cfg.Conn.TLS != nil {
-		state = new(tls.ConnectionState)
-	} else if source.RequireTransportSecurity() {
-		return nil, status.Error(codes.Unauthenticated, "the credentials need transport security; set Conn.TLS")
-	}
-	ctx = credentials.NewContextWithRequestInfo(ctx, credentials.RequestInfo{Method: k.method, AuthInfo: authInfo(state)})
-	pairs, err := source.GetRequestMetadata(ctx, "https://"+k.client.authority+k.method[:strings.LastIndexByte(k.method, '/')])
-	if err == nil {
-		return merge(into, metadata.New(pairs)), nil
-	}
-	if st, ok := status.FromError(err); ok {
-		switch st.Code() {
-		case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition, codes.Aborted, codes.OutOfRange, codes.DataLoss:
-			// A caller would take these for the service's own.
-			failure = codes.Internal
-		default:
-			return nil, err
-		}
-	}
-	return nil, status.Errorf(failure, "the credentials failed: %v", err)
 }
 
 // header returns a copy, with the key that gRPC's headers always have.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/url"
 	"slices"
-	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -26,7 +25,7 @@ type Client struct {
 	cfg      ClientConfig
 	balancer *rpc.Balancer
 	cc       *grpc.ClientConn
-	// authority names the service to per-call credentials.
+	// authority names the service to handlers and per-call credentials.
 	authority string
 	codec     codec
 	metrics   *callmetrics.Recorder
@@ -60,10 +59,8 @@ func NewClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, err
 		return nil, fmt.Errorf("dial %s: %w", addrs, err)
 	}
 	cfg.CallOptions = slices.Clone(cfg.CallOptions)
-	c := &Client{cfg: cfg, authority: strings.TrimSuffix(targets[0].String(), ":443"), codec: defaultCodec(), done: make(chan struct{})}
-	if config := cfg.Conn.TLS; config != nil && config.ServerName != "" {
-		c.authority = config.ServerName
-	}
+	authority := cfg.resolveAuthority(targets[0].String())
+	c := &Client{cfg: cfg, authority: authority, codec: defaultCodec(), done: make(chan struct{})}
 	if err := c.newCall("").apply(cfg.CallOptions); err != nil {
 		return nil, fmt.Errorf("dial %s: %w", addrs, invalid("CallOptions: %v", err))
 	}

@@ -39,6 +39,8 @@ type ServerConfig struct {
 	// MaxCalls is how many unary calls one connection may have running, and how many
 	// streams beside them; more fail with ResourceExhausted. Zero means 65,536.
 	MaxCalls int
+	// MaxHeld is as for rpc.ServerConfig.
+	MaxHeld int
 	// Conn describes the listener and its connections, as for rpc.ServerConfig.
 	Conn conn.Config
 }

@@ -4,6 +4,7 @@ package rdmagrpc_test
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -15,17 +16,21 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -40,25 +45,53 @@ func (jsonCodec) Unmarshal(data []byte, v any) error { return json.Unmarshal(dat
 func init() { encoding.RegisterCodec(jsonCodec{}) }
 
 func TestSameAsStockGRPC(t *testing.T) {
+	t.Run("plain", func(t *testing.T) { compareWithStock(t, nil, nil, nil, 0) })
+	t.Run("TLS and credentials", func(t *testing.T) {
+		client, server := testbed.MutualTLS(t, "fleet.test", "alias.test")
+		client.ServerName = "fleet.test:8443"
+		tokens := []credentials.PerRPCCredentials{constant{"Token": "overridden", "first": "1"}, token{key: "token", secure: true}}
+		compareWithStock(t, client, server, tokens, 1<<20)
+	})
+}
+
+func compareWithStock(t *testing.T, clientTLS, serverTLS *tls.Config, tokens []credentials.PerRPCCredentials, firstSeed int) {
 	var runs sync.Map
 	desc := scriptService(&runs)
+	transport := func(config *tls.Config) credentials.TransportCredentials {
+		if config == nil {
+			return insecure.NewCredentials()
+		}
+		return credentials.NewTLS(config)
+	}
+
+	r := newReactor(t, reactor.Config{})
+	cfg := rdmagrpc.ServerConfig{MaxRecvMsgSize: scriptMaxRecv, MaxSendMsgSize: scriptMaxSend, Conn: conn.Config{TLS: serverTLS}}
+	port := serve(t, r, anyPort, cfg, func(s grpc.ServiceRegistrar) { s.RegisterService(desc, nil) }).Addr().Port()
+	var hosts atomic.Pointer[[]byte]
+	hosts.Store(&[]byte{1})
+	name := fmt.Sprint("fleet.test.:", port)
+	ours := connect(t, r, name, rdmagrpc.ClientConfig{Credentials: tokens, Conn: conn.Config{TLS: clientTLS, Resolver: resolverOf(&hosts)}})
 
 	ln, err := net.Listen("tcp", anyPort)
 	must(t, err)
-	server := grpc.NewServer(grpc.MaxRecvMsgSize(scriptMaxRecv), grpc.MaxSendMsgSize(scriptMaxSend))
+	server := grpc.NewServer(grpc.MaxRecvMsgSize(scriptMaxRecv), grpc.MaxSendMsgSize(scriptMaxSend), grpc.Creds(transport(serverTLS)))
 	server.RegisterService(desc, nil)
 	go func() { _ = server.Serve(ln) }()
 	defer server.Stop()
-	stock, err := grpc.NewClient("passthrough:///"+ln.Addr().String(), grpc.WithNoProxy(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	// Both clients are given one name, which for this one stands for its own server.
+	options := []grpc.DialOption{
+		grpc.WithTransportCredentials(transport(clientTLS)),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return net.Dial("tcp", ln.Addr().String()) }),
+	}
+	for _, each := range tokens {
+		options = append(options, grpc.WithPerRPCCredentials(each))
+	}
+	stock, err := grpc.NewClient("passthrough:///"+name, options...)
 	must(t, err)
 	defer stock.Close()
 
-	r := newReactor(t, reactor.Config{})
-	ours := connect(t, r, serve(t, r, anyPort, rdmagrpc.ServerConfig{MaxRecvMsgSize: scriptMaxRecv, MaxSendMsgSize: scriptMaxSend},
-		func(s grpc.ServiceRegistrar) { s.RegisterService(desc, nil) }).Addr().String(), rdmagrpc.ClientConfig{})
-
 	failures := 0
-	for seed := range *scripts {
+	for seed := firstSeed; seed < firstSeed+*scripts; seed++ {
 		s := newScript(seed)
 		var transcripts [2]string
 		for i, channel := range []grpc.ClientConnInterface{stock, ours} {
@@ -223,8 +256,8 @@ func (r *run) handle(stream grpc.ServerStream, lines []string) ([]string, error)
 	md, _ := metadata.FromIncomingContext(ctx)
 	method, _ := grpc.Method(ctx)
 	_, hasDeadline := ctx.Deadline()
-	lines = append(lines, fmt.Sprint("handler of ", method, " ", hasDeadline, len(md[":authority"]), " ",
-		describeMetadata(md, "run", ":authority", "user-agent", "grpc-accept-encoding")))
+	lines = append(lines, fmt.Sprint("handler of ", method, " ", hasDeadline, metadata.ValueFromIncomingContext(ctx, "a"), " ",
+		describeMetadata(md, "run", "user-agent", "grpc-accept-encoding")))
 	for _, s := range r.steps {
 		var (
 			err     error

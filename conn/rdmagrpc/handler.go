@@ -76,17 +76,22 @@ func (c *serverCall) prepare(s *Server) error {
 	if md == nil {
 		return nil
 	}
+	compressor := first(md, keyEncoding)
+	err := cleanRequest(md)
+	if err != nil {
+		return err
+	}
 	if subtype, ok := strings.CutPrefix(first(md, keyContentType), contentType+"+"); ok && s.cfg.Codec == nil {
 		// As in gRPC, an unknown name means protobuf.
 		if named := registeredCodec(subtype); named != nil {
 			c.codec = named
 		}
 	}
-	if name := first(md, keyEncoding); name != "" {
-		if c.compressor = encoding.GetCompressor(name); c.compressor == nil {
-			return status.Errorf(codes.Unimplemented, "the server has no compressor %q", name)
+	if compressor != "" {
+		c.compressor = encoding.GetCompressor(compressor)
+		if c.compressor == nil {
+			return status.Errorf(codes.Unimplemented, "the server has no compressor %q", compressor)
 		}
-		delete(md, keyEncoding)
 	}
 	for _, key := range [...]string{keyAuthority, keyContentType} {
 		if md[key] == nil {

@@ -127,7 +127,7 @@ func TestCredentialsAndPeers(t *testing.T) {
 	var server peer.Peer
 	must(t, unaryError(patient(t), c, grpc.PerRPCCredentials(token{key: "call"}), grpc.CallAuthority("other"), grpc.Peer(&server)))
 	ctx := receive(t, contexts)
-	want := fmt.Sprintf("insecure /grpc.testing.TestService/UnaryCall https://%v/grpc.testing.TestService", server.Addr)
+	const want = "insecure /grpc.testing.TestService/UnaryCall https://other/grpc.testing.TestService"
 	if md, _ := metadata.FromIncomingContext(ctx); !slices.Equal(slices.Concat(md["channel"], md["call"], md[":authority"]), []string{want, want, "other"}) {
 		t.Errorf("the handler got %q", md)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/encoding/gzip"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -72,7 +73,7 @@ func (g generator) body() []byte {
 func (g generator) metadata() metadata.MD {
 	md := metadata.MD{}
 	for range g.IntN(4) {
-		switch key := oneOf(g, "a", "b.c_d-1", "x-bin", "x-bin", "te", "grpc-timeout"); key {
+		switch key := oneOf(g, "a", "b.c_d-1", "x-bin", "x-bin", "te", "grpc-timeout", "token"); key {
 		case "x-bin":
 			md.Append(key, string(g.bytes(g.IntN(40))))
 		default:
@@ -127,9 +128,12 @@ func newScript(seed int) *script {
 	if s.caller == &shapes[0] {
 		s.caller = nil
 	}
-	// Of two faults in one call, it is open which is reported.
-	if !s.cancel && !s.racy {
-		g.addTrouble(s)
+	if g.sometimes(5) {
+		s.options = append(s.options, grpc.PerRPCCredentials(oneOf[credentials.PerRPCCredentials](g,
+			token{key: "token"}, token{key: "A"}, constant{"host": "elsewhere"}, constant{"a": "caf\u00e9\tnoir", "x-bin": "\x00"})))
+	}
+	if g.sometimes(5) {
+		s.options = append(s.options, grpc.CallAuthority(oneOf(g, "alias.test", "alias.test:443", "fleet.test:1")))
 	}
 	if g.sometimes(5) {
 		s.options = append(s.options, grpc.UseCompressor(gzip.Name))
@@ -137,7 +141,20 @@ func newScript(seed int) *script {
 	if g.sometimes(5) {
 		s.options = append(s.options, grpc.CallContentSubtype(oneOf(g, "proto", jsonCodec{}.Name())))
 	}
+	// Of two faults in one call, it is open which is reported.
+	if !s.cancel && !s.racy && s.method != "malformed" {
+		g.addTrouble(s)
+	}
 	return s
+}
+
+// constant is per-call credentials with fixed metadata, which gRPC's client does not check.
+type constant map[string]string
+
+func (constant) RequireTransportSecurity() bool { return false }
+
+func (c constant) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return c, nil
 }
 
 func (g generator) steps(unary bool, requests, replies int) (steps []step) {
@@ -175,6 +192,17 @@ func (g generator) addTrouble(s *script) {
 			}
 		}
 	case 4:
-		s.metadata.Append(oneOf(g, "no spaces", "text"), "\x00")
+		s.metadata.Append(oneOf(g, "no spaces", "text", "te"), "\x00")
+	case 5:
+		s.metadata["a"], s.metadata["A"] = []string{"alice"}, []string{"mallory"}
+	case 6:
+		s.metadata.Append(oneOf(g, "host", "connection"), oneOf(g, []string{"one"}, []string{"one", "two"})...)
+	case 7:
+		s.options = append(s.options, grpc.PerRPCCredentials(oneOf(g, constant{"a": "one\r\nb: two"}, constant{"no spaces": ""}, constant{"a": "\x7f"})))
+	case 8:
+		s.options = append(s.options, grpc.CallAuthority("stranger.test"))
+	case 9:
+		failure := oneOf(g, errors.New("no token"), status.Error(codes.NotFound, "no token"), status.Error(codes.Unavailable, "no token"))
+		s.options = append(s.options, grpc.PerRPCCredentials(oneOf(g, token{key: "a", secure: true}, token{err: failure})))
 	}
 }

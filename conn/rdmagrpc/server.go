@@ -129,7 +129,7 @@ func (s *Server) Listen(r *reactor.Reactor, addr string) error {
 	s.metrics = callmetrics.NewServer((*engine.Engine)(r).Config().Meters, system)
 	cfg := rpc.ServerConfig{
 		Methods: make(map[string]rpc.Handler), Fallback: rpc.OnGoroutine(s.serveUnknown), ConnContext: connContext,
-		MaxRequestSize: s.cfg.MaxRecvMsgSize, MaxCalls: s.cfg.MaxCalls, NoMetrics: true, Conn: s.cfg.Conn,
+		MaxRequestSize: s.cfg.MaxRecvMsgSize, MaxCalls: s.cfg.MaxCalls, MaxHeld: s.cfg.MaxHeld, NoMetrics: true, Conn: s.cfg.Conn,
 		// Only OnOpen lets the application reach a connection while it is open.
 		Direct: s.cfg.Conn.OnOpen == nil,
 	}
@@ -191,7 +191,8 @@ func (s *Server) Addr() netip.AddrPort {
 // the others have finished. If ctx ends first, it calls Stop and returns ctx's error.
 func (s *Server) Shutdown(ctx context.Context) error {
 	if inner := s.stop(); inner != nil {
-		if err := inner.Shutdown(ctx); err != nil {
+		err := inner.Shutdown(ctx)
+		if err != nil {
 			return err
 		}
 	}

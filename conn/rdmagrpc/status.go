@@ -42,11 +42,20 @@ func encodeStatus(st *status.Status, trailer rpc.Metadata) (*rpc.RemoteError, rp
 	return &rpc.RemoteError{Code: uint32(st.Code()), Message: p.GetMessage()}, trailer
 }
 
+// refusedError is the status of a call that this end did not let go to the chosen server.
+type refusedError struct{ status error }
+
+func (e refusedError) Error() string { return e.status.Error() }
+
 // callStatus returns the status error of a call that failed.
 func callStatus(err error, trailer rpc.Metadata) error {
 	cause := err
 	if failure, ok := errors.AsType[*rpc.CallError](err); ok {
 		cause = failure.Err
+	}
+	refused, ok := errors.AsType[refusedError](cause)
+	if ok {
+		return refused.status
 	}
 	remote, answered := cause.(*rpc.RemoteError) //nolint:errorlint // Only the direct cause comes from this call's handler.
 	if !answered {

@@ -118,7 +118,7 @@ func (b *Balancer) Done() <-chan struct{} { return b.done }
 // Call is Do of a method and a body.
 func (b *Balancer) Call(ctx context.Context, method string, body []byte) ([]byte, error) {
 	reply, err := balance(ctx, b, Call{Method: method, Body: body}, func(c *Client, ctx context.Context, call Call) (Reply, error) {
-		return c.do(ctx, &call, true)
+		return c.do(ctx, &call, nil, true)
 	})
 	return reply.Body, err
 }

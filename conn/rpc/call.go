@@ -15,9 +15,12 @@ type Call struct {
 	Method string
 	// Body is copied before Do or Go returns.
 	Body []byte
-	// Metadata is for the handler, and is copied too. A server of version 1 cannot take
-	// it, and the call fails with errors.ErrUnsupported.
+	// Metadata is for the handler, and is copied too.
 	Metadata Metadata
+	// Prepare, if not nil, is shown the connection that is to carry the call, and returns
+	// what replaces Metadata, or an error that fails the call. It runs on the caller's
+	// goroutine, once for each connection that is tried. Go does not take it.
+	Prepare func(*conn.Conn) (Metadata, error)
 	// ReplyInto is what Do appends the reply to, so that it need not allocate.
 	ReplyInto []byte
 	// Buffer, if not empty, is lent to the server for this call, and its handler
@@ -50,19 +53,22 @@ type Reply struct {
 // Call is Do of a method and a body. On a client that is used in no other way, calls that
 // come one at a time are faster, as with ClientConfig.Direct.
 func (c *Client) Call(ctx context.Context, method string, body []byte) ([]byte, error) {
-	reply, err := c.do(ctx, &Call{Method: method, Body: body}, true)
+	reply, err := c.do(ctx, &Call{Method: method, Body: body}, nil, true)
 	return reply.Body, err
 }
 
 // Do makes a call and waits for its answer, or until ctx ends, which cancels it on
 // the server. Every error is a *CallError. In a callback, use Go.
 func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
-	return c.do(ctx, &call, false)
+	if call.Prepare != nil {
+		return prepared(ctx, c, call, func(call *Call, l *link) (Reply, error) { return c.do(ctx, call, l, false) })
+	}
+	return c.do(ctx, &call, nil, false)
 }
 
-func (c *Client) do(ctx context.Context, call *Call, hidesConn bool) (Reply, error) {
+func (c *Client) do(ctx context.Context, call *Call, on *link, hidesConn bool) (Reply, error) {
 	k := c.newCall(call, nil)
-	k.hidesConn = hidesConn
+	k.pinned, k.hidesConn = on, hidesConn
 	err := k.begin(ctx, call)
 	if err != nil {
 		return Reply{}, err
@@ -90,8 +96,8 @@ func (c *Client) do(ctx context.Context, call *Call, hidesConn bool) (Reply, err
 // Go is Do without the wait. Unless it returns an error, done gets the result
 // once, on the loop, or elsewhere if that has ended; it must not block.
 func (c *Client) Go(ctx context.Context, call Call, done func(Reply, error)) error {
-	if done == nil {
-		return &CallError{Method: call.Method, Err: invalid("Go needs a callback")}
+	if done == nil || call.Prepare != nil {
+		return &CallError{Method: call.Method, Err: invalid("Go needs a callback, and takes no Prepare")}
 	}
 	return c.newCall(&call, done).begin(ctx, &call)
 }
@@ -129,7 +135,6 @@ func (k *call) encode(ctx context.Context, given *Call) error {
 		return err
 	}
 	header := wire.Call{ID: k.id, Trace: trace.SpanContextFromContext(ctx), Metadata: wire.Metadata(given.Metadata), Stream: k.stream != nil}
-	k.needsVersion2 = header.Stream || len(header.Metadata) > 0
 	if header.Trace.IsSampled() {
 		k.span = k.client.host.startSpan(ctx, trace.SpanKindClient, k.method, k.client.addr)
 		header.Trace = k.span.SpanContext()

@@ -124,10 +124,13 @@ func (c *Client) Ready() bool {
 
 // WaitReady waits until the client is ready or ctx ends. If the client has ended,
 // it returns the reason.
-func (c *Client) WaitReady(ctx context.Context) error {
+func (c *Client) WaitReady(ctx context.Context) error { return c.awaitSuccessor(ctx, nil) }
+
+// awaitSuccessor waits until a link other than old is ready.
+func (c *Client) awaitSuccessor(ctx context.Context, old *link) error {
 	for {
 		c.mu.Lock()
-		if c.ready != nil || c.ended != nil {
+		if c.ready != nil && c.ready != old || c.ended != nil {
 			defer c.mu.Unlock()
 			return c.ended
 		}

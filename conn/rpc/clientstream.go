@@ -29,10 +29,18 @@ func (c *Client) Open(ctx context.Context, call Call) (*ClientStream, error) {
 	if call.Buffer.Len() != 0 {
 		return nil, &CallError{Method: call.Method, Err: invalid("a stream takes no Buffer")}
 	}
-	s := &ClientStream{ctx: ctx, call: c.newCall(&call, func(Reply, error) {})}
+	if call.Prepare != nil {
+		return prepared(ctx, c, call, func(call *Call, l *link) (*ClientStream, error) { return c.open(ctx, call, l) })
+	}
+	return c.open(ctx, &call, nil)
+}
+
+func (c *Client) open(ctx context.Context, call *Call, on *link) (*ClientStream, error) {
+	s := &ClientStream{ctx: ctx, call: c.newCall(call, func(Reply, error) {})}
+	s.call.pinned = on
 	s.pipe.init(c.host, &c.mu, s.call.id)
 	s.call.stream = s
-	if err := s.call.begin(ctx, &call); err != nil {
+	if err := s.call.begin(ctx, call); err != nil {
 		return nil, err
 	}
 	p := &s.pipe

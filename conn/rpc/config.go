@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
@@ -46,6 +47,10 @@ type ServerConfig struct {
 	// MaxCalls is how many calls one connection may have unanswered, and how many
 	// streams beside them; more are refused with ErrOverloaded. Zero means 4096.
 	MaxCalls int
+	// MaxHeld is how many bytes the OnGoroutine handlers of all connections may hold, as
+	// requests and unread messages; more calls are refused with ErrOverloaded. Zero means
+	// 1 GiB, or four times MaxRequestSize if that is more.
+	MaxHeld int
 	// Workers is how many OnWorker handlers run at a time. Zero means 64.
 	Workers int
 	// MaxQueue is how many calls, with up to 256 MiB of requests, may wait for a
@@ -93,6 +98,7 @@ func (c *ServerConfig) resolve() error {
 		count("MaxRequestSize", &c.MaxRequestSize, 4<<20), count("MaxCalls", &c.MaxCalls, 4096),
 		count("Workers", &c.Workers, 64), checkConn(&c.Conn),
 	}
+	errs = append(errs, count("MaxHeld", &c.MaxHeld, max(1<<30, 4*min(c.MaxRequestSize, math.MaxInt/4))))
 	c.MaxQueue = max(0, cmp.Or(c.MaxQueue, 1024))
 	for name, handler := range c.Methods {
 		if errs = append(errs, checkMethod(name)); handler.serve == nil {
@@ -127,8 +133,8 @@ const minMessageSize = 8 << 10
 
 func checkConn(c *conn.Config) error {
 	switch {
-	case c.OnMessage != nil || c.OnWritable != nil || c.OnPeerClose != nil || c.OnDialError != nil:
-		return invalid("Conn's OnMessage, OnWritable, OnPeerClose and OnDialError belong to package rpc")
+	case c.OnMessage != nil || c.OnWritable != nil || c.OnPeerClose != nil || c.OnPeerDrain != nil || c.OnDialError != nil:
+		return invalid("Conn's OnMessage, OnWritable, OnPeerClose, OnPeerDrain and OnDialError belong to package rpc")
 	case c.Raw != nil || len(c.PrivateData) > 0:
 		return invalid("calls need a managed connection and its private data; leave Conn's Raw and PrivateData unset")
 	case c.MaxMessageSize > 0 && c.MaxMessageSize < minMessageSize:

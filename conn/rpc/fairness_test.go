@@ -162,7 +162,9 @@ func TestAGreatManyCallsAllEnd(t *testing.T) {
 			c.end(b, cancel)
 			testbed.Receive(t, finished)
 			testbed.Must(t, wrong)
-			testbed.Must(t, b.server.Shutdown(testbed.Context(t)))
+			// Its result tells whether the connection was aborted.
+			_ = b.server.Shutdown(testbed.Context(t))
+			testbed.Receive(t, b.server.Done())
 			for _, ctx := range contexts {
 				if ctx.Err() == nil {
 					t.Fatal("a handler's context outlives the server")

@@ -38,7 +38,7 @@ func FuzzServer(f *testing.F) {
 	bystander := works(f, b.client).Conn
 
 	f.Fuzz(func(t *testing.T, first, second, third []byte) {
-		mock := b.mockClient(t, greeting2)
+		mock := b.mockClient(t, greeting)
 		sendAndClose(mock, first, second, third)
 		_ = testbed.Receive(t, closed)
 		for len(b.held) > 0 {
@@ -76,7 +76,7 @@ func FuzzClient(f *testing.F) {
 		if inputs++; host.IsLoopback() {
 			host = netip.AddrFrom4([4]byte{127, 0, 1, byte(inputs)})
 		}
-		mock, c := b.mockServerAt(t, host, greeting2, rpc.ClientConfig{})
+		mock, c := b.mockServerAt(t, host, greeting, rpc.ClientConfig{})
 		lending := called(testbed.Context(t), t, mock, c, buffer)
 		plain := doAside(testbed.Context(t), c, rpc.Call{Method: "hold"})
 		testbed.Receive(t, mock.Messages)

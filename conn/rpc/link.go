@@ -27,7 +27,6 @@ type link struct {
 	gotReady                      bool
 	maxRequest, maxMessage        int
 	windows, resumable, encrypted bool
-	version                       uint8
 	// failure is why we aborted the connection.
 	failure error
 }
@@ -46,6 +45,8 @@ func (l *link) config(reconnect bool) conn.Config {
 	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Hello), reconnect, cfg.NoRetry && !reconnect
 	cfg.OnOpen, cfg.OnMessage, cfg.OnWritable = l.opened, l.receive, l.writable
 	cfg.OnClose, cfg.OnDialError = l.closed, l.dialFailed
+	// A server that drains sends GoAway, and the link closes when its calls have finished.
+	cfg.OnPeerDrain = func(*conn.Conn) { l.retire(errGoingAway) }
 	return cfg
 }
 
@@ -65,9 +66,9 @@ func (l *link) markRetiredLocked() {
 
 func (l *link) opened(nc *conn.Conn) {
 	c, info := l.client, nc.Info()
-	version, err := wire.ParseWelcome(info.PeerData)
+	err := wire.CheckWelcome(info.PeerData)
 	c.mu.Lock()
-	l.maxMessage, l.windows, l.version = info.MaxMessageSize, info.Capabilities.Windows, version
+	l.maxMessage, l.windows = info.MaxMessageSize, info.Capabilities.Windows
 	l.resumable, l.encrypted = info.Resumable, info.TLS != nil
 	if c.ended != nil {
 		l.retired = true
@@ -90,9 +91,6 @@ func (l *link) dialFailed(_ *conn.Conn, err *conn.DialError) {
 
 func (l *link) receive(_ *conn.Conn, m conn.Message) {
 	h, rest, err := wire.Parse(m.Bytes())
-	if err == nil && l.version == 1 {
-		err = h.CheckVersion1()
-	}
 	switch {
 	case err != nil:
 	case l.gotReady == (h.Kind == wire.KindReady):

@@ -24,13 +24,11 @@ func (m Metadata) size() (int, error) {
 	return size, nil
 }
 
-var errVersion1 = fmt.Errorf("%w: the peer speaks version 1 of conn/rpc, which has no metadata or streams", errors.ErrUnsupported)
-
 // Metadata returns the caller's Call.Metadata, or nil. It belongs to the handler.
 func (r Request) Metadata() Metadata { return r.metadata }
 
 // SendHeader sends metadata ahead of the answer, at most once and before any message of
-// a stream. A client of version 1 cannot take it, and the error is errors.ErrUnsupported.
+// a stream.
 func (r Request) SendHeader(header Metadata) error { return r.sendMetadata(wire.KindHeader, header) }
 
 // SendTrailer is SendHeader for what the caller gets with the answer, which should follow.
@@ -43,9 +41,6 @@ func (r Request) sendMetadata(kind wire.Kind, m Metadata) error {
 	size, err := m.size()
 	if err != nil {
 		return err
-	}
-	if s.version == 1 {
-		return errVersion1
 	}
 	f := newFrame(headerRoom + size)
 	defer f.free()

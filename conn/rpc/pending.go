@@ -27,17 +27,19 @@ type call struct {
 	reply Reply
 	err   error
 
-	client                      *Client
-	id                          uint64
-	method                      string
-	bodySize                    int
-	deadline                    time.Time
-	waitForReady, needsVersion2 bool
-	into                        []byte
-	span                        trace.Span
-	timing                      callmetrics.Timing
-	loan                        *loan
-	stream                      *ClientStream
+	client       *Client
+	id           uint64
+	method       string
+	bodySize     int
+	deadline     time.Time
+	waitForReady bool
+	// pinned, if not nil, is the only link that the call may take.
+	pinned *link
+	into   []byte
+	span   trace.Span
+	timing callmetrics.Timing
+	loan   *loan
+	stream *ClientStream
 	// directOn is the link that Do may read itself, and entered means that it has yet to
 	// leave the loop.
 	directOn *link
@@ -177,8 +179,8 @@ func (l *link) takeLocked(k *call) (taken bool, err error) {
 	switch {
 	case k.bodySize > l.maxRequest:
 		return false, fmt.Errorf("%w: the request has %d bytes, and the server takes %d", conn.ErrMessageSize, k.bodySize, l.maxRequest)
-	case k.needsVersion2 && l.version == 1:
-		return false, errVersion1
+	case k.pinned != nil && k.pinned != l:
+		return false, fmt.Errorf("%w: the connection to %s has been replaced", ErrNotReady, l.client.addr)
 	case l.out.held.Len() > 0:
 		return false, nil
 	case k.loan != nil:

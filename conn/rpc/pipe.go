@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
@@ -25,8 +24,8 @@ const (
 type pipe struct {
 	host host
 	id   uint64
-	// held, if not nil, also counts the unread bytes.
-	held *atomic.Int64
+	// hold, if not nil, also counts the unread bytes.
+	hold func(bytes int)
 
 	// The receiving goroutine alone uses these: a chunk, and its unread part.
 	reading *frame
@@ -136,8 +135,9 @@ func (p *pipe) nextChunk(ctx context.Context) error {
 }
 
 func (p *pipe) countLocked(bytes int) {
-	if p.unread += bytes; p.held != nil {
-		p.held.Add(int64(bytes))
+	p.unread += bytes
+	if p.hold != nil {
+		p.hold(bytes)
 	}
 }
 

@@ -20,10 +20,9 @@ import (
 
 // The frames here are spelled out, so that they do not follow the encoder.
 const (
-	greeting  = "rpc\x01"
-	greeting2 = "rpc\x02"
-	ready     = "05 00 0000000000400000"
-	holdOne   = "01 00 0000000000000001 04 686f6c64"
+	greeting = "rpc\x02"
+	ready    = "05 00 0000000000400000"
+	holdOne  = "01 00 0000000000000001 04 686f6c64"
 )
 
 func unhex(t testing.TB, text string) []byte {
@@ -85,7 +84,7 @@ func TestVersionsAreNegotiated(t *testing.T) {
 	testbed.Must(t, newer.Send(unhex(t, "01 00 0000000000000007 04 6563686f 6869")))
 	newer.Expect(t, unhex(t, "03 00 0000000000000007 6869"))
 
-	if mock, _ := b.mockServer(t, rpc.ClientConfig{}); string(mock.Info().PeerData) != greeting2 {
+	if mock, _ := b.mockServer(t, rpc.ClientConfig{}); string(mock.Info().PeerData) != greeting {
 		t.Errorf("the hello is %q", mock.Info().PeerData)
 	}
 	ln := testbed.Listen(t, b.serverSide, conn.Config{PrivateData: []byte("rpc\x03")})
@@ -103,7 +102,7 @@ func TestMalformedFrameEndsOnlyThatClient(t *testing.T) {
 		"":                             "cut short",
 		"01 00 0000000000000002 05 61": "cut short",
 		"01 00 0000000000000002 00":    "no method",
-		"01 08 0000000000000002 01 61": "unknown flags",
+		"01 80 0000000000000002 01 61": "unknown flags",
 		holdOne:                        "two calls have the id 1",
 		"03 00 0000000000000001":       "kind 3",
 		"63 00 0000000000000001":       "kind 99",

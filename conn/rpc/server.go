@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
@@ -17,16 +18,17 @@ import (
 // Server answers calls. Its methods may be called from any goroutine, but
 // Shutdown waits, and so not in a callback or a handler.
 type Server struct {
-	cfg        ServerConfig
-	methods    map[string]*method
-	listener   *conn.Listener
-	workers    workers
-	goroutines goroutines
-	metrics    *callmetrics.Recorder
+	cfg      ServerConfig
+	methods  map[string]*method
+	listener *conn.Listener
+	workers  workers
+	metrics  *callmetrics.Recorder
 	// sessions maps a *conn.Conn to its *session, which leaves Conn.Value to the
 	// application.
 	sessions sync.Map
 	open     sync.WaitGroup
+	// held counts the bytes of all sessions.
+	held atomic.Int64
 	// aborted ends with Close.
 	aborted context.Context
 	abort   context.CancelFunc
@@ -37,6 +39,8 @@ type Server struct {
 	// mu orders the start of a session with that of the shutdown.
 	mu       sync.Mutex
 	draining bool
+	// lost is the first failure of a connection during the shutdown.
+	lost error
 }
 
 type method struct {
@@ -66,7 +70,6 @@ func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) 
 		s.methods[name] = &method{name: name, Handler: handler}
 	}
 	s.workers.limit, s.workers.maxQueue = cfg.Workers, cfg.MaxQueue
-	s.goroutines.running = &s.workers.running
 	if !cfg.NoMetrics {
 		s.metrics = callmetrics.NewServer(s.host.Config().Meters, system)
 	}
@@ -94,12 +97,15 @@ func (s *Server) Addr() netip.AddrPort { return s.listener.Addr() }
 
 // Shutdown stops listening, tells the clients to send no more calls, and waits
 // until those already on their way are answered and every handler has returned.
-// If ctx ends first, it calls Close and returns ctx's error.
+// If ctx ends first, it calls Close and returns ctx's error. It also fails if a
+// connection does meanwhile, since answers may then have been lost.
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.drain()
 	select {
 	case <-s.done:
-		return nil
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.lost
 	case <-ctx.Done():
 		_ = s.Close()
 		return ctx.Err()
@@ -144,7 +150,6 @@ func (s *Server) finish() {
 	// What is left was in its handshake, and has not been told Ready.
 	_ = s.listener.Shutdown(s.aborted)
 	<-s.listener.Done()
-	s.goroutines.close()
 	s.workers.running.Wait()
 	s.abort()
 	close(s.done)
@@ -153,7 +158,8 @@ func (s *Server) finish() {
 
 func (s *Server) requested(r *conn.Request) {
 	// An answer fails only if the request has timed out.
-	if _, err := wire.ParseHello(r.PrivateData()); err != nil {
+	err := wire.CheckHello(r.PrivateData())
+	if err != nil {
 		_ = r.Reject(err.Error())
 	} else if s.cfg.Conn.OnRequest != nil {
 		s.cfg.Conn.OnRequest(r)
@@ -191,6 +197,11 @@ func (s *Server) closed(c *conn.Conn, err error) {
 	if session.violation != nil {
 		err = &conn.ClosedError{Cause: session.violation}
 	}
+	s.mu.Lock()
+	if s.draining && session.counted && s.lost == nil && err != nil {
+		s.lost = fmt.Errorf("the connection of %s did not close cleanly: %w", session.remote, err)
+	}
+	s.mu.Unlock()
 	// This is deferred because a Response.Done may call runtime.Goexit.
 	defer func() {
 		session.ended = true

@@ -57,7 +57,7 @@ func (s *ServerStream) explain(err error) error {
 }
 
 func (s *session) newPipeLocked(id uint64) *pipe {
-	p := &pipe{out: &s.out, held: &s.held, maxSend: s.maxMessage - wire.HeaderSize}
+	p := &pipe{out: &s.out, hold: s.hold, maxSend: s.maxMessage - wire.HeaderSize}
 	p.init(s.host, &s.mu, id)
 	s.streams++
 	return p

@@ -29,7 +29,6 @@ type session struct {
 	host       host
 	remote     string
 	maxMessage int
-	version    uint8
 	// base is what the contexts of calls derive from.
 	base context.Context
 	// handlers counts the running OnGoroutine handlers, and held the bytes of their
@@ -65,8 +64,6 @@ func newSession(server *Server, c *conn.Conn) *session {
 		server: server, host: hostOf(c.Reactor()), remote: info.Remote.String(), maxMessage: info.MaxMessageSize,
 		tasks: make(map[uint64]*task), base: context.Background(),
 	}
-	// The hello was checked before the connection was accepted.
-	s.version, _ = wire.ParseHello(info.PeerData)
 	s.direct.guest.Init(s.host.Loop())
 	s.out = outbox{conn: c, holding: s.setBlocked}
 	s.flushing.Init(s.host.Loop(), loop.Poll, s.flush)
@@ -89,9 +86,6 @@ func (s *session) receive(message []byte) {
 		return
 	}
 	h, rest, err := wire.Parse(message)
-	if err == nil && s.version == 1 {
-		err = h.CheckVersion1()
-	}
 	switch {
 	case err != nil:
 	case h.Kind == wire.KindCall:
@@ -199,7 +193,7 @@ func (s *session) dispatch(r *Request, call *wire.Call) {
 	case onWorker:
 		s.server.workers.submit(*r)
 	case onGoroutine:
-		s.server.goroutines.submit(*r)
+		s.startGoroutine(*r)
 	}
 }
 

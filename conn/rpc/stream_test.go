@@ -237,23 +237,6 @@ func TestCancellingCannotPileUpHandlers(t *testing.T) {
 	expectFailure(t, err, rpc.ErrOverloaded, didNotRun, "4 handlers")
 }
 
-func TestVersion1PeerIsSentNothingNew(t *testing.T) {
-	b := streamBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
-	mock, c := b.mockServer(t, rpc.ClientConfig{})
-	testbed.Must(t, mock.Send(unhex(t, ready)))
-	_, err := c.Open(testbed.Context(t), rpc.Call{Method: "stream", WaitForReady: true})
-	expectFailure(t, err, errors.ErrUnsupported, didNotRun, "version 1")
-	_, err = c.Do(testbed.Context(t), rpc.Call{Method: "echo", Metadata: rpc.Metadata{"k": {"v"}}})
-	expectFailure(t, err, errors.ErrUnsupported, didNotRun, "version 1")
-
-	old := b.mockClient(t, greeting)
-	testbed.Must(t, old.Send(unhex(t, "01 00 0000000000000001 06 73747265616d")))
-	r := testbed.Receive(t, b.held)
-	expectError(t, r.SendTrailer(nil), errors.ErrUnsupported)
-	testbed.Must(t, r.Reply(nil))
-	old.Expect(t, unhex(t, "03 00 0000000000000001"))
-}
-
 func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 	b := streamBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	wholeWindow := wire.AppendData(nil, 1, make([]byte, wire.Window))
@@ -263,7 +246,7 @@ func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 		"after the end":  {unhex(t, openOne), unhex(t, endOne), unhex(t, dataOne)},
 		"not a stream":   {unhex(t, holdOne), unhex(t, dataOne)},
 	} {
-		mock := b.mockClient(t, greeting2)
+		mock := b.mockClient(t, greeting)
 		for _, frame := range frames {
 			testbed.Must(t, mock.Send(frame))
 		}
@@ -277,7 +260,7 @@ func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 		"late":           {unhex(t, dataOne), unhex(t, "0b 00 0000000000000001 0000")},
 		"kind 9":         {unhex(t, endOne)},
 	} {
-		mock, c := b.mockServerAt(t, testenv.Addr(), greeting2, rpc.ClientConfig{})
+		mock, c := b.mockServerAt(t, testenv.Addr(), greeting, rpc.ClientConfig{})
 		testbed.Must(t, mock.Send(unhex(t, ready)))
 		s, err := c.Open(testbed.Context(t), rpc.Call{Method: "stream", WaitForReady: true})
 		testbed.Must(t, err)

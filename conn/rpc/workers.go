@@ -137,22 +137,19 @@ func (w *workers) startLocked(j job) {
 	go w.work(j)
 }
 
+// work serves one job. The next gets a new goroutine, in case the handler has locked and
+// changed its thread, or has called runtime.Goexit.
 func (w *workers) work(j job) {
-	more := true
 	defer func() {
-		// A handler that calls runtime.Goexit must not take the worker with it.
-		if more {
-			if j, more = w.next(); more {
-				go w.work(j)
-				return
-			}
-		}
-		w.running.Done()
-	}()
-	for ; more; j, more = w.next() {
-		j.serveIfWanted()
 		j.copied.free()
-	}
+		next, more := w.next()
+		if more {
+			go w.work(next)
+		} else {
+			w.running.Done()
+		}
+	}()
+	j.serveIfWanted()
 }
 
 // next takes a job, or else retires the worker.

@@ -33,7 +33,7 @@ type Call struct {
 	Timeout time.Duration
 	Buffer  conn.Descriptor
 	Trace   trace.SpanContext
-	// These need version 2. The Size of Metadata has been checked.
+	// The Size of Metadata has been checked.
 	Metadata Metadata
 	Stream   bool
 }

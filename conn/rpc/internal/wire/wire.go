@@ -22,7 +22,7 @@ const HeaderSize = 10
 // Kind is a frame's first byte.
 type Kind uint8
 
-// The kinds. Those from Data on need version 2.
+// The kinds.
 const (
 	KindCall Kind = iota + 1
 	KindCancel

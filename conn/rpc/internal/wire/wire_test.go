@@ -201,11 +201,10 @@ func TestLongTraceStateIsDropped(t *testing.T) {
 }
 
 func TestGreetings(t *testing.T) {
-	for welcome, want := range map[string]uint8{
-		"rpc\x01": 1, "rpc\x01\x00": 1, Welcome: 2, "rpc\x01\x09more": 2, "rpc\x02": 2, "rpc\x03": 0, "rpc\x00\x02": 0, "rpc": 0, "": 0,
-	} {
-		if got, err := ParseWelcome([]byte(welcome)); got != want || (err != nil) != (want == 0) {
-			t.Errorf("%q gave version %d, %v", welcome, got, err)
+	for welcome, want := range map[string]bool{"rpc\x01": false, Welcome: true, "rpc\x01\x09more": true, "rpc\x03": false, "rpc": false, "": false} {
+		err := CheckWelcome([]byte(welcome))
+		if (err == nil) != want {
+			t.Errorf("%q gave %v", welcome, err)
 		}
 	}
 }
