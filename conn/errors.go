@@ -43,7 +43,7 @@ var (
 	// os.ErrDeadlineExceeded.
 	ErrOutage = cause.ErrOutage
 	// ErrForgotten means that the connection cannot resume, because the server has
-	// stopped, has restarted or has ended it.
+	// closed its listener, has restarted or has ended it.
 	ErrForgotten = cause.ErrForgotten
 	// ErrPanic means that one of the connection's callbacks panicked, or called
 	// runtime.Goexit.

@@ -85,8 +85,6 @@ func (c *Conn) enter(step tracing.Step) {
 		} else {
 			c.open(step)
 		}
-	case fsm.Suspended:
-		c.resumption.suspended()
 	case fsm.Draining:
 		c.watchClose()
 		c.job.Schedule()
@@ -117,8 +115,6 @@ func (c *Conn) deadlinePassed() {
 	switch c.current.State() {
 	case fsm.Disconnecting:
 		c.fire(fsm.Timeout, c.closeTimeout())
-	case fsm.Suspended:
-		c.fire(fsm.Timeout, c.resumption.timeout())
 	case fsm.Securing:
 		c.fire(fsm.Timeout, fmt.Errorf("%w after %v, in TLS", ErrHandshakeTimeout, c.cfg.HandshakeTimeout))
 	default:

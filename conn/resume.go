@@ -1,25 +1,26 @@
 package conn
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/resume"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/secure"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/tracing"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 const (
-	// checkPeriod is how often an accepted connection asks whether to go on waiting.
-	checkPeriod = 250 * time.Millisecond
-	// deadDiallerChecks is how many it waits after a dialler without a device has
-	// disconnected, which would be back at once if it were alive.
-	deadDiallerChecks = 12
+	// lastAttempt is how long a connection waits beyond Resume, for the dial that finds
+	// a network which came back just in time.
+	lastAttempt = time.Second
+	// longestRest stands in for a HeartbeatTimeout that is longer, or switched off.
+	longestRest = time.Minute
 )
 
 // Break is a time in which a resumable connection had no working link.
@@ -30,41 +31,53 @@ type Break struct {
 	Duration time.Duration
 }
 
-var errReplaced = errors.New("the connection has moved to another link")
+var (
+	errReplaced = errors.New("the connection has moved to another link")
+	errLastLink = errors.New("it has ended the connection, or closed its listener")
+)
 
 // resumption takes a resumable connection through its breaks, while it is open. Each
-// new link is made by a Conn that the application never sees, which hands it over.
+// new link is made by a Conn that the application never sees, which hands it over. A
+// link that is only silent is kept until then, and ends the break if it is heard first.
 type resumption struct {
-	conn *Conn
-	// redialler is nil on an accepted connection, which has check instead.
+	conn  *Conn
+	links *resume.Path
+	// redialler is nil on an accepted connection.
 	redialler *connect.Redialler
-	check     verbs.Timer
 	epoch     uint32
 	// cause and began describe the latest break.
 	cause error
 	began time.Time
-	// checksLeft is negative unless the dialler seems to have died.
-	checksLeft int
+	// gone is why the server has refused another link, while the old one is still kept.
+	gone error
+	// hurried means that the break has had its last attempt.
+	hurried bool
 	// draining means that our direction is to close, on whichever link.
 	draining bool
 }
 
 func newResumption(c *Conn) *resumption {
-	r, given := &resumption{conn: c}, c.link.Ticket.Token
+	r, given := &resumption{conn: c, links: c.session.Links()}, c.link.Ticket.Token
 	tokens := func(uint32) wire.Token { return given }
-	if state := c.session.TLS(); state != nil {
+	state := c.session.TLS()
+	if state != nil {
 		tokens = func(epoch uint32) wire.Token { return secure.Token(state, epoch) }
 	}
 	if c.dial != nil {
 		r.redialler = c.dial.NewRedialler(c.link, tokens, r)
 	} else {
 		c.request.Register(tokens)
-		r.check = c.shared.loop.NewTimer(r.checkWaiting)
 	}
+	// A resting dialler must find a break while its peer still waits.
+	resting := min(cmp.Or(c.cfg.HeartbeatTimeout, longestRest), longestRest, c.cfg.Resume/2)
+	r.links.Watch(r, resume.Patience{Resting: resting, Last: c.cfg.HeartbeatTimeout})
 	return r
 }
 
-// lost reports whether the connection outlives the failure of its link.
+// MayResume implements resume.Supervisor.
+func (r *resumption) MayResume() bool { return r.redialler != nil || r.conn.request.ListenerOpen() }
+
+// lost reports whether it has dealt with the failure of the link.
 func (r *resumption) lost(why error) bool {
 	c := r.conn
 	switch {
@@ -72,53 +85,76 @@ func (r *resumption) lost(why error) bool {
 		return false
 	case c.session.NeedsNoLink():
 		c.fire(fsm.Disconnect, nil)
-	case r.redialler == nil && !c.request.ListenerOpen():
+	case r.links.Last() && r.redialler == nil:
 		return false
+	case r.links.Last():
+		c.fire(fsm.Fail, forgotten(cmp.Or(r.gone, errLastLink), why))
 	default:
 		r.suspend(why)
-		if r.redialler != nil {
-			r.redialler.Lost(why)
+		if r.redialler != nil && !r.expired() {
+			r.redialler.Lost()
 		}
 	}
 	return true
 }
 
+func forgotten(why, after error) error {
+	return fmt.Errorf("%w: %w, after: %w", ErrForgotten, why, after)
+}
+
 func (r *resumption) suspend(why error) {
-	c, dialled := r.conn, r.redialler != nil
-	// A listener takes a disconnect as a sign that the dialler may have died.
-	silence := c.session.Suspend(dialled && (errors.Is(why, ErrPeerSilent) || errors.Is(why, errReplaced)))
+	c, silence := r.conn, r.links.Silence()
+	kept := errors.Is(why, ErrPeerSilent)
+	if !kept {
+		// A listener that has closed meanwhile would take a disconnect for the end.
+		c.session.Suspend(r.redialler != nil && errors.Is(why, errReplaced))
+	}
 	if !c.current.In(fsm.Suspended) {
-		r.cause, r.began, r.checksLeft = why, c.shared.loop.Now().Add(-silence), -1
-		if !dialled && errors.Is(why, ErrPeerDisconnected) && c.session.PeerHasNoDevice() {
-			r.checksLeft = deadDiallerChecks
-		}
+		r.cause, r.began, r.gone, r.hurried = why, c.shared.loop.Now().Add(-silence), nil, false
 		c.fire(fsm.Suspend, why)
 	}
-	c.link = nil
-}
-
-// suspended is the action of Suspended.
-func (r *resumption) suspended() {
-	if r.conn.timer.Reset(r.conn.cfg.Resume); r.check != nil {
-		r.check.Reset(checkPeriod)
+	if !kept {
+		c.link = nil
 	}
 }
 
-func (r *resumption) checkWaiting() {
+// expired reports whether the time for finding another link is over.
+func (r *resumption) expired() bool {
+	limit := r.conn.cfg.Resume
+	return r.links.Outage() >= limit+min(limit, lastAttempt)
+}
+
+// Broken implements resume.Supervisor. It ends no link sooner than an ordinary connection would.
+func (r *resumption) Broken() {
 	c := r.conn
-	switch r.checksLeft--; {
+	kept, patience := c.link != nil, c.cfg.HeartbeatTimeout
+	over := r.expired() || r.links.Last() && (!kept || patience > 0)
+	switch {
 	case !c.current.In(fsm.Suspended):
-	case r.checksLeft == 0:
-		c.fire(fsm.Fail, r.cause)
-	case c.request.ListenerOpen():
-		r.check.Reset(checkPeriod)
-	default:
-		c.fire(fsm.Fail, fmt.Errorf("the listener has closed, so the connection cannot resume: %w", r.cause))
+	case over && (!kept || r.links.Silence() >= patience):
+		c.fire(fsm.Timeout, r.failure())
+	case r.redialler == nil:
+	case over:
+		r.redialler.Stop()
+	case r.links.Outage() >= c.cfg.Resume && !r.hurried:
+		r.hurried = true
+		r.redialler.Hurry()
 	}
 }
 
-func (r *resumption) timeout() error {
-	return fmt.Errorf("%w: no link for %v after: %w", ErrOutage, r.conn.cfg.Resume, r.cause)
+// failure says why a break has ended the connection.
+func (r *resumption) failure() error {
+	if r.gone != nil {
+		return forgotten(r.gone, r.cause)
+	}
+	if !r.MayResume() {
+		return fmt.Errorf("the listener has closed, so the connection cannot resume: %w", r.cause)
+	}
+	err := fmt.Errorf("%w: no link has worked for %v after: %w", ErrOutage, r.conn.cfg.Resume, r.cause)
+	if r.redialler != nil && r.redialler.Err() != nil {
+		err = fmt.Errorf("%w; the last attempt: %w", err, r.redialler.Err())
+	}
+	return err
 }
 
 // Dial implements connect.Resumer.
@@ -133,10 +169,15 @@ func (r *resumption) Dial(present func(connect.Owner) *connect.Dialer, failed fu
 
 // Gone implements connect.Resumer.
 func (r *resumption) Gone(why error) {
-	if why == nil {
+	switch {
+	case why == nil:
 		r.conn.fire(fsm.Disconnect, nil)
-	} else {
-		r.conn.fire(fsm.Fail, fmt.Errorf("%w: %w, after: %w", ErrForgotten, why, r.cause))
+	case r.conn.link == nil:
+		r.conn.fire(fsm.Fail, forgotten(why, r.cause))
+	default:
+		// A new server may have the port, while the old one finishes its work on this link.
+		r.gone = why
+		r.links.NoteLast()
 	}
 }
 
@@ -150,8 +191,9 @@ func (c *Conn) newSuccessor(request *connect.Request) *Conn {
 // handOver ends a successor whose link is established.
 func (c *Conn) handOver(step tracing.Step) {
 	l, r := c.link, c.resumes.resumption
-	wanted := r != nil && c.resumes.current.In(fsm.Established, fsm.Draining, fsm.Suspended) && l.Ticket.Epoch > r.epoch
-	if c.history.End(step, nil); c.dial != nil {
+	wanted := r != nil && c.resumes.current.In(fsm.Established, fsm.Draining, fsm.Suspended) && l.Ticket.Epoch > r.epoch && !r.expired()
+	c.history.End(step, nil)
+	if c.dial != nil {
 		c.dial.began = time.Time{}
 		c.dial.Connected()
 		wanted = wanted && r.redialler.Connected(c.dial.Dialer, l)
@@ -176,10 +218,15 @@ func (r *resumption) adopt(l *connect.Link) {
 // resumed is the action of Established, after a break.
 func (r *resumption) resumed(step tracing.Step) {
 	c, b := r.conn, Break{r.cause, step.At.Sub(r.began)}
-	if c.history.End(step, nil); !c.session.Flowing() {
+	c.history.End(step, nil)
+	if !r.links.Flowing() {
 		// The link was lost while the event waited.
 		c.fire(fsm.Suspend, r.cause)
 		return
+	}
+	r.gone = nil
+	if r.redialler != nil {
+		r.redialler.Recovered()
 	}
 	c.shared.Metrics().Resumed(b.Duration, cause.Class(b.Cause))
 	c.shared.loop.Logger().Info("connection resumed", "remote", step.Remote, "provider", step.Provider, "after", b.Duration, "cause", b.Cause)
@@ -195,16 +242,20 @@ func (r *resumption) resumed(step tracing.Step) {
 	}
 }
 
-// end comes with Flushing.
+// end comes with Flushing, while the link can still send.
 func (r *resumption) end(why error) {
-	c := r.conn
-	if r.redialler != nil {
-		r.redialler.Close(why != nil && !errors.Is(why, ErrOutage) && !errors.Is(why, ErrForgotten) && !c.shared.Closed())
-		return
+	c, wasLast := r.conn, r.links.Last()
+	if why != nil && !errors.Is(why, ErrProtocol) && c.session.Leave() {
+		c.link = nil
 	}
-	if r.check.Stop(); c.session.EndedCleanly() {
+	switch {
+	case r.redialler != nil:
+		// A listener that has not been heard all through an outage has given up too.
+		unheard := errors.Is(why, ErrOutage) && r.links.Silence() >= r.links.Outage()
+		r.redialler.Close(why != nil && !unheard && !wasLast && !errors.Is(why, ErrForgotten) && !c.shared.Closed())
+	case c.session.EndedCleanly():
 		c.request.Unregister(c.cfg.Resume)
-	} else {
+	default:
 		c.request.Unregister(0)
 	}
 }

@@ -19,7 +19,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/conn/stream"
-	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
@@ -145,15 +144,23 @@ func (f *fragile) dialStream(ctx context.Context, addr string) (net.Conn, error)
 	return stream.Dial(ctx, f.client, addr, stream.Config{Conn: f.clientCfg})
 }
 
-// Closing a reactor closes its sockets with no word to the peer, as the end of a process does.
-func TestServerDoesNotWaitForADiallerThatHasDied(t *testing.T) {
-	cfg := conn.Config{Resume: time.Hour}
-	p := testbed.Connect(t, cfg, cfg)
-	testbed.Must(t, p.Client.Reactor().Close())
-	if !p.Server.Info().Capabilities.InProcess {
-		// Its device may only have been reset.
-		testbed.Until(t, "the server waits", func() bool { return p.Server.State() == fsm.Suspended })
-	} else if err := testbed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrPeerDisconnected) {
-		t.Errorf("got %v", err)
+func TestPeerDoesNotWaitForAReactorThatHasClosed(t *testing.T) {
+	for _, clientEnds := range []bool{true, false} {
+		cfg := conn.Config{Resume: time.Hour, BreakTimeout: time.Minute}
+		p := testbed.Connect(t, cfg, cfg)
+		ends, stays := p.Client, p.Server
+		if !clientEnds {
+			ends, stays = stays, ends
+		}
+		// After these, no control frame awaits an answer.
+		for _, way := range [][2]testbed.End{{ends, stays}, {stays, ends}} {
+			testbed.Must(t, way[0].Send(nil))
+			testbed.Receive(t, way[1].Messages)
+		}
+		testbed.Must(t, ends.Reactor().Close())
+		err := testbed.Receive(t, stays.Closed)
+		if !errors.Is(err, conn.ErrPeerDisconnected) {
+			t.Errorf("got %v", err)
+		}
 	}
 }

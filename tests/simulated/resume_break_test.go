@@ -103,6 +103,8 @@ func TestServerThatNoLongerHasTheConnection(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := connected(t)
+			// Between two heartbeats, an end is free to say that it goes.
+			s.Advance(time.Second + 30*time.Millisecond)
 			lose(s)
 			if s.dialler.wantEnd(2500*time.Millisecond, conn.ErrForgotten); errors.Is(s.dialler.err, conn.ErrOutage) {
 				t.Error(s.dialler.err)
@@ -118,12 +120,54 @@ func TestAbortEndsThePeerPromptly(t *testing.T) {
 	s.acceptor.wantEnd(time.Second, conn.ErrPeerDisconnected)
 }
 
-func TestClosedListenerEndsItsSuspendedConnections(t *testing.T) {
+func TestConnectionsOfAClosedListenerAreAsPatientAsOrdinaryOnes(t *testing.T) {
+	for _, transport := range []verbs.Transport{verbs.RoCE, verbs.IWARP} {
+		for _, frozen := range []string{"client", "server"} {
+			// The dialler may or may not have heard of the close, and a new server may have the port.
+			for _, notice := range []time.Duration{0, time.Second} {
+				t.Run(fmt.Sprint(transport, "/", frozen, "/", notice), func(t *testing.T) {
+					s := newSite(t, 1, transport, false)
+					s.connect(conn.Config{Resume: outage}, conn.Config{Resume: outage})
+					bed.Must(t, s.listener.Close())
+					s.within(time.Second, "the port is free", func() bool { return isClosed(s.listener.Done()) })
+					_, err := conn.Listen(s.start(s.server), ":1", conn.Config{Resume: outage})
+					bed.Must(t, err)
+					s.Advance(notice)
+					bed.Must(t, errors.Join(s.dialler.send(100_000), s.acceptor.send(100_000)))
+					paused := map[string]host{"client": s.client, "server": s.server}[frozen]
+					paused.rdma.Freeze()
+					s.Advance(10 * time.Second)
+					paused.rdma.Thaw()
+					s.finish()
+				})
+			}
+		}
+	}
+}
+
+
+func TestConnectionsOfAClosedListenerEndAsOrdinaryOnes(t *testing.T) {
+	for _, closesFirst := range []bool{true, false} {
+		s := newSite(t, 1, verbs.IWARP, false)
+		s.connect(conn.Config{Resume: outage}, conn.Config{Resume: outage})
+		if closesFirst {
+			bed.Must(t, s.listener.Close())
+			s.Advance(time.Second)
+		}
+		s.cut()
+		s.Advance(time.Second)
+		bed.Must(t, s.listener.Close())
+		s.acceptor.wantEnd(15*time.Second, conn.ErrPeerSilent)
+		if closesFirst {
+			s.dialler.wantEnd(time.Second, conn.ErrPeerSilent)
+		}
+	}
 	s := connected(t)
-	s.cut()
-	s.Advance(time.Second)
 	bed.Must(t, s.listener.Close())
-	s.acceptor.wantEnd(time.Second, conn.ErrPeerSilent)
+	s.Advance(time.Second)
+	s.client.rdma.Raise(ip(3), verbs.QPFatal)
+	s.dialler.wantEnd(time.Second, conn.ErrForgotten)
+	s.acceptor.wantEnd(time.Second, conn.ErrPeerDisconnected)
 }
 
 func TestAnotherServerBehindTheNameIsPassedOver(t *testing.T) {

@@ -72,6 +72,7 @@ type Network struct {
 
 	destinations map[destinationKey]*sharedDestination
 	lookups      map[query]*lookup
+	recoveries   map[recoveryKey]*recovery
 	fallbacks    fallbacks
 	// unbinding counts the listeners whose ports are not yet free, and afterUnbind
 	// holds the new ones that wait for that.
@@ -88,5 +89,6 @@ func newNetwork(e *engine.Engine) *Network {
 		queues:       qp.Shared{Loop: e.Loop(), Hub: e.Hub(), Totals: &e.Metrics().Counters, BufferSize: e.Config().Devices.Pool.BufferSize},
 		destinations: map[destinationKey]*sharedDestination{},
 		lookups:      map[query]*lookup{},
+		recoveries:   map[recoveryKey]*recovery{},
 	}
 }

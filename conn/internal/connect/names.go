@@ -47,6 +47,9 @@ func (r *race) lookUpTargets() {
 		n := &name{race: r, target: target, unanswered: 2}
 		r.all, r.pending = append(r.all, n), r.pending+1
 		n.delay, n.deadline = d.network.loop.NewTimer(n.passOn), d.network.loop.NewTimer(n.expire)
+		if d.ticket != nil {
+			n.delay.Reset(AttemptDelay)
+		}
 		n.deadline.Reset(d.cfg.HandshakeTimeout)
 		for i, family := range [...]string{"ip6", "ip4"} {
 			n.withdraw[i] = d.network.lookUp(query{d.cfg.Resolver, family, target.Host}, n.answered)
@@ -69,7 +72,7 @@ func (n *name) answered(addrs []netip.Addr, err error) {
 		n.finish(fsm.Fail, n.err)
 	case len(addrs) > 0 && addrs[0].Is4():
 		n.delay.Reset(resolutionDelay)
-	default:
+	case len(addrs) > 0:
 		n.passOn()
 	}
 }
@@ -99,7 +102,12 @@ func alternate(a, b []netip.AddrPort) (all []netip.AddrPort) {
 	return all
 }
 
+// passOn gives the race what has been found. A connection that resumes does not depend on
+// the resolver: where that is late or fails, it goes where the name has led it before.
 func (n *name) passOn() {
+	if !n.found {
+		n.held = n.race.dialer.formerAddrs(n.target)
+	}
 	for _, addr := range n.held {
 		n.race.add(addr, n.target.Host)
 	}

@@ -1,24 +1,26 @@
 package connect
 
 import (
+	"container/list"
 	"errors"
 	"slices"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 const (
-	// roundPeriod is how soon a round starts beside one that has had no answer, since
-	// transports wait ever longer before they ask again.
-	roundPeriod = time.Second
-	// longestDelay bounds the wait after a round that has failed.
-	longestDelay = 500 * time.Millisecond
-	// A server counts as gone when its port has been closed for one of these times. The
-	// second outlasts a listener's wait for a device that has come back.
-	closedAfterDisconnect = time.Second
-	closedAfterFailure    = 6 * time.Second
+	// The wait after a round that has failed doubles from firstDelay to longestDelay.
+	firstDelay   = 50 * time.Millisecond
+	longestDelay = time.Second
+	// A round starts beside one that has had no answer, since transports wait ever longer
+	// before they ask again. That takes roundPeriod if the server has none of our requests,
+	// and otherwise doubles up to longestPeriod.
+	roundPeriod   = time.Second
+	longestPeriod = 4 * time.Second
+	maxRounds     = 4
+	// steadyAfter is how long a link must last for the delays to start again.
+	steadyAfter = 500 * time.Millisecond
 
 	// The preferred provider is probed probesPerPeriod times in Config.HealthyAfter, and
 	// after failures as seldom as once in idlePeriods.
@@ -30,10 +32,15 @@ const (
 	maxProbes   = 64 * probesPerPeriod
 )
 
-var (
-	errNoListener = errors.New("nothing listens on its port")
-	errUnknown    = errors.New("it has restarted, or has ended the connection")
-)
+var errUnknown = errors.New("it has restarted, or has ended the connection")
+
+// reason is the argument of Resumer.Gone.
+func (v verdict) reason() error {
+	if v == closedCleanly {
+		return nil
+	}
+	return errUnknown
+}
 
 // Resumer is a resumable connection that was dialled.
 type Resumer interface {
@@ -51,17 +58,22 @@ type Redialler struct {
 	owner  Resumer
 	ticket ticket
 	timer  verbs.Timer
-	redial Redial
-	// rounds holds up to two. The older waits out a slow network, and the newer finds
-	// one that has come back.
+	// rounds holds those under way, oldest first. The older wait out a slow network or
+	// server, and the newest finds a network that has come back.
 	rounds []*round
-
-	// linkedAt is when the current link came, and zero during a break.
+	// linkedAt is when the current link came or was heard again, and zero during a break.
 	linkedAt time.Time
-	// closedSince is when the server's port was first found closed, and closedFor how
-	// long that may last.
-	closedSince time.Time
-	closedFor   time.Duration
+	// delay is the next wait after a failure, and period the time that the server gets
+	// for the round that began at redialledAt.
+	delay, period time.Duration
+	redialledAt   time.Time
+	// err is why the latest round of this break has failed.
+	err error
+
+	// recovery is set during a break. The connection waits there at place, or has its turn.
+	recovery *recovery
+	place    *list.Element
+	hasTurn  bool
 
 	// goodProbes counts those in a row, of neededProbes.
 	goodProbes, neededProbes int
@@ -77,10 +89,7 @@ type round struct {
 
 // NewRedialler takes the ticket of the dial's link.
 func (d *Dialer) NewRedialler(l *Link, tokens Tokens, owner Resumer) *Redialler {
-	r := &Redialler{
-		first: d, owner: owner, ticket: ticket{id: l.Ticket.ID, tokens: tokens},
-		redial: NewRedial(d.network.loop, nil, 0), neededProbes: probesPerPeriod,
-	}
+	r := &Redialler{first: d, owner: owner, ticket: ticket{id: l.Ticket.ID, tokens: tokens}, neededProbes: probesPerPeriod}
 	r.timer = d.network.loop.NewTimer(r.due)
 	r.use(l)
 	return r
@@ -89,47 +98,80 @@ func (d *Dialer) NewRedialler(l *Link, tokens Tokens, owner Resumer) *Redialler 
 func (r *Redialler) now() time.Time { return r.first.network.loop.Now() }
 
 func (r *Redialler) use(l *Link) {
-	r.stop()
 	r.ticket.use(l)
-	r.linkedAt, r.goodProbes, r.probeDelay = r.now(), 0, r.first.cfg.HealthyAfter/probesPerPeriod
-	if l.provider.Index > 0 && l.network.preferred().Err == nil {
+	r.rest()
+}
+
+// rest ends the search for a link, except for a better one.
+func (r *Redialler) rest() {
+	r.Stop()
+	r.linkedAt, r.err = r.now(), nil
+	r.goodProbes, r.probeDelay = 0, r.first.cfg.HealthyAfter/probesPerPeriod
+	if r.ticket.latest().provider.Index > 0 && r.first.network.preferred().Err == nil {
 		r.timer.Reset(r.probeDelay)
 	}
 }
 
-func (r *Redialler) stop() {
+// Recovered says that frames flow again, perhaps on the link that was silent.
+func (r *Redialler) Recovered() {
+	if r.linkedAt.IsZero() {
+		r.rest()
+	}
+}
+
+// Err returns why the latest round of this break has failed, if one has.
+func (r *Redialler) Err() error { return r.err }
+
+// Stop gives up the rounds that are under way, and starts no more.
+func (r *Redialler) Stop() {
 	r.timer.Stop()
 	for _, round := range r.rounds {
 		round.cancel()
 	}
 	r.rounds = nil
+	r.leaveRecovery()
 }
 
-// Lost starts to look for another link.
-func (r *Redialler) Lost(why error) {
-	r.stop()
+// Lost starts to look for another link, unless that has begun.
+func (r *Redialler) Lost() {
+	if r.recovery != nil {
+		return
+	}
+	r.Stop()
 	lasted := r.now().Sub(r.linkedAt)
 	if r.returned && lasted/flapPeriods < r.first.cfg.HealthyAfter {
 		r.neededProbes = min(maxProbes, 2*r.neededProbes)
 	} else if r.returned {
 		r.neededProbes = probesPerPeriod
 	}
-	r.linkedAt, r.returned, r.closedSince, r.closedFor = time.Time{}, false, time.Time{}, closedAfterFailure
-	if errors.Is(why, cause.ErrPeerDisconnected) {
-		r.closedFor = closedAfterDisconnect
+	if lasted >= steadyAfter {
+		r.delay = 0
 	}
-	if lasted < longestDelay {
-		r.retryLater()
-		return
-	}
-	r.redial.Reset()
-	r.timer.Reset(0)
+	r.linkedAt, r.returned, r.period = time.Time{}, false, roundPeriod
+	r.joinRecovery()
 }
 
+// Hurry starts a round now, if it is the connection's turn.
+func (r *Redialler) Hurry() {
+	if r.hasTurn {
+		r.redial()
+	}
+}
+
+// jitter spreads the redials of many processes, by cutting a wait by up to half.
+func (r *Redialler) jitter(d time.Duration) time.Duration {
+	return d - time.Duration(r.first.network.loop.Random().Int64N(int64(d/2)+1))
+}
+
+// retryLater waits only if the last link or round has come to nothing.
 func (r *Redialler) retryLater() {
-	// The default schedule never stops.
-	delay, _ := r.redial.Next()
-	r.timer.Reset(min(delay, longestDelay))
+	delay := r.jitter(r.delay)
+	r.delay = min(max(firstDelay, 2*r.delay), longestDelay)
+	if delay == 0 {
+		r.redial()
+	} else {
+		r.timer.Reset(delay)
+	}
 }
 
 func (r *Redialler) due() {
@@ -137,12 +179,42 @@ func (r *Redialler) due() {
 		r.start(toProbe)
 		return
 	}
-	if len(r.rounds) == 2 {
-		r.rounds[1].cancel()
-		r.rounds = r.rounds[:1]
+	if len(r.rounds) > 0 {
+		r.recovery.missed()
 	}
-	r.timer.Reset(roundPeriod)
+	arrived := slices.ContainsFunc(r.rounds, (*round).mayHaveArrived)
+	switch {
+	case arrived && r.now().Sub(r.redialledAt) < r.period:
+		r.timer.Reset(r.jitter(roundPeriod))
+	case arrived:
+		r.period = min(2*r.period, longestPeriod)
+		r.redial()
+	case r.recovery.crowded():
+		r.Stop()
+		r.joinRecovery()
+	default:
+		r.redial()
+	}
+}
+
+// redial starts a round. It replaces the newest, unless the server may be working on that.
+func (r *Redialler) redial() {
+	newest := len(r.rounds) - 1
+	if newest > 0 && (newest == maxRounds-1 || !r.rounds[newest].mayHaveArrived()) {
+		r.rounds[newest].cancel()
+		r.rounds = r.rounds[:newest]
+	}
+	r.redialledAt = r.now()
+	r.timer.Reset(r.jitter(roundPeriod))
 	r.start(toResume)
+}
+
+// mayHaveArrived reports whether the server may have one of the round's requests.
+func (r *round) mayHaveArrived() bool {
+	race := r.dialer.race
+	return race != nil && slices.ContainsFunc(race.attempts, func(a *attempt) bool {
+		return a.link.handshakeSent && !a.link.QP.Undelivered()
+	})
 }
 
 func (r *Redialler) start(purpose purpose) {
@@ -170,20 +242,14 @@ func (r *Redialler) failed(d *Dialer) {
 	case d.purpose == toProbe:
 		r.goodProbes, r.probeDelay = 0, min(2*r.probeDelay, idlePeriods*r.first.cfg.HealthyAfter)
 		r.timer.Reset(r.probeDelay)
-	case d.verdict == closedCleanly:
-		r.owner.Gone(nil)
-	case d.verdict == forgotten:
-		r.owner.Gone(errUnknown)
-	case d.verdict != noListener:
-		r.closedSince, r.closedFor = time.Time{}, closedAfterFailure
-		r.retryLater()
-	case r.closedSince.IsZero():
-		r.closedSince = r.now()
-		r.retryLater()
-	case r.now().Sub(r.closedSince) < r.closedFor:
+	case d.verdict == 0:
+		r.err = d.progress.Cause
+		r.recovery.missed()
 		r.retryLater()
 	default:
-		r.owner.Gone(errNoListener)
+		r.recovery.answered()
+		r.Stop()
+		r.owner.Gone(d.verdict.reason())
 	}
 }
 
@@ -197,6 +263,9 @@ func (r *Redialler) Connected(d *Dialer, l *Link) bool {
 		r.timer.Reset(r.probeDelay)
 		return false
 	}
+	if r.recovery != nil {
+		r.recovery.answered()
+	}
 	r.use(l)
 	r.returned = d.purpose == toProbe
 	return true
@@ -204,7 +273,8 @@ func (r *Redialler) Connected(d *Dialer, l *Link) bool {
 
 // Close stops. With abort, one last round tells the listener not to wait.
 func (r *Redialler) Close(abort bool) {
-	if r.stop(); abort {
+	r.Stop()
+	if abort {
 		r.start(toAbort)
 	}
 }

@@ -1,12 +1,11 @@
 package connect
 
 import (
-	"errors"
 	"net/netip"
 	"slices"
-	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/device"
 )
 
@@ -25,10 +24,11 @@ type ticket struct {
 type endpoint struct {
 	remote   netip.AddrPort
 	provider *device.Provider
+	host     string
 }
 
 func (t *ticket) use(l *Link) {
-	at := endpoint{l.target, l.provider}
+	at := endpoint{l.target, l.provider, l.Host}
 	t.lived = slices.DeleteFunc(t.lived, func(e endpoint) bool { return e == at })
 	t.lived = append(t.lived[max(0, len(t.lived)+1-keptEndpoints):], at)
 }
@@ -48,8 +48,7 @@ const (
 type verdict uint8
 
 const (
-	noListener verdict = iota + 1
-	forgotten
+	forgotten verdict = iota + 1
 	closedCleanly
 )
 
@@ -74,20 +73,17 @@ func (r *resuming) nextHello() *wire.Ticket {
 }
 
 // judge reports whether an attempt's failure settles the round. A name may have other
-// servers behind it, whose refusals say nothing.
+// servers behind it, whose refusals say nothing, and a closed port may be a proxy's.
 func (r *resuming) judge(f failure) (settled bool) {
 	t := r.ticket
 	switch {
 	case f.refusal == nil:
-		if errors.Is(f.err, syscall.ECONNREFUSED) && slices.Contains(t.lived, endpoint{f.remote, f.lane.provider}) {
-			r.verdict = noListener
-		}
 	case f.refusal.Cause == wire.Closed && t.tokens(wire.ClosedEpoch).Equal([]byte(f.refusal.Reason)):
 		r.verdict = closedCleanly
 	case f.refusal.Final && slices.ContainsFunc(t.lived, func(e endpoint) bool { return e.remote == f.remote }):
 		r.verdict = forgotten
 	}
-	return r.verdict >= forgotten
+	return r.verdict != 0
 }
 
 // broken returns the address that has just failed, which is not worth trying first.
@@ -95,5 +91,20 @@ func (r *resuming) broken() netip.AddrPort {
 	if r.purpose != toResume && r.purpose != toAbort {
 		return netip.AddrPort{}
 	}
-	return r.ticket.lived[len(r.ticket.lived)-1].remote
+	return r.ticket.latest().remote
+}
+
+func (t *ticket) latest() endpoint { return t.lived[len(t.lived)-1] }
+
+// formerAddrs returns where a name has led the connection before, the latest first.
+func (r *resuming) formerAddrs(target address.Target) (all []netip.AddrPort) {
+	if r.ticket == nil {
+		return nil
+	}
+	for _, e := range slices.Backward(r.ticket.lived) {
+		if e.host == target.Host && e.remote.Port() == target.Port {
+			all = append(all, e.remote)
+		}
+	}
+	return all
 }

@@ -34,11 +34,12 @@ func (s *Session) stack(cfg *Config, maxDelay time.Duration) (top path.Path, not
 		return top, notify
 	}
 	limits := l.Limits
-	if s.limits = &limits; l.Resumable() {
+	s.limits = &limits
+	if l.Resumable() {
 		limits.MessagesOnly = "it may resume on another device, where no key is valid"
 		s.resume = &resuming{cfg: cfg, frameBody: limits.FrameBody, Path: resume.New(resume.Config{
-			Buffers: s.shared.Buffers(), FrameBody: limits.FrameBody, Limit: cfg.MaxBacklog, Timeout: cfg.BreakTimeout,
-			Dialled: l.Dialled(), Now: s.shared.loop.Now,
+			Shared: &s.shared.resumes, Buffers: s.shared.Buffers(), FrameBody: limits.FrameBody, Limit: cfg.MaxBacklog,
+			Timeout: cfg.BreakTimeout, Dialled: l.Dialled(), Now: s.shared.loop.Now,
 		})}
 		top, notify = s.resume.Path, func(events path.Events) {
 			s.resume.Notify(events)
@@ -73,7 +74,8 @@ func (c *Config) tlsFor(l *connect.Link) *tls.Config {
 // carrier returns the path of the current link.
 func (s *Session) carrier(cfg *Config, maxDelay time.Duration) resume.Carrier {
 	l := s.link
-	if l.Path.Pace(maxDelay); !l.SharesMemory() {
+	l.Path.Pace(maxDelay)
+	if !l.SharesMemory() {
 		return l.Path
 	}
 	s.local = shm.New(s.shared.rings, shm.Config{Offers: l.Dialled(), Lends: cfg.AlwaysLends, Encrypted: cfg.TLS != nil, Changed: s.ringsChanged}, l.Path)
@@ -106,7 +108,7 @@ func (s *Session) handOver(cfg *Config, events path.Events) {
 
 func (s *Session) attach(carrier resume.Carrier, first bool) {
 	r, l := s.resume, s.link
-	r.leg = r.Attach(carrier, first, l.Limits.Device.Capabilities.InProcess)
+	r.leg = r.Attach(carrier, resume.Route{Provider: l.Provider(), Local: l.Route.Local.Addr(), Remote: l.Route.Remote}, first)
 	l.Path.Trailer = r.leg.AppendTrailer
 	s.handOver(r.cfg, r.leg)
 }
@@ -116,16 +118,16 @@ var errFrameSize = errors.New("resumed with smaller frames")
 // Resume goes on over a new link, after Suspend. The owner gets the event Resume
 // when the peer has said where.
 func (s *Session) Resume(l *connect.Link) {
-	if s.link = l; l.Limits.FrameBody < s.resume.frameBody {
+	s.link = l
+	if l.Limits.FrameBody < s.resume.frameBody {
 		l.Failed(cause.Protocol(errFrameSize))
 		return
 	}
 	s.attach(s.carrier(s.resume.cfg, time.Second), false)
 }
 
-// Suspend gives up the current link, and returns how long it had been silent. With
-// linger, the peer is not told until there is another.
-func (s *Session) Suspend(linger bool) (silence time.Duration) {
+// Suspend gives up the current link. With linger, the peer is not told until another works.
+func (s *Session) Suspend(linger bool) {
 	r, on := s.resume, s.shared.loop
 	l, local, leg := s.link, s.local, r.leg
 	s.link, s.local, r.leg = nil, nil, nil
@@ -147,11 +149,29 @@ func (s *Session) Suspend(linger bool) (silence time.Duration) {
 	} else {
 		on.Post(destroy)
 	}
-	return r.Detach()
+	r.Detach()
+}
+
+// lastWordTime is how long an adapter gets to send a frame, before it would drop that
+// along with its queue pair.
+const lastWordTime = 20 * time.Millisecond
+
+// Leave tells the peer of a resumable session not to wait for another link. It reports
+// whether it has taken the link, to close that a moment later.
+func (s *Session) Leave() (taken bool) {
+	r := s.resume
+	if !r.Leave() || s.link == nil || s.link.Limits.Device.Capabilities.InProcess {
+		return false
+	}
+	s.Suspend(true)
+	s.shared.loop.NewTimer(r.lingering).Reset(lastWordTime)
+	r.lingering = nil
+	return true
 }
 
 func (s *Session) endLingering() {
-	if r := s.resume; r.lingering != nil {
+	r := s.resume
+	if r.lingering != nil {
 		s.shared.loop.Post(r.lingering)
 		r.lingering = nil
 	}
@@ -164,8 +184,8 @@ func (s *Session) Resumable() bool { return s.resume != nil }
 // does not depend on its resuming.
 func (s *Session) NeedsNoLink() bool { return s.EndedCleanly() && s.resume.MayLeave() }
 
-// PeerHasNoDevice reports whether only the peer's process can end its side of the link.
-func (s *Session) PeerHasNoDevice() bool { return s.resume.PeerHasNoDevice() }
+// Links returns the path of a resumable session.
+func (s *Session) Links() *resume.Path { return s.resume.Path }
 
 // TLS describes the handshake, once it has succeeded.
 func (s *Session) TLS() *tls.ConnectionState {
@@ -186,5 +206,8 @@ func (s *Session) TLSError() error {
 // SharesMemory reports whether the messages take rings now.
 func (s *Session) SharesMemory() bool { return s.rings > 0 }
 
-// Flowing reports whether a resumable session has a link, and knows where to go on.
-func (s *Session) Flowing() bool { return s.resume.Synced() }
+// tickInBreak stands in for the protocol's tick, since no other timeout counts the time of a break.
+func (s *Session) tickInBreak(elapsed time.Duration) error {
+	_, err := s.resume.Tick(elapsed)
+	return err
+}

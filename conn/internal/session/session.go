@@ -15,6 +15,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/messaging/budget"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path/resume"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/secure"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path/shm"
 	"github.com/rdmareactor/rdmareactor/conn/internal/raw"
@@ -72,6 +73,7 @@ type Shared struct {
 	clock    func() time.Duration
 	messages messaging.Shared
 	rings    *shm.Shared
+	resumes  resume.Shared
 	tickers  loop.Tickers
 }
 
@@ -170,9 +172,6 @@ func (s *Session) Limits() *path.Limits { return s.limits }
 
 // Open lets the messages flow.
 func (s *Session) Open() {
-	if s.resume != nil {
-		s.resume.Watch()
-	}
 	if s.secure != nil {
 		s.secure.Open()
 	}
@@ -206,10 +205,14 @@ func (s *Session) tick(elapsed time.Duration) {
 	if !s.running() {
 		return
 	}
-	if s.queue.Tick(); s.resume != nil && !s.resume.Synced() {
-		// No other timeout counts the time of a break.
-		_, _ = s.resume.Tick(elapsed)
-	} else if err := s.protocol.Tick(elapsed); err != nil {
+	s.queue.Tick()
+	var err error
+	if s.resume != nil && !s.resume.Flowing() {
+		err = s.tickInBreak(elapsed)
+	} else {
+		err = s.protocol.Tick(elapsed)
+	}
+	if err != nil {
 		s.owner.Fire(fsm.Timeout, err)
 	}
 }
@@ -237,7 +240,7 @@ func (s *Session) advanceState() {
 	switch state := s.owner.State(); {
 	case state == fsm.Securing && s.TLS() != nil:
 		s.owner.Fire(fsm.Establish, nil)
-	case state == fsm.Suspended && s.resume.Synced():
+	case state == fsm.Suspended && s.resume.Flowing():
 		s.endLingering()
 		s.owner.Fire(fsm.Resume, nil)
 	}

@@ -58,8 +58,10 @@ type Trailer struct {
 	HasEcho     bool
 	// Ended means that it has both sent and received FinAck.
 	Ended bool
-	// NoDevice means that no device can be taken from under its link.
-	NoDevice bool
+	// Last means that it will take no other link.
+	Last bool
+	// Resting means that it is idle, and that its Timeout is long for that reason.
+	Resting bool
 }
 
 const (
@@ -70,15 +72,16 @@ const (
 	// MaxTimeout is the longest Trailer.Timeout.
 	MaxTimeout = 10 * time.Minute
 
-	trailerEcho     = 1 << 0
-	trailerEnded    = 1 << 1
-	trailerNoDevice = 1 << 2
+	trailerEcho    = 1 << 0
+	trailerEnded   = 1 << 1
+	trailerLast    = 1 << 3
+	trailerResting = 1 << 4
 )
 
 // Append encodes the trailer.
 func (t Trailer) Append(b []byte) []byte {
-	b = append(b, trailerTag, bit(t.HasEcho, trailerEcho)|bit(t.Ended, trailerEnded)|bit(t.NoDevice, trailerNoDevice))
-	b = binary.BigEndian.AppendUint16(b, uint16(t.Timeout/timeoutUnit))
+	b = append(b, trailerTag, bit(t.HasEcho, trailerEcho)|bit(t.Ended, trailerEnded)|bit(t.Last, trailerLast)|bit(t.Resting, trailerResting))
+	b = binary.BigEndian.AppendUint16(b, uint16(min(t.Timeout, MaxTimeout)/timeoutUnit))
 	b = binary.BigEndian.AppendUint32(b, t.Received)
 	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(b, t.Clock), t.Echo)
 }
@@ -90,7 +93,8 @@ func ParseTrailer(body []byte) (Trailer, error) {
 	}
 	b := body[len(body)-TrailerSize:]
 	return Trailer{
-		HasEcho: b[1]&trailerEcho != 0, Ended: b[1]&trailerEnded != 0, NoDevice: b[1]&trailerNoDevice != 0,
+		HasEcho: b[1]&trailerEcho != 0, Ended: b[1]&trailerEnded != 0,
+		Last: b[1]&trailerLast != 0, Resting: b[1]&trailerResting != 0,
 		Timeout:  time.Duration(binary.BigEndian.Uint16(b[2:])) * timeoutUnit,
 		Received: binary.BigEndian.Uint32(b[4:]), Clock: binary.BigEndian.Uint32(b[8:]), Echo: binary.BigEndian.Uint32(b[12:]),
 	}, nil

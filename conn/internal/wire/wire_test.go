@@ -27,7 +27,7 @@ var (
 		Version: 2, Racing: true, FrameSize: 4096, MaxMessage: 64 << 20, Credits: 8, Heartbeat: 15 * time.Second,
 		Ticket: &Ticket{SessionID{0x11}, Token{0x22}, 3},
 	}
-	trailer = Trailer{Received: 16, Timeout: 700 * time.Millisecond, Clock: 256, Echo: 512, HasEcho: true, NoDevice: true}
+	trailer = Trailer{Received: 16, Timeout: 700 * time.Millisecond, Clock: 256, Echo: 512, HasEcho: true, Last: true}
 	refusal = Refusal{Cause: ByApplication, Final: true, Reason: "no"}
 )
 
@@ -47,7 +47,7 @@ var golden = []struct {
 	{"welcome", welcome.Welcome(), "5278 01 02 00 02 ffff 00001388 0001 0000 6f6b"},
 	{"racing", racing.Hello(), "5278 02 01 04 00 0fff 04000000 0008 0096 00000000000000000000000000000000 cc000000000000cd"},
 	{"resume", resume.Hello(), "5278 02 04 04 00 0fff 04000000 0008 0096 1100000000000000 22000000000000000000000000000000 00000003"},
-	{"trailer", trailer.Append(nil), "02 05 0046 00000010 00000100 00000200"},
+	{"trailer", trailer.Append(nil), "02 09 0046 00000010 00000100 00000200"},
 	{"refusal", refusal.Encode(), "5278 01 03 01 02 00 6e6f"},
 	{"Packed", frame(Header{Kind: Packed, Flags: Starved, Limit: 8, Spent: 1}, AppendRecord(AppendRecord(nil, []byte("abc")), nil)),
 		"01 01 00 00 00000008 00000001 0003 616263 0000"},

@@ -126,6 +126,11 @@ func (q *QP) Unanswered() bool {
 	return q.progress != nil && q.progress.BytesAcknowledged() > 0
 }
 
+// Undelivered reports whether the peer's transport is known to have taken nothing.
+func (q *QP) Undelivered() bool {
+	return q.progress != nil && q.progress.BytesAcknowledged() == 0
+}
+
 // Open starts sending on an established connection, whose events now go to a new
 // owner. Sends may stay unfinished for stallTimeout.
 func (q *QP) Open(events path.Events, limits *path.Limits, stallTimeout time.Duration) {

@@ -17,9 +17,8 @@ type Carrier interface {
 
 // Leg is one link's part in a Path. It implements path.Events.
 type Leg struct {
-	path     *Path
-	carrier  Carrier
-	noDevice bool
+	path    *Path
+	carrier Carrier
 	// held counts the frames that the owner has not released.
 	held     int
 	released func()
@@ -34,7 +33,7 @@ func (l *Leg) current() bool { return l.path.leg == l }
 // AppendTrailer ends a control frame.
 func (l *Leg) AppendTrailer(body []byte) []byte {
 	p := l.path
-	t := wire.Trailer{Received: p.received, Ended: p.ended, NoDevice: l.noDevice}
+	t := wire.Trailer{Received: p.received, Ended: p.ended, Timeout: p.announcedTimeout(), Last: p.refusesLinks(), Resting: p.resting}
 	p.live.stamp(&t, p.clock())
 	p.told = p.received
 	return t.Append(body)
@@ -48,14 +47,16 @@ func (l *Leg) Frame(f *path.Frame) error {
 		l.status = path.Frame{Kind: wire.Reply, Status: f.Status}
 		f = &l.status
 	} else if !f.Kind.IsData() && l.current() {
-		if err := p.noteTrailer(f.Body); err != nil {
+		err := p.noteTrailer(f.Body)
+		if err != nil {
 			return err
 		}
 	}
 	if !l.current() {
 		return nil
 	}
-	p.live.sinceHeard, p.peerStatus = 0, f.Status
+	p.heard()
+	p.peerStatus = f.Status
 	return l.pass(f)
 }
 
@@ -67,7 +68,8 @@ func (l *Leg) behindAnother() bool {
 func (l *Leg) pass(f *path.Frame) error {
 	p := l.path
 	if f.Kind.IsData() {
-		p.holder, p.live.proven = l, true
+		p.wake()
+		p.holder = l
 		p.received++
 		l.held++
 	}
@@ -78,7 +80,8 @@ func (l *Leg) passWaiting() error {
 	for l.waiting.Len() > 0 && !l.behindAnother() {
 		l.status = l.waiting.Pop()
 		l.status.Status = l.path.peerStatus
-		if err := l.pass(&l.status); err != nil {
+		err := l.pass(&l.status)
+		if err != nil {
 			return err
 		}
 	}
@@ -101,7 +104,8 @@ func (l *Leg) Close(released func()) {
 	for l.waiting.Len() > 0 {
 		l.carrier.Release(l.waiting.Pop().Buffer)
 	}
-	if l.released = released; l.held == 0 {
+	l.released = released
+	if l.held == 0 {
 		released()
 	}
 }

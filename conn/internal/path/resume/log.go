@@ -13,6 +13,9 @@ const (
 	// sender may keep minKept whatever its limit, so it never waits for a heartbeat.
 	ackFrames = 16
 	minKept   = 2 * ackFrames
+	// maxLog bounds one log and maxLogs those of a reactor, apart from minKept.
+	maxLog  = 16 << 20
+	maxLogs = 64 << 20
 	// framesPerChunk bounds the share of a chunk that is unused.
 	framesPerChunk = 4
 )
@@ -22,6 +25,8 @@ type replayLog struct {
 	buffers   *bulk.Cache
 	frameBody int
 	limit     int
+	// total is the size of all the logs of the loop.
+	total *int
 
 	frames fifo.Queue[keptFrame]
 	// acked is the number of the first frame, and sent is how many of them the
@@ -42,7 +47,14 @@ type keptFrame struct {
 
 const frameCharge = int(unsafe.Sizeof(keptFrame{}))
 
-func (l *replayLog) full() bool    { return l.size >= l.limit && l.frames.Len() >= minKept }
+func (l *replayLog) full() bool {
+	return l.frames.Len() >= minKept && (l.size >= l.limit || *l.total >= maxLogs)
+}
+
+func (l *replayLog) charge(size int) {
+	l.size += size
+	*l.total += size
+}
 func (l *replayLog) allSent() bool { return l.sent == l.frames.Len() }
 
 func (l *replayLog) reserve(size int) []byte {
@@ -67,14 +79,16 @@ func (l *replayLog) dropTail() {
 func (l *replayLog) commit(kind wire.Kind, body []byte) {
 	l.tail.Bytes = l.tail.Bytes[:len(l.tail.Bytes)+len(body)]
 	l.frames.Push(keptFrame{kind, body, l.tail})
-	l.size, l.reserved = l.size+len(body)+frameCharge, false
+	l.charge(len(body) + frameCharge)
+	l.reserved = false
 }
 
 // drop forgets the first n frames.
 func (l *replayLog) drop(n int) {
 	for range n {
 		f := l.frames.Pop()
-		if l.size -= len(f.body) + frameCharge; f.chunk != l.tail && (l.frames.Len() == 0 || l.frames.Front().chunk != f.chunk) {
+		l.charge(-len(f.body) - frameCharge)
+		if f.chunk != l.tail && (l.frames.Len() == 0 || l.frames.Front().chunk != f.chunk) {
 			l.buffers.Put(f.chunk)
 		}
 	}

@@ -5,7 +5,6 @@ package resume
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
@@ -14,8 +13,16 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 )
 
+// Shared is what the paths of one loop have in common. The zero value is ready for use.
+type Shared struct {
+	routes map[Route]*route
+	// logged is the size of all the replay logs.
+	logged int
+}
+
 // Config describes one end.
 type Config struct {
+	Shared    *Shared
 	Buffers   *bulk.Cache
 	FrameBody int
 	// Limit is the number of unacknowledged bytes at which sending waits.
@@ -28,12 +35,16 @@ type Config struct {
 }
 
 // Path implements path.Path. Its owner's Failed hears of a link's failure, and is to
-// answer with Detach.
+// answer with Detach unless the link is only silent.
 type Path struct {
 	cfg    Config
 	events path.Events
 	log    replayLog
 	live   liveness
+	rest
+	// supervisor is nil until the connection is open.
+	supervisor Supervisor
+	patience   Patience
 
 	// leg is the current link, and nil during a break. holder is the one whose frames
 	// the owner has, which no later link's may join.
@@ -46,49 +57,55 @@ type Path struct {
 	// everSent is the number of the frame after the last that any link was given.
 	everSent uint32
 	// synced means that the peer has said on this link where to go on.
-	synced, ended, watching bool
-	peer                    wire.Trailer
+	synced, ended, leaving bool
+	peer                   wire.Trailer
 }
 
 // New returns a path without a link.
 func New(cfg Config) *Path {
 	return &Path{
-		cfg: cfg, log: replayLog{buffers: cfg.Buffers, frameBody: cfg.FrameBody, limit: cfg.Limit},
-		live: liveness{base: cfg.Timeout, peerTimeout: MinTimeout},
+		cfg:  cfg,
+		log:  replayLog{buffers: cfg.Buffers, frameBody: cfg.FrameBody, limit: min(cfg.Limit, maxLog), total: &cfg.Shared.logged},
+		live: liveness{base: cfg.Timeout, peerTimeout: MinTimeout, lastTick: cfg.Now()},
 	}
 }
 
 // Notify names the owner.
 func (p *Path) Notify(events path.Events) { p.events = events }
 
-// TickPeriod returns the longest time between calls of Tick.
-func (p *Path) TickPeriod() time.Duration {
-	// The peer's timeout may be as short as MinTimeout.
-	return min(p.cfg.Timeout/ticksPerTimeout, MinTimeout/beatsPerTimeout)
-}
-
 // Attach goes on over a new link, whose events must go to the result.
-func (p *Path) Attach(carrier Carrier, first, noDevice bool) *Leg {
-	p.leg, p.synced, p.live.linkTimes = &Leg{path: p, carrier: carrier, noDevice: noDevice}, first, linkTimes{proven: first}
+func (p *Path) Attach(carrier Carrier, on Route, first bool) *Leg {
+	p.leg, p.synced = &Leg{path: p, carrier: carrier}, first
+	p.live.linkTimes = linkTimes{proven: first}
+	p.peer.Last, p.peer.Resting = false, false
+	if p.cfg.Dialled {
+		p.joinRoute(on)
+	}
 	carrier.Announce(p.status)
 	carrier.SendControl()
 	return p.leg
 }
 
-// Detach gives up the current link for good, and returns how long it had been silent.
-func (p *Path) Detach() (silence time.Duration) {
-	p.leg, p.synced, p.log.sent = nil, false, 0
-	return p.live.sinceHeard
+// Detach gives up the current link for good.
+func (p *Path) Detach() {
+	p.raiseAlarm()
+	p.leaveRoute()
+	p.leg, p.synced, p.log.sent, p.live.proven = nil, false, 0, false
 }
 
-// Watch makes silence count from now on.
-func (p *Path) Watch() { p.watching = true }
+// Leave tells the peer not to wait for another link, and reports whether it could try.
+func (p *Path) Leave() bool {
+	p.leaving = true
+	if p.leg == nil || !p.leg.carrier.Sending() {
+		return false
+	}
+	p.leg.carrier.SendControl()
+	p.leg.carrier.Flush(path.Hints{Closing: true})
+	return true
+}
 
-// Synced reports whether frames flow.
-func (p *Path) Synced() bool { return p.synced }
-
-// PeerHasNoDevice reports whether only the peer's process can end its side of the link.
-func (p *Path) PeerHasNoDevice() bool { return p.peer.NoDevice }
+// Flowing reports whether there is a link on which the peer is heard, and has said where to go on.
+func (p *Path) Flowing() bool { return p.synced && !p.live.silent }
 
 // End says that the owner needs nothing more from the peer.
 func (p *Path) End() {
@@ -104,7 +121,8 @@ func (p *Path) MayLeave() bool { return p.peer.Ended || !p.cfg.Dialled }
 
 // Reserve implements path.Path.
 func (p *Path) Reserve(size int) []byte {
-	if p.send(); !p.synced || !p.log.allSent() || p.log.full() {
+	p.send()
+	if !p.synced || !p.log.allSent() || p.log.full() {
 		return nil
 	}
 	if size == path.Ahead || size > p.cfg.FrameBody {
@@ -115,6 +133,7 @@ func (p *Path) Reserve(size int) []byte {
 
 // Commit implements path.Path.
 func (p *Path) Commit(kind wire.Kind, body []byte) {
+	p.wake()
 	p.log.commit(kind, body)
 	p.send()
 }
@@ -131,6 +150,7 @@ func (p *Path) send() {
 			return
 		}
 		p.leg.carrier.Commit(f.kind, append(body, f.body...))
+		p.live.sentData = true
 		if l.acked+uint32(l.sent) == p.everSent {
 			p.everSent++
 		}
@@ -139,7 +159,8 @@ func (p *Path) send() {
 
 // Announce implements path.Path.
 func (p *Path) Announce(status path.Status) {
-	if p.status = status; p.leg != nil {
+	p.status = status
+	if p.leg != nil {
 		p.leg.carrier.Announce(status)
 	}
 }
@@ -150,15 +171,17 @@ func (p *Path) Flush(hints path.Hints) (idle bool) {
 	if leg == nil {
 		return false
 	}
-	if err := leg.passWaiting(); err != nil {
+	err := leg.passWaiting()
+	if err != nil {
 		p.events.Failed(cause.Protocol(err))
 		return false
 	}
-	if p.send(); p.received-p.told >= ackFrames {
+	p.send()
+	if p.received-p.told >= ackFrames {
 		leg.carrier.SendControl()
 	}
-	// The peer's next acknowledgement may be waiting for our reply to its last.
-	hints.Waiting = hints.Waiting || hints.Closing || p.log.full()
+	// The peer's next control frame waits for our reply to its last.
+	hints.Waiting = hints.Waiting || hints.Closing || p.log.full() || !p.active
 	hints.Behind = hints.Behind || leg.waiting.Len() > 0
 	leg.carrier.Flush(hints)
 	return p.cfg.Dialled && p.MayLeave()
@@ -168,43 +191,19 @@ func (p *Path) Flush(hints path.Hints) (idle bool) {
 func (p *Path) Release(buffer path.Buffer) {
 	leg := p.holder
 	leg.carrier.Release(buffer)
-	if leg.held--; leg.held > 0 || leg.current() {
+	leg.held--
+	if leg.held > 0 || leg.current() {
 		return
 	}
-	if p.events.Writable(); leg.released != nil {
+	p.events.Writable()
+	if leg.released != nil {
 		leg.released()
 	}
 }
 
-// Tick implements path.Path. A link that has stalled or is silent raises Failed.
-func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
-	if p.log.trim(); p.leg == nil {
-		return true, nil
-	}
-	carrier := p.leg.carrier
-	if carrier.Sending() {
-		if alive, err = carrier.Tick(elapsed); alive {
-			p.live.sinceHeard = 0
-		}
-	}
-	timeout := p.live.timeout()
-	switch beat, silent := p.live.tick(elapsed); {
-	case silent && p.watching:
-		err = fmt.Errorf("%w: nothing heard for %v", cause.ErrPeerSilent, timeout)
-	case beat || silent:
-		p.live.sinceBeat = 0
-		carrier.Announce(p.status)
-		carrier.SendControl()
-		p.events.Writable()
-	}
-	if err != nil {
-		p.events.Failed(err)
-	}
-	return true, nil
-}
-
 // Close gives back all frames, once the last link is gone.
 func (p *Path) Close() {
+	p.leaveRoute()
 	if p.leg != nil {
 		p.leg.Close(func() {})
 	}
@@ -226,7 +225,7 @@ func (p *Path) noteTrailer(body []byte) error {
 		return errCount
 	}
 	p.log.drop(int(n))
-	p.peer, p.synced, p.live.proven = t, true, p.live.proven || n > 0
-	p.live.note(&t, p.clock())
+	p.peer, p.synced = t, true
+	p.live.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
 	return nil
 }
