@@ -5,14 +5,15 @@ package main
 import (
 	"fmt"
 	"html"
+	"maps"
 	"math"
 	"strings"
 )
 
 // The chart's layout, in pixels. Its axis is logarithmic, from slowest to fastest.
 const (
-	chartWidth, chartTop, rowHeight = 920, 92, 24
-	axisLeft, axisRight             = 400, 880
+	chartWidth, chartTop, rowHeight = 980, 92, 24
+	axisLeft, axisRight             = 460, 940
 	slowest, fastest                = 0.125, 32
 
 	metColour, missedColour, plainColour = "#2166ac", "#d6604d", "#8c8c8c"
@@ -20,7 +21,7 @@ const (
 
 // speed turns a ratio into how many times as fast as the peer we are.
 func (r result) speed(ratio float64) float64 {
-	if r.Unit == microseconds {
+	if lessIsBetter(r.Unit) {
 		return 1 / ratio
 	}
 	return ratio
@@ -40,8 +41,10 @@ func (d *drawing) box(x, y, width, height float64, colour string) {
 	fmt.Fprintf(d, "<rect x=\"%.1f\" y=\"%.1f\" width=\"%.1f\" height=\"%.1f\" fill=\"%s\"/>\n", x, y, width, height, colour)
 }
 
-// chart draws a bar for each row, as an SVG image.
+// chart draws a bar for each row that has a peer, as an SVG image.
 func chart(results map[string]result) string {
+	results = maps.Clone(results)
+	maps.DeleteFunc(results, func(_ string, got result) bool { return got.Ratio == 0 })
 	const title = "How many times as fast as the peer"
 	var d drawing
 	bottom := float64(chartTop + rowHeight*len(results))
@@ -75,7 +78,7 @@ func chart(results map[string]result) string {
 
 func (d *drawing) bar(y float64, name string, got result) {
 	d.text(16, y+16, `font-weight="bold"`, name)
-	d.text(160, y+16, `fill="#555"`, got.PeerName)
+	d.text(230, y+16, `fill="#555"`, got.PeerName)
 	speed, colour := got.speed(got.Ratio), metColour
 	if got.Target == 0 {
 		colour = plainColour

@@ -86,29 +86,29 @@ var overTCP = []string{"UCX_TLS=tcp", "UCX_NET_DEVICES=lo"}
 
 // ucx runs about perSecond iterations for each second of a round. Its latency
 // test counts two messages, and so half an operation, for each way.
-func ucx(transports []string, test string, size, perSecond int, operationsPerMessage float64) contender {
-	return func(ctx context.Context, length time.Duration) (float64, error) {
+func ucx(transports []string, test string, perSecond int, operationsPerMessage float64) contender {
+	return func(ctx context.Context, ours job, length time.Duration) (outcome, error) {
 		n := max(100, int(float64(perSecond)*length.Seconds()))
 		fields, err := runTool(ctx, "ucx_perftest", "ucx-utils", transports,
-			"-t", test, "-s", strconv.Itoa(size), "-n", strconv.Itoa(n), "-w", strconv.Itoa(n/4), "-f", "-v")
+			"-t", test, "-s", strconv.Itoa(ours.Size), "-n", strconv.Itoa(n), "-w", strconv.Itoa(n/4), "-f", "-v")
 		if err != nil {
-			return 0, err
+			return outcome{}, err
 		}
 		const overallLatency = 3
 		each, err := strconv.ParseFloat(fields[overallLatency], 64)
-		return 1e6 / each * operationsPerMessage, err
+		return outcome{PerSecond: 1e6 / each * operationsPerMessage}, err
 	}
 }
 
-func ibSendLat(ctx context.Context, length time.Duration) (float64, error) {
+func ibSendLat(ctx context.Context, ours job, length time.Duration) (outcome, error) {
 	fields, err := runTool(ctx, "ib_send_lat", "perftest", nil, "-d", "rxe0", "-x", "1", "-F",
-		"-s", strconv.Itoa(smallSize), "-n", strconv.Itoa(max(100, int(3000*length.Seconds()))))
+		"-s", strconv.Itoa(ours.Size), "-n", strconv.Itoa(max(100, int(3000*length.Seconds()))))
 	if err != nil {
-		return 0, err
+		return outcome{}, err
 	}
 	const averageOneWay = 5
 	oneWay, err := strconv.ParseFloat(fields[averageOneWay], 64)
-	return 1e6 / (2 * oneWay), err
+	return outcome{PerSecond: 1e6 / (2 * oneWay)}, err
 }
 
 // runInGuest builds this program with the ibv provider and runs it beside Soft-RoCE.
@@ -151,9 +151,10 @@ func (p progress) Write(b []byte) (int, error) {
 	return p.kept.Write(b)
 }
 
-func measureInGuest(ctx context.Context, r row, rounds int, length time.Duration) (result, error) {
-	args := []string{"-json", "-only", r.name, "-rounds", strconv.Itoa(rounds), "-time", length.String(), "-release=" + strconv.FormatBool(r.release)}
-	output, err := runInGuest(ctx, r.release, args...)
+func measureInGuest(ctx context.Context, name string, o options) (result, error) {
+	args := []string{"-json", "-only", name, "-rounds", strconv.Itoa(o.rounds), "-time", o.length.String(),
+		"-seed", strconv.FormatUint(o.seed, 10), "-release=" + strconv.FormatBool(o.againstRelease)}
+	output, err := runInGuest(ctx, o.againstRelease, args...)
 	if err != nil {
 		return result{}, err
 	}
@@ -163,5 +164,5 @@ func measureInGuest(ctx context.Context, r row, rounds int, length time.Duration
 		return result{}, errors.New("the guest gave no result")
 	}
 	err = json.Unmarshal(output[start:], &results)
-	return results[r.name], err
+	return results[name], err
 }

@@ -47,5 +47,5 @@ func driveFlood(j job) (outcome, error) {
 	}); err != nil {
 		return outcome{}, err
 	}
-	return m.measure(j.Length)
+	return m.measure(j)
 }

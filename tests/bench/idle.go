@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -39,11 +38,11 @@ func driveIdle(j job) (outcome, error) {
 		return j.timeRoundTrips(r, m)
 	}
 	got := outcome{Connect: time.Since(start), Goroutines: runtime.NumGoroutine() - goroutines}
-	before := cpuTime()
+	before := cpuTime(os.Getpid())
 	if err := m.wait(j.Length); err != nil {
 		return got, err
 	}
-	got.CPU = (cpuTime() - before).Seconds() / j.Length.Seconds()
+	got.CPU = (cpuTime(os.Getpid()) - before).Seconds() / j.Length.Seconds()
 	usage, err := r.Usage(context.Background())
 	if err != nil {
 		return got, err
@@ -80,7 +79,7 @@ func (j job) timeRoundTrips(r *reactor.Reactor, m *meter) (outcome, error) {
 	}); err != nil {
 		return outcome{}, err
 	}
-	got, err := m.measure(j.Length)
+	got, err := m.measure(j)
 	mu.Lock()
 	defer mu.Unlock()
 	if slices.Sort(times); len(times) > 0 {
@@ -94,12 +93,6 @@ func heapInUse() float64 {
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	return float64(stats.HeapInuse)
-}
-
-func cpuTime() time.Duration {
-	var usage syscall.Rusage
-	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
 func pinnedKiB() (kib int) {

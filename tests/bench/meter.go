@@ -3,9 +3,17 @@
 package main
 
 import (
+	"fmt"
+	"log"
+	"os"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
+
+// stall is how long a round waits for one operation before it gives up.
+const stall = 30 * time.Second
 
 // meter counts a client's operations, from any goroutine.
 type meter struct {
@@ -37,14 +45,29 @@ func (m *meter) repeat(width int, op func() error) *meter {
 	return m
 }
 
-// measure lets the work warm up for a quarter of length, and then times it.
-func (m *meter) measure(length time.Duration) (outcome, error) {
-	if err := m.wait(length / 4); err != nil {
+// measure lets the work warm up, and then times it. The time begins and ends just after
+// an operation, so that a round of a few slow ones is still exact.
+func (m *meter) measure(j job) (outcome, error) {
+	err := m.waitForOperation(j.warmUp())
+	if err != nil {
 		return outcome{}, err
 	}
-	start, before := time.Now(), m.done.Load()
-	err := m.wait(length)
-	return outcome{PerSecond: float64(m.done.Load()-before) / time.Since(start).Seconds()}, err
+	start, before := j.stopwatch(), m.done.Load()
+	err = m.waitForOperation(j.Length)
+	return start.outcome(int(m.done.Load() - before)), err
+}
+
+// waitForOperation waits for d, and then for the end of the next operation.
+func (m *meter) waitForOperation(d time.Duration) error {
+	err := m.wait(d)
+	before, deadline := m.done.Load(), time.Now().Add(stall)
+	for err == nil && m.done.Load() == before {
+		if time.Now().After(deadline) {
+			return fmt.Errorf("no operation has finished for %v", stall)
+		}
+		err = m.wait(200 * time.Microsecond)
+	}
+	return err
 }
 
 func (m *meter) wait(d time.Duration) error {
@@ -54,4 +77,32 @@ func (m *meter) wait(d time.Duration) error {
 	case <-time.After(d):
 		return nil
 	}
+}
+
+// stopwatch is a moment, and the CPU time that client and server had used by then.
+type stopwatch struct {
+	serverPID int
+	at        time.Time
+	cpu       time.Duration
+}
+
+func (j job) stopwatch() stopwatch {
+	return stopwatch{j.ServerPID, time.Now(), cpuTime(os.Getpid()) + cpuTime(j.ServerPID)}
+}
+
+func (s stopwatch) outcome(operations int) outcome {
+	took, cpu := time.Since(s.at), cpuTime(os.Getpid())+cpuTime(s.serverPID)-s.cpu
+	return outcome{PerSecond: float64(operations) / took.Seconds(), CPUEach: cpu.Seconds() / float64(operations)}
+}
+
+// cpuTime is the user and system time of all of a process's threads.
+func cpuTime(pid int) time.Duration {
+	// This is the clock that clock_getcpuclockid(3) gives.
+	const schedulerClock = 2
+	var now unix.Timespec
+	err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &now)
+	if err != nil {
+		log.Fatalf("cannot read the CPU time of process %d: %v", pid, err)
+	}
+	return time.Duration(now.Nano())
 }

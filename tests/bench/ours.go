@@ -4,23 +4,37 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"sync"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/localtls"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
-	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
+// process holds the one reactor that all of a process's connections share.
+var process struct {
+	once    sync.Once
+	reactor *reactor.Reactor
+	err     error
+}
+
 func (j job) reactor() (*reactor.Reactor, error) {
-	if j.Local {
-		return reactor.New(reactor.Config{Spin: j.Spin})
-	}
-	if j.Kernel {
-		return reactor.New(reactor.Config{Provider: ibv.Provider{}, Spin: j.Spin})
-	}
-	return reactor.New(reactor.Config{Provider: iwarp.Provider{}, Spin: j.Spin})
+	process.once.Do(func() {
+		cfg := reactor.Config{Spin: j.Spin}
+		if !j.Near && !j.Rings {
+			cfg.SharedMemory = reactor.SharedMemoryOff
+		}
+		if j.Kernel {
+			cfg.Provider = ibv.Provider{}
+		}
+		process.reactor, process.err = reactor.New(cfg)
+	})
+	return process.reactor, process.err
 }
 
 func (j job) listenAddr() string {
@@ -30,16 +44,20 @@ func (j job) listenAddr() string {
 	return "127.0.0.1:0"
 }
 
-// makeResumable is nil in the build against the release.
-var makeResumable func(*conn.Config)
+func (j job) tlsConfig() *tls.Config {
+	if !j.TLS {
+		return nil
+	}
+	return localtls.Config()
+}
 
 func (j job) config(onMessage func(*conn.Conn, conn.Message)) conn.Config {
-	cfg := conn.Config{OnMessage: onMessage, ReadThreshold: j.ReadThreshold}
+	cfg := conn.Config{OnMessage: onMessage, ReadThreshold: j.ReadThreshold, TLS: j.tlsConfig()}
 	if j.NoHeartbeat {
 		cfg.HeartbeatTimeout = -1
 	}
 	if j.Resume {
-		makeResumable(&cfg)
+		cfg.Resume = time.Minute
 	}
 	return cfg
 }
@@ -77,7 +95,7 @@ func driveEcho(j job) (outcome, error) {
 	if err := j.startEchoes(r, m); err != nil {
 		return outcome{}, err
 	}
-	return m.measure(j.Length)
+	return m.measure(j)
 }
 
 // startEchoes keeps Width messages going round.
@@ -111,12 +129,7 @@ func driveBulk(j job) (outcome, error) {
 	if err != nil {
 		return outcome{}, err
 	}
-	// Untouched memory would all be one zero page, which flatters the cache.
-	payload := make([]byte, j.Size)
-	for i := range payload {
-		payload[i] = byte(i)
-	}
-	region, err := conn.Register(payload, 0)
+	region, err := conn.Register(noise(j.Size), 0)
 	if err != nil {
 		return outcome{}, err
 	}
@@ -136,7 +149,7 @@ func driveBulk(j job) (outcome, error) {
 	}); err != nil {
 		return outcome{}, err
 	}
-	return m.measure(j.Length)
+	return m.measure(j)
 }
 
 func driveConnect(j job) (outcome, error) {
@@ -158,5 +171,5 @@ func driveConnect(j job) (outcome, error) {
 			return err
 		}
 		return errors.Join(<-echoed, c.Close())
-	}).measure(j.Length)
+	}).measure(j)
 }

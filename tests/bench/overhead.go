@@ -32,5 +32,5 @@ func driveOverhead(j job) (outcome, error) {
 	if _, err := j.dial(r, m, func(c *conn.Conn) { m.check(c.Send(make([]byte, j.Size))) }, echo); err != nil {
 		return outcome{}, err
 	}
-	return m.measure(j.Length)
+	return m.measure(j)
 }

@@ -11,10 +11,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-func must(b *testing.B, err error) {
-	b.Helper()
+func must(t testing.TB, err error) {
+	t.Helper()
 	if err != nil {
-		b.Fatal(err)
+		t.Fatal(err)
 	}
 }
 

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -13,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime/pprof"
+	"slices"
 	"strings"
 	"time"
 )
@@ -26,87 +28,39 @@ const (
 	roundPatience = 2 * time.Minute
 )
 
-// job tells a process what to do. It is the server if Addr is empty.
-type job struct {
-	Kind, Addr string
-	// Width is how many messages or calls are in flight.
-	Size, Width  int
-	Spin, Length time.Duration
-	// Kernel means the ibv provider, in the guest.
-	Kernel bool
-	// Local means the default provider, and so shared memory.
-	Local bool
-	// Network is that of package net for a stream, or empty for ours.
-	Network   string
-	Unbatched bool
-	Resume    bool
-	// These are for -scale.
-	Idle, ReadThreshold int
-	NoHeartbeat, Flood  bool
-
-	// program plays both ends. Empty means this one.
-	program string
-}
-
-// outcome is what a client reports.
-type outcome struct {
-	PerSecond float64
-	// These are for -scale.
-	P99                      time.Duration
-	Connect                  time.Duration
-	BytesEach, CPU           float64
-	Goroutines, LockedKiBAll int
-}
-
-// ends are the two programs of a kind of job. The server returns its address.
-type ends struct {
-	serve func(job) (string, error)
-	drive func(job) (outcome, error)
-}
-
-var kinds = map[string]ends{
-	"echo":        {serveEcho, driveEcho},
-	"bulk":        {serveSink, driveBulk},
-	"flood":       {serveFlood, driveFlood},
-	"stream-echo": {serveStream, driveStreamEcho},
-	"stream-bulk": {serveStream, driveStreamBulk},
-	"idle":        {serveEcho, driveIdle},
-	"connect":     {serveEcho, driveConnect},
-	"connect-tcp": {serveTCP, driveConnectTCP},
-	"batched-tcp": {serveBatchedTCP, driveBatchedTCP},
-	"poller":      {servePoller, drivePoller},
-	"overhead":    {serveNothing, driveOverhead},
-	"rpc":         {serveRPC, driveRPC},
-	"grpc":        {serveGRPC, driveGRPC},
-	"grpc-tcp":    {serveGRPCOverTCP, driveGRPCOverTCP},
-}
-
 func play(encoded string) error {
 	var j job
-	if err := json.Unmarshal([]byte(encoded), &j); err != nil {
+	err := json.Unmarshal([]byte(encoded), &j)
+	if err == nil {
+		err = j.startProfile()
+	}
+	if err != nil {
 		return err
 	}
-	if dir := os.Getenv(profileVariable); dir != "" {
-		side := map[bool]string{true: "server", false: "client"}[j.Addr == ""]
-		file, err := os.Create(fmt.Sprintf("%s/%s-%s.prof", dir, j.Kind, side))
-		if err == nil {
-			err = pprof.StartCPUProfile(file)
-		}
-		if err != nil {
-			return err
-		}
-		defer pprof.StopCPUProfile()
+	defer pprof.StopCPUProfile()
+	if j.Addr == "" {
+		return j.playServer()
 	}
-	if j.Addr != "" {
-		got, err := kinds[j.Kind].drive(j)
-		if err != nil {
-			return err
-		}
-		if maps, _ := os.ReadFile("/proc/self/maps"); j.Kind != "idle" && j.Local != strings.Contains(string(maps), "memfd:rdmareactor") {
-			return errors.New("the messages did not take the path that the row is meant to measure")
-		}
-		return json.NewEncoder(os.Stdout).Encode(got)
+	return j.playClient()
+}
+
+func (j job) startProfile() error {
+	dir := os.Getenv(profileVariable)
+	if dir == "" {
+		return nil
 	}
+	side := "client"
+	if j.Addr == "" {
+		side = "server"
+	}
+	file, err := os.Create(fmt.Sprintf("%s/%s-%s-%s.prof", dir, j.Kind, cmp.Or(j.Network, "ours"), side))
+	if err != nil {
+		return err
+	}
+	return pprof.StartCPUProfile(file)
+}
+
+func (j job) playServer() error {
 	addr, err := kinds[j.Kind].serve(j)
 	if err != nil {
 		return err
@@ -117,40 +71,73 @@ func play(encoded string) error {
 	return err
 }
 
-func (j job) command(ctx context.Context) *exec.Cmd {
+func (j job) playClient() error {
+	got, err := kinds[j.Kind].drive(j)
+	if err != nil {
+		return err
+	}
+	mappings, err := os.ReadFile("/proc/self/maps")
+	if err != nil {
+		return err
+	}
+	hasRings := bytes.Contains(mappings, []byte("memfd:rdmareactor"))
+	if j.Network == "" && !j.Near && hasRings != j.Rings {
+		return errors.New("the messages did not take the path that the row is meant to measure")
+	}
+	return json.NewEncoder(os.Stdout).Encode(got)
+}
+
+// command prepares one end, as the argument of the wrapper if there is one.
+func (j job) command(ctx context.Context, wrapper ...string) *exec.Cmd {
 	encoded, _ := json.Marshal(j)
-	cmd := exec.CommandContext(ctx, cmp.Or(j.program, "/proc/self/exe"))
-	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+string(encoded)), os.Stderr
+	words := slices.Concat(wrapper, []string{cmp.Or(j.program, fmt.Sprintf("/proc/%d/exe", os.Getpid()))})
+	cmd := exec.CommandContext(ctx, words[0], words[1:]...)
+	cmd.Env = append(os.Environ(), roleVariable+"="+string(encoded))
+	cmd.Stderr = new(bytes.Buffer)
 	return cmd
+}
+
+// failure adds what an end has said. That is not shown otherwise, because a round ends with
+// its client's exit, of which a server may well complain.
+func failure(what string, cmd *exec.Cmd, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("the %s failed: %w\n%.4000s", what, err, cmd.Stderr)
 }
 
 // run starts the job's server and client.
 func (j job) run(ctx context.Context, length time.Duration) (got outcome, err error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*length+roundPatience)
 	defer cancel()
-	j.Length = length
+	if j.Kind == "count" {
+		return j.countInstructions(ctx)
+	}
+	j.Length = max(length, roundTrips*j.Link.RoundTrip)
 	server := j.command(ctx)
 	lifeline, inErr := server.StdinPipe()
 	output, outErr := server.StdoutPipe()
-	if err := errors.Join(inErr, outErr, server.Start()); err != nil {
+	err = errors.Join(inErr, outErr, server.Start())
+	if err != nil {
 		return got, err
 	}
-	defer func() { err = errors.Join(err, lifeline.Close(), server.Wait()) }()
+	defer func() { err = errors.Join(err, lifeline.Close(), failure("server", server, server.Wait())) }()
 	line, err := bufio.NewReader(output).ReadString('\n')
 	if err != nil {
 		return got, fmt.Errorf("the %s server did not start: %w", j.Kind, err)
 	}
-	j.Addr = strings.TrimSpace(line)
-	report, err := j.command(ctx).Output()
+	j.Addr, j.ServerPID = strings.TrimSpace(line), server.Process.Pid
+	if j.Link != (link{}) {
+		j.Addr, err = j.Link.relay(ctx, j.Addr)
+		if err != nil {
+			return got, err
+		}
+	}
+	client := j.command(ctx)
+	report, err := client.Output()
 	if err != nil {
-		return got, fmt.Errorf("the %s client failed: %w", j.Kind, err)
+		return got, failure("client", client, err)
 	}
-	return got, json.Unmarshal(report, &got)
-}
-
-func pair(j job) contender {
-	return func(ctx context.Context, length time.Duration) (float64, error) {
-		got, err := j.run(ctx, length)
-		return got.PerSecond, err
-	}
+	err = json.Unmarshal(report, &got)
+	return got, err
 }

@@ -30,27 +30,21 @@ func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []
 		}
 	}
 	for _, r := range rows {
-		if r.unreleased || r.ours.Local || slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
+		if slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
 			continue
 		}
-		old := r.ours
-		old.program = program
-		switch {
-		case r.peer == nil:
-		case r.unit == microseconds:
+		r.target = 1 - tolerance
+		if lessIsBetter(r.unit) {
 			r.target = 1 + tolerance
-		default:
-			r.target = 1 - tolerance
 		}
-		r.release, r.peer, r.peerName = true, pair(old), "release "+release.Commit[:7]
+		r.peer, r.peerName = instead(func(j *job) { j.program = program }), "release "+release.Commit[:7]
 		compared = append(compared, r)
 	}
 	return compared, nil
 }
 
 // buildRelease builds this program's source against the release's library, so that
-// the library is the only difference. A file that uses what the release does not
-// export is left out by the tag "release".
+// the library is the only difference.
 func buildRelease(ctx context.Context, dir, tags string) (program string, err error) {
 	fmt.Fprintln(os.Stderr, "building the release")
 	current, err := release.Current(ctx)
@@ -61,8 +55,18 @@ func buildRelease(ctx context.Context, dir, tags string) (program string, err er
 	if err != nil {
 		return "", err
 	}
+	// A provider follows the contract of its own version.
+	const provider = "tests/bench/noio.go"
+	source, err := current.Run(ctx, "git", "show", release.Commit+":"+provider)
+	if err != nil {
+		return "", err
+	}
+	err = os.WriteFile(filepath.Join(string(old), provider), source, 0o600)
+	if err != nil {
+		return "", err
+	}
 	program = filepath.Join(dir, "bench-release")
-	return program, build(ctx, old, program, tags+",release")
+	return program, build(ctx, old, program, tags)
 }
 
 func build(ctx context.Context, tree release.Tree, program, tags string) error {

@@ -5,24 +5,43 @@ package main
 import (
 	"context"
 	"fmt"
+	"math"
+	"math/rand/v2"
 	"os"
+	"slices"
 	"time"
 )
 
 const (
-	microseconds = "µs"
-	smallSize    = 64
-	bulkSize     = 1 << 20
-	streamWrite  = 64 << 10
-	concurrency  = 64
-	// spin outlasts any gap in a round, so a spinning loop never sleeps.
-	spin = 10 * time.Millisecond
+	kib = 1 << 10
+	mib = 1 << 20
+
+	smallSize   = 64
+	concurrency = 64
 )
 
-// contender runs one round, and returns operations a second.
-type contender func(ctx context.Context, length time.Duration) (float64, error)
+// contender runs one round of the work that our job describes.
+type contender func(ctx context.Context, ours job, length time.Duration) (outcome, error)
 
-// row is a comparison. One that has no peer runs only against the release.
+// instead is a contender that runs our job with a change.
+func instead(change func(*job)) contender {
+	return func(ctx context.Context, j job, length time.Duration) (outcome, error) {
+		change(&j)
+		return j.run(ctx, length)
+	}
+}
+
+// onNetwork runs the same program on package net.
+func onNetwork(network string) contender {
+	return instead(func(j *job) { j.Network = network })
+}
+
+// ofKind runs another program, on package net, with our sizes and counts.
+func ofKind(kind, network string) contender {
+	return instead(func(j *job) { j.Kind, j.Network = kind, network })
+}
+
+// row is a comparison, or a figure of ours alone if it has no peer.
 type row struct {
 	name, unit string
 	// target is the most that a ratio of times may be, and the least of rates.
@@ -30,88 +49,77 @@ type row struct {
 	ours     job
 	peer     contender
 	peerName string
-	// release means that the peer is the release, doing our job.
-	release bool
-	// unreleased means that the release cannot do our job.
-	unreleased bool
 }
 
-var rows = []row{
-	{name: "shm-rtt", unit: microseconds, target: 2, peerName: "UCX ucp_am_lat, shared memory",
-		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin, Local: true}, peer: ucx(nil, "ucp_am_lat", smallSize, 1_500_000, 0.5)},
-	{name: "shm-rate", unit: "messages/s", target: 1.5, peerName: "UCX ucp_am_bw, shared memory",
-		ours: job{Kind: "flood", Size: smallSize, Width: 2, Spin: spin, Local: true}, peer: ucx(nil, "ucp_am_bw", smallSize, 5_000_000, 1)},
-	{name: "shm-rate-single", unit: "messages/s", peerName: "UCX ucp_am_bw, shared memory",
-		ours: job{Kind: "flood", Size: smallSize, Width: 2, Spin: spin, Local: true, Unbatched: true}, peer: ucx(nil, "ucp_am_bw", smallSize, 5_000_000, 1)},
-	{name: "shm-bulk", unit: "bytes/s", target: 1, peerName: "UCX ucp_am_bw, shared memory",
-		ours: job{Kind: "bulk", Size: bulkSize, Spin: spin, Local: true}, peer: ucx(nil, "ucp_am_bw", bulkSize, 8000, 1)},
-	{name: "shm-sleep", unit: microseconds, target: 1, peerName: "a Unix socket",
-		ours: job{Kind: "echo", Size: smallSize, Width: 1, Local: true}, peer: pair(job{Kind: "stream-echo", Size: smallSize, Network: "unix"})},
-	{name: "shm-stream", unit: microseconds, target: 1, peerName: "a Unix socket",
-		ours: job{Kind: "stream-echo", Size: smallSize, Local: true}, peer: pair(job{Kind: "stream-echo", Size: smallSize, Network: "unix"})},
-	{name: "stream-rtt", unit: microseconds, target: 1.4, peerName: "package net",
-		ours: job{Kind: "stream-echo", Size: smallSize}, peer: pair(job{Kind: "stream-echo", Size: smallSize, Network: "tcp"})},
-	{name: "stream-bulk", unit: "bytes/s", target: 0.9, peerName: "package net",
-		ours: job{Kind: "stream-bulk", Size: streamWrite}, peer: pair(job{Kind: "stream-bulk", Size: streamWrite, Network: "tcp"})},
-	{name: "rtt-spin", unit: microseconds, target: 1.2, peerName: "UCX ucp_am_lat",
-		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: spin}, peer: ucx(overTCP, "ucp_am_lat", smallSize, 80_000, 0.5)},
-	{name: "rtt-sleep", unit: microseconds, target: 1.15, peerName: "bare TCP on gnet's poller",
-		ours: job{Kind: "echo", Size: smallSize, Width: 1}, peer: pair(job{Kind: "poller", Size: smallSize})},
-	{name: "rate", unit: "messages/s", target: 5, peerName: "UCX ucp_am_bw",
-		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: ucx(overTCP, "ucp_am_bw", smallSize, 150_000, 1)},
-	{name: "rate-tcp", unit: "messages/s", target: 1, peerName: "TCP batched with bufio",
-		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin}, peer: pair(job{Kind: "batched-tcp", Size: smallSize, Width: concurrency})},
-	{name: "bulk", unit: "bytes/s", target: 0.9, peerName: "UCX ucp_am_bw",
-		ours: job{Kind: "bulk", Size: bulkSize, Spin: spin}, peer: ucx(overTCP, "ucp_am_bw", bulkSize, 3000, 1)},
-	{name: "rpc-rtt", unit: microseconds, target: 0.5, peerName: "grpc-go over TCP",
-		ours: job{Kind: "rpc", Size: smallSize, Width: 1, Spin: spin}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: 1})},
-	{name: "rpc-rtt-sleep", unit: microseconds, target: 0.5, peerName: "grpc-go over TCP",
-		ours: job{Kind: "rpc", Size: smallSize, Width: 1}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: 1})},
-	{name: "rpc-rate", unit: "calls/s", target: 6, peerName: "grpc-go over TCP",
-		ours: job{Kind: "rpc", Size: smallSize, Width: concurrency}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: concurrency})},
-	{name: "grpc", unit: "calls/s", target: 0.95, peerName: "grpc-go over TCP",
-		ours: job{Kind: "grpc", Size: smallSize, Width: concurrency}, peer: pair(job{Kind: "grpc-tcp", Size: smallSize, Width: concurrency})},
-	{name: "connect", unit: "connections/s", target: 0.4, peerName: "package net",
-		ours: job{Kind: "connect", Size: smallSize}, peer: pair(job{Kind: "connect-tcp", Size: smallSize})},
-	{name: "overhead", unit: microseconds, target: 0.35, ours: job{Kind: "overhead", Size: smallSize}},
-	{name: "ibv-rtt", unit: microseconds, peerName: "ib_send_lat",
-		ours: job{Kind: "echo", Size: smallSize, Width: 1, Spin: time.Second, Kernel: true}, peer: ibSendLat},
-}
+var rows = slices.Concat(programRows(), linkRows(), transportRows, countRows())
 
-func (r row) measure(ctx context.Context, rounds int, length time.Duration) (result, error) {
+func (r row) measure(ctx context.Context, o options) (result, error) {
 	if r.ours.Kernel && os.Getenv(guestVariable) == "" {
-		return measureInGuest(ctx, r, rounds, length)
+		return measureInGuest(ctx, r.name, o)
 	}
-	var ours, peer []float64
-	for round := range rounds {
+	if r.unit == instructions {
+		o.rounds = 1
+	}
+	j := r.ours.varied(o.seed)
+	var ours, peer samples
+	for round := range o.rounds {
 		// The peer goes first, so that a missing one is reported at once.
-		theirs, err := r.peer(ctx, length)
+		if r.peer != nil {
+			theirs, err := r.peer(ctx, j, o.length)
+			if err != nil {
+				return result{}, err
+			}
+			peer.add(r.unit, j, theirs)
+		}
+		mine, err := j.run(ctx, o.length)
 		if err != nil {
 			return result{}, err
 		}
-		mine, err := pair(r.ours)(ctx, length)
-		if err != nil {
-			return result{}, err
-		}
-		ours, peer = append(ours, r.inUnit(mine)), append(peer, r.inUnit(theirs))
-		fmt.Fprintf(os.Stderr, "%-13s round %d/%d: ours %.4g, peer %.4g %s\n", r.name, round+1, rounds, ours[round], peer[round], r.unit)
+		ours.add(r.unit, j, mine)
+		fmt.Fprintf(os.Stderr, "%-24s round %d/%d: ours %.4g, peer %.4g %s\n", r.name, round+1, o.rounds, ours.values[round], peer.values[min(round, len(peer.values)):], r.unit)
 	}
-	got := result{Unit: r.unit, Target: r.target, PeerName: r.peerName, Release: r.release}
-	got.Ours, got.OursSpread = summarize(ours)
-	got.Peer, got.PeerSpread = summarize(peer)
-	got.Ratio = got.Ours / got.Peer
-	if got.Met = got.Ratio >= r.target; r.unit == microseconds {
-		got.Met = got.Ratio <= r.target || r.target == 0
-	}
+	got := result{Unit: r.unit, Target: r.target, PeerName: r.peerName}
+	got.Ours, got.OursSpread = summarize(ours.values)
+	got.Peer, got.PeerSpread = summarize(peer.values)
+	got.Ratio, got.RatioSpread = summarize(adjacentRatios(ours.values, peer.values))
+	got.OursCPU, _ = summarize(ours.cpu)
+	got.PeerCPU, _ = summarize(peer.cpu)
+	got.Met = got.meetsTarget()
 	return got, nil
 }
 
-func (r row) inUnit(perSecond float64) float64 {
-	switch r.unit {
-	case microseconds:
-		return 1e6 / perSecond
-	case "bytes/s":
-		return perSecond * float64(r.ours.Size)
+// samples are one side's rounds, in the units of a result.
+type samples struct{ values, cpu []float64 }
+
+func (s *samples) add(unit string, j job, got outcome) {
+	value, cpu := got.PerSecond, got.CPUEach*1e6
+	switch {
+	case unit == instructions:
+		value = got.Instructions
+	case got.P99 > 0:
+		value = got.P99.Seconds() * 1e6
+	case unit == microseconds:
+		value = 1e6 / got.PerSecond
+	case unit == bytesPerSecond:
+		value *= float64(j.Size)
+		cpu *= mib / float64(j.Size)
 	}
-	return perSecond
+	s.values = append(s.values, value)
+	s.cpu = append(s.cpu, cpu)
+}
+
+// varied draws the job's sizes and counts from between four fifths and five quarters of
+// what they are. A count of one stays, and rows of one shape draw alike.
+func (j job) varied(seed uint64) job {
+	if seed == 0 {
+		return j
+	}
+	random := rand.New(rand.NewPCG(seed, uint64(j.Size+j.Width+j.Conns)))
+	for _, n := range []*int{&j.Size, &j.Width, &j.Conns} {
+		*n = int(math.Round(float64(*n) * math.Pow(1.25, 2*random.Float64()-1)))
+	}
+	if j.Memory > 0 {
+		j.Size = min(j.Size, j.Memory)
+	}
+	return j
 }

@@ -39,5 +39,5 @@ func driveRPC(j job) (outcome, error) {
 			return fmt.Errorf("a reply has %d bytes", len(reply))
 		}
 		return err
-	}).measure(j.Length)
+	}).measure(j)
 }

@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
+	"log"
 	"net"
 
 	"github.com/rdmareactor/rdmareactor/conn/stream"
@@ -27,60 +28,89 @@ func (j job) listenStream() (net.Listener, error) {
 	return stream.Listen(r, j.listenAddr(), stream.Config{})
 }
 
-func (j job) dialStream() (net.Conn, error) {
+func (j job) dialStream(ctx context.Context) (net.Conn, error) {
 	if j.Network != "" {
-		return net.Dial(j.Network, j.Addr)
+		return new(net.Dialer).DialContext(ctx, j.Network, j.Addr)
 	}
 	r, err := j.reactor()
 	if err != nil {
 		return nil, err
 	}
-	return stream.Dial(context.Background(), r, j.Addr, stream.Config{})
+	return stream.Dialer{Reactor: r}.DialContext(ctx, "tcp", j.Addr)
 }
 
-// serveStream answers each Size bytes: a small read with itself, a large one with a byte.
-func serveStream(j job) (string, error) {
+// serveEach gives each connection a goroutine.
+func (j job) serveEach(handle func(net.Conn)) (string, error) {
 	ln, err := j.listenStream()
 	if err != nil {
 		return "", err
 	}
 	go func() {
-		c, err := ln.Accept()
-		buffer := make([]byte, j.Size)
-		answer := buffer
-		if j.Size > smallSize {
-			answer = buffer[:1]
-		}
-		for err == nil {
-			if _, err = io.ReadFull(c, buffer); err == nil {
-				_, err = c.Write(answer)
+		for {
+			c, err := ln.Accept()
+			if err != nil {
+				log.Fatal(err)
 			}
+			go handle(c)
 		}
 	}()
 	return ln.Addr().String(), nil
 }
 
+// answerEach answers every Size bytes with the first few of them.
+func (j job) answerEach(answerSize int) (string, error) {
+	return j.serveEach(func(c net.Conn) {
+		defer c.Close()
+		buffer := make([]byte, j.Size)
+		var err error
+		for err == nil {
+			_, err = io.ReadFull(c, buffer)
+			if err == nil {
+				_, err = c.Write(buffer[:answerSize])
+			}
+		}
+	})
+}
+
+func serveStreamEcho(j job) (string, error) { return j.answerEach(j.Size) }
+func serveStreamBulk(j job) (string, error) { return j.answerEach(1) }
+
+// driveStreamEcho has one request in flight on each connection.
 func driveStreamEcho(j job) (outcome, error) {
-	c, err := j.dialStream()
-	if err != nil {
-		return outcome{}, err
+	conns := make([]net.Conn, max(1, j.Conns))
+	for i := range conns {
+		var err error
+		conns[i], err = j.dialStream(context.Background())
+		if err != nil {
+			return outcome{}, err
+		}
 	}
-	message := make([]byte, j.Size)
-	return newMeter().repeat(1, func() error {
-		_, writeErr := c.Write(message)
-		_, readErr := io.ReadFull(c, message)
-		return errors.Join(writeErr, readErr)
-	}).measure(j.Length)
+	m := newMeter()
+	for _, c := range conns {
+		message := make([]byte, j.Size)
+		m.repeat(1, func() error {
+			_, writeErr := c.Write(message)
+			_, readErr := io.ReadFull(c, message)
+			return errors.Join(writeErr, readErr)
+		})
+	}
+	return m.measure(j)
+}
+
+// noise is memory that has been written to. Untouched pages would all be one, which flatters the cache.
+func noise(size int) []byte {
+	block := make([]byte, size)
+	_, _ = rand.Read(block)
+	return block
 }
 
 // driveStreamBulk counts the writes that the server has read.
 func driveStreamBulk(j job) (outcome, error) {
-	c, err := j.dialStream()
+	c, err := j.dialStream(context.Background())
 	if err != nil {
 		return outcome{}, err
 	}
-	m, block := newMeter(), make([]byte, j.Size)
-	_, _ = rand.Read(block)
+	m, block := newMeter(), noise(j.Size)
 	go func() {
 		var err error
 		for err == nil {
@@ -90,9 +120,13 @@ func driveStreamBulk(j job) (outcome, error) {
 	}()
 	go func() {
 		answers := make([]byte, 4096)
-		for n, err := c.Read(answers); err == nil; n, err = c.Read(answers) {
+		for {
+			n, err := c.Read(answers)
+			if !m.check(err) {
+				return
+			}
 			m.done.Add(int64(n))
 		}
 	}()
-	return m.measure(j.Length)
+	return m.measure(j)
 }

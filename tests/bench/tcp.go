@@ -13,29 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func serveEach(handle func(net.Conn)) (string, error) {
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", err
-	}
-	go func() {
-		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
-			go handle(c)
-		}
-	}()
-	return ln.Addr().String(), nil
-}
-
-func serveTCP(j job) (string, error) {
-	return serveEach(func(c net.Conn) {
-		defer c.Close()
-		buffer := make([]byte, j.Size)
-		for n, err := c.Read(buffer); err == nil; n, err = c.Read(buffer) {
-			_, _ = c.Write(buffer[:n])
-		}
-	})
-}
-
 func driveConnectTCP(j job) (outcome, error) {
 	message := make([]byte, j.Size)
 	return newMeter().repeat(1, func() error {
@@ -46,7 +23,7 @@ func driveConnectTCP(j job) (outcome, error) {
 		_, writeErr := c.Write(message)
 		_, readErr := io.ReadFull(c, message)
 		return errors.Join(writeErr, readErr, c.Close())
-	}).measure(j.Length)
+	}).measure(j)
 }
 
 // echoBatched answers each length-prefixed message, after sending first of its own.
@@ -78,7 +55,7 @@ func echoBatched(c net.Conn, m *meter, size, first int) error {
 }
 
 func serveBatchedTCP(j job) (string, error) {
-	return serveEach(func(c net.Conn) { _ = echoBatched(c, newMeter(), j.Size, 0) })
+	return j.serveEach(func(c net.Conn) { _ = echoBatched(c, newMeter(), j.Size, 0) })
 }
 
 func driveBatchedTCP(j job) (outcome, error) {
@@ -88,7 +65,7 @@ func driveBatchedTCP(j job) (outcome, error) {
 	}
 	m := newMeter()
 	go func() { m.check(echoBatched(c, m, j.Size, j.Width)) }()
-	return m.measure(j.Length)
+	return m.measure(j)
 }
 
 // bounce writes back whatever arrives on a socket, on gnet's poller and nothing else.
@@ -123,8 +100,8 @@ func bounce(c net.Conn, m *meter, first []byte) error {
 	return poll(poller, attachment)
 }
 
-func servePoller(job) (string, error) {
-	return serveEach(func(c net.Conn) { _ = bounce(c, newMeter(), nil) })
+func servePoller(j job) (string, error) {
+	return j.serveEach(func(c net.Conn) { _ = bounce(c, newMeter(), nil) })
 }
 
 func drivePoller(j job) (outcome, error) {
@@ -134,5 +111,5 @@ func drivePoller(j job) (outcome, error) {
 	}
 	m := newMeter()
 	go func() { m.check(bounce(c, m, make([]byte, j.Size))) }()
-	return m.measure(j.Length)
+	return m.measure(j)
 }

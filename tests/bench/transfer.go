@@ -1,4 +1,4 @@
-//go:build linux && !release
+//go:build linux
 
 package main
 
@@ -18,48 +18,32 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 )
 
-const (
-	// Each end has a buffer of transferSize. A job writes Width ranges of Size from the
-	// client's to the server's, waits until they have all landed, and starts again.
-	transferSize = 1 << 30
-	pageSize     = 16 << 10
-	batchPages   = 4096
-)
-
-func init() {
-	kinds["transfer"], kinds["transfer-tcp"] = ends{serveTransfer, driveTransfer}, ends{serveTransferTCP, driveTransferTCP}
-	rows = append(rows,
-		row{name: "transfer-bulk", unit: "bytes/s", target: 0.9, peerName: "a TCP copy", unreleased: true,
-			ours: job{Kind: "transfer", Size: transferSize, Width: 1}, peer: pair(job{Kind: "transfer-tcp", Size: transferSize, Width: 1})},
-		row{name: "transfer-pages", unit: "bytes/s", target: 0.8, peerName: "TCP with writev and readv", unreleased: true,
-			ours: job{Kind: "transfer", Size: pageSize, Width: batchPages}, peer: pair(job{Kind: "transfer-tcp", Size: pageSize, Width: batchPages})},
-	)
-}
-
 // transferBuffer has been written to, so that no page fault is timed.
-func transferBuffer() []byte { return bytes.Repeat([]byte("transfer"), transferSize/8) }
+func (j job) transferBuffer() []byte { return bytes.Repeat([]byte("transfer"), j.Memory/8) }
 
-// timeBatches runs whole batches for the job's length, after one to warm up. Successive
+// timeBatches moves batches of Width ranges, each when the last has landed. Successive
 // ones use different pages, in a random order at each end. It counts ranges.
-func (j job) timeBatches(write func([]transfer.Range) error) (outcome, error) {
-	random, pages := rand.New(rand.NewPCG(1, 2)), transferSize/j.Size
+func (j job) timeBatches(move func([]transfer.Range) error) (outcome, error) {
+	random, pages := rand.New(rand.NewPCG(1, 2)), j.Memory/j.Size
 	local, remote := random.Perm(pages), random.Perm(pages)
-	ranges := make([]transfer.Range, j.Width)
-	var start time.Time
-	for n := 0; ; n++ {
-		for i := range ranges {
-			page := (n*j.Width + i) % pages
-			ranges[i] = transfer.Range{Local: local[page] * j.Size, Remote: remote[page] * j.Size, Length: j.Size}
+	ranges, page := make([]transfer.Range, j.Width), 0
+	moveFor := func(d time.Duration) (got outcome, err error) {
+		start, moved := j.stopwatch(), 0
+		for err == nil && (moved == 0 || time.Since(start.at) < d) {
+			for i := range ranges {
+				page = (page + 1) % pages
+				ranges[i] = transfer.Range{Local: local[page] * j.Size, Remote: remote[page] * j.Size, Length: j.Size}
+			}
+			err = move(ranges)
+			moved += len(ranges)
 		}
-		if err := write(ranges); err != nil {
-			return outcome{}, err
-		}
-		if n == 0 {
-			start = time.Now()
-		} else if took := time.Since(start); took >= j.Length {
-			return outcome{PerSecond: float64(n*j.Width) / took.Seconds()}, nil
-		}
+		return start.outcome(moved), err
 	}
+	_, err := moveFor(j.warmUp())
+	if err != nil {
+		return outcome{}, err
+	}
+	return moveFor(j.Length)
 }
 
 func serveTransfer(j job) (string, error) {
@@ -71,7 +55,7 @@ func serveTransfer(j job) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	_, err = server.Publish("buffer", transferBuffer(), transfer.RegionConfig{Access: conn.RemoteWrite})
+	_, err = server.Publish("buffer", j.transferBuffer(), transfer.RegionConfig{Access: conn.RemoteRead | conn.RemoteWrite})
 	return server.Addrs()[0].String(), err
 }
 
@@ -81,7 +65,7 @@ func driveTransfer(j job) (outcome, error) {
 	if err != nil {
 		return outcome{}, err
 	}
-	local, err := conn.Register(transferBuffer(), 0)
+	local, err := conn.Register(j.transferBuffer(), conn.LocalWrite)
 	if err != nil {
 		return outcome{}, err
 	}
@@ -93,28 +77,50 @@ func driveTransfer(j job) (outcome, error) {
 	if err != nil {
 		return outcome{}, err
 	}
+	move := remote.Read
+	if j.Upload {
+		move = remote.Write
+	}
 	return j.timeBatches(func(ranges []transfer.Range) error {
-		return remote.Write(ctx, transfer.Batch{Local: local, Ranges: ranges}).Wait()
+		return move(ctx, transfer.Batch{Local: local, Ranges: ranges}).Wait()
 	})
 }
 
-// Over TCP a batch is the offsets of its destinations and then its bytes, and is
-// answered with one byte.
+// Over TCP a batch begins with the offsets of the server's pages. For a Read the server
+// then sends the pages. For a Write the client does, and the server answers with one byte.
 func serveTransferTCP(j job) (string, error) {
-	mem := transferBuffer()
-	return serveEach(func(c net.Conn) {
+	memory := j.transferBuffer()
+	offsets, pages := make([]byte, 8*j.Width), make([][]byte, j.Width)
+	serveBatch := func(c *net.TCPConn) error {
+		_, err := io.ReadFull(c, offsets)
+		if err != nil {
+			return err
+		}
+		for i := range pages {
+			pages[i] = memory[binary.BigEndian.Uint64(offsets[8*i:]):][:j.Size]
+		}
+		if !j.Upload {
+			return writeGathered(c, pages)
+		}
+		err = readScattered(c, pages)
+		if err == nil {
+			_, err = c.Write([]byte{0})
+		}
+		return err
+	}
+	return j.serveEach(func(c net.Conn) {
 		defer c.Close()
-		offsets, pages := make([]byte, 8*j.Width), make([][]byte, j.Width)
-		for _, err := io.ReadFull(c, offsets); err == nil; _, err = io.ReadFull(c, offsets) {
-			for i := range pages {
-				pages[i] = mem[binary.BigEndian.Uint64(offsets[8*i:]):][:j.Size]
-			}
-			if readScattered(c.(*net.TCPConn), pages) != nil {
-				return
-			}
-			_, _ = c.Write([]byte{0})
+		var err error
+		for err == nil {
+			err = serveBatch(c.(*net.TCPConn))
 		}
 	})
+}
+
+// writeGathered sends the pages with writev.
+func writeGathered(c net.Conn, pages net.Buffers) error {
+	_, err := pages.WriteTo(c)
+	return err
 }
 
 // readScattered fills the pages with readv.
@@ -129,12 +135,14 @@ func readScattered(c *net.TCPConn, pages [][]byte) error {
 			n, readErr = unix.Readv(int(fd), pages[:min(len(pages), pagesPerCall)])
 			return !errors.Is(readErr, unix.EAGAIN)
 		})
-		if err = errors.Join(err, readErr); err == nil && n == 0 {
+		err = errors.Join(err, readErr)
+		if err == nil && n == 0 {
 			return io.ErrUnexpectedEOF
 		}
 		for n > 0 {
 			filled := min(n, len(pages[0]))
-			if n, pages[0] = n-filled, pages[0][filled:]; len(pages[0]) == 0 {
+			n, pages[0] = n-filled, pages[0][filled:]
+			if len(pages[0]) == 0 {
 				pages = pages[1:]
 			}
 		}
@@ -143,23 +151,26 @@ func readScattered(c *net.TCPConn, pages [][]byte) error {
 }
 
 func driveTransferTCP(j job) (outcome, error) {
-	mem := transferBuffer()
+	memory := j.transferBuffer()
 	c, err := net.Dial("tcp", j.Addr)
 	if err != nil {
 		return outcome{}, err
 	}
-	offsets, list := make([]byte, 8*j.Width), make(net.Buffers, 1+j.Width)
+	offsets, list := make([]byte, 8*j.Width), make([][]byte, 1+j.Width)
 	return j.timeBatches(func(ranges []transfer.Range) error {
 		list[0] = offsets
 		for i, r := range ranges {
 			binary.BigEndian.PutUint64(offsets[8*i:], uint64(r.Remote))
-			list[1+i] = mem[r.Local:][:r.Length]
+			list[1+i] = memory[r.Local:][:r.Length]
 		}
-		unsent := list
-		if _, err := unsent.WriteTo(c); err != nil {
+		sent, awaited := list[:1], list[1:]
+		if j.Upload {
+			sent, awaited = list, [][]byte{offsets[:1]}
+		}
+		err := writeGathered(c, sent)
+		if err != nil {
 			return err
 		}
-		_, err := io.ReadFull(c, offsets[:1])
-		return err
+		return readScattered(c.(*net.TCPConn), awaited)
 	})
 }

@@ -1,4 +1,4 @@
-//go:build linux && !release
+//go:build linux
 
 package main
 
@@ -64,7 +64,9 @@ func (drpcChannel) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.
 	return nil, errors.ErrUnsupported
 }
 
-func dialDRPC(j job) (grpc.ClientConnInterface, error) {
+func driveDRPC(j job) (outcome, error) { return j.driveUnaryOn(j.dialDRPC) }
+
+func (j job) dialDRPC() (grpc.ClientConnInterface, error) {
 	c, err := net.Dial("tcp", j.Addr)
 	if err != nil {
 		return nil, err
