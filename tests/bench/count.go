@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -54,9 +56,10 @@ func (j job) countInstructions(ctx context.Context) (outcome, error) {
 		return outcome{}, err
 	}
 	defer os.RemoveAll(dir)
-	file := filepath.Join(cmp.Or(os.Getenv(profileVariable), dir), "callgrind.out")
+	file := filepath.Join(cmp.Or(os.Getenv(profileVariable), dir), filepath.Base(dir))
 	j.Addr = "nowhere"
-	cmd := j.command(ctx, "valgrind", "--tool=callgrind", "--fair-sched=yes", "--callgrind-out-file="+file, "--dump-before=main.markCount")
+	cmd := j.command(ctx, "valgrind", "--tool=callgrind", "--fair-sched=yes", "--separate-threads=yes",
+		"--callgrind-out-file="+file, "--dump-before=main.markCount")
 	// Callgrind cannot follow the signals by which Go preempts and profiles. A second core
 	// would add the instructions of a scheduler that looks for work.
 	cmd.Env = append(cmd.Env, "GODEBUG=asyncpreemptoff=1", "GOMAXPROCS=1", profileVariable+"=")
@@ -64,8 +67,12 @@ func (j job) countInstructions(ctx context.Context) (outcome, error) {
 	if err != nil {
 		return outcome{}, failure("run under callgrind", cmd, err)
 	}
-	// The second dump is of what happened between the two marks.
-	dump, err := os.ReadFile(file + ".2")
+	// The second dump is of what the loop's thread did between the two marks.
+	dumps, err := filepath.Glob(file + ".2-*")
+	if len(dumps) != 1 {
+		return outcome{}, errors.Join(err, fmt.Errorf("callgrind left the dumps %q, and not just one", dumps))
+	}
+	dump, err := os.ReadFile(dumps[0])
 	if err != nil {
 		return outcome{}, err
 	}
@@ -111,7 +118,18 @@ func (k *counter) echo(c *conn.Conn, m conn.Message) {
 
 // driveCount has both ends of its connections on one loop, and a provider without I/O.
 func driveCount(j job) (outcome, error) {
+	// Pinning gives the loop a thread of its own. The runtime's other threads work by the clock.
+	var allowed unix.CPUSet
+	err := unix.SchedGetaffinity(0, &allowed)
+	if err != nil {
+		return outcome{}, err
+	}
 	cfg := reactor.Config{Provider: new(noIO)}
+	for cpu := 0; len(cfg.CPUs) < allowed.Count(); cpu++ {
+		if allowed.IsSet(cpu) {
+			cfg.CPUs = append(cfg.CPUs, cpu)
+		}
+	}
 	if j.Rings {
 		cfg.SharedMemory = reactor.SharedMemoryOn
 	}

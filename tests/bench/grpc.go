@@ -182,7 +182,7 @@ func driveBesideStream(j job) (outcome, error) {
 	m := newMeter()
 	client, err := j.startStream(m)
 	if err == nil {
-		err = m.waitForOperation(j.warmUp())
+		err = m.waitForOperations(j.warmUp(), 1)
 	}
 	if err != nil {
 		return outcome{}, err
@@ -207,5 +207,5 @@ func driveBesideStream(j job) (outcome, error) {
 	calls.Wait()
 	slices.Sort(times)
 	// A stream that had stopped would flatter the calls.
-	return outcome{P99: times[len(times)*99/100]}, m.waitForOperation(time.Millisecond)
+	return outcome{P99: times[len(times)*99/100]}, m.waitForOperations(0, 1)
 }

@@ -45,25 +45,29 @@ func (m *meter) repeat(width int, op func() error) *meter {
 	return m
 }
 
-// measure lets the work warm up, and then times it. The time begins and ends just after
-// an operation, so that a round of a few slow ones is still exact.
+// measure lets the work warm up, and then times it. The time begins and ends just after an
+// operation, and spans whole sets of those in flight, which may finish in bursts. So a round
+// of a few slow ones is still exact.
 func (m *meter) measure(j job) (outcome, error) {
-	err := m.waitForOperation(j.warmUp())
+	err := m.waitForOperations(j.warmUp(), max(1, j.Width))
 	if err != nil {
 		return outcome{}, err
 	}
 	start, before := j.stopwatch(), m.done.Load()
-	err = m.waitForOperation(j.Length)
+	err = m.waitForOperations(j.Length, max(1, j.Width))
 	return start.outcome(int(m.done.Load() - before)), err
 }
 
-// waitForOperation waits for d, and then for the end of the next operation.
-func (m *meter) waitForOperation(d time.Duration) error {
+// waitForOperations waits for d, and then until the operations since the call reach the next
+// multiple of step.
+func (m *meter) waitForOperations(d time.Duration, step int) error {
+	before := m.done.Load()
 	err := m.wait(d)
-	before, deadline := m.done.Load(), time.Now().Add(stall)
-	for err == nil && m.done.Load() == before {
+	steps := (m.done.Load()-before)/int64(step) + 1
+	deadline := time.Now().Add(stall)
+	for err == nil && m.done.Load() < before+steps*int64(step) {
 		if time.Now().After(deadline) {
-			return fmt.Errorf("no operation has finished for %v", stall)
+			return fmt.Errorf("the operations in flight have not finished within %v", stall)
 		}
 		err = m.wait(200 * time.Microsecond)
 	}
