@@ -3,6 +3,7 @@ package conn
 import (
 	"context"
 	"encoding/binary"
+	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
@@ -128,4 +129,25 @@ func (d *Descriptor) UnmarshalBinary(b []byte) error {
 	}
 	*d = Descriptor{binary.BigEndian.Uint64(b), binary.BigEndian.Uint64(b[8:]), binary.BigEndian.Uint32(b[16:])}
 	return nil
+}
+
+// Sub names length bytes of the slice, from offset. It panics if they are outside it.
+func (s Slice) Sub(offset, length int) Slice {
+	if offset < 0 || length < 0 || length > s.length-offset {
+		panic("conn: Sub is outside its slice")
+	}
+	return Slice{s.region, s.offset + offset, length}
+}
+
+// Hold checks that the slice is within a region that is open and has the given rights.
+// The region's Done then waits for release, so Bytes is safe to use until that is called.
+func (s Slice) Hold(need Access) (release func(), err error) {
+	err = path.Slice{Region: s.region, Offset: s.offset, Length: s.length}.Check(verbs.Access(need))
+	if err != nil {
+		return nil, err
+	}
+	if !s.region.Acquire() {
+		return nil, cause.ErrReleased
+	}
+	return sync.OnceFunc(s.region.Drop), nil
 }
