@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
@@ -17,9 +18,12 @@ const (
 // Config describes a stream, or all those of a listener. The zero value is a
 // good default.
 type Config struct {
-	// ReadBuffer is the number of unread bytes at which a stream takes no more
-	// from the peer, from 1 KiB to 64 MiB. Zero means 512 KiB.
+	// ReadBuffer is the most unread bytes that a stream holds, from 1 KiB to 64 MiB.
+	// The peer has room for 128 KiB at first, and for more as it needs it. Zero means 8 MiB.
 	ReadBuffer int
+	// ReactorBuffer limits the room that all streams of a reactor give beyond their
+	// first 128 KiB, from 1 KiB up. Zero means 256 MiB.
+	ReactorBuffer int
 	// WriteBuffer is the number of unsent bytes at which Write waits, from 1 KiB
 	// to 64 MiB. Zero means 1 MiB.
 	WriteBuffer int
@@ -29,7 +33,7 @@ type Config struct {
 	// Conn tunes the connection underneath: its timeouts, source address, a
 	// listener's limits and so on. The stream needs PrivateData, Raw,
 	// MaxMessageSize, MaxBacklog, Reconnect and the callbacks other than OnResume for
-	// itself, so they must be unset. NoRetry and AllowMutualPause are always on.
+	// itself, so they must be unset. A dial always has NoRetry.
 	Conn conn.Config
 }
 
@@ -38,11 +42,13 @@ type Config struct {
 func (cfg Config) resolve() (Config, error) {
 	var errs []error
 	count := func(name string, value *int, byDefault, least, most int) {
-		if *value = cmp.Or(*value, byDefault); *value < least || *value > most {
+		*value = cmp.Or(*value, byDefault)
+		if *value < least || *value > most {
 			errs = append(errs, fmt.Errorf("%s is %d; use %d to %d, or 0 for the default", name, *value, least, most))
 		}
 	}
-	count("ReadBuffer", &cfg.ReadBuffer, 512<<10, minBuffer, maxBuffer)
+	count("ReadBuffer", &cfg.ReadBuffer, 8<<20, minBuffer, maxBuffer)
+	count("ReactorBuffer", &cfg.ReactorBuffer, 256<<20, minBuffer, math.MaxInt)
 	count("WriteBuffer", &cfg.WriteBuffer, 1<<20, minBuffer, maxBuffer)
 	count("AcceptQueue", &cfg.AcceptQueue, 1024, 1, 1<<20)
 
@@ -56,6 +62,7 @@ func (cfg Config) resolve() (Config, error) {
 	unset("OnMessage", c.OnMessage != nil)
 	unset("OnWritable", c.OnWritable != nil)
 	unset("OnPeerClose", c.OnPeerClose != nil)
+	unset("OnPeerDrain", c.OnPeerDrain != nil)
 	unset("OnClose", c.OnClose != nil)
 	unset("OnDialError", c.OnDialError != nil)
 	unset("OnRequest", c.OnRequest != nil)
@@ -65,14 +72,16 @@ func (cfg Config) resolve() (Config, error) {
 	unset("MaxBacklog", c.MaxBacklog != 0)
 	unset("Reconnect", c.Reconnect)
 
-	c.PrivateData, c.MaxMessageSize, c.NoRetry = greeting(), maxMessage, true
-	// As over TCP, two ends that both write and do not read wait without limit.
-	c.AllowMutualPause = true
-	// An accepted connection stops delivering at MaxBacklog, but the directions
-	// of a stream are independent. So Write keeps its own, lower limit.
-	c.MaxBacklog = 4 * maxBuffer
+	c.PrivateData, c.MaxMessageSize = greeting(cfg.firstRoom()), maxMessage
+	// An accepted connection stops delivering at MaxBacklog, but the directions of a stream
+	// are independent. So Write keeps a lower limit, and the rest is for control messages.
+	c.MaxBacklog = 4*cfg.WriteBuffer + 1<<20
+	// The peer asks by controlStop, and the program decides when to close.
+	c.OnPeerDrain = func(*conn.Conn) {}
 	c.OnMessage = func(c *conn.Conn, m conn.Message) { streamOf(c).received(m.Bytes()) }
 	c.OnPeerClose = func(c *conn.Conn) { streamOf(c).peerClosed() }
 	c.OnClose = func(c *conn.Conn, err error) { streamOf(c).ended(err) }
 	return cfg, errors.Join(errs...)
 }
+
+func (cfg Config) firstRoom() int { return min(firstWindow, cfg.ReadBuffer) }

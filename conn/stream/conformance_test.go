@@ -24,6 +24,12 @@ type bed struct {
 func newBed(t testing.TB, cfg stream.Config) *bed {
 	t.Helper()
 	testenv.CheckLeaks(t)
+	return newParallelBed(t, cfg)
+}
+
+// newParallelBed leaves out the check for leaks, which other tests would disturb.
+func newParallelBed(t testing.TB, cfg stream.Config) *bed {
+	t.Helper()
 	b := &bed{clientSide: testbed.Reactor(t, reactor.Config{}), serverSide: testbed.Reactor(t, reactor.Config{}), cfg: cfg}
 	var err error
 	b.ln, err = stream.Listen(b.serverSide, testenv.HostPort(0), cfg)

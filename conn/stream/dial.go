@@ -59,7 +59,8 @@ func (d Dialer) dialVersion(ctx context.Context, family, addr string) (*Conn, er
 		if err != nil {
 			return nil, err
 		}
-		if local, _ := address.Parse(part); local.Host == "" && family == "ip6" {
+		local, _ := address.Parse(part)
+		if local.Host == "" && family == "ip6" {
 			target.Host = "::1"
 		}
 		ips, err := address.Lookup(ctx, d.Config.Conn.Resolver, family, target.Host)
@@ -98,14 +99,16 @@ func dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Co
 	if err != nil {
 		return nil, err
 	}
-	cfg.Conn.OnOpen = func(c *conn.Conn) { attach(c, &cfg) }
+	cfg.Conn.NoRetry = true
+	cfg.Conn.OnOpen = func(c *conn.Conn) { attach(c, &cfg, nil).join() }
 	c, err := conn.Dial(ctx, r, addr, cfg.Conn)
 	if err != nil {
 		return nil, err
 	}
-	if versionOf(c.Info().PeerData) != version {
+	_, err = parseGreeting(c.Info().PeerData)
+	if err != nil {
 		c.Abort()
-		return nil, errNotStream
+		return nil, err
 	}
 	return streamOf(c), nil
 }

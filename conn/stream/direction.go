@@ -55,7 +55,8 @@ func (d *direction) wait() {
 
 // signal ends a wait. d.mu is held.
 func (d *direction) signal() {
-	if d.changed.Signal(); d.guest != nil {
+	d.changed.Signal()
+	if d.guest != nil {
 		d.guest.Signal()
 	}
 }

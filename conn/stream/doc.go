@@ -11,8 +11,8 @@
 // io.EOF only after all that the peer wrote before its Close or CloseWrite; a
 // connection that broke gives an error that matches syscall.ECONNRESET.
 //
-// What a stream has not sent when its reactor ends is lost. Before a program exits,
-// call the reactor's Drain, or [Conn.Shutdown] for one stream.
+// What was written before [Conn.Close] returned nil arrives, even if the process
+// then exits. A reactor's Drain does the same for all its streams.
 //
 // Every method may be called from any goroutine. Those that wait, such as Read,
 // Write and Accept, must not be called in a reactor's callback.

@@ -17,9 +17,11 @@ import (
 const network = "rdma"
 
 var (
-	errWriteClosed = fmt.Errorf("%w: CloseWrite was called", syscall.EPIPE)
-	errPeerClosed  = fmt.Errorf("%w: the peer has closed", syscall.EPIPE)
-	errTruncated   = &brokenError{errors.New("closed before the end of the stream")}
+	errWriteClosed  = fmt.Errorf("%w: CloseWrite was called", syscall.EPIPE)
+	errPeerClosed   = fmt.Errorf("%w: the peer has closed", syscall.EPIPE)
+	errPeerDraining = fmt.Errorf("%w: the peer is shutting down", syscall.EPIPE)
+	errDraining     = fmt.Errorf("%w: this end is shutting down", net.ErrClosed)
+	errTruncated    = &brokenError{errors.New("closed before the end of the stream")}
 )
 
 // brokenError is the failure of a connection. It matches what its cause does,
@@ -39,6 +41,8 @@ func (e *brokenError) Is(target error) bool {
 }
 
 func (e *brokenError) As(target any) bool { return errors.As(e.cause, target) }
+
+func violation(err error) error { return &brokenError{fmt.Errorf("%w: %w", conn.ErrProtocol, err)} }
 
 // translate turns an error of package conn into one of a stream.
 func translate(err error) error {

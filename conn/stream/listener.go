@@ -1,33 +1,49 @@
 package stream
 
 import (
-	"context"
+	"container/list"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
 // Listener accepts streams. It implements [net.Listener].
 type Listener struct {
-	ln  *conn.Listener
-	cfg Config
-	// arrived holds a token while the queue may have something in it.
-	arrived chan struct{}
-	closing chan struct{}
+	ln     *conn.Listener
+	cfg    Config
+	engine *engine.Engine
+	// place is the listener's among its reactor's members. The loop alone uses it.
+	place *list.Element
+	// finished is closed when the listener has stopped and its streams have all ended.
+	finished chan struct{}
 
-	mu     sync.Mutex
-	queue  fifo.Queue[*Conn]
-	closed bool
+	mu sync.Mutex
+	// changed wakes Accept.
+	changed sync.Cond
+	queue   fifo.Queue[*Conn]
+	// streams has those that a shutdown must wait for, on any reactor.
+	streams map[*Conn]struct{}
+	// opening estimates the handshakes that have been admitted and have not ended. The
+	// last of them began at admitted.
+	opening  int
+	admitted time.Time
+	// stopped means that no stream joins the queue any more.
+	draining, stopped, closed bool
+	// loss is the first thing that a shutdown has lost.
+	loss error
 }
 
 // Listen starts accepting streams at addr, which is HOST:PORT. With no host it
 // listens on every device, and with port 0 on a free port. It waits for the loop.
 func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	cfg, err := cfg.resolve()
-	l := &Listener{cfg: cfg, arrived: make(chan struct{}, 1), closing: make(chan struct{})}
+	l := &Listener{cfg: cfg, engine: (*engine.Engine)(r), finished: make(chan struct{}), streams: map[*Conn]struct{}{}}
+	l.changed.L = &l.mu
 	if err == nil {
 		cfg.Conn.OnRequest, cfg.Conn.OnOpen = l.requested, l.opened
 		l.ln, err = conn.Listen(r, addr, cfg.Conn)
@@ -35,103 +51,115 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
+	if !l.engine.Loop().Post(l.join) {
+		l.stop()
+	}
 	return l, nil
 }
 
 // requested is OnRequest. An answer fails only if the request has timed out.
 func (l *Listener) requested(r *conn.Request) {
-	l.mu.Lock()
-	full := l.queue.Len() >= l.cfg.AcceptQueue
-	l.mu.Unlock()
+	_, err := parseGreeting(r.PrivateData())
 	switch {
-	case versionOf(r.PrivateData()) < version:
+	case versionOf(r.PrivateData()) == 0:
 		_ = r.Reject("the listener takes only streams; dial it with package stream")
-	case full:
-		_ = r.RejectForNow("the listener's accept queue is full")
-	default:
+	case err != nil:
+		_ = r.Reject(err.Error())
+	case l.admit():
 		_ = r.Accept(nil)
+	default:
+		_ = r.RejectForNow("the listener's accept queue is full")
 	}
+}
+
+func (l *Listener) admit() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.queue.Len() >= l.cfg.AcceptQueue {
+		return false
+	}
+	// Nothing tells us of a handshake that fails, so old ones are forgotten.
+	if time.Since(l.admitted) > quietTime {
+		l.opening = 0
+	}
+	l.opening++
+	l.admitted = time.Now()
+	return true
 }
 
 // opened is OnOpen. Handshakes that were under way when the queue filled still
 // join it; conn.Config.MaxHandshakes bounds them.
 func (l *Listener) opened(under *conn.Conn) {
-	c := attach(under, &l.cfg)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
-		under.Abort()
-		return
+	c := attach(under, &l.cfg, l)
+	c.queued.Store(true)
+	c.join()
+	queued, draining := l.enqueue(c)
+	if !queued {
+		c.abort()
+	} else if draining {
+		c.beginDrain()
 	}
-	l.queue.Push(c)
-	l.announce()
 	under.Reactor().Yield()
 }
 
-func (l *Listener) announce() {
-	select {
-	case l.arrived <- struct{}{}:
-	default:
+func (l *Listener) enqueue(c *Conn) (queued, draining bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.stopped {
+		return false, false
 	}
+	l.streams[c] = struct{}{}
+	l.queue.Push(c)
+	l.changed.Signal()
+	l.opening = max(0, l.opening-1)
+	if l.draining && l.opening == 0 {
+		l.stopLocked()
+	}
+	return true, l.draining
 }
 
 // Accept waits for the next stream, which is a [*Conn]. It fails only when the
-// listener or its reactor is closed, with an error that wraps net.ErrClosed.
+// listener or its reactor is closed, with an error that wraps net.ErrClosed. During
+// a shutdown it first returns the streams that were already waiting.
 func (l *Listener) Accept() (net.Conn, error) {
-	for {
-		select {
-		case <-l.arrived:
-			if c := l.take(); c != nil {
-				return c, nil
-			}
-		case <-l.closing:
-			return nil, l.opError("accept", net.ErrClosed)
-		case <-l.ln.Done():
-			return nil, l.opError("accept", net.ErrClosed)
-		}
-	}
-}
-
-func (l *Listener) take() *Conn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.queue.Len() == 0 {
-		return nil
+	for l.queue.Len() == 0 {
+		if l.stopped {
+			return nil, l.opError("accept", net.ErrClosed)
+		}
+		l.changed.Wait()
 	}
-	if l.queue.Len() > 1 {
-		l.announce()
-	}
-	return l.queue.Pop()
+	c := l.queue.Pop()
+	c.queued.Store(false)
+	return c, nil
 }
 
 // Close stops listening, releases a blocked Accept and breaks the streams that
 // were waiting for one. Accepted streams go on. It does not wait.
 func (l *Listener) Close() error {
 	l.mu.Lock()
-	closed, waiting := l.closed, l.queue
-	l.closed, l.queue = true, fifo.Queue[*Conn]{}
+	closed := l.closed
+	l.closed = true
 	l.mu.Unlock()
 	if closed {
 		return l.opError("close", net.ErrClosed)
 	}
-	close(l.closing)
-	for waiting.Len() > 0 {
-		waiting.Pop().conn.Abort()
-	}
-	return l.ln.Close()
+	l.abandon()
+	return nil
 }
 
-// Shutdown is Close, if that has not been called, and then waits until the port
-// is free and the accepted streams have delivered what was written to them. Call
-// it when the server has closed them: one that is still open is cut short, and
-// its peer reads an error in place of io.EOF. If ctx ends first, the rest are
-// aborted.
-func (l *Listener) Shutdown(ctx context.Context) error {
-	_ = l.Close()
-	if err := l.ln.Shutdown(ctx); err != nil {
-		return l.opError("close", err)
+// abandon stops the listener, and breaks the streams in its queue.
+func (l *Listener) abandon() {
+	_ = l.ln.Close()
+	l.mu.Lock()
+	waiting := l.queue
+	l.queue = fifo.Queue[*Conn]{}
+	l.stopLocked()
+	l.mu.Unlock()
+	for waiting.Len() > 0 {
+		waiting.Pop().abort()
 	}
-	return nil
 }
 
 // Addr returns the address listened on, as a *net.TCPAddr.

@@ -5,7 +5,6 @@ package stream_test
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"strings"
 	"syscall"
@@ -53,21 +52,19 @@ func TestAcceptQueueIsBounded(t *testing.T) {
 	testbed.Must(t, errors.Join(waiting[0].CloseWrite(), waiting[0].Shutdown(testbed.Context(t))))
 }
 
-func TestShutdownDeliversAndCutsTheRest(t *testing.T) {
-	b := newBed(t, stream.Config{})
+func TestShutdownDeliversAndClosesIdleStreams(t *testing.T) {
+	t.Parallel()
+	b := newParallelBed(t, stream.Config{})
 	client, server := b.connect(t)
-	lateClient, lateServer := b.connect(t)
+	idleClient, idleServer := b.connect(t)
 	want := testbed.Payload(1, 200<<10)
-	testbed.Must(t, errors.Join(write(server, want), server.Close(), write(lateServer, []byte("part"))))
+	testbed.Must(t, errors.Join(write(server, want), server.Close(), write(idleServer, []byte("all"))))
 	testbed.Must(t, b.ln.Shutdown(testbed.Context(t)))
 	testbed.Must(t, b.serverSide.Shutdown(testbed.Context(t)))
 
-	testbed.Must(t, readToEnd(client, want))
-	got, err := io.ReadAll(lateClient)
-	if expectBroken(t, err, "read"); string(got) != "part" {
-		t.Errorf("read %q before the cut", got)
-	}
-	expectBroken(t, readOne(lateServer), "read")
+	testbed.Must(t, errors.Join(readToEnd(client, want), readToEnd(idleClient, []byte("all"))))
+	expect(t, readOne(idleServer), "read", net.ErrClosed)
+	expect(t, write(idleServer, want), "write", net.ErrClosed)
 }
 
 func TestDialMakesOneAttempt(t *testing.T) {
@@ -95,12 +92,13 @@ func isTimeout(err error) bool {
 func TestBadInput(t *testing.T) {
 	b := newBed(t, stream.Config{})
 	for want, cfg := range map[string]stream.Config{
-		"ReadBuffer is -1":  {ReadBuffer: -1},
-		"WriteBuffer is 5":  {WriteBuffer: 5},
-		"AcceptQueue is -1": {AcceptQueue: -1},
-		"Conn.OnMessage":    {Conn: conn.Config{OnMessage: testbed.Echo}},
-		"Conn.Reconnect":    {Conn: conn.Config{Reconnect: true}},
-		"CloseTimeout":      {Conn: conn.Config{CloseTimeout: -1}},
+		"ReadBuffer is -1":   {ReadBuffer: -1},
+		"WriteBuffer is 5":   {WriteBuffer: 5},
+		"ReactorBuffer is 9": {ReactorBuffer: 9},
+		"AcceptQueue is -1":  {AcceptQueue: -1},
+		"Conn.OnMessage":     {Conn: conn.Config{OnMessage: testbed.Echo}},
+		"Conn.Reconnect":     {Conn: conn.Config{Reconnect: true}},
+		"CloseTimeout":       {Conn: conn.Config{CloseTimeout: -1}},
 	} {
 		_, listenErr := stream.Listen(b.serverSide, testenv.HostPort(0), cfg)
 		_, dialErr := stream.Dial(t.Context(), b.clientSide, b.ln.Addr().String(), cfg)

@@ -1,25 +1,24 @@
 package stream
 
-import (
-	"fmt"
-	"io"
-
-	"github.com/rdmareactor/rdmareactor/conn"
-)
+import "io"
 
 // reader is the direction from the peer.
 type reader struct {
 	direction
 	unread buffer
-	limit  int
-	paused bool
+	window window
 	// dst is the unfilled part of a waiting Read's slice. Messages go straight
 	// there, and go on doing so until its goroutine runs.
 	dst []byte
-	// finished means that the peer has ended its direction.
+	// received counts the bytes that have arrived, and confirmed those that the peer has been told of.
+	received, confirmed uint64
+	// finished means that the peer has ended its direction, and cut is why, unless its program did.
 	finished bool
+	cut      error
 	// failure follows the unread bytes, unless the peer had finished.
 	failure error
+	// held means that a drain would wait for nothing but the unread bytes.
+	held bool
 }
 
 // Read implements [net.Conn]. What arrived before a failure can still be read.
@@ -30,16 +29,14 @@ func (c *Conn) Read(p []byte) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for {
-		switch err := r.interruption(); {
+		err := r.interruption()
+		switch {
 		case err != nil || len(p) == 0:
 			return 0, c.opError("read", err)
 		case r.unread.size > 0:
-			n := r.unread.read(p)
-			if r.paused && r.unread.size <= r.limit/2 {
-				r.paused = false
-				c.conn.Resume()
-			}
-			return n, nil
+			return c.readBuffered(p), nil
+		case r.cut != nil:
+			return 0, c.opError("read", r.cut)
 		case r.finished:
 			return 0, io.EOF
 		case r.failure != nil:
@@ -48,26 +45,50 @@ func (c *Conn) Read(p []byte) (int, error) {
 		r.dst = p
 		r.wait()
 		n := len(p) - len(r.dst)
-		if r.dst = nil; n > 0 {
+		r.dst = nil
+		if n > 0 {
+			c.noteLast(true)
 			return n, nil
 		}
 	}
 }
 
-// received is OnMessage.
-func (c *Conn) received(message []byte) {
+func (c *Conn) readBuffered(p []byte) int {
+	r := &c.in
+	n := r.unread.read(p)
+	c.noteLast(true)
+	c.grantRoom()
+	if r.held && r.unread.size == 0 {
+		c.loop().Post(c.leave)
+	}
+	return n
+}
+
+// noteLast records whether the program's latest call was a Read or a Write.
+func (c *Conn) noteLast(read bool) {
+	if c.readLast.Load() != read {
+		c.readLast.Store(read)
+	}
+}
+
+func (c *Conn) receiveData(message []byte) error {
 	r := &c.in
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch {
-	case r.closed:
-		return
-	case r.finished:
-		c.out.fail(&brokenError{fmt.Errorf("%w: %w", conn.ErrProtocol, errAfterEnd)})
-		c.conn.Abort()
-		return
+	if r.finished {
+		return errAfterEnd
 	}
-	r.finished = len(message) == 0
+	if len(message) > r.window.room {
+		return errOverrun
+	}
+	r.window.room -= len(message)
+	r.received += uint64(len(message))
+	if r.closed {
+		// The peer's answer to our close is behind these bytes.
+		c.progress.Add(1)
+		return nil
+	}
+	c.needTick()
 	c.guest.Delivered(r.dst != nil && len(message) <= smallMessage)
 	if c.out.direct.Load() != directWrites {
 		c.out.direct.Store(directWrites)
@@ -79,10 +100,52 @@ func (c *Conn) received(message []byte) {
 	n := copy(r.dst, message)
 	r.dst = r.dst[n:]
 	r.unread.write(message[n:])
-	if r.unread.size >= r.limit {
-		r.paused = true
-		c.conn.Pause()
+	c.grantRoom()
+	return nil
+}
+
+// receiveEnd takes the end of the peer's direction. With cut, Read returns that for io.EOF.
+func (c *Conn) receiveEnd(cut error) error {
+	r := &c.in
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.finished {
+		return errAfterEnd
 	}
+	r.finished, r.cut = true, cut
+	r.endWindow()
+	c.confirm()
+	r.signal()
+	c.conn.Reactor().Yield()
+	return nil
+}
+
+// confirm tells the peer what has arrived. c.in.mu is held.
+func (c *Conn) confirm() {
+	r := &c.in
+	if r.confirmed != r.received {
+		r.confirmed = r.received
+		c.control(controlAck, r.received)
+	}
+}
+
+func (c *Conn) tickReader() {
+	r := &c.in
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	c.confirm()
+	if r.window.wanted > 0 && r.window.room == 0 {
+		c.growWindow()
+	}
+}
+
+// holdUntilRead reports whether there are unread bytes. If so, the Read that takes the
+// last of them has the stream leave its reactor.
+func (r *reader) holdUntilRead() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.held = r.unread.size > 0
+	return r.held
 }
 
 func (r *reader) fail(err error) {
@@ -91,6 +154,7 @@ func (r *reader) fail(err error) {
 	if r.failure == nil {
 		r.failure = err
 	}
+	r.endWindow()
 	r.signal()
 }
 
@@ -100,6 +164,7 @@ func (r *reader) close() bool {
 	defer r.mu.Unlock()
 	first := !r.closed
 	r.closed, r.unread = true, buffer{}
+	r.endWindow()
 	r.signal()
 	return first
 }

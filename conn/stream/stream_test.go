@@ -4,7 +4,6 @@ package stream_test
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"io"
 	"math/rand/v2"
@@ -67,7 +66,8 @@ func fill(t *testing.T, c net.Conn) (written []byte) {
 		p := testbed.Payload(seed, 16<<10)
 		testbed.Must(t, c.SetWriteDeadline(time.Now().Add(time.Duration(testbed.Scale(50, 300))*time.Millisecond)))
 		n, err := c.Write(p)
-		if written = append(written, p[:n]...); len(written) > 8<<20 {
+		written = append(written, p[:n]...)
+		if len(written) > 16<<20 {
 			t.Fatal("Write never waits")
 		}
 		if err != nil {
@@ -144,7 +144,7 @@ func TestBackpressureIsBoundedAndLosesNothing(t *testing.T) {
 	for name, c := range map[string]struct {
 		cfg  stream.Config
 		most int
-	}{"default": {stream.Config{}, 4 << 20}, "tight": {tight(), 128 << 10}} {
+	}{"default": {stream.Config{}, 8 << 20}, "tight": {tight(), 8 << 10}} {
 		t.Run(name, func(t *testing.T) {
 			client, server := newBed(t, c.cfg).connect(t)
 			written := fill(t, client)
@@ -235,32 +235,10 @@ func TestBreakIsNeverEOF(t *testing.T) {
 	expect(t, testbed.Receive(t, accept), "accept", net.ErrClosed)
 }
 
-func TestPeerThatNeverReadsEndsTheClose(t *testing.T) {
-	for name, want := range map[string]error{"timeout": conn.ErrCloseTimeout, "context": context.Canceled} {
-		t.Run(name, func(t *testing.T) {
-			cfg := tight()
-			// More must wait than a ring could take, if one came after the stream had filled.
-			cfg.WriteBuffer = 512 << 10
-			ctx, cancel := context.WithCancel(testbed.Context(t))
-			defer cancel()
-			if name == "timeout" {
-				cfg.Conn.CloseTimeout = 20 * time.Millisecond
-			} else {
-				cancel()
-			}
-			b := newBed(t, cfg)
-			client, server := b.connect(t)
-			testbed.Must(t, write(client, make([]byte, 8<<10)))
-			fill(t, client)
-			expect(t, client.Shutdown(ctx), "close", want)
-			testbed.Idle(t, b.clientSide)
-			_, err := io.ReadAll(server)
-			expectBroken(t, err, "read")
-		})
-	}
-}
-
 func TestSteadyStateAllocatesNothing(t *testing.T) {
+	if testenv.Race {
+		t.Skip("the race detector allocates")
+	}
 	client, server := newBed(t, stream.Config{}).connect(t)
 	go io.Copy(struct{ io.Writer }{server}, server) //nolint:errcheck // It ends with the reactor.
 	p := make([]byte, 64)
@@ -270,7 +248,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 		_, err := io.ReadFull(client, p)
 		testbed.Must(t, err)
 	})
-	if allocs > 0 && !testenv.Race {
+	if allocs > 0 {
 		t.Errorf("%v allocations for each round trip", allocs)
 	}
 }
@@ -294,7 +272,8 @@ func BenchmarkCopy(b *testing.B) {
 func TestDrainDeliversAllThatWasWritten(t *testing.T) {
 	for _, side := range []string{"client", "server"} {
 		t.Run(side, func(t *testing.T) {
-			b := newBed(t, stream.Config{})
+			t.Parallel()
+			b := newParallelBed(t, stream.Config{})
 			drained, want := b.clientSide, testbed.Payload(1, 256<<10)
 			var reads []<-chan error
 			for i := range testbed.Scale(40, 4) {

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"net"
 	"sync/atomic"
 
@@ -30,68 +31,109 @@ type writer struct {
 	inBatch, unsent int
 	// batchSentFunc is batchSent, bound once so that Write allocates nothing.
 	batchSentFunc func(error)
-	// failure is why nothing more can be written.
-	failure error
 	// direct counts the direct Writes that are left. It needs no lock.
 	direct atomic.Int32
+
+	// room is how many more bytes the peer will hold, and saidBlocked means that it has
+	// been asked for more.
+	room, firstRoom int
+	saidBlocked     bool
+	// sent counts the bytes that Write has taken, and confirmed those that the peer has.
+	sent, confirmed uint64
+	// idleTicks counts the ticks since sent was sentAtTick.
+	sentAtTick uint64
+	idleTicks  int
+
+	// midWrite means that a Write has begun and has bytes left. ending, if not zero, is
+	// how a drain wants the direction ended after that.
+	midWrite bool
+	ending   controlKind
+	// failure is why nothing more can be written, and ended means that the peer has been told.
+	failure error
+	ended   bool
+	// connClosed means that not even a control message can be sent.
+	connClosed bool
+	scratch    [controlSize]byte
 }
 
-// Write implements [net.Conn]. As with TCP, success means that the bytes are
-// queued, not that the peer has them. Concurrent Writes do not interleave.
-func (c *Conn) Write(p []byte) (int, error) {
+// Write implements [net.Conn]. It takes only what the peer has room for. As with TCP,
+// success means that the bytes are queued, and Close tells that the peer has them.
+// Concurrent Writes do not interleave.
+func (c *Conn) Write(p []byte) (written int, err error) {
 	w := &c.out
 	w.callMu.Lock()
 	defer w.callMu.Unlock()
-	for written := 0; ; {
-		piece := p[written:min(len(p), written+w.pieceSize)]
-		entered, err := c.writePiece(piece, len(p) <= smallMessage)
+	for {
+		n, entered, err := c.writePiece(p[written:], len(p) <= smallMessage)
 		if entered {
 			c.guest.Leave()
 		}
-		if err != nil {
-			return written, c.opError("write", err)
+		written += n
+		if err == errDraining && c.listener != nil { //nolint:errorlint // It is never wrapped here.
+			c.noteLoss(errLateWrite)
 		}
-		if written += len(piece); written == len(p) {
-			return written, nil
+		if err != nil || written == len(p) {
+			return written, c.opError("write", err)
 		}
 	}
 }
 
-// writePiece reports whether it has entered the loop as a guest.
-func (c *Conn) writePiece(piece []byte, small bool) (entered bool, err error) {
+// writePiece sends the start of rest, and reports whether it has entered the loop as a guest.
+func (c *Conn) writePiece(rest []byte, small bool) (n int, entered bool, err error) {
 	w := &c.out
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for {
-		switch err := w.interruption(); {
-		case err != nil:
-			return false, err
-		case w.failure != nil || len(piece) == 0:
-			return false, w.failure
-		case w.unsent >= batches:
-		case small && w.direct.Load() > 0:
+	c.endIfAsked()
+	w.midWrite = true
+	err = c.awaitRoom(len(rest))
+	if err == nil && len(rest) > 0 {
+		if small && w.direct.Load() > 0 {
 			w.direct.Add(-1)
 			entered = c.guest.Enter()
-			return entered, translate(c.send(piece))
-		default:
+		} else {
 			c.guest.Recall()
-			return false, translate(c.send(piece))
+		}
+		n, err = c.send(rest[:min(len(rest), w.pieceSize, w.room)])
+	}
+	w.midWrite = err == nil && n < len(rest)
+	return n, entered, err
+}
+
+// awaitRoom waits until some of the bytes that are left can be sent.
+func (c *Conn) awaitRoom(left int) error {
+	w := &c.out
+	for {
+		err := cmp.Or(w.interruption(), w.failure)
+		if err != nil || left == 0 || (w.room > 0 && w.unsent < batches) {
+			return err
+		}
+		if w.room == 0 && !w.saidBlocked {
+			w.saidBlocked = true
+			_ = c.controlLocked(controlBlocked, uint64(left))
+			continue
 		}
 		c.guest.Recall()
 		w.wait()
 	}
 }
 
-func (c *Conn) send(piece []byte) error {
+func (c *Conn) send(piece []byte) (n int, err error) {
 	w := &c.out
-	if w.inBatch += len(piece) + messageCost; w.inBatch < w.batchSize {
-		return c.conn.Send(piece)
-	}
-	err := c.conn.Post(conn.Op{Kind: conn.OpSend, Header: piece, Done: w.batchSentFunc})
-	if err == nil {
+	w.inBatch += len(piece) + messageCost
+	if w.inBatch < w.batchSize {
+		err = c.conn.Send(piece)
+	} else {
+		err = c.conn.Post(conn.Op{Kind: conn.OpSend, Header: piece, Done: w.batchSentFunc})
 		w.inBatch, w.unsent = 0, w.unsent+1
 	}
-	return err
+	if err != nil {
+		w.failLocked(translate(err))
+		return 0, w.failure
+	}
+	w.room -= len(piece)
+	w.sent += uint64(len(piece))
+	c.noteLast(false)
+	return len(piece), nil
 }
 
 // batchSent ignores a failure, which the next send reports.
@@ -99,9 +141,40 @@ func (c *Conn) batchSent(error) {
 	w := &c.out
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.unsent--; w.unsent == batches-1 {
+	w.unsent--
+	if w.unsent == batches-1 {
 		w.signal()
 		c.conn.Reactor().Yield()
+	}
+}
+
+func (c *Conn) receiveAck(total uint64) error {
+	w := &c.out
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if total <= w.confirmed || total > w.sent {
+		return errControl
+	}
+	w.confirmed = total
+	c.progress.Add(1)
+	return nil
+}
+
+// unconfirmed returns the number of bytes that the peer is not known to have.
+func (w *writer) unconfirmed() uint64 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.sent - w.confirmed
+}
+
+func (c *Conn) tickWriter() {
+	w := &c.out
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	c.releaseUnusedRoom()
+	c.endIfAsked()
+	if w.ending != 0 && w.failure == nil {
+		c.needTick()
 	}
 }
 
@@ -115,29 +188,33 @@ func (c *Conn) CloseWrite() error {
 	if w.closed {
 		return c.opError("close", net.ErrClosed)
 	}
-	return c.opError("close", c.finishWriting())
+	return c.opError("close", c.finishWriting(controlEnd, errWriteClosed))
 }
 
-// finishWriting sends the end of the stream, once. c.out.mu is held.
-func (c *Conn) finishWriting() error {
+// finishWriting sends the end of the stream, once, and has later Writes return refusal.
+// c.out.mu is held.
+func (c *Conn) finishWriting(end controlKind, refusal error) error {
 	w := &c.out
 	w.signal()
-	if w.failure == errWriteClosed || w.failure == errPeerClosed { //nolint:errorlint // They are never wrapped here.
+	if w.ended || w.failure == errPeerClosed { //nolint:errorlint // It is never wrapped here.
 		return nil
 	}
-	if w.failure == nil {
-		w.failure = translate(c.conn.Send(nil))
+	if w.failure != nil {
+		return w.failure
 	}
-	err := w.failure
-	if err == nil {
-		w.failure = errWriteClosed
-	}
+	err := c.controlLocked(end, 0)
+	w.ended = err == nil
+	w.failLocked(cmp.Or(err, refusal))
 	return err
 }
 
 func (w *writer) fail(err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.failLocked(err)
+}
+
+func (w *writer) failLocked(err error) {
 	if w.failure == nil {
 		w.failure = err
 	}
