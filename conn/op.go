@@ -52,6 +52,9 @@ type Op struct {
 	Invalidate bool
 	// Fence holds the operation until earlier Reads and atomics have finished.
 	Fence bool
+	// PassReads lets it start before they have, on a managed connection too. It suits
+	// a message or Write that has nothing to do with the memory that they read.
+	PassReads bool
 	// Solicited wakes a peer that waits only for solicited messages.
 	Solicited bool
 
@@ -80,6 +83,7 @@ func (c *Conn) post(ops []Op, claim *path.Claim) error {
 		o.Local, o.Remote, o.Offset = appendSlices(o.Local, given.Local), path.Descriptor(given.Remote), given.Offset
 		o.Operand, o.Compare, o.Immediate, o.HasImmediate = given.Operand, given.Compare, given.Immediate, given.HasImmediate
 		o.Invalidate, o.Fence, o.Solicited, o.Done, o.Claim = given.Invalidate, given.Fence, given.Solicited, given.Done, claim
+		o.PassReads = given.PassReads
 		requests = append(requests, backlog.Request{Op: o, Header: given.Header})
 	}
 	return c.queue.Post(requests...)

@@ -91,3 +91,22 @@ func TestNothingThatChangesMemoryPassesARead(t *testing.T) {
 		})
 	}
 }
+
+func TestMessageThatMayPassARead(t *testing.T) {
+	source, sink := testbed.Payload(1, 64), make([]byte, 64)
+	p := testbed.Connect(t, conn.Config{}, conn.Config{OnMessage: func(*conn.Conn, conn.Message) {}})
+	remote, local := describe(t, p.Server.Conn, source, conn.RemoteRead), testbed.Register(t, sink, conn.RemoteWrite)
+	testbed.Must(t, p.Client.Read(t.Context(), remote, 0, local.All()))
+	// Each pair would otherwise have a round trip, and so a turn of the loop, to itself.
+	const pairs = 8
+	started := make(chan uint64, pairs)
+	read := conn.Op{Kind: conn.OpRead, Remote: remote, Local: []conn.Slice{local.All()}, Done: func(error) { started <- p.Client.Stats().Reads }}
+	var ops []conn.Op
+	for range pairs {
+		ops = append(ops, read, conn.Op{Kind: conn.OpSend, Header: []byte("unrelated"), PassReads: true})
+	}
+	testbed.Must(t, p.Client.Post(ops...))
+	if testbed.Receive(t, started) <= 2 {
+		t.Error("a message held the second Read back until the first had finished")
+	}
+}

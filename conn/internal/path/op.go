@@ -73,6 +73,7 @@ type Op struct {
 	Operand, Compare         uint64
 	HasImmediate, Invalidate bool
 	Fence, Solicited         bool
+	PassReads                bool
 	Done                     func(error)
 	// Window is what a Lend binds, and Result where a Describe answers.
 	Window *Window

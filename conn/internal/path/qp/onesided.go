@@ -96,7 +96,7 @@ func (q *QP) Prepare(op *path.Op) bool {
 // device honours a fence.
 func (q *QP) waitsForReads(op *path.Op) bool {
 	changes := op.Kind == path.Send || op.Kind == path.Write || op.Kind == path.FetchAdd || op.Kind == path.CompareSwap
-	return op.Fence || (changes && !q.limits.Raw)
+	return op.Fence || (changes && !op.PassReads && !q.limits.Raw)
 }
 
 // Reading implements path.OneSided.
