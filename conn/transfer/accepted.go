@@ -1,58 +1,55 @@
 package transfer
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
-// maxSessionConns leaves a client room for connections that have died unnoticed.
-const maxSessionConns = 16 * maxLinks
-
-// session is what a server knows of one client, over all its links.
-type session struct {
-	token  token
-	serial uint64
-	conns  map[uint64]*accepted
-
-	// noticing is held during OnNotice, whose notice may be repeated on another loop.
-	noticing sync.Mutex
-	// noticed is the number of the last notice that was given to OnNotice, and failed
-	// has the latest of those from which that did not return.
-	noticed uint64
-	failed  []uint64
-}
+// How many goroutines one connection may have for each kind of work that can block.
+const (
+	maxOpeners = 1024
+	maxLenders = 4
+	maxCopiers = 8
+)
 
 // accepted is the server's end of a connection.
 type accepted struct {
 	server *Server
 	shard  *shard
 	conn   *conn.Conn
-	// ctx ends when the device has let go of the connection.
-	ctx context.Context
-	end context.CancelFunc
+	// ctx ends when the device has let go of the connection, and retired when no Put
+	// of it can land either.
+	ctx, retired context.Context
+	end, retire  context.CancelFunc
+	// putting is held for reading while the bytes of a Put land.
+	putting                            sync.RWMutex
+	openers, lenders, copiers, listers workers
 	// The Hello sets these.
 	session *session
 	number  uint64
 	peer    Peer
-	// fencing counts the Fences that wait for a connection to end.
-	fencing atomic.Int32
 
-	// mu is held during a copy, so that no grant ends in the middle of one.
-	mu     sync.Mutex
 	grants map[uint64]*grant
+	// fencing counts the Fences that wait for a connection to end.
+	fencing int
+	// outbox holds what found the backlog full. No request is delivered meanwhile.
+	outbox fifo.Queue[[]byte]
 }
 
 func (s *Server) accept(c *conn.Conn) {
 	info := c.Info()
-	a := &accepted{server: s, conn: c, peer: Peer{Addr: info.Remote, TLS: info.TLS}, grants: map[uint64]*grant{}}
+	a := &accepted{
+		server: s, conn: c, peer: Peer{Addr: info.Remote, TLS: info.TLS}, grants: map[uint64]*grant{},
+		openers: workers{limit: maxOpeners}, lenders: workers{limit: maxLenders}, copiers: workers{limit: maxCopiers}, listers: workers{limit: 1},
+	}
 	a.ctx, a.end = context.WithCancel(context.Background())
+	a.retired, a.retire = context.WithCancel(context.Background())
 	c.SetValue(a)
+	s.running.Add(1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a.shard = s.shards[c.Reactor()]
@@ -61,47 +58,82 @@ func (s *Server) accept(c *conn.Conn) {
 
 func acceptedOf(c *conn.Conn) *accepted { return c.Value().(*accepted) }
 
-// tell sends a message that answers nothing, from any goroutine.
-func (a *accepted) tell(m message) {
-	if errors.Is(a.conn.Send(m.encode()), conn.ErrBacklogFull) {
-		go func() { _ = a.conn.SendWait(a.ctx, m.encode()) }()
-	}
-}
-
-func (a *accepted) receive(b []byte) {
-	m, err := parse(b)
-	if err == nil {
+func (a *accepted) receive(raw conn.Message) {
+	m, err := parse(raw.Bytes())
+	switch {
+	case err != nil:
+	case (m.kind == kindHello) != (a.session == nil):
+		err = violation("a Hello must come first, and once")
+	case m.kind == kindGet, m.kind == kindPut, m.kind == kindLoad:
+		err = a.queueSlice(raw.Retain())
+	default:
 		err = a.serve(m)
 	}
 	if err != nil {
-		a.server.telemetry.logger().Warn("transfer client dropped", "remote", a.peer.Addr, "error", err)
-		a.conn.Abort()
+		a.drop(err)
 	}
 }
 
+func (a *accepted) drop(cause error) {
+	a.server.telemetry.logger().Warn("transfer client dropped", "remote", a.peer.Addr, "error", cause)
+	a.conn.Abort()
+}
+
 func (a *accepted) serve(m message) error {
-	if (m.kind == kindHello) != (a.session == nil) {
-		return violation("a Hello must come first, and once")
-	}
 	switch m.kind {
 	case kindHello:
 		return a.hello(m)
-	case kindOpen:
-		return a.open(m)
-	case kindClose:
-		a.closeGrant(m.id)
 	case kindSync:
 		// The Writes that came before it have landed.
 		a.answer(message{kind: kindAck, id: m.id})
-	case kindGet, kindPut:
-		return a.copySlice(m)
 	case kindFence:
 		return a.fence(m.id)
 	case kindNotice:
 		a.answer(message{kind: kindNoticed, id: m.id, code: a.notice(m)})
+	case kindList:
+		prefix := string(m.body)
+		return a.offload(&a.listers, func() { a.list(m.id, prefix) })
+	default:
+		a.server.mu.Lock()
+		defer a.server.mu.Unlock()
+		return a.serveLocked(m)
+	}
+	return nil
+}
+
+func (a *accepted) serveLocked(m message) error {
+	g := a.grants[m.id]
+	switch m.kind {
+	case kindOpen:
+		return a.open(m)
+	case kindClose:
+		// Its Open may have been refused meanwhile.
+		if g != nil {
+			g.end()
+		}
+	case kindLend, kindReturn:
+		if g == nil || g.access == 0 || g.lent != (m.kind == kindReturn) {
+			return violation("keys were asked for, or returned, out of turn")
+		}
+		if m.kind == kindLend {
+			return g.lend()
+		}
+		g.revoke()
+	case kindBye:
+		a.session.saidBye = true
 	default:
 		return violation("a client sent a message of kind %d", m.kind)
 	}
+	return nil
+}
+
+var errTooManyRequests = violation("too many requests are waiting")
+
+func (a *accepted) offload(to *workers, job func()) error {
+	if !to.add(job) {
+		return errTooManyRequests
+	}
+	a.conn.Reactor().Yield()
 	return nil
 }
 
@@ -109,86 +141,45 @@ func (a *accepted) serve(m message) error {
 // connection that is ending.
 func (a *accepted) answer(m message) { _ = a.conn.Send(m.encode()) }
 
-func (a *accepted) hello(m message) error {
-	s, name := a.server, token(m.body)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	current := s.sessions[name]
-	if current == nil {
-		if current, _ = s.idle.Peek(name); current == nil {
-			s.serial++
-			current = &session{token: name, serial: s.serial}
-		}
-		s.idle.Remove(name)
-		current.conns, s.sessions[name] = map[uint64]*accepted{}, current
+// tell sends messages in order, from any goroutine that holds the server's lock.
+func (a *accepted) tell(m message) {
+	if a.ctx.Err() != nil {
+		return
 	}
-	if current.conns[m.id] != nil || len(current.conns) == maxSessionConns {
-		return violation("a connection's number is in use, or the client has too many")
+	b := m.encode()
+	if a.outbox.Len() > 0 || errors.Is(a.conn.Send(b), conn.ErrBacklogFull) {
+		a.outbox.Push(b)
 	}
-	a.session, a.number, a.peer.Credential = current, m.id, bytes.Clone(m.body[len(name):])
-	current.conns[m.id] = a
-	a.answer(message{kind: kindWelcome, ref: current.serial})
-	a.askToLeave()
-	return nil
 }
 
+func (a *accepted) flush() {
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	for a.outbox.Len() > 0 && !errors.Is(a.conn.Send(*a.outbox.Front()), conn.ErrBacklogFull) {
+		a.outbox.Pop()
+	}
+	a.outbox.Trim()
+}
+
+// closed leaves the rest to a goroutine, because a Put may be in the middle of a page fault.
 func (a *accepted) closed(cause error) {
 	a.end()
-	s := a.server
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if a.session != nil {
-		s.noteFailure(cause)
-		delete(a.session.conns, a.number)
-		if len(a.session.conns) == 0 {
-			delete(s.sessions, a.session.token)
-			s.idle.Add(a.session.token, a.session)
+	go func() {
+		s := a.server
+		defer s.running.Done()
+		a.putting.Lock()
+		defer a.putting.Unlock()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for _, g := range a.grants {
+			g.end()
 		}
-	}
-	delete(a.shard.conns, a)
-	s.checkDrained(a.shard)
-}
-
-// fence ends another connection of the same client, and confirms that once nothing
-// more can land through it.
-func (a *accepted) fence(number uint64) error {
-	a.server.mu.Lock()
-	confirmation, old := message{kind: kindFenced, id: number}, a.session.conns[number]
-	a.server.mu.Unlock()
-	if old == nil {
-		a.answer(confirmation)
-		return nil
-	}
-	if a.fencing.Add(1) > maxSessionConns {
-		return violation("too many Fences")
-	}
-	old.conn.Abort()
-	context.AfterFunc(old.ctx, func() {
-		_ = a.conn.SendWait(a.ctx, confirmation.encode())
-		a.fencing.Add(-1)
-	})
-	return nil
-}
-
-// notice delivers a notice unless another link has. A client sends them in order,
-// and after a failover again from the first that is unanswered.
-func (a *accepted) notice(m message) (status uint8) {
-	onNotice, s := a.server.cfg.OnNotice, a.session
-	s.noticing.Lock()
-	defer s.noticing.Unlock()
-	switch {
-	case onNotice == nil:
-		return statusNoNotices
-	case m.ref != s.serial:
-		return statusForgotten
-	case m.id > s.noticed:
-		// A panic ends the connection, and the notice comes again on another. A client
-		// has no more than maxBatches to repeat.
-		s.noticed, s.failed = m.id, append(s.failed[max(0, len(s.failed)-maxBatches):], m.id)
-		onNotice(a.peer, m.body)
-		s.failed = s.failed[:len(s.failed)-1]
-	case slices.Contains(s.failed, m.id):
-		return statusPanic
-	}
-	return statusOK
+		if a.session != nil {
+			s.noteFailure(cause)
+			a.leaveSession()
+		}
+		a.retire()
+		delete(a.shard.conns, a)
+		s.checkDrained(a.shard)
+	}()
 }

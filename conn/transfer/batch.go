@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"math"
 	"slices"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -21,13 +22,16 @@ type Batch struct {
 	// Notice, if not nil, goes to the server's OnNotice when every byte has landed. It
 	// is copied, and has up to 4 KiB.
 	Notice []byte
+	// Version, if not zero, makes the batch fail with ErrReplaced unless it gets that
+	// version of the region. It keeps several batches from mixing two versions.
+	Version uint64
 }
 
 // plan is the ranges that a batch has yet to start, with the next one last.
 type plan []Range
 
 // newPlan checks a batch, sorts its ranges and merges those that are adjacent.
-func newPlan(b Batch, remoteSize int, write bool) (p plan, total int64, err error) {
+func newPlan(b Batch, write bool) (p plan, total int64, err error) {
 	localSize := 0
 	if b.Local != nil {
 		localSize = len(b.Local.Bytes())
@@ -40,8 +44,8 @@ func newPlan(b Batch, remoteSize int, write bool) (p plan, total int64, err erro
 		switch {
 		case r.Length < 0 || r.Local < 0 || r.Length > localSize-r.Local:
 			return nil, 0, invalid("range %d: %d bytes at offset %d are outside the local region of %d", i, r.Length, r.Local, localSize)
-		case r.Remote < 0 || r.Length > remoteSize-r.Remote:
-			return nil, 0, invalid("range %d: %d bytes at offset %d are outside the remote region of %d", i, r.Length, r.Remote, remoteSize)
+		case r.Remote < 0 || r.Length > math.MaxInt-r.Remote:
+			return nil, 0, invalid("range %d: %d bytes at offset %d are outside the remote region", i, r.Length, r.Remote)
 		case r.Length > 0:
 			sorted = append(sorted, r)
 		}
@@ -56,7 +60,8 @@ func newPlan(b Batch, remoteSize int, write bool) (p plan, total int64, err erro
 	slices.SortFunc(sorted, func(a, b Range) int { return destination(a) - destination(b) })
 	p = sorted[:0]
 	for _, r := range sorted {
-		if total += int64(r.Length); len(p) > 0 {
+		total += int64(r.Length)
+		if len(p) > 0 {
 			last := &p[len(p)-1]
 			if destination(r) < destination(*last)+last.Length {
 				return nil, 0, invalid("two ranges have the same destination, at offset %d", destination(r))
@@ -72,6 +77,16 @@ func newPlan(b Batch, remoteSize int, write bool) (p plan, total int64, err erro
 	return p, total, nil
 }
 
+// furthest returns the range that ends last in the remote region.
+func furthest(ranges []Range) (last Range) {
+	for _, r := range ranges {
+		if r.Remote+r.Length > last.Remote+last.Length {
+			last = r
+		}
+	}
+	return last
+}
+
 // take removes the ranges of a slice of up to limit bytes. None of them needs more
 // than one key. The plan must not be empty.
 func (p *plan) take(limit int) (taken []Range, size int) {
@@ -84,7 +99,8 @@ func (p *plan) take(limit int) (taken []Range, size int) {
 		}
 		n := min(next.Length, limit-size, keySpan-next.Remote%keySpan)
 		taken, size = append(taken, Range{next.Local, next.Remote, n}), size+n
-		if *next = (Range{next.Local + n, next.Remote + n, next.Length - n}); next.Length == 0 {
+		*next = Range{next.Local + n, next.Remote + n, next.Length - n}
+		if next.Length == 0 {
 			*p = (*p)[:len(*p)-1]
 		}
 	}

@@ -3,6 +3,7 @@ package transfer
 import (
 	"bytes"
 	"cmp"
+	"container/list"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -53,12 +55,24 @@ type Client struct {
 	drainFailure error
 	// serverLeaving is set once the server has said that it is shutting down.
 	serverLeaving error
-	// serial numbers connections, handles, slices and notices.
-	serial    uint64
-	remotes   map[uint64]*Remote
+	// serial numbers connections, handles, batches, slices, notices and listings.
+	serial  uint64
+	remotes map[*Remote]struct{}
+	// opening holds the bindings that have had no Grant, and unasked those of them whose
+	// Open is on no connection. awaited counts those that an Open waits for.
+	opening  map[*binding]struct{}
+	unasked  fifo.Queue[*binding]
+	awaited  int
+	listings []*listing
+
 	transfers map[*Transfer]struct{}
-	// ready holds the transfers that may have ranges to start, in turn.
-	ready []*Transfer
+	// ready holds the transfers that have ranges to start, in turn.
+	ready list.List
+	// unmoved counts the bytes of transfers that have not landed.
+	unmoved int64
+	// progressed means that some have since the last tick, and woke that a waiting
+	// goroutine has been woken since mu was locked.
+	progressed, woke bool
 	// fences holds the numbers of dead connections through which a Write may yet land.
 	// While there are any, no slice starts.
 	fences  []uint64
@@ -72,15 +86,13 @@ type Client struct {
 // are down, then or later, are dialled again for as long as the client is open.
 //
 // If the addresses lead to different servers, the error wraps ErrDifferentServer.
-// An address that turns out to do so later is not used.
+// An address that turns out to do so later is not used. If the server restarts, the
+// client carries on with its new run.
 func Dial(ctx context.Context, r *reactor.Reactor, addrs []string, cfg ClientConfig) (*Client, error) {
 	c, err := newClient(r, addrs, cfg)
 	if err == nil {
-		c.telemetry.clients().Add(inspector{c})
-		c.mu.Lock()
-		c.member = join(r, engine.Sessions, c.drain, func() { c.onLoop(func() { c.shutDown(reactor.ErrClosed) }) })
-		c.mu.Unlock()
-		if err = c.connect(ctx); err != nil {
+		err = c.connect(ctx)
+		if err != nil {
 			_ = c.Close()
 		}
 	}
@@ -91,9 +103,14 @@ func Dial(ctx context.Context, r *reactor.Reactor, addrs []string, cfg ClientCon
 }
 
 func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client, err error) {
-	switch cfg.Conn, err = connConfig(cfg.Conn, addrs); {
+	cfg.Conn, err = connConfig(cfg.Conn, addrs)
+	switch {
 	case err != nil:
 		return nil, err
+	case telemetryOf(r).onLoop():
+		return nil, errInCallback
+	case cfg.Conn.Spread != nil:
+		return nil, invalid("Spread is for a server")
 	case len(cfg.Credential) > maxCredential:
 		return nil, invalid("a credential of %d bytes; the limit is %d", len(cfg.Credential), maxCredential)
 	case len(cfg.Sources) != 0 && len(cfg.Sources) != len(addrs):
@@ -111,7 +128,7 @@ func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client,
 	}
 	c = &Client{
 		reactor: r, cfg: cfg, telemetry: telemetryOf(r), changed: make(chan struct{}, 1), done: make(chan struct{}),
-		remotes: map[uint64]*Remote{}, transfers: map[*Transfer]struct{}{},
+		remotes: map[*Remote]struct{}{}, opening: map[*binding]struct{}{}, transfers: map[*Transfer]struct{}{},
 	}
 	_, _ = rand.Read(c.token[:])
 	for i, addr := range addrs {
@@ -122,7 +139,8 @@ func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client,
 }
 
 func (c *Client) connect(ctx context.Context) error {
-	if err := c.dialAll(ctx); err != nil {
+	err := c.start(ctx)
+	if err != nil {
 		return err
 	}
 	var stragglers <-chan time.Time
@@ -148,18 +166,17 @@ func (c *Client) connect(ctx context.Context) error {
 	}
 }
 
-func (c *Client) dialAll(ctx context.Context) error {
+// start joins the reactor and dials every link.
+func (c *Client) start(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, l := range c.links {
-		if err := cmp.Or(ctx.Err(), c.closed); err != nil {
-			return err
-		}
-		if err := l.dial(context.WithoutCancel(ctx)); err != nil {
-			return err
-		}
+	c.telemetry.clients().Add(inspector{c})
+	c.member = join(c.reactor, engine.Sessions, c.drain, func() { c.onLoop(func() { c.shutDown(reactor.ErrClosed) }) })
+	err := ctx.Err()
+	for i := 0; i < len(c.links) && err == nil; i++ {
+		err = c.links[i].dial(context.WithoutCancel(ctx))
 	}
-	return nil
+	return err
 }
 
 // census counts the links that are up, and those that a retry would not mend.
@@ -179,7 +196,8 @@ func (c *Client) census() (up, failed int, err error) {
 // linkErrors tells, in one line, why each link is down.
 func (c *Client) linkErrors() (all error) {
 	for _, l := range c.links {
-		if err := l.problem(); err != nil && all == nil {
+		err := l.problem()
+		if err != nil && all == nil {
 			all = fmt.Errorf("%s: %w", l.addr, err)
 		} else if err != nil {
 			all = fmt.Errorf("%w; %s: %w", all, l.addr, err)
@@ -193,17 +211,10 @@ func (c *Client) nextSerial() uint64 {
 	return c.serial
 }
 
-// firstLive returns a connection that is up, or nil.
-func (c *Client) firstLive() *connection {
-	for k := range c.liveConnections {
-		return k
-	}
-	return nil
-}
-
 func (c *Client) liveConnections(yield func(*connection) bool) {
 	for _, l := range c.links {
-		if k := l.live(); k != nil && !yield(k) {
+		k := l.live()
+		if k != nil && !yield(k) {
 			return
 		}
 	}
@@ -241,8 +252,11 @@ func (c *Client) shutDown(cause error) {
 	for t := range c.transfers {
 		t.giveUp(cause)
 	}
-	for _, r := range c.remotes {
-		r.end(cause)
+	for r := range c.remotes {
+		r.close(cause)
+	}
+	for len(c.listings) > 0 {
+		c.endListing(c.listings[0], cause)
 	}
 	c.linkChanged()
 }

@@ -16,12 +16,16 @@ const (
 	maxLinks = 64
 	// maxBatches and maxRemotes limit what one client has unfinished, and open.
 	maxBatches = 4096
-	maxRemotes = 1024
+	maxRemotes = 1 << 17
+	// smallRegion is the size up to which a message costs less than getting a key.
+	smallRegion = 32 << 10
 	// grace is how long work that is no longer wanted may stay in flight, after which
 	// its connection is ended.
 	grace = 2 * time.Second
 
-	defaultOutage = 5 * time.Second
+	defaultOutage  = 5 * time.Second
+	defaultGone    = 10 * time.Second
+	defaultReplace = 30 * time.Second
 	// defaultHeartbeat leaves half a second of the two that a failover may take.
 	defaultHeartbeat = 1500 * time.Millisecond
 	// defaultReadDepth keeps a link busy with Reads of small pages.
@@ -39,6 +43,15 @@ type ServerConfig struct {
 	// publish it on demand. It has a goroutine of its own, and may block until ctx
 	// ends. An error refuses the client, which is given its text.
 	Prepare func(ctx context.Context, from Peer, name string) error
+	// OnGone is called once for each Peer.Client, when that has closed, has had no link
+	// for GoneTimeout, or the server closes. It has a goroutine of its own, for which
+	// the server's Done waits.
+	OnGone func(Peer)
+	// GoneTimeout is how long a client without a link may take to return. Zero means 10 s.
+	GoneTimeout time.Duration
+	// ReplaceTimeout is how long batches may go on with a version that was replaced.
+	// Zero means 30 s.
+	ReplaceTimeout time.Duration
 	// Conn tunes the connections, and its ReadDepth defaults to 128. Its callbacks
 	// other than OnRequest must be unset, as must PrivateData, Raw, Reconnect,
 	// NoRetry, Resume, MaxMessageSize and MaxBacklog.
@@ -50,7 +63,8 @@ type RegionConfig struct {
 	// Access is conn.RemoteRead, conn.RemoteWrite or both.
 	Access conn.Access
 	// Allow, if not nil, returns the part of Access that a peer gets. It is asked for
-	// each link of a client that opens the region, on a goroutine of its own.
+	// each link on which a client uses the region, and for each listing, which leaves
+	// out a region without rights. It runs off the loop, and may block.
 	Allow func(Peer) conn.Access
 	// Unpinned keeps the memory from ever being registered with a device, so that its
 	// bytes always travel as messages. It suits a mapped file too large to pin.
@@ -63,7 +77,10 @@ type RegionConfig struct {
 
 // Peer is one link of a client, as the server sees it.
 type Peer struct {
-	Addr netip.AddrPort
+	// Client is the same on all the links of one client. One that returns after OnGone
+	// has a new number.
+	Client uint64
+	Addr   netip.AddrPort
 	// Credential is the client's ClientConfig.Credential. It must not be modified.
 	Credential []byte
 	// TLS describes the link's handshake, with the client's certificates, and is nil
@@ -79,7 +96,7 @@ type ClientConfig struct {
 	// Sources, if not empty, has for each address the IP address or interface to dial
 	// it from, for a host with several adapters on one subnet.
 	Sources []string
-	// OutageTimeout is how long a batch or an Open waits while no link works. Zero
+	// OutageTimeout is how long a batch, an Open or a List waits while no link works. Zero
 	// means 5 s.
 	OutageTimeout time.Duration
 	// Conn tunes the connections, as in ServerConfig. Its HeartbeatTimeout, after which

@@ -2,11 +2,13 @@ package transfer
 
 import (
 	"cmp"
+	"container/list"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
@@ -19,18 +21,33 @@ type connection struct {
 	// number names the connection to the server, and session is the server's number for
 	// this client.
 	number, session uint64
+	helloAt         time.Time
 	// up lasts from the Welcome until the connection is known to be ending. err is the
 	// cause if we ended it.
 	up, welcomed bool
 	err          error
-
 	// leaving means that it serves only the batches up to lastBatch, and is then closed.
 	leaving   bool
 	lastBatch uint64
 
-	quota  quota
 	routes map[uint64]*route
+	// lent holds the routes that have keys, the latest used last. windows counts those keys.
+	lent    list.List
+	windows int
+	// opening and lending count the Opens and Lends that are unanswered.
+	opening, lending int
+
 	slices map[uint64]*slice
+	quota  quota
+	// loading is the cost of the slices that wait for the server's disk, and so not for the link.
+	loading int
+	// reading counts the slices whose RDMA Reads are unfinished.
+	reading int
+	// abandoned counts the slices whose answers are to be ignored.
+	abandoned int
+	// lateSince is the client's serial when the connection was first found late. pinged
+	// is the id of the last Sync that tests it, and ponged that of the last answer.
+	lateSince, pinged, ponged uint64
 }
 
 // abort ends the connection. Its slices stay until the device has let go of them.
@@ -39,36 +56,89 @@ func (k *connection) abort(cause error) {
 	k.conn.Abort()
 }
 
+// close ends a connection that has no slice.
+func (k *connection) close(cause error) {
+	k.up, k.err = false, cause
+	_ = k.conn.Close()
+}
+
 // sendFailed handles an error of Send or Post.
 func (k *connection) sendFailed(err error) {
-	if k.up = false; !errors.Is(err, net.ErrClosed) {
+	k.up = false
+	if !errors.Is(err, net.ErrClosed) {
 		k.abort(err)
 	}
 }
 
-func (k *connection) send(m message) {
-	if err := k.conn.Send(m.encode()); err != nil {
+func (k *connection) send(m message) { k.sendEncoded(m.encode()) }
+
+func (k *connection) sendEncoded(b []byte) {
+	err := k.trySend(b)
+	if err != nil {
 		k.sendFailed(err)
 	}
+}
+
+// trySend keeps a message from waiting for Reads, which would leave the link idle for a
+// round trip. None is about a slice in flight. Without Reads, Send packs many into a frame.
+func (k *connection) trySend(b []byte) error {
+	if k.reading == 0 {
+		return k.conn.Send(b)
+	}
+	return k.conn.Post(conn.Op{Kind: conn.OpSend, Header: b, PassReads: true})
 }
 
 func (k *connection) opened() {
 	c := k.client
 	k.info = k.conn.Info()
+	err := k.identify()
+	if err != nil {
+		k.abort(err)
+		return
+	}
+	k.stats.Device, k.helloAt = k.info.Device, time.Now()
+	k.send(hello(k.number, c.token, c.cfg.Credential))
+}
+
+// identify checks which server has answered. An address that has led to ours, and now
+// leads to another while no link reaches ours, shows that the server has restarted.
+func (k *connection) identify() error {
+	c := k.client
 	id, tagged := strings.CutPrefix(string(k.info.PeerData), tag)
 	if !tagged || len(id) < len(token{}) {
-		k.abort(violation("it is not a transfer server of version 2"))
-		return
+		return violation("it is not a transfer server of version 2")
 	}
-	if c.serverAddr == "" {
-		c.server, c.serverAddr = token([]byte(id)), k.addr
+	server := token([]byte(id))
+	switch {
+	case c.serverAddr == "":
+		c.server, c.serverAddr = server, k.addr
+	case server == c.server:
+	case k.proven && c.preferred() == nil:
+		k.adopt(server)
+	default:
+		return fmt.Errorf("%w than the one first reached at %s", ErrDifferentServer, c.serverAddr)
 	}
-	if token([]byte(id)) != c.server {
-		k.abort(fmt.Errorf("%w than the one first reached at %s", ErrDifferentServer, c.serverAddr))
-		return
+	k.proven = true
+	return nil
+}
+
+// adopt ends all that belonged to the server's earlier run.
+func (k *connection) adopt(server token) {
+	c := k.client
+	c.server, c.serverAddr, c.serverLeaving, c.fences = server, k.addr, nil, nil
+	for _, l := range c.links {
+		if l.current != nil && l.current != k && !l.current.helloAt.IsZero() {
+			l.current.abort(ErrRestarted)
+		}
 	}
-	k.stats.Device = k.info.Device
-	k.send(message{kind: kindHello, id: k.number, body: slices.Concat(c.token[:], c.cfg.Credential)})
+	for t := range c.transfers {
+		t.giveUp(ErrRestarted)
+	}
+	for r := range c.remotes {
+		if r.call == nil {
+			r.close(ErrRestarted)
+		}
+	}
 }
 
 func (k *connection) receive(b []byte) {
@@ -93,14 +163,16 @@ func (k *connection) handle(m message) error {
 		k.welcome(m.ref)
 	case kindGrant, kindRefuse:
 		return k.answered(m)
-	case kindWithdrawn:
-		if r := k.client.remotes[m.id]; r != nil {
-			r.end(ErrWithdrawn)
-		}
+	case kindKeys:
+		return k.gotKeys(m)
+	case kindReplaced, kindWithdrawn:
+		k.outdated(m)
 	case kindAck:
 		return k.acknowledged(m)
 	case kindFenced:
 		k.client.fenced(m.id)
+	case kindListed:
+		return k.listed(m)
 	case kindLeave:
 		k.leave(m.code)
 	case kindNoticed:
@@ -113,11 +185,10 @@ func (k *connection) handle(m message) error {
 
 func (k *connection) welcome(session uint64) {
 	c := k.client
-	k.up, k.welcomed, k.session = true, true, session
+	k.up, k.welcomed, k.session, k.quota.greeting = true, true, session, time.Since(k.helloAt)
 	for _, number := range c.fences {
 		k.send(message{kind: kindFence, id: number})
 	}
-	c.askAll()
 	c.linkChanged()
 }
 
@@ -128,15 +199,21 @@ func (k *connection) ended(cause error) {
 	k.up, cause = false, cmp.Or(k.err, cause)
 	affected, wrote := map[*Transfer]struct{}{}, false
 	for _, s := range k.slices {
-		t := s.transfer
 		k.remove(s)
+		if s.abandoned {
+			continue
+		}
+		t := s.transfer
 		t.retry(s)
-		affected[t], t.unfenced, wrote = struct{}{}, t.write, wrote || t.write
+		affected[t] = struct{}{}
+		if t.write && !s.loading {
+			t.unfenced, wrote = true, true
+		}
 	}
 	if wrote {
 		c.fences = append(c.fences, k.number)
 	}
-	if k.welcomed {
+	if k.welcomed && !errors.Is(cause, errLeft) {
 		// Without a Write in doubt nobody waits for the answer, but the server still
 		// frees what the connection held.
 		for other := range c.liveConnections {
@@ -146,9 +223,13 @@ func (k *connection) ended(cause error) {
 	for t := range affected {
 		t.lostConnection(k.addr, cause)
 	}
+	for b := range c.opening {
+		if k.routes[b.handle] != nil {
+			c.unasked.Push(b)
+		}
+	}
 	c.notices.lost(k)
 	k.down(cause, k.welcomed)
-	c.askAll()
 }
 
 // fenced notes that the server has ended a connection.
@@ -157,10 +238,12 @@ func (c *Client) fenced(number uint64) {
 	if i < 0 {
 		return
 	}
-	if c.fences = slices.Delete(c.fences, i, i+1); len(c.fences) == 0 {
-		for t := range c.transfers {
-			t.unfenced = false
-			t.advance()
-		}
+	c.fences = slices.Delete(c.fences, i, i+1)
+	if len(c.fences) > 0 {
+		return
+	}
+	for t := range c.transfers {
+		t.unfenced = false
+		t.advance()
 	}
 }

@@ -2,8 +2,9 @@ package transfer
 
 import (
 	"cmp"
+	"context"
 	"errors"
-	"fmt"
+	"slices"
 
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -21,6 +22,19 @@ func (c *Client) refusal() error {
 	return c.closed
 }
 
+// mayCall tells why an Open or a List cannot start. Once a server that shuts down has
+// gone, they wait for its successor.
+func (c *Client) mayCall(ctx context.Context) error {
+	if c.telemetry.onLoop() {
+		return errInCallback
+	}
+	err := cmp.Or(ctx.Err(), c.refusal())
+	if err == nil && c.preferred() != nil {
+		return c.serverLeaving
+	}
+	return err
+}
+
 // noteOutcome makes the drain fail with a batch that its caller had not cancelled.
 func (c *Client) noteOutcome(t *Transfer) {
 	if c.draining && t.result != nil && !t.cancelled {
@@ -32,34 +46,39 @@ func (c *Client) noteOutcome(t *Transfer) {
 // batches that have been started, and takes no later ones.
 func (k *connection) leave(scope uint8) {
 	c := k.client
-	k.leaving, k.lastBatch = true, cmp.Or(k.lastBatch, c.serial)
 	if scope == leaveServer {
-		c.serverLeaving = fmt.Errorf("%w: the server is shutting down", ErrWithdrawn)
+		c.serverLeaving, k.lastBatch = errShuttingDown, c.serial
 	}
+	k.leaving, k.lastBatch = true, cmp.Or(k.lastBatch, c.serial)
 }
 
 var errLeft = errors.New("the server asked for the connection to be closed")
 
 // closeFinished closes whatever was waiting for its work to end.
 func (c *Client) closeFinished() {
-	if c.draining && len(c.transfers) == 0 {
+	if c.draining && len(c.transfers)+c.awaited+len(c.listings) == 0 {
 		c.shutDown(reactor.ErrClosed)
 	}
 	for k := range c.liveConnections {
 		if k.leaving && len(k.slices) == 0 && !k.needed() {
-			k.up, k.err = false, errLeft
-			_ = k.conn.Close()
+			k.close(errLeft)
 		}
 	}
 }
 
 func (k *connection) needed() bool {
-	for t := range k.client.transfers {
+	c := k.client
+	for t := range c.transfers {
 		if k.takes(t) {
 			return true
 		}
 	}
-	return false
+	for b := range c.opening {
+		if b.handle <= k.lastBatch {
+			return true
+		}
+	}
+	return slices.ContainsFunc(c.listings, func(l *listing) bool { return l.via == k && l.id <= k.lastBatch })
 }
 
 func (k *connection) takes(t *Transfer) bool { return !k.leaving || t.number <= k.lastBatch }

@@ -18,8 +18,13 @@ var (
 	// ErrWithdrawn means that the server has withdrawn the region. One that it
 	// publishes later under the same name must be opened anew.
 	ErrWithdrawn = errors.New("the region was withdrawn")
-	// ErrDifferentServer means that an address leads to another server than the rest,
-	// or to one that has been restarted.
+	// ErrReplaced means that the version which a batch needs has been replaced. The
+	// Remote stays usable, and later batches get the new version.
+	ErrReplaced = errors.New("the region was replaced")
+	// ErrRestarted means that the region was opened on a server that has since been
+	// restarted. The client carries on with the new one, where the name can be opened again.
+	ErrRestarted = errors.New("the server has restarted, so the region must be opened again")
+	// ErrDifferentServer means that an address leads to another server than the rest.
 	ErrDifferentServer = errors.New("the address leads to a different server")
 	// ErrNoLink means that no link has worked for ClientConfig.OutageTimeout, or that
 	// links kept failing under a batch.
@@ -35,6 +40,8 @@ var (
 	errNoticeInDoubt = fmt.Errorf("%w: the notice may have been delivered", ErrInDoubt)
 	errFault         = errors.New("memory cannot be accessed; it may be a mapping that is read-only, or whose file was truncated")
 	errCallback      = fmt.Errorf("at the server, %w", conn.ErrPanic)
+	errShuttingDown  = fmt.Errorf("%w: the server is shutting down", ErrWithdrawn)
+	errInCallback    = invalid("a call that waits would stop the reactor's loop; make it on another goroutine")
 	errNoNotices     = fmt.Errorf("the server has no OnNotice: %w", errors.ErrUnsupported)
 )
 
@@ -57,6 +64,8 @@ func statusError(m message) error {
 		return ErrDenied
 	case statusWithdrawn:
 		return ErrWithdrawn
+	case statusReplaced:
+		return ErrReplaced
 	case statusFault:
 		return fmt.Errorf("the server's %w", errFault)
 	case statusForgotten:
@@ -81,6 +90,8 @@ func statusOf(err error) (status uint8, text []byte) {
 		return statusDenied, nil
 	case errors.Is(err, ErrWithdrawn):
 		return statusWithdrawn, nil
+	case errors.Is(err, ErrReplaced):
+		return statusReplaced, nil
 	case errors.Is(err, errCallback):
 		return statusPanic, nil
 	}

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -31,7 +32,10 @@ func freezeUnderWrite(b *bed, remote *transfer.Remote, batch transfer.Batch) (he
 	for caught := false; !caught; {
 		p.thaw()
 		allUp(b.t, b.client)
+		// A small region gets its keys at its second use.
 		b.useAll(remote)
+		b.useAll(remote)
+		b.client.EndProbation()
 		p.freeze()
 		held = remote.Write(b.t.Context(), batch)
 		testbed.Until(b.t, "the Write is held or done", func() bool {
@@ -177,14 +181,71 @@ func TestQuietLinkHoldsUpNeitherCancellationNorWithdrawal(t *testing.T) {
 	wantError(t, outcome(t, remote.Read(t.Context(), whole(b.region(4, size)))), transfer.ErrWithdrawn)
 }
 
-func TestRestartedServerIsNotUsed(t *testing.T) {
-	b := newBed(t, setup{links: 1})
-	testbed.Must(t, b.server.Close())
-	testbed.Receive(t, b.server.Done())
-	restarted, err := transfer.Listen(b.serverSide, b.addrs, transfer.ServerConfig{})
-	testbed.Must(t, err)
-	defer restarted.Close()
-	testbed.Until(t, "the link is refused", func() bool { return errors.Is(b.client.Links()[0].Err, transfer.ErrDifferentServer) })
+func TestClientCarriesOnWithARestartedServer(t *testing.T) {
+	for name, stop := range map[string]func(*bed){
+		"killed":    func(b *bed) { _ = b.serverSide.Close() },
+		"shut down": func(b *bed) { testbed.Must(b.t, b.server.Shutdown(testbed.Context(b.t))) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			const size = 1 << 20
+			b := newBed(t, setup{})
+			old, local := b.share(b.memory(1, size), transfer.RegionConfig{}), b.region(2, size)
+			stop(b)
+			testbed.Receive(t, b.server.Done())
+			waiting := old.Read(t.Context(), whole(local))
+			b.restart(transfer.ServerConfig{})
+			wantError(t, outcome(t, waiting), nil, "the server")
+			allUp(t, b.client)
+			mem := b.memory(3, size)
+			roundTrip(b, b.share(mem, transfer.RegionConfig{}), mem, local)
+			stale := old.Read(t.Context(), whole(local))
+			if !isClosed(stale.Done()) {
+				t.Error("an old handle did not fail at once")
+			}
+			wantError(t, stale.Wait(), transfer.ErrRestarted)
+		})
+	}
+}
+
+// The outages add up to more than OutageTimeout, while most batches wait for their turn.
+func TestQueuedBatchesOutliveManyShortOutages(t *testing.T) {
+	const size, outage = 1 << 20, 2 * time.Second
+	b := newBed(t, setup{links: 1, proxied: true, client: transfer.ClientConfig{OutageTimeout: outage}})
+	remote, local := b.share(b.memory(1, size), transfer.RegionConfig{}), b.register(b.blank(size), conn.RemoteWrite)
+	var all []*transfer.Transfer
+	for range 600 {
+		all = append(all, remote.Read(t.Context(), whole(local)))
+	}
+	last := all[len(all)-1]
+	for range 5 {
+		b.client.AddOutage(outage / 2)
+		next := slices.IndexFunc(all, func(each *transfer.Transfer) bool { return !isClosed(each.Done()) })
+		b.proxies[0].reset()
+		succeeds(t, all[min(next+60, len(all)-1)])
+	}
+	succeeds(t, last)
+}
+
+// Nothing else would notice these links for as long as the test waits.
+func TestLateSlicesMoveToAnIdleLink(t *testing.T) {
+	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
+		const size = 1 << 20
+		never := conn.Config{HeartbeatTimeout: -1, StallTimeout: time.Hour}
+		b := newBed(t, setup{proxied: true, client: transfer.ClientConfig{Conn: never}, server: transfer.ServerConfig{Conn: never}})
+		mem, local := b.memory(1, size), b.region(2, size)
+		remote := b.share(mem, cfg)
+		b.useAll(remote)
+		b.client.EndProbation()
+		b.proxies[0].freeze()
+		succeeds(t, remote.Read(t.Context(), whole(local)))
+		same(t, "what was read", local.Bytes(), mem)
+		if b.proxies[0].holds() == 0 {
+			t.Error("the frozen link was given nothing")
+		}
+		roundTrip(b, remote, mem, local)
+		b.proxies[0].thaw()
+		b.useAll(remote)
+	})
 }
 
 func TestTruncatedMappings(t *testing.T) {

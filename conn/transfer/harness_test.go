@@ -77,13 +77,29 @@ func newBed(t testing.TB, s setup) *bed {
 
 func (b *bed) listen(links int, cfg transfer.ServerConfig) *transfer.Server {
 	b.t.Helper()
-	s, err := transfer.Listen(b.serverSide, slices.Repeat([]string{testenv.HostPort(0)}, links), cfg)
+	return b.listenAt(slices.Repeat([]string{testenv.HostPort(0)}, links), cfg)
+}
+
+func (b *bed) listenAt(addrs []string, cfg transfer.ServerConfig) *transfer.Server {
+	b.t.Helper()
+	s, err := transfer.Listen(b.serverSide, addrs, cfg)
 	testbed.Must(b.t, err)
 	b.t.Cleanup(func() {
 		_ = s.Close()
 		testbed.Receive(b.t, s.Done())
 	})
 	return s
+}
+
+// restart listens on the addresses of a server that is done.
+func (b *bed) restart(cfg transfer.ServerConfig) {
+	b.t.Helper()
+	var addrs []string
+	for _, addr := range b.server.Addrs() {
+		addrs = append(addrs, addr.String())
+	}
+	b.serverSide = testbed.Reactor(b.t, reactor.Config{})
+	b.server = b.listenAt(addrs, cfg)
 }
 
 // dial is patient unless told otherwise, since the machine may be slow.
@@ -180,6 +196,7 @@ func (b *bed) useAll(r *transfer.Remote) {
 	sink, before := b.region(0, r.Size()), b.client.Links()
 	for i := range before {
 		testbed.Until(b.t, "every link is used", func() bool {
+			b.client.EndProbation()
 			succeeds(b.t, r.Read(b.t.Context(), whole(sink)))
 			return b.client.Links()[i].BytesRead > before[i].BytesRead
 		})

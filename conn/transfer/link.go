@@ -41,6 +41,11 @@ type link struct {
 	// err is why the last connection or dial ended. refused means that it never came up.
 	err     error
 	refused bool
+	// proven means that the address has led to the client's server.
+	proven bool
+	// Until probationEnds the link is suspect. probation is how long that last was.
+	probationEnds time.Time
+	probation     time.Duration
 
 	stats                   LinkStats
 	readLabels, writeLabels metric.AddOption
@@ -81,7 +86,8 @@ func (l *link) dial(ctx context.Context) (err error) {
 	// A server says by a Leave when it wants the connection closed.
 	cfg.OnPeerDrain = func(*conn.Conn) {}
 	cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) { c.onLoop(func() { k.ended(err) }) }
-	if k.conn, err = conn.Start(ctx, c.reactor, l.addr, cfg); err == nil {
+	k.conn, err = conn.Start(ctx, c.reactor, l.addr, cfg)
+	if err == nil {
 		l.current = k
 	}
 	return err
@@ -95,7 +101,8 @@ func (l *link) down(cause error, wasUp bool) {
 		c.shutDown(reactor.ErrClosed)
 		return
 	}
-	if c.linkChanged(); c.closed != nil {
+	c.linkChanged()
+	if c.closed != nil {
 		return
 	}
 	delay := slowRedial
@@ -108,7 +115,8 @@ func (l *link) down(cause error, wasUp bool) {
 		if c.closed != nil {
 			return
 		}
-		if err := l.dial(context.Background()); err != nil {
+		err := l.dial(context.Background())
+		if err != nil {
 			l.down(err, false)
 		}
 	})
@@ -118,11 +126,16 @@ func (l *link) close() {
 	if l.redial != nil {
 		l.redial.Stop()
 	}
-	if k := l.live(); k != nil && len(k.slices) == 0 {
-		k.up, k.err = false, l.client.closed
-		_ = k.conn.Close()
-	} else if l.current != nil {
-		l.current.abort(l.client.closed)
+	k := l.current
+	if k != nil && k.up {
+		k.send(message{kind: kindBye})
+	}
+	switch {
+	case k == nil:
+	case k.up && len(k.slices) == 0:
+		k.close(l.client.closed)
+	case !errors.Is(k.err, errLeft) || !l.client.draining:
+		k.abort(l.client.closed)
 	}
 }
 
@@ -131,7 +144,8 @@ func (l *link) count(s *slice) {
 	if s.transfer.write {
 		total, labels = &l.stats.BytesWritten, l.writeLabels
 	}
-	if *total += int64(s.size); s.copied {
+	*total += int64(s.size)
+	if s.copied {
 		l.stats.BytesCopied += int64(s.size)
 	}
 	l.client.bytes.Add(context.Background(), int64(s.size), labels)

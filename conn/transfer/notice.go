@@ -32,14 +32,15 @@ func (q *notices) remove(n *notice) {
 		return
 	}
 	i := slices.Index(q.queue, n)
-	if q.queue = slices.Delete(q.queue, i, i+1); i < q.sent {
+	q.queue = slices.Delete(q.queue, i, i+1)
+	if i < q.sent {
 		q.sent--
 	}
 }
 
 func (q *notices) send(c *Client) {
-	if q.sent == 0 {
-		q.via = c.firstLive()
+	if q.sent == 0 && len(q.queue) > 0 {
+		q.via = c.preferred()
 	}
 	for ; q.via != nil && q.via.up && q.sent < len(q.queue); q.sent++ {
 		n := q.queue[q.sent]

@@ -43,14 +43,19 @@ func TestCallbackThatDoesNotReturn(t *testing.T) {
 				notices.Add(1)
 				failIf(len(notice) > 0)
 			}
+			s.server.OnGone = func(transfer.Peer) { fail() }
 			b := newBed(t, s)
-			reported := func(err error) {
+			logged := func() {
 				t.Helper()
-				wantError(t, err, conn.ErrPanic)
 				line := testbed.Receive(t, log)
 				if !strings.Contains(line, how) || !strings.Contains(line, "panic_test.go") {
 					t.Errorf("the log has %s", line)
 				}
+			}
+			reported := func(err error) {
+				t.Helper()
+				wantError(t, err, conn.ErrPanic)
+				logged()
 			}
 			_, err := b.client.Open(t.Context(), "unprepared")
 			reported(err)
@@ -60,6 +65,8 @@ func TestCallbackThatDoesNotReturn(t *testing.T) {
 			}})
 			_, err = b.client.Open(t.Context(), "guarded")
 			reported(err)
+			_, err = b.client.List(t.Context(), "")
+			reported(err)
 
 			remote := b.share(nil, transfer.RegionConfig{})
 			bad, good := remote.Write(t.Context(), transfer.Batch{Notice: []byte("bad")}), remote.Write(t.Context(), transfer.Batch{Notice: []byte{}})
@@ -68,6 +75,8 @@ func TestCallbackThatDoesNotReturn(t *testing.T) {
 			if notices.Load() != 2 {
 				t.Errorf("2 notices made %d calls", notices.Load())
 			}
+			testbed.Must(t, b.client.Close())
+			logged()
 		})
 	}
 }

@@ -29,7 +29,7 @@ func (h handmade) ask(m message) message {
 }
 
 // dialHandmade returns a client that has the region open under handle 1.
-func dialHandmade(t *testing.T, r *reactor.Reactor, s *Server, session byte) (handmade, message) {
+func dialHandmade(t *testing.T, r *reactor.Reactor, s *Server, session byte) handmade {
 	h := handmade{t: t, answers: make(chan message, 16)}
 	var err error
 	h.conn, err = conn.Dial(testbed.Context(t), r, s.Addrs()[0].String(), conn.Config{PrivateData: []byte(tag), OnMessage: func(_ *conn.Conn, m conn.Message) {
@@ -37,8 +37,9 @@ func dialHandmade(t *testing.T, r *reactor.Reactor, s *Server, session byte) (ha
 		h.answers <- answer
 	}})
 	testbed.Must(t, err)
-	h.ask(message{kind: kindHello, id: uint64(session), body: bytes.Repeat([]byte{session}, len(token{}))})
-	return h, h.ask(message{kind: kindOpen, id: 1, body: []byte("region")})
+	h.ask(hello(uint64(session), token{session}, nil))
+	h.ask(message{kind: kindOpen, id: 1, body: []byte("region")})
+	return h
 }
 
 func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
@@ -52,21 +53,23 @@ func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
 	get := func(handle uint64, offset, length int) message {
 		return message{kind: kindGet, ref: handle, size: 1, body: appendExtent(nil, Range{Remote: offset, Length: length})}
 	}
-	bystander, _ := dialHandmade(t, r, s, 0)
+	bystander := dialHandmade(t, r, s, 0)
 	session := byte(0)
 	for name, bad := range map[string][]byte{
-		"nothing":          {},
-		"a second Hello":   message{kind: kindHello, body: make([]byte, 16)}.encode(),
-		"a server's kind":  message{kind: kindWelcome}.encode(),
-		"a handle in use":  message{kind: kindOpen, id: 1, body: []byte("region")}.encode(),
-		"a foreign handle": get(2, 0, 1).encode(),
-		"past the end":     get(1, 49, 2).encode(),
-		"wrapping":         get(1, -1, 2).encode(),
-		"too much":         get(1, 0, math.MaxInt32).encode(),
-		"without a right":  message{kind: kindPut, ref: 1, size: 1, body: append(appendExtent(nil, Range{Length: 2}), "no"...)}.encode(),
+		"nothing":           {},
+		"a second Hello":    hello(0, token{}, nil).encode(),
+		"a server's kind":   welcome(0).encode(),
+		"keys of no region": message{kind: kindLend, id: 2}.encode(),
+		"keys never lent":   message{kind: kindReturn, id: 1}.encode(),
+		"a handle in use":   message{kind: kindOpen, id: 1, body: []byte("region")}.encode(),
+		"a foreign handle":  get(2, 0, 1).encode(),
+		"past the end":      get(1, 49, 2).encode(),
+		"wrapping":          get(1, -1, 2).encode(),
+		"too much":          get(1, 0, math.MaxInt32).encode(),
+		"without a right":   message{kind: kindPut, ref: 1, size: 1, body: append(appendExtent(nil, Range{Length: 2}), "no"...)}.encode(),
 	} {
 		session++
-		h, _ := dialHandmade(t, r, s, session)
+		h := dialHandmade(t, r, s, session)
 		// The bystander's connection has this number, in another session.
 		h.ask(message{kind: kindFence, id: 0})
 		testbed.Must(t, h.conn.Send(bad))
@@ -75,8 +78,9 @@ func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
 		}
 	}
 
-	h, grant := dialHandmade(t, r, s, 99)
-	if keys, _ := grant.keys(); (len(keys) > 0) != h.conn.Info().Capabilities.Windows {
+	h := dialHandmade(t, r, s, 99)
+	keys, _ := h.ask(message{kind: kindLend, id: 1}).keys(50)
+	if (len(keys) > 0) != h.conn.Info().Capabilities.Windows {
 		t.Errorf("rights for each peer came with %d keys", len(keys))
 	} else if len(keys) > 0 {
 		source, err := conn.Register([]byte("no"), 0)
@@ -99,7 +103,7 @@ func TestMisbehavingServerFailsTheBatch(t *testing.T) {
 		"too few bytes":    func(id uint64) message { return message{kind: kindAck, id: id, body: make([]byte, 9)} },
 		"too many bytes":   func(id uint64) message { return message{kind: kindAck, id: id, body: make([]byte, 11)} },
 		"an unknown slice": func(id uint64) message { return message{kind: kindAck, id: id + 1, body: make([]byte, 10)} },
-		"a second Welcome": func(uint64) message { return message{kind: kindWelcome} },
+		"a second Welcome": func(uint64) message { return welcome(0) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			testenv.CheckLeaks(t)
@@ -107,7 +111,7 @@ func TestMisbehavingServerFailsTheBatch(t *testing.T) {
 			ln := testbed.Listen(t, r, conn.Config{PrivateData: append([]byte(tag), make([]byte, 16)...), OnMessage: func(c *conn.Conn, raw conn.Message) {
 				m, _ := parse(raw.Bytes())
 				if reply, ok := map[kind]message{
-					kindHello: {kind: kindWelcome}, kindOpen: {kind: kindGrant, code: mayRead, id: m.id, ref: 1, size: 10}, kindGet: answer(m.id),
+					kindHello: welcome(0), kindOpen: {kind: kindGrant, code: mayRead, id: m.id, ref: 1, size: 10, body: make([]byte, versionSize)}, kindGet: answer(m.id),
 				}[m.kind]; ok {
 					_ = c.Send(reply.encode())
 				}

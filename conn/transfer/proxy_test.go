@@ -20,6 +20,8 @@ type proxy struct {
 	thawed sync.Cond
 	// These freeze the two directions.
 	requests, answers bool
+	// largest, if not zero, stops a direction for good at the first longer write.
+	largest int
 	// held counts the bytes on their way to the server.
 	held    int
 	sockets map[net.Conn]bool
@@ -85,7 +87,7 @@ func (p *proxy) forward(to, from net.Conn, frozen *bool, held *int) {
 			chunks <- append([]byte(nil), buffer[:n]...)
 		}
 	}()
-	for more := true; more; {
+	for more, stopped := true, false; more; {
 		var chunk []byte
 		chunk, more = <-chunks
 		p.locked(func() {
@@ -93,8 +95,11 @@ func (p *proxy) forward(to, from net.Conn, frozen *bool, held *int) {
 				p.thawed.Wait()
 			}
 			*held -= len(chunk)
+			stopped = stopped || (p.largest > 0 && len(chunk) > p.largest)
 		})
-		_, _ = to.Write(chunk)
+		if !stopped {
+			_, _ = to.Write(chunk)
+		}
 	}
 	_ = to.(*net.TCPConn).CloseWrite()
 }

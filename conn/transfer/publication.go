@@ -2,43 +2,81 @@ package transfer
 
 import (
 	"context"
+	"crypto/rand"
+	"encoding/binary"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// Publication is memory that a server offers under a name.
-type Publication struct {
-	server *Server
-	name   string
-	serial uint64
-	mem    []byte
-	cfg    RegionConfig
-	// private has no remote right, and is lent through windows. shared has a key that
-	// works for every peer, and so exists only with SharedKey. A
-	// device pins neither before a client needs it. Either may be nil.
-	private, shared *conn.Region
+type publicationState uint8
 
-	// grants counts the links that have the region open.
-	grants          sync.WaitGroup
-	withdrawn, done chan struct{}
+// The states, in order. A replaced publication serves only the batches that were under way.
+const (
+	current publicationState = iota
+	replaced
+	withdrawn
+	released
+)
+
+// Publication is memory that a server offers under a name: one version of a region.
+type Publication struct {
+	server  *Server
+	name    string
+	mem     []byte
+	cfg     RegionConfig
+	version uint64
+	// ticket is known only to clients that have opened the region. It opens this very
+	// version on their other links.
+	ticket   uint64
+	mapsFile func() bool
+	done     chan struct{}
+
+	state publicationState
+	// private has no remote right, and is lent through windows. shared has a key that
+	// works for every peer, and so exists only with SharedKey.
+	private, shared *conn.Region
+	grants          map[*grant]struct{}
+	// copying counts the slices that workers are serving.
+	copying int
+	// deadline bounds the states replaced and withdrawn.
+	deadline *time.Timer
 }
 
 // Publish offers mem, which may be Go memory or a mapping, under a name of up to
 // 1 KiB that is not in use. The memory must stay valid until the publication is done.
 func (s *Server) Publish(name string, mem []byte, cfg RegionConfig) (*Publication, error) {
-	p := &Publication{server: s, name: name, mem: mem, cfg: cfg, withdrawn: make(chan struct{}), done: make(chan struct{})}
-	if err := s.add(p); err != nil {
+	return s.publish(name, mem, cfg, false)
+}
+
+// Replace is Publish for a name that may be in use. In one step, the name and every
+// client's open Remote move to the new memory. Batches under way finish on the old
+// publication, which is done when they have, or is withdrawn after ReplaceTimeout.
+func (s *Server) Replace(name string, mem []byte, cfg RegionConfig) (*Publication, error) {
+	return s.publish(name, mem, cfg, true)
+}
+
+func (s *Server) publish(name string, mem []byte, cfg RegionConfig, mayReplace bool) (*Publication, error) {
+	var random [8]byte
+	_, _ = rand.Read(random[:])
+	p := &Publication{
+		server: s, name: name, mem: mem, cfg: cfg, ticket: binary.BigEndian.Uint64(random[:]) | 1,
+		mapsFile: sync.OnceValue(func() bool { return mapsFile(mem) }), done: make(chan struct{}),
+	}
+	err := s.add(p, mayReplace)
+	if err != nil {
 		return nil, fmt.Errorf("publish %.100q: %w", name, err)
 	}
 	return p, nil
 }
 
-func (s *Server) add(p *Publication) error {
+func (s *Server) add(p *Publication, mayReplace bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch err := checkName(p.name); {
+	old, err := s.published[p.name], checkName(p.name)
+	switch {
 	case err != nil:
 		return err
 	case p.cfg.Access == 0 || p.cfg.Access&^(conn.RemoteRead|conn.RemoteWrite) != 0:
@@ -48,68 +86,129 @@ func (s *Server) add(p *Publication) error {
 		return invalid("a SharedKey cannot enforce Allow, or keep a region from being read")
 	case s.closed:
 		return conn.ErrClosed
-	case s.published[p.name] != nil:
+	case old != nil && !mayReplace:
 		return invalid("the name is in use")
 	}
-	if err := p.register(); err != nil {
-		return err
-	}
-	s.serial++
-	p.serial, s.published[p.name] = s.serial, p
+	p.version, s.published[p.name] = s.nextSerial(), p
 	s.unreleased.Add(1)
+	if old != nil {
+		old.replace()
+	}
 	return nil
 }
 
-func (p *Publication) register() (err error) {
-	if p.cfg.Unpinned || len(p.mem) == 0 || keysFor(len(p.mem)) > maxKeys {
-		return nil
-	}
-	var local conn.Access
-	if p.cfg.Access&conn.RemoteWrite != 0 {
-		local = conn.LocalWrite
-	}
-	p.private, err = conn.Register(p.mem, local)
-	if err == nil && p.cfg.SharedKey {
-		p.shared, err = conn.Register(p.mem, p.cfg.Access)
-	}
-	return err
-}
-
-// acquire counts one more grant of a region. A serial other than zero asks for the
-// very publication that the client has open on another link.
-func (s *Server) acquire(name string, serial uint64) (*Publication, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch p := s.published[name]; {
-	case p != nil && (serial == 0 || serial == p.serial):
-		p.grants.Add(1)
+// find looks up a name. A ticket other than zero asks for one version.
+func (s *Server) find(name string, ticket uint64) (*Publication, error) {
+	p := s.published[name]
+	switch {
+	case p != nil && (ticket == 0 || ticket == p.ticket):
 		return p, nil
-	case serial == 0:
+	case ticket == 0:
 		return nil, ErrNotFound
+	case s.replaced[ticket] != nil:
+		return s.replaced[ticket], nil
+	case p != nil && p.replaces(ticket):
+		return nil, ErrReplaced
 	}
 	return nil, ErrWithdrawn
 }
 
-// Close withdraws the region, and frees its name at once. Clients start no more work
-// on it, and a link that still has some after 2 s is ended. Close does not wait.
-func (p *Publication) Close() error {
+// The versions of one region share the upper bits of their tickets. So a client that has
+// missed a withdrawal does not take the name's next owner for a replacement.
+const versionBits = 24
+
+func (p *Publication) replaces(ticket uint64) bool {
+	return p.ticket>>versionBits == ticket>>versionBits
+}
+
+func (p *Publication) addGrant(g *grant) {
+	if p.grants == nil {
+		p.grants = map[*grant]struct{}{}
+	}
+	p.grants[g] = struct{}{}
+}
+
+func (p *Publication) removeGrant(g *grant) {
+	delete(p.grants, g)
+	p.releaseIfUnused()
+}
+
+func (p *Publication) replace() {
 	s := p.server
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	p.withdraw()
-	return nil
+	s.published[p.name].ticket = p.ticket>>versionBits<<versionBits | (p.ticket+2)%(1<<versionBits)
+	p.state, s.replaced[p.ticket] = replaced, p
+	for g := range p.grants {
+		if g.access != 0 {
+			g.tell(message{kind: kindReplaced, id: g.handle})
+		}
+	}
+	p.releaseOr(s.cfg.ReplaceTimeout, p.withdraw)
 }
 
 func (p *Publication) withdraw() {
-	if p.server.published[p.name] == p {
+	status := statusWithdrawn
+	switch p.state {
+	case current:
 		delete(p.server.published, p.name)
-		close(p.withdrawn)
+	case replaced:
+		delete(p.server.replaced, p.ticket)
+		status = statusReplaced
+	default:
+		return
+	}
+	p.state = withdrawn
+	notice := message{kind: kindWithdrawn, code: status}
+	for g := range p.grants {
+		notice.id = g.handle
+		if g.access == 0 {
+			g.refuse(statusError(notice))
+		} else {
+			g.tell(notice)
+		}
+	}
+	// Taking the keys away under a client's work would end its connection too.
+	p.releaseOr(grace, func() {
+		for g := range p.grants {
+			g.conn.Abort()
+		}
+	})
+}
+
+// releaseOr calls enforce, with the server's lock, unless the clients let go in time.
+func (p *Publication) releaseOr(limit time.Duration, enforce func()) {
+	p.releaseIfUnused()
+	if p.state == released {
+		return
+	}
+	p.stopDeadline()
+	p.deadline = time.AfterFunc(limit, func() {
+		p.server.mu.Lock()
+		defer p.server.mu.Unlock()
+		enforce()
+	})
+}
+
+func (p *Publication) stopDeadline() {
+	if p.deadline != nil {
+		p.deadline.Stop()
+	}
+}
+
+func (p *Publication) releaseIfUnused() {
+	if p.state == current || p.state == released || len(p.grants) > 0 || p.copying > 0 {
+		return
+	}
+	p.state = released
+	p.stopDeadline()
+	delete(p.server.replaced, p.ticket)
+	if p.private == nil {
+		p.release()
+	} else {
 		go p.release()
 	}
 }
 
 func (p *Publication) release() {
-	p.grants.Wait()
 	for _, region := range []*conn.Region{p.private, p.shared} {
 		if region != nil {
 			_ = region.Release(context.Background())
@@ -119,12 +218,28 @@ func (p *Publication) release() {
 	p.server.unreleased.Done()
 }
 
-// Done is closed when the region is withdrawn and no peer can touch its memory any
-// more, so that unmapping it is safe.
+// Version identifies the publication among those of its name. A later one has a higher number.
+func (p *Publication) Version() uint64 { return p.version }
+
+// Close withdraws the publication, and frees its name at once unless it has been
+// replaced. Clients start no more work on it, and a link that still has some after 2 s
+// is ended. Close does not wait.
+func (p *Publication) Close() error {
+	p.server.mu.Lock()
+	defer p.server.mu.Unlock()
+	p.withdraw()
+	return nil
+}
+
+// Done is closed when the publication is withdrawn or replaced and no peer can touch its
+// memory any more, so that unmapping it is safe.
 func (p *Publication) Done() <-chan struct{} { return p.done }
 
 // Withdraw is Close, and then waits for Done.
 func (p *Publication) Withdraw(ctx context.Context) error {
+	if p.server.inCallback() {
+		return errInCallback
+	}
 	_ = p.Close()
 	select {
 	case <-p.done:

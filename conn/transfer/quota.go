@@ -1,6 +1,9 @@
 package transfer
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 const (
 	minQuota = 64 << 10
@@ -21,7 +24,38 @@ type quota struct {
 	limit, used int
 	// fastest is the shortest time that a slice has taken.
 	fastest time.Duration
+	// greeting is how long the Hello and the Welcome took.
+	greeting time.Duration
+	// carried and busy are the bytes and the seconds of recent slices, the last of which
+	// landed at landedAt.
+	carried, busy float64
+	landedAt      time.Time
 }
+
+// rateMemory is the weight that earlier slices keep when one lands.
+const rateMemory = 0.875
+
+func (q *quota) measure(cost int, started, now time.Time) {
+	q.carried = rateMemory*q.carried + float64(cost)
+	q.busy = rateMemory*q.busy + max(time.Microsecond, min(now.Sub(started), now.Sub(q.landedAt))).Seconds()
+	q.landedAt = now
+}
+
+// rate is in bytes a second, and zero until a slice has landed.
+func (q *quota) rate() float64 {
+	if q.busy == 0 {
+		return 0
+	}
+	return q.carried / q.busy
+}
+
+// timeFor estimates how long the link takes for some bytes, up to an hour.
+func (q *quota) timeFor(bytes int64) time.Duration {
+	rate := cmp.Or(q.rate(), 2*greetingSize/max(time.Microsecond, q.greeting).Seconds())
+	return time.Duration(min(float64(bytes)/rate, time.Hour.Seconds()) * float64(time.Second))
+}
+
+func (q *quota) roundTrip() time.Duration { return min(q.greeting, cmp.Or(q.fastest, q.greeting)) }
 
 func (q *quota) full() bool { return q.used >= q.limit }
 

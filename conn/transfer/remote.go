@@ -1,172 +1,161 @@
 package transfer
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// Remote is a server's region that a client has open.
+// Remote is a server's region that a client has open. It follows the region's replacements.
 type Remote struct {
 	client *Client
 	name   string
-	handle uint64
-	// opened is closed by the first Grant, which sets the next three, or by the end.
-	opened chan struct{}
-	serial uint64
-	size   int
-	rights uint8
 
-	// err is why the region can no longer be used.
+	// call is the Open that waits for the first Grant.
+	call *openCall
+	// binding is the version that new batches get, and older those that only earlier
+	// batches still use.
+	binding *binding
+	older   []*binding
+	// size and version are those of the latest Grant.
+	size    int
+	version uint64
+	// err is why the region takes no more batches.
 	err error
-	// asking is the connection that has the first Open, and blocked is for how long
-	// there has been none.
-	asking  *connection
-	blocked time.Duration
 }
 
-// route is a Remote as one connection reaches it.
-type route struct {
-	remote   *Remote
-	answered bool
-	// rights is zero until the Grant, and after a refusal, whose cause is err.
-	rights uint8
-	err    error
-	// keys is empty if the bytes travel as messages.
-	keys     []conn.Descriptor
-	inFlight int
+// openCall is a call of OpenAll. It is done when none of its regions is pending, or one
+// has failed.
+type openCall struct {
+	pending int
+	done    chan struct{}
+	err     error
+}
+
+func (o *openCall) settle(name string, err error) {
+	if o.pending == 0 {
+		return
+	}
+	o.pending--
+	if err != nil {
+		o.pending, o.err = 0, fmt.Errorf("open %.100q: %w", name, err)
+	}
+	if o.pending == 0 {
+		close(o.done)
+	}
 }
 
 // Open finds a region by its name. It stays open, on every link and through their
-// failures, until it is closed or withdrawn. A client can have 1,024 open.
+// failures, until it is closed or withdrawn, or the server restarts. A client can have
+// 131,072 open.
 func (c *Client) Open(ctx context.Context, name string) (*Remote, error) {
-	r := &Remote{client: c, name: name, opened: make(chan struct{})}
-	if err := r.open(ctx); err != nil {
-		return nil, fmt.Errorf("open %.100q: %w", name, err)
+	all, err := c.OpenAll(ctx, []string{name})
+	if err != nil {
+		return nil, err
 	}
-	return r, nil
+	return all[0], nil
 }
 
-func (r *Remote) open(ctx context.Context) error {
-	c := r.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch err := checkName(r.name); {
-	case err != nil:
-		return err
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case c.refusal() != nil:
-		return c.refusal()
-	case len(c.remotes) == maxRemotes:
-		return fmt.Errorf("%w: %d regions are open; close some", conn.ErrBacklogFull, maxRemotes)
+// OpenAll is Open for many names, with one round trip for every 4,096. It returns the
+// regions in the order of their names, or else none and the first failure.
+func (c *Client) OpenAll(ctx context.Context, names []string) ([]*Remote, error) {
+	if len(names) == 0 {
+		return nil, nil
 	}
-	r.handle = c.nextSerial()
-	c.remotes[r.handle] = r
-	r.ask()
-	c.keepTicking()
-	c.mu.Unlock()
+	call := &openCall{pending: len(names), done: make(chan struct{})}
+	var all []*Remote
+	c.locked(func() { all = c.startOpens(ctx, call, names) })
 	select {
-	case <-r.opened:
+	case <-call.done:
 	case <-ctx.Done():
 	}
-	if c.mu.Lock(); r.serial == 0 {
-		r.end(ctx.Err())
-	}
-	return r.err
-}
-
-func (c *Client) askAll() {
-	for _, r := range c.remotes {
-		r.ask()
-	}
-}
-
-// ask sends the Opens that are due. One link finds out which publication has the name,
-// and the others then ask for that one, so that they cannot disagree.
-func (r *Remote) ask() {
-	for k := range r.client.liveConnections {
-		if r.serial == 0 && r.asking != nil && r.asking.current == r.asking {
-			return
+	c.locked(func() {
+		for _, r := range all {
+			if r.call != nil && call.pending > 0 {
+				call.settle(r.name, ctx.Err())
+			}
 		}
-		if k.routes[r.handle] == nil {
-			k.routes[r.handle], r.asking = &route{remote: r}, k
-			k.send(message{kind: kindOpen, id: r.handle, ref: r.serial, body: []byte(r.name)})
+		if call.err != nil {
+			for _, r := range all {
+				r.close(conn.ErrClosed)
+			}
 		}
+	})
+	if call.err != nil {
+		return nil, call.err
+	}
+	return all, nil
+}
+
+func (c *Client) startOpens(ctx context.Context, call *openCall, names []string) []*Remote {
+	refusal := c.mayCall(ctx)
+	if refusal == nil && len(c.remotes)+len(names) > maxRemotes {
+		refusal = fmt.Errorf("%w: a client can have %d regions open; close some", conn.ErrBacklogFull, maxRemotes)
+	}
+	for _, name := range names {
+		err := cmp.Or(checkName(name), refusal)
+		if err != nil {
+			call.settle(name, err)
+			return nil
+		}
+	}
+	all := make([]*Remote, len(names))
+	for i, name := range names {
+		all[i] = &Remote{client: c, name: name, call: call}
+		c.remotes[all[i]] = struct{}{}
+		all[i].bind()
+	}
+	c.awaited += len(names)
+	return all
+}
+
+// opened ends the wait of Open, if there is one.
+func (r *Remote) opened(err error) {
+	if r.call != nil {
+		r.call.settle(r.name, err)
+		r.call = nil
+		r.client.awaited--
+		r.client.woke = true
 	}
 }
 
-// answered handles a Grant or a Refuse.
-func (k *connection) answered(m message) (err error) {
-	way := k.routes[m.id]
-	if way == nil {
-		// The region has been closed meanwhile.
-		return nil
-	}
-	r := way.remote
-	if way.answered || (m.kind == kindGrant && r.serial != 0 && (m.ref != r.serial || m.size != r.size)) {
-		return violation("a second answer to an Open, or a Grant of another region")
-	}
-	if way.answered = true; m.kind == kindRefuse {
-		if way.err = statusError(m); r.serial == 0 || errors.Is(way.err, ErrWithdrawn) {
-			r.end(way.err)
-		}
-		return nil
-	}
-	if way.keys, err = m.keys(); err != nil {
-		return err
-	}
-	if way.rights = m.code; r.serial == 0 {
-		r.serial, r.size, r.rights, r.asking = m.ref, m.size, m.code, nil
-		close(r.opened)
-		r.ask()
-	}
-	return nil
+// Size returns the length of the region in bytes, in the latest version that the client
+// knows of.
+func (r *Remote) Size() int {
+	r.client.mu.Lock()
+	defer r.client.mu.Unlock()
+	return r.size
 }
 
-// Size returns the length of the region in bytes.
-func (r *Remote) Size() int { return r.size }
+// Version returns the latest Publication.Version that the client knows of.
+func (r *Remote) Version() uint64 {
+	r.client.mu.Lock()
+	defer r.client.mu.Unlock()
+	return r.version
+}
 
 // Close fails the region's unfinished transfers, and gives up our access. It does not
 // wait.
 func (r *Remote) Close() error {
-	r.client.mu.Lock()
-	defer r.client.mu.Unlock()
-	r.end(conn.ErrClosed)
-	r.client.dispatch()
+	r.client.locked(func() { r.close(conn.ErrClosed) })
 	return nil
 }
 
-func (r *Remote) end(cause error) {
-	if r.err != nil {
-		return
-	}
-	c := r.client
-	if r.err = cause; r.serial == 0 {
-		close(r.opened)
-	}
-	delete(c.remotes, r.handle)
-	for t := range c.transfers {
-		if t.remote == r {
-			t.fail(cause)
-		}
-	}
-	for _, l := range c.links {
-		if l.current != nil {
-			l.current.closeIfUnused(l.current.routes[r.handle])
-		}
+// refuse stops new batches. Those on older versions go on.
+func (r *Remote) refuse(cause error) {
+	r.err = cmp.Or(r.err, cause)
+	r.opened(cause)
+	if len(r.older) == 0 {
+		delete(r.client.remotes, r)
 	}
 }
 
-// closeIfUnused lets the server take back the keys of a region that has ended, once no
-// slice needs them.
-func (k *connection) closeIfUnused(way *route) {
-	if way != nil && way.remote.err != nil && way.inFlight == 0 {
-		if delete(k.routes, way.remote.handle); k.up {
-			k.send(message{kind: kindClose, id: way.remote.handle})
-		}
+func (r *Remote) close(cause error) {
+	r.refuse(cause)
+	r.binding.end(cause)
+	for len(r.older) > 0 {
+		r.older[0].end(cause)
 	}
 }

@@ -1,12 +1,14 @@
 package transfer
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
 	"net/netip"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
@@ -25,8 +27,12 @@ type Server struct {
 	done      chan struct{}
 	// unreleased counts the publications that are not done.
 	unreleased sync.WaitGroup
+	// running counts the connections that have not been retired, and the calls of OnGone.
+	running sync.WaitGroup
+	// loading has a token for each thread that waits for a file's pages.
+	loading chan struct{}
 
-	// mu guards the rest, and the state of every shard, session and publication.
+	// mu guards the rest, and the state of every shard, session, publication and grant.
 	mu sync.Mutex
 	// home is the shard of the reactor that listens.
 	home   *shard
@@ -37,31 +43,39 @@ type Server struct {
 	failure error
 
 	published map[string]*Publication
-	// serial numbers the publications and the sessions.
-	serial   uint64
+	// replaced holds, by their tickets, the old versions that are still in use.
+	replaced map[uint64]*Publication
+	// serial numbers versions, sessions and clients. It starts from the time, so that a
+	// restarted server repeats no version.
+	serial uint64
+	grants int
+	// sessions have a link, and idle ones have none. Of those, the absent ones are not
+	// yet gone.
 	sessions map[token]*session
+	absent   map[*session]*time.Timer
 	idle     *simplelru.LRU[token, *session]
 }
 
 // Listen starts a server at each of addrs, which are HOST:PORT. One address without
 // a host serves every device.
 func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, error) {
-	s := &Server{
-		cfg: cfg, telemetry: telemetryOf(r), done: make(chan struct{}),
-		shards: map[*reactor.Reactor]*shard{}, published: map[string]*Publication{}, sessions: map[token]*session{},
-	}
 	connCfg, err := connConfig(cfg.Conn, addrs)
-	if err == nil {
-		s.idle, err = simplelru.NewLRU[token, *session](maxIdleSessions, nil)
+	switch {
+	case telemetryOf(r).onLoop():
+		err = errInCallback
+	case cfg.GoneTimeout < 0 || cfg.ReplaceTimeout < 0:
+		err = invalid("GoneTimeout or ReplaceTimeout is negative")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("listen for transfers: %w", err)
 	}
+	s := newServer(r, cfg)
 	var id token
 	_, _ = rand.Read(id[:])
 	connCfg.PrivateData, connCfg.OnRequest = append([]byte(tag), id[:]...), s.admit
 	connCfg.OnOpen = s.accept
-	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { acceptedOf(c).receive(m.Bytes()) }
+	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { acceptedOf(c).receive(m) }
+	connCfg.OnWritable = func(c *conn.Conn) { acceptedOf(c).flush() }
 	connCfg.OnClose = func(c *conn.Conn, err error) { acceptedOf(c).closed(err) }
 	s.addShards(r, connCfg.Spread)
 	for _, addr := range addrs {
@@ -72,6 +86,19 @@ func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, erro
 		}
 	}
 	return s, nil
+}
+
+func newServer(r *reactor.Reactor, cfg ServerConfig) *Server {
+	cfg.GoneTimeout = cmp.Or(cfg.GoneTimeout, defaultGone)
+	cfg.ReplaceTimeout = cmp.Or(cfg.ReplaceTimeout, defaultReplace)
+	// It fails only for a size below 1.
+	idle, _ := simplelru.NewLRU[token, *session](maxIdleSessions, nil)
+	return &Server{
+		cfg: cfg, telemetry: telemetryOf(r), done: make(chan struct{}), loading: make(chan struct{}, maxLoading),
+		shards: map[*reactor.Reactor]*shard{}, serial: uint64(time.Now().UnixNano()),
+		published: map[string]*Publication{}, replaced: map[uint64]*Publication{},
+		sessions: map[token]*session{}, absent: map[*session]*time.Timer{}, idle: idle,
+	}
 }
 
 func (s *Server) listen(r *reactor.Reactor, addr string, cfg conn.Config) error {
@@ -100,6 +127,20 @@ func (s *Server) admit(r *conn.Request) {
 	}
 }
 
+func (s *Server) inCallback() bool {
+	for r := range s.shards {
+		if telemetryOf(r).onLoop() {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *Server) nextSerial() uint64 {
+	s.serial++
+	return s.serial
+}
+
 // Addrs returns the addresses listened on, with the ports that were picked.
 func (s *Server) Addrs() []netip.AddrPort {
 	addrs := make([]netip.AddrPort, len(s.listeners))
@@ -114,6 +155,9 @@ func (s *Server) Addrs() []netip.AddrPort {
 // same. Nil means that every client finished and closed its links. If ctx ends first,
 // Shutdown calls Close and returns ctx's error.
 func (s *Server) Shutdown(ctx context.Context) error {
+	if s.inCallback() {
+		return errInCallback
+	}
 	s.mu.Lock()
 	s.drain(s.home)
 	s.mu.Unlock()

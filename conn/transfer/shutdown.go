@@ -109,6 +109,12 @@ func (s *Server) close() {
 	for _, p := range s.published {
 		p.withdraw()
 	}
+	for _, p := range s.replaced {
+		p.withdraw()
+	}
+	for absent := range s.absent {
+		s.gone(absent)
+	}
 	go s.finish(s.listeners, s.failure)
 }
 
@@ -124,6 +130,7 @@ func (s *Server) finish(listeners []*conn.Listener, failure error) {
 	for _, ln := range listeners {
 		<-ln.Done()
 	}
+	s.running.Wait()
 	close(s.done)
 	for _, sh := range s.shards {
 		sh.member.leave(failure)

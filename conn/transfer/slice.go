@@ -22,6 +22,11 @@ type slice struct {
 	started  time.Time
 	// copied means that it travels as a message.
 	copied bool
+	// loading means that the server is bringing its pages into memory first.
+	loading bool
+	// abandoned means that its ranges have been given to another slice.
+	abandoned bool
+	age       time.Duration
 
 	// ops counts the unfinished operations. Once they are posted it is for the loop
 	// alone, and needs no lock.
@@ -34,24 +39,53 @@ func (s *slice) cost() int { return s.size + len(s.ranges)*rangeCost }
 
 // start sends a transfer's next slice.
 func (k *connection) start(t *Transfer) {
-	s := &slice{id: k.client.nextSerial(), transfer: t, route: k.routes[t.remote.handle], started: time.Now()}
-	s.copied = len(s.route.keys) == 0 || t.copyOn&(1<<k.index) != 0 || (!t.write && k.info.ReadDepth == 0)
+	way := k.routes[t.binding.handle]
+	s := &slice{id: k.client.nextSerial(), transfer: t, route: way, copied: len(way.keys) == 0 || k.mustCopy(t)}
 	// A batch that one slice would hold is still shared among the links.
 	share := max(minQuota, t.total/int64(len(k.client.links)))
-	limit, send := int(min(share, int64(k.quota.sliceSize()))), k.post
+	limit := int(min(share, int64(k.quota.sliceSize())))
 	if s.copied {
-		limit, send = min(limit, maxCopied), k.sendCopy
+		limit = min(limit, maxCopied)
 	}
-	s.ranges, s.size = t.plan.take(limit)
+	t.take(s, limit)
 	k.slices[s.id] = s
+	way.inFlight++
+	way.used = true
+	if way.lent != nil {
+		k.lent.MoveToBack(way.lent)
+	}
+	if s.copied || !way.loadFirst {
+		k.transmit(s)
+		return
+	}
+	s.loading, s.awaitsAck = true, true
+	k.loading += s.cost()
+	k.sendEncoded(s.request(kindLoad, nil))
+}
+
+func (k *connection) transmit(s *slice) {
+	t := s.transfer
+	s.started, t.wrote = time.Now(), t.write
 	k.quota.used += s.cost()
-	s.route.inFlight++
-	t.inFlight, t.turn = t.inFlight+1, t.turn+s.cost()
-	if s.err = send(s); isLocal(s.err) {
+	if s.copied {
+		s.err = k.sendCopy(s)
+	} else {
+		s.err = k.post(s)
+	}
+	if isLocal(s.err) {
 		k.settle(s)
 	} else if s.err != nil {
 		k.sendFailed(s.err)
 	}
+}
+
+// request appends a Get, a Load or the start of a Put.
+func (s *slice) request(of kind, b []byte) []byte {
+	b = message{kind: of, id: s.id, ref: s.route.binding.handle, size: len(s.ranges)}.append(b)
+	for _, r := range s.ranges {
+		b = appendExtent(b, r)
+	}
+	return b
 }
 
 // opLists holds room for the arguments of one Post.
@@ -60,7 +94,7 @@ var opLists = sync.Pool{New: func() any { return new([maxExtents]conn.Op) }}
 // post makes one operation of each run of ranges that is contiguous at the server.
 func (k *connection) post(s *slice) error {
 	t := s.transfer
-	op := conn.Op{Kind: conn.OpRead, Done: func(err error) { k.opDone(s, err) }}
+	op := conn.Op{Kind: conn.OpRead, PassReads: true, Done: func(err error) { k.opDone(s, err) }}
 	if t.write {
 		op.Kind = conn.OpWrite
 	}
@@ -79,22 +113,31 @@ func (k *connection) post(s *slice) error {
 		ops[len(ops)-1].Local = local[first : i+1]
 	}
 	s.ops = len(ops)
-	if err := k.conn.Post(ops...); err != nil {
+	err := k.conn.Post(ops...)
+	if err != nil {
 		s.ops = 0
 		return err
 	}
-	if s.awaitsAck = t.write; t.write {
+	s.awaitsAck = t.write
+	if t.write {
 		k.send(message{kind: kindSync, id: s.id})
+	} else {
+		k.reading++
 	}
 	return nil
 }
 
 func (k *connection) opDone(s *slice, err error) {
-	if s.ops--; s.ops > 0 && err == nil {
+	s.ops--
+	if s.ops > 0 && err == nil {
 		return
 	}
 	k.client.onLoop(func() {
-		if s.err = cmp.Or(s.err, err); errors.Is(err, net.ErrClosed) {
+		s.err = cmp.Or(s.err, err)
+		if s.ops == 0 && !s.transfer.write {
+			k.reading--
+		}
+		if errors.Is(err, net.ErrClosed) {
 			k.up = false
 		}
 		k.settle(s)
@@ -103,19 +146,17 @@ func (k *connection) opDone(s *slice, err error) {
 
 func (k *connection) sendCopy(s *slice) error {
 	t := s.transfer
-	if err := t.checkLocal(); err != nil {
+	err := t.checkLocal()
+	if err != nil {
 		return err
 	}
-	m := message{kind: kindGet, id: s.id, ref: t.remote.handle, size: len(s.ranges)}
+	of := kindGet
 	if t.write {
-		m.kind = kindPut
+		of = kindPut
 	}
 	buffer := messageBuffers.Get().(*[maxMessage]byte)
 	defer messageBuffers.Put(buffer)
-	b := m.append(buffer[:0])
-	for _, r := range s.ranges {
-		b = appendExtent(b, r)
-	}
+	b := s.request(of, buffer[:0])
 	for i := 0; t.write && i < len(s.ranges); i++ {
 		r := s.ranges[i]
 		if !copyGuarded(buffer[len(b):], t.local.Bytes()[r.Local:][:r.Length]) {
@@ -123,15 +164,25 @@ func (k *connection) sendCopy(s *slice) error {
 		}
 		b = b[:len(b)+r.Length]
 	}
-	err := k.conn.Send(b)
+	err = k.trySend(b)
 	s.awaitsAck = err == nil
 	return err
 }
 
 func (k *connection) acknowledged(m message) error {
 	s := k.slices[m.id]
-	if s == nil || !s.awaitsAck {
+	switch {
+	case m.id == k.pinged:
+		k.ponged = m.id
+		return nil
+	case s == nil || !s.awaitsAck:
 		return violation("an Ack of no slice")
+	case s.abandoned:
+		k.remove(s)
+		return nil
+	case s.loading:
+		k.loaded(s)
+		return nil
 	}
 	err := statusError(m)
 	if err == nil && !s.transfer.write {
@@ -145,8 +196,21 @@ func (k *connection) acknowledged(m message) error {
 	return nil
 }
 
+func (k *connection) loaded(s *slice) {
+	t := s.transfer
+	if t.err != nil {
+		k.remove(s)
+		t.advance()
+		return
+	}
+	s.loading, s.awaitsAck, s.age = false, false, 0
+	k.loading -= s.cost()
+	k.transmit(s)
+}
+
 func (s *slice) scatter(data []byte) error {
-	if err := s.transfer.checkLocal(); err != nil {
+	err := s.transfer.checkLocal()
+	if err != nil {
 		return err
 	}
 	for _, r := range s.ranges {
@@ -167,17 +231,21 @@ func (k *connection) settle(s *slice) {
 	t := s.transfer
 	switch {
 	case s.err == nil:
-		k.quota.adjust(s.cost(), time.Since(s.started))
+		now := time.Now()
+		k.quota.adjust(s.cost(), now.Sub(s.started))
+		k.quota.measure(s.cost(), s.started, now)
 		k.count(s)
 		t.moved.Add(int64(s.size))
-		t.losses, t.blocked = 0, 0
+		t.losses, t.blocked, t.rescued = 0, 0, false
+		k.client.unmoved -= int64(s.size)
+		k.client.progressed = true
 	case !s.copied && (!isLocal(s.err) || (!t.write && k.info.Capabilities.ReadNeedsRemoteWrite)):
 		// The device cannot use the local memory: it cannot be pinned, or lacks the
 		// remote right that this device wants of a Read's destination.
 		t.copyOn |= 1 << k.index
 		t.retry(s)
 	default:
-		t.err = cmp.Or(t.err, s.err)
+		t.fail(s.err)
 	}
 	k.remove(s)
 	t.advance()
@@ -185,15 +253,23 @@ func (k *connection) settle(s *slice) {
 
 func (k *connection) remove(s *slice) {
 	delete(k.slices, s.id)
-	k.quota.used -= s.cost()
-	s.transfer.inFlight--
+	if s.loading {
+		k.loading -= s.cost()
+	} else {
+		k.quota.used -= s.cost()
+	}
+	if s.abandoned {
+		k.abandoned--
+	} else {
+		s.transfer.inFlight--
+	}
 	s.route.inFlight--
 	k.closeIfUnused(s.route)
 }
 
 func (k *connection) carries(t *Transfer) bool {
 	for _, s := range k.slices {
-		if s.transfer == t {
+		if s.transfer == t && !s.abandoned {
 			return true
 		}
 	}

@@ -15,13 +15,15 @@ import (
 	"github.com/rdmareactor/rdmareactor/tracing"
 )
 
-// telemetry reports to a reactor's tracer, meter, logger and status page. It is all
-// that this package takes from inside the reactor.
+// telemetry reports to a reactor's tracer, meter, logger and status page.
 type telemetry struct{ engine *engine.Engine }
 
 func telemetryOf(r *reactor.Reactor) telemetry { return telemetry{(*engine.Engine)(r)} }
 
 func (t telemetry) logger() *slog.Logger { return t.engine.Loop().Logger() }
+
+// onLoop reports whether the caller is a callback of the reactor.
+func (t telemetry) onLoop() bool { return t.engine.Loop().OnLoop() }
 
 func (t telemetry) clients() *status.TransferClients { return status.Clients(t.engine) }
 

@@ -3,9 +3,11 @@ package transfer
 import (
 	"bytes"
 	"cmp"
+	"container/list"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -17,45 +19,52 @@ import (
 
 // Transfer is a batch under way.
 type Transfer struct {
-	remote  *Remote
-	local   *conn.Region
-	write   bool
-	total   int64
-	moved   atomic.Int64
-	span    trace.Span
-	started time.Time
+	remote *Remote
+	local  *conn.Region
+	write  bool
+	total  int64
+	// furthest is the range that needs most of the remote region, and wanted is Batch.Version.
+	furthest Range
+	wanted   uint64
+	moved    atomic.Int64
+	version  atomic.Uint64
+	span     trace.Span
+	started  time.Time
 	// result is set before done is closed.
 	result error
 	done   chan struct{}
 
 	// Client.mu guards the rest.
-	number    uint64
-	cancelled bool
-	unwatch   func() bool
-	plan      plan
-	inFlight  int
-	// queued means that it is in Client.ready, and turn is what it has started at the front.
-	queued bool
+	number   uint64
+	binding  *binding
+	unwatch  func() bool
+	plan     plan
+	inFlight int
+	// queued is its place in Client.ready, and turn is what it has started at the front.
+	queued *list.Element
 	turn   int
 	// copyOn has a bit for each link on which its bytes must travel as messages.
 	copyOn uint64
-	// losses counts the connections that have died under it, and blocked is the time
-	// without a link, both since it last made progress.
+	// losses counts the connections that have died under it, and rescued means that a late
+	// slice was taken back, both since it last made progress.
 	losses  int
+	rescued bool
+	// blocked is the time without a link since the client last made progress.
 	blocked time.Duration
-	// unfenced means that some of its Writes are on a dead connection, and may yet land.
-	unfenced bool
-	notice   *notice
+	// wrote means that some of its Writes have left, and unfenced that some are on a dead
+	// connection, and may yet land.
+	wrote, unfenced bool
+	notice          *notice
 	// err is why no more of it starts, and failedFor is since when. After givenUp it
 	// no longer waits to learn its effect on the server.
-	err       error
-	failedFor time.Duration
-	givenUp   bool
+	err                error
+	failedFor          time.Duration
+	givenUp, cancelled bool
 }
 
 // Read starts to copy a batch's remote ranges to its local ones, and does not wait.
-// A batch that is invalid, such as by a range out of bounds, is done at once and
-// moves nothing. If ctx ends, no more of the batch starts.
+// A batch that is invalid, such as by a range out of bounds, moves nothing. If ctx ends,
+// no more of the batch starts.
 func (r *Remote) Read(ctx context.Context, b Batch) *Transfer { return r.start(ctx, b, false) }
 
 // Write is like Read, but copies the local ranges to the remote ones. Success means
@@ -68,7 +77,18 @@ func (t *Transfer) Done() <-chan struct{} { return t.done }
 
 // Wait waits for Done, and returns the batch's error. A batch that failed may have
 // moved any of its bytes. Unless the error wraps ErrInDoubt, it moves no more.
+//
+// A callback of the reactor cannot wait. There the error for an unfinished batch wraps
+// conn.ErrInvalid and ErrInDoubt, and the batch goes on until Done.
 func (t *Transfer) Wait() error {
+	select {
+	case <-t.done:
+		return t.result
+	default:
+	}
+	if t.remote.client.telemetry.onLoop() {
+		return fmt.Errorf("%w; %w: the batch goes on", errInCallback, ErrInDoubt)
+	}
 	<-t.done
 	return t.result
 }
@@ -76,34 +96,83 @@ func (t *Transfer) Wait() error {
 // Progress returns how many of the batch's bytes have landed, and how many it has.
 func (t *Transfer) Progress() (landed, total int64) { return t.moved.Load(), t.total }
 
+// Version returns the Publication.Version that all of a successful batch's bytes came
+// from or went to.
+func (t *Transfer) Version() uint64 { return t.version.Load() }
+
 func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 	c := r.client
-	t := &Transfer{remote: r, local: b.Local, write: write, started: time.Now(), done: make(chan struct{})}
+	t := &Transfer{remote: r, local: b.Local, write: write, furthest: furthest(b.Ranges), wanted: b.Version, started: time.Now(), done: make(chan struct{})}
 	t.span = c.telemetry.startSpan(ctx, r.name, write, len(b.Ranges))
 	var err error
-	t.plan, t.total, err = newPlan(b, r.size, write)
+	t.plan, t.total, err = newPlan(b, write)
 	if b.Notice != nil && err == nil {
 		t.notice = &notice{transfer: t, data: bytes.Clone(b.Notice)}
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err = cmp.Or(err, ctx.Err(), r.err, c.refusal(), c.serverLeaving, t.admit()); err != nil {
-		t.finish(err)
-		return t
-	}
-	t.number, c.transfers[t] = c.nextSerial(), struct{}{}
-	t.unwatch = context.AfterFunc(ctx, func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		t.cancelled = t.err == nil
-		t.fail(ctx.Err())
-		c.dispatch()
+	c.locked(func() {
+		err = cmp.Or(err, ctx.Err(), r.err, c.refusal(), c.serverLeaving)
+		if err == nil && len(c.transfers) == maxBatches {
+			err = fmt.Errorf("%w: %d batches are unfinished", conn.ErrBacklogFull, maxBatches)
+		}
+		if err != nil {
+			t.report(err)
+			return
+		}
+		t.number, c.transfers[t] = c.nextSerial(), struct{}{}
+		c.unmoved += t.total
+		t.unwatch = context.AfterFunc(ctx, func() {
+			c.locked(func() {
+				t.cancelled = t.err == nil
+				t.fail(ctx.Err())
+			})
+		})
+		t.bind()
 	})
-	c.enqueue(t)
-	t.advance()
-	c.keepTicking()
-	c.dispatch()
 	return t
+}
+
+// bind gives the transfer the region's latest version, which may not be open yet.
+func (t *Transfer) bind() {
+	b := t.remote.binding
+	if b.transfers == nil {
+		b.transfers = map[*Transfer]struct{}{}
+	}
+	t.binding, b.transfers[t] = b, struct{}{}
+	if b.granted() {
+		t.begin()
+	}
+}
+
+// untouched reports whether the transfer could still use another version.
+func (t *Transfer) untouched() bool {
+	return t.err == nil && t.inFlight == 0 && t.moved.Load() == 0 && !t.wrote && (t.notice == nil || !t.notice.queued)
+}
+
+func (t *Transfer) rebind() {
+	t.remote.client.dequeue(t)
+	delete(t.binding.transfers, t)
+	t.bind()
+}
+
+func (t *Transfer) begin() {
+	b, last := t.binding, t.furthest
+	t.version.Store(b.version)
+	switch {
+	case t.wanted != 0 && t.wanted != b.version:
+		t.fail(ErrReplaced)
+	case last.Length > b.size-last.Remote:
+		t.fail(invalid("%d bytes at offset %d are outside the remote region of %d", last.Length, last.Remote, b.size))
+	case b.rights&t.right() == 0:
+		t.fail(ErrDenied)
+	case len(t.plan) > 0:
+		t.queued = t.remote.client.ready.PushBack(t)
+	default:
+		t.advance()
+	}
+}
+
+func inOrder(set map[*Transfer]struct{}) []*Transfer {
+	return slices.SortedFunc(maps.Keys(set), func(a, b *Transfer) int { return cmp.Compare(a.number, b.number) })
 }
 
 func (t *Transfer) right() uint8 {
@@ -113,21 +182,13 @@ func (t *Transfer) right() uint8 {
 	return mayRead
 }
 
-func (t *Transfer) admit() error {
-	switch {
-	case t.remote.rights&t.right() == 0:
-		return ErrDenied
-	case len(t.remote.client.transfers) == maxBatches:
-		return fmt.Errorf("%w: %d batches are unfinished", conn.ErrBacklogFull, maxBatches)
-	}
-	return nil
-}
-
 // retry takes back a slice that did not land. It has had its wait, and so goes first.
 func (t *Transfer) retry(s *slice) {
 	c := t.remote.client
-	if t.plan.putBack(s.ranges); !t.queued {
-		t.queued, c.ready = true, slices.Insert(c.ready, 0, t)
+	t.plan.putBack(s.ranges)
+	if t.err == nil {
+		c.dequeue(t)
+		t.queued = c.ready.PushFront(t)
 	}
 }
 
@@ -136,7 +197,8 @@ func (t *Transfer) retry(s *slice) {
 func (t *Transfer) lostConnection(addr string, cause error) {
 	recordFailover(t.span, addr, cause)
 	links := len(t.remote.client.links)
-	if t.losses++; t.losses > links {
+	t.losses++
+	if t.losses > links {
 		t.copyOn = ^uint64(0)
 	}
 	if t.losses > 4*links {
@@ -147,6 +209,7 @@ func (t *Transfer) lostConnection(addr string, cause error) {
 
 func (t *Transfer) fail(cause error) {
 	t.err = cmp.Or(t.err, cause)
+	t.remote.client.dequeue(t)
 	t.advance()
 }
 
@@ -158,7 +221,8 @@ func (t *Transfer) giveUp(cause error) {
 // advance takes the next step of a transfer that has no slice in flight.
 func (t *Transfer) advance() {
 	c, n := t.remote.client, t.notice
-	if _, unfinished := c.transfers[t]; !unfinished || t.inFlight > 0 {
+	_, unfinished := c.transfers[t]
+	if !unfinished || t.inFlight > 0 {
 		return
 	}
 	var doubt error
@@ -167,7 +231,8 @@ func (t *Transfer) advance() {
 	} else if n != nil && n.number != 0 {
 		doubt = errNoticeInDoubt
 	}
-	switch landed := t.moved.Load() == t.total; {
+	landed := t.moved.Load() == t.total && (t.total > 0 || (t.err == nil && t.binding.granted()))
+	switch {
 	case landed && n == nil:
 		t.finish(nil)
 	case t.err == nil:
@@ -183,17 +248,22 @@ func (t *Transfer) advance() {
 
 func (t *Transfer) finish(err error) {
 	c := t.remote.client
-	if t.unwatch != nil {
-		t.unwatch()
-	}
+	t.unwatch()
 	delete(c.transfers, t)
+	delete(t.binding.transfers, t)
+	c.dequeue(t)
 	c.notices.remove(t.notice)
-	if t.plan, t.local = nil, nil; err != nil {
-		c.ready = slices.DeleteFunc(c.ready, func(other *Transfer) bool { return other == t })
+	c.unmoved -= t.total - t.moved.Load()
+	c.woke = true
+	t.report(err)
+	c.noteOutcome(t)
+	t.binding.endIfUnused()
+}
+
+func (t *Transfer) report(err error) {
+	t.plan, t.local = nil, nil
+	if err != nil {
 		t.result = fmt.Errorf("%s %.100q: %w", operationName(t.write).Value.AsString(), t.remote.name, err)
-	}
-	if t.number != 0 {
-		c.noteOutcome(t)
 	}
 	endSpan(t.span, t.moved.Load(), t.result)
 	close(t.done)

@@ -17,10 +17,12 @@ func examples() map[string]message {
 	key, _ := conn.Descriptor{Addr: 0x1000, Length: 5, Key: 0xab01}.MarshalBinary()
 	extent := appendExtent(nil, Range{Remote: 3, Length: 2})
 	return map[string]message{
-		"03 00 0000000000000007 0000000000000000 0000000000000000 6b76":                                       {kind: kindOpen, id: 7, body: []byte("kv")},
-		"04 03 0000000000000007 0000000000000001 0000000000000005 0000000000001000 0000000000000005 0000ab01": {kind: kindGrant, code: mayRead | mayWrite, id: 7, ref: 1, size: 5, body: key},
-		"0b 00 0000000000000008 0000000000000007 0000000000000001 0000000000000003 00000002 6869":             {kind: kindPut, id: 8, ref: 7, size: 1, body: append(extent, "hi"...)},
-		"08 05 0000000000000008 0000000000000000 0000000000000000":                                            {kind: kindAck, code: statusFault, id: 8},
+		"03 00 0000000000000007 0000000000000000 0000000000000000 6b76":                                        {kind: kindOpen, id: 7, body: []byte("kv")},
+		"04 07 0000000000000007 0000000000000001 0000000000000005 0000000000000002":                            {kind: kindGrant, code: mayRead | mayWrite | mayLend, id: 7, ref: 1, size: 5, body: []byte{7: 2}},
+		"12 00 0000000000000007 0000000000000000 0000000000000000 0000000000001000 0000000000000005 0000ab01":  {kind: kindKeys, id: 7, body: key},
+		"16 00 0000000000000009 0000000000000000 0000000000000000 0000000000000002 0000000000000005 0002 6b76": {kind: kindListed, id: 9, body: appendEntry(nil, Entry{"kv", 5, 2})},
+		"0b 00 0000000000000008 0000000000000007 0000000000000001 0000000000000003 00000002 6869":              {kind: kindPut, id: 8, ref: 7, size: 1, body: append(extent, "hi"...)},
+		"08 05 0000000000000008 0000000000000000 0000000000000000":                                             {kind: kindAck, code: statusFault, id: 8},
 	}
 }
 
@@ -40,7 +42,7 @@ func FuzzParse(f *testing.F) {
 	for _, m := range examples() {
 		f.Add(m.encode())
 	}
-	f.Add(message{kind: kindHello, body: make([]byte, 20)}.encode())
+	f.Add(hello(1, token{}, []byte("me")).encode())
 	f.Fuzz(func(t *testing.T, b []byte) {
 		m, err := parse(b)
 		if err != nil {
@@ -54,9 +56,12 @@ func FuzzParse(f *testing.F) {
 		}
 		switch m.kind {
 		case kindHello:
-			_ = token(m.body)
-		case kindGrant:
-			if keys, err := m.keys(); err == nil && len(keys) > 0 && uint64((m.size-1)%keySpan) >= keys[(m.size-1)/keySpan].Length {
+			_, _ = token(m.body), m.credential()
+		case kindListed:
+			_, _ = m.appendEntries(nil)
+		case kindKeys:
+			keys, err := m.keys(m.size)
+			if err == nil && len(keys) > 0 && uint64((m.size-1)%keySpan) >= keys[(m.size-1)/keySpan].Length {
 				t.Fatal("no key covers the last byte")
 			}
 		case kindGet, kindPut:
@@ -83,7 +88,7 @@ func TestRangesAreMergedAndSliced(t *testing.T) {
 	}
 	defer local.Close()
 	ranges := []Range{{10, 30, 10}, {50, keySpan - 4, 10}, {0, 20, 10}, {7, 7, 0}, {20, 40, 30}, {90, 70, 5}}
-	p, total, err := newPlan(Batch{Local: local, Ranges: ranges}, keySpan+6, true)
+	p, total, err := newPlan(Batch{Local: local, Ranges: ranges}, true)
 	if err != nil || total != 65 {
 		t.Fatal(total, err)
 	}
