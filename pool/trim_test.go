@@ -25,7 +25,8 @@ func simulatedPool(t *testing.T) (*pool.Pool, *verbstest.Fabric) {
 	id, err := stack.NewID(verbs.Reliable)
 	bed.Must(t, err)
 	bed.Must(t, id.Bind(addr))
-	pd, err := id.Path().Device.AllocPD()
+	var pd verbs.PD
+	id.Path().Device.AllocPD(func(made verbs.PD, failure error) { pd, err = made, failure })
 	bed.Must(t, err)
 	return pool.New(pool.Config{BufferSize: 1024, SlabSize: slabBuffers << 10, MaxBytes: 1 << 20}, l, pd, func() {}), f
 }

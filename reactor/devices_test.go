@@ -33,12 +33,8 @@ func (s *slowLister) Open(host verbs.Host, sink verbs.Sink) (_ verbs.Stack, err 
 	return s, err
 }
 
-func (s *slowLister) Devices() ([]verbs.DeviceInfo, error) {
-	s.t.Error("the devices are listed on the loop")
-	return nil, nil
-}
 
-func (s *slowLister) DevicesAsync(done func([]verbs.DeviceInfo, error)) {
+func (s *slowLister) Devices(done func([]verbs.DeviceInfo, error)) {
 	s.listing = true
 	var devices []verbs.DeviceInfo
 	s.host.Offload(verbs.LaneDial, func() { devices = s.list() }, func() {

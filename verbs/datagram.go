@@ -24,13 +24,6 @@ type Address interface {
 	Close() error
 }
 
-// AddressResolver is implemented by PDs whose CreateAddress can block, as it does
-// on RoCE while the kernel looks for the neighbour.
-type AddressResolver interface {
-	// ResolveAddress is CreateAddress on a worker.
-	ResolveAddress(peer Peer, done func(Address, error))
-}
-
 // DropCounter is implemented by datagram QPs that see what they drop.
 type DropCounter interface {
 	// Drops counts the datagrams that arrived and were not delivered.

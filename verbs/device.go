@@ -9,9 +9,9 @@ type Device interface {
 	Info() DeviceInfo
 	// AllocPD creates a protection domain. While one is open, the device's
 	// removal raises DeviceRemoved, whether or not an ID is bound to it.
-	AllocPD() (PD, error)
+	AllocPD(result func(PD, error))
 	// CreateCQ creates an unarmed completion queue.
-	CreateCQ(CQConfig) (CQ, error)
+	CreateCQ(cfg CQConfig, result func(CQ, error))
 }
 
 // DeviceInfo describes a device.
@@ -77,7 +77,6 @@ type Capabilities struct {
 	Atomics        bool
 	// SolicitedArming means that a CQ can be armed with ArmSolicited.
 	SolicitedArming bool
-	CQResize        bool
 	CQModeration    bool
 	Datagrams       bool
 	Multicast       bool

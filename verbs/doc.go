@@ -8,7 +8,10 @@
 //     Work that can wait goes through [Host.Offload].
 //   - A done callback runs exactly once, on the loop, after its method has
 //     returned. So do the methods of [Sink]: a provider never calls back from
-//     inside a call. The one exception is [CQConfig.Notify].
+//     inside a call. The exceptions are [CQConfig.Notify], and a callback named
+//     result. That marks a call which sleeps in some drivers, and so a provider
+//     that has the answer at once gives it inside the call, with no hand-over.
+//     No object but an ID is closed while one of its own calls is unfinished.
 //   - Slices passed to a method may be reused when it returns. The bytes of a
 //     [Segment] belong to the device until its request has completed or its QP
 //     is closed, unless they were sent inline.

@@ -7,17 +7,17 @@ type PD interface {
 	// and memory that cannot be had with that access may give syscall.EFAULT.
 	Register(mem []byte, access Access, done func(MR, error))
 	// AllocWindow creates an unbound type 2 memory window.
-	AllocWindow() (Window, error)
+	AllocWindow(result func(Window, error))
 	// CreateSRQ creates a shared receive queue, clamped to the device's limits.
-	CreateSRQ(SRQConfig) (SRQ, error)
+	CreateSRQ(cfg SRQConfig, result func(SRQ, error))
 	// CreateAddress makes a handle for sending datagrams to a peer or a group.
-	// It may block if the PD is an [AddressResolver].
-	CreateAddress(Peer) (Address, error)
+	// On RoCE that takes as long as the kernel looks for the neighbour.
+	CreateAddress(peer Peer, result func(Address, error))
 	// Sender tells who sent a datagram, from its completion, the
 	// DatagramHeaderSize bytes at the start of its buffer and the local port.
 	Sender(c Completion, header []byte, port int) (Peer, error)
 	// Close fails while anything made from the PD is open.
-	Close() error
+	Close(result func(error))
 }
 
 // Access is a set of rights on memory. Local reading is always allowed.
@@ -57,7 +57,7 @@ type Window interface {
 	Key() uint32
 	// Close revokes the window at once, bound or not. It must not be named by a
 	// request that can still run.
-	Close() error
+	Close(result func(error))
 }
 
 // Binding is what OpBind lends. Peers name its bytes by the region's addresses.

@@ -24,7 +24,7 @@ type Sink interface {
 // Stack is one loop's use of a provider.
 type Stack interface {
 	// Devices describes the devices present now, usable or not.
-	Devices() ([]DeviceInfo, error)
+	Devices(result func([]DeviceInfo, error))
 	// NewID creates an unbound connection-manager identifier.
 	NewID(Service) (ID, error)
 	// Adopt takes over a request detached from another stack of the same
@@ -64,13 +64,14 @@ type ID interface {
 	// device serves one that wraps syscall.EADDRNOTAVAIL or syscall.ENODEV.
 	Bind(netip.AddrPort) error
 	// Listen makes a bound ID raise EventConnectRequest. Backlog limits the
-	// requests that have arrived, or begun to, and are not yet reported.
+	// requests that have arrived, or begun to, and are not yet reported. The first
+	// may come before the result.
 	//
 	// A client that never makes a valid request may raise EventConnectError on
 	// the listening ID, which goes on listening. The Cause is a *net.OpError
 	// whose Addr is the client's. EventUnreachable with a Cause that wraps
 	// syscall.EACCES means that the ID can never take a request again.
-	Listen(backlog int) error
+	Listen(backlog int, result func(error))
 	// ResolveAddr finds the device for dst; src may be the zero Addr. It leads
 	// to EventAddrResolved or EventAddrError, after which it may be repeated.
 	ResolveAddr(src netip.Addr, dst netip.AddrPort) error
@@ -81,7 +82,7 @@ type ID interface {
 	Path() Path
 	// CreateQP gives the ID its queue pair, of the ID's service. Receives may
 	// be posted at once. A datagram QP can also send at once.
-	CreateQP(PD, QPConfig) (QP, error)
+	CreateQP(pd PD, cfg QPConfig, result func(QP, error))
 	// Connect leads to EventEstablished, EventRejected, EventUnreachable or
 	// EventConnectError. On a datagram ID, which needs no QP for it, it asks a
 	// listening endpoint for its [Peer].
@@ -109,7 +110,8 @@ type ID interface {
 	// Close destroys the ID and its QP in any state, leaving its groups and
 	// ending its connection. A listener's port is free, and the device has let
 	// go of all the QP's buffers, when done runs. Completions not yet polled by
-	// then may stay in the CQ or vanish.
+	// then may stay in the CQ or vanish. An unfinished Listen or CreateQP gets an
+	// error before that.
 	Close(done func())
 }
 

@@ -33,12 +33,10 @@ type CQ interface {
 	// Arm asks for one Notify. It covers only later completions, so poll again
 	// after it.
 	Arm(ArmMode) error
-	// Resize keeps the completions already queued.
-	Resize(depth int) error
 	// Moderate delays Notify until count completions or period have gathered.
 	Moderate(count int, period time.Duration) error
-	// Close fails while a QP uses the CQ.
-	Close() error
+	// Close fails while a QP uses the CQ. Notify is not called while it is under way.
+	Close(result func(error))
 }
 
 // ReceiveQueue takes buffers for incoming messages.
@@ -64,7 +62,7 @@ type SRQ interface {
 	SetLimit(n int) error
 	// Close fails while a QP uses the SRQ. Posted buffers return to the caller
 	// without completions.
-	Close() error
+	Close(result func(error))
 }
 
 // QPConfig describes a queue pair.
@@ -121,7 +119,7 @@ type QP interface {
 	Query() (QPStatus, error)
 	// Fail moves the QP to QPFailed. Every unfinished request, signalled or
 	// not, then completes with StatusFlushed.
-	Fail() error
+	Fail(result func(error))
 }
 
 // ReceiveLimiter is implemented by QPs that can keep a peer from taking more

@@ -30,7 +30,7 @@ type link struct {
 	// work posts the receives at first, and from then on sends.
 	work loop.Job
 
-	ready, draining, ended bool
+	listening, ready, draining, ended bool
 }
 
 // bind starts a new link. After a nil error, linked or lost follows.
@@ -101,16 +101,25 @@ func (l *link) proceed() {
 	case l.ended:
 	case l.ready:
 		l.flush()
-	default:
+	case !l.listening:
 		posted, err := l.setUpReceives()
-		if posted {
-			err = l.listener.Listen(requestBacklog)
-		}
 		if err != nil {
 			l.Failed(err)
-		} else if l.ready = posted; posted {
-			l.endpoint.openTwin(l, func() { l.endpoint.linked(l) })
+		} else if posted {
+			l.listening = true
+			l.listener.Listen(requestBacklog, l.listened)
 		}
+	}
+}
+
+func (l *link) listened(err error) {
+	switch {
+	case l.ended:
+	case err != nil:
+		l.Failed(err)
+	default:
+		l.ready = true
+		l.endpoint.openTwin(l, func() { l.endpoint.linked(l) })
 	}
 }
 

@@ -105,10 +105,12 @@ func (id *spyID) Path() verbs.Path {
 	return path
 }
 
-func (id *spyID) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (_ verbs.QP, err error) {
+func (id *spyID) CreateQP(pd verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
 	cfg.SendCQ, cfg.ReceiveCQ = cfg.SendCQ.(spyCQ).CQ, cfg.ReceiveCQ.(spyCQ).CQ
-	id.qp, err = id.ID.CreateQP(pd.(spyPD).PD, cfg)
-	return spyQP{id.qp, id.spy}, err
+	id.ID.CreateQP(pd.(spyPD).PD, cfg, func(qp verbs.QP, err error) {
+		id.qp = qp
+		result(spyQP{qp, id.spy}, err)
+	})
 }
 
 func (id *spyID) Join(group netip.Addr) error {
@@ -143,14 +145,12 @@ type spyDevice struct {
 	spy *spy
 }
 
-func (d spyDevice) AllocPD() (verbs.PD, error) {
-	pd, err := d.Device.AllocPD()
-	return spyPD{pd, d.spy}, err
+func (d spyDevice) AllocPD(result func(verbs.PD, error)) {
+	d.Device.AllocPD(func(pd verbs.PD, err error) { result(spyPD{pd, d.spy}, err) })
 }
 
-func (d spyDevice) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
-	cq, err := d.Device.CreateCQ(cfg)
-	return spyCQ{cq, d.spy}, err
+func (d spyDevice) CreateCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	d.Device.CreateCQ(cfg, func(cq verbs.CQ, err error) { result(spyCQ{cq, d.spy}, err) })
 }
 
 type spyPD struct {
@@ -158,25 +158,26 @@ type spyPD struct {
 	spy *spy
 }
 
-func (p spyPD) ResolveAddress(peer verbs.Peer, done func(verbs.Address, error)) {
+func (p spyPD) CreateAddress(peer verbs.Peer, result func(verbs.Address, error)) {
 	finish := func(err error) {
-		var address verbs.Address
-		if err == nil {
-			address, err = p.CreateAddress(peer)
+		if err != nil {
+			result(nil, err)
+			return
 		}
-		done(&spyAddress{address, p.spy}, err)
+		p.PD.CreateAddress(peer, func(address verbs.Address, err error) { result(&spyAddress{address, p.spy}, err) })
 	}
 	if p.spy.slow == nil || !p.spy.slow(peer, finish) {
 		finish(nil)
 	}
 }
 
-func (p spyPD) Close() error {
-	err := p.PD.Close()
-	if err != nil {
-		p.spy.t.Errorf("something outlives its PD: %v", err)
-	}
-	return err
+func (p spyPD) Close(result func(error)) {
+	p.PD.Close(func(err error) {
+		if err != nil {
+			p.spy.t.Errorf("something outlives its PD: %v", err)
+		}
+		result(err)
+	})
 }
 
 type spyAddress struct {

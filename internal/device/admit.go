@@ -162,7 +162,7 @@ func (g *group) createQP(a *Admission) {
 		cfg.SRQ = g.srq
 	}
 	d.hub.reserved[a.id] = q
-	createQP(a.id, d.pd, cfg, func(qp verbs.QP, err error) {
+	a.id.CreateQP(d.pd, cfg, func(qp verbs.QP, err error) {
 		if err != nil {
 			if a.done != nil && (!g.cqProven || q.sharing() && !g.srqProven) {
 				g.suspect = true

@@ -40,10 +40,5 @@ func (q *QP) Return(buffers []verbs.Segment) {
 // at once. The QP must stay open until it has, and the handle be closed by the
 // end of Close's callback.
 func (q *QP) CreateAddress(peer verbs.Peer, done func(verbs.Address, error)) {
-	pd := q.Device().pd
-	if slow, ok := pd.(verbs.AddressResolver); ok {
-		slow.ResolveAddress(peer, done)
-		return
-	}
-	done(pd.CreateAddress(peer))
+	q.Device().pd.CreateAddress(peer, done)
 }

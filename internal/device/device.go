@@ -86,7 +86,7 @@ func (h *Hub) addDevice(of verbs.Device, done func(*Device, error)) {
 	d.admitMore.Init(h.loop, loop.Poll, d.admit)
 	d.wakeMore.Init(h.loop, loop.Poll, d.wakeBufferWaiters)
 	h.opening = append(h.opening, d)
-	allocPD(of, func(pd verbs.PD, err error) {
+	of.AllocPD(func(pd verbs.PD, err error) {
 		h.opening = slices.DeleteFunc(h.opening, func(other *Device) bool { return other == d })
 		if err != nil {
 			d.retired = fmt.Errorf("allocate a protection domain on %s: %w", d.info.Name, err)
@@ -146,6 +146,12 @@ func (d *Device) Info() *verbs.DeviceInfo { return &d.info }
 
 // PD is the device's protection domain on this loop.
 func (d *Device) PD() verbs.PD { return d.pd }
+
+// CloseWindow destroys a memory window. Done may run at once, and the caller must keep a
+// QP on the device until it has.
+func (d *Device) CloseWindow(w verbs.Window, done func()) {
+	d.hub.closeObject("a memory window", w, done)
+}
 
 // Pool is the device's pool on this loop.
 func (d *Device) Pool() *pool.Pool { return d.pool }

@@ -57,7 +57,7 @@ func (d *Device) addGroup(a *Admission) {
 	g.poll.Internal = true
 	g.linger = d.hub.loop.NewTimer(g.expire)
 	d.creatingQueue = true
-	createCQ(d.verbs, verbs.CQConfig{
+	d.verbs.CreateCQ(verbs.CQConfig{
 		Depth:  size - 1,
 		Vector: d.hub.cfg.CompletionVector % max(1, d.info.Limits.CompletionVectors),
 		Notify: func() {
@@ -110,7 +110,7 @@ func (g *group) addSRQ(a *Admission) {
 	d.creatingQueue = true
 	// This keeps the group open meanwhile.
 	g.count++
-	createSRQ(d.pd, verbs.SRQConfig{Depth: depth, Segments: 1}, func(srq verbs.SRQ, err error) {
+	d.pd.CreateSRQ(verbs.SRQConfig{Depth: depth, Segments: 1}, func(srq verbs.SRQ, err error) {
 		defer d.queueCreated()
 		g.count--
 		if err != nil {

@@ -148,6 +148,16 @@ func (h *Hub) warn(what string, err error) {
 	}
 }
 
+// closer is a PD, a CQ, an SRQ or a window.
+type closer interface{ Close(result func(error)) }
+
+func (h *Hub) closeObject(what string, object closer, done func()) {
+	object.Close(func(err error) {
+		h.warn("close "+what, err)
+		done()
+	})
+}
+
 // Describe returns a device's description, shared if the device is in use.
 func (h *Hub) Describe(of verbs.Device) *verbs.DeviceInfo {
 	if d := h.live(of); d != nil {

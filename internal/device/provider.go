@@ -119,7 +119,7 @@ func (p *Provider) ListDevices(done func([]verbs.DeviceInfo, error)) {
 		done(nil, nil)
 	default:
 		h.pending++
-		listDevices(p.stack, func(all []verbs.DeviceInfo, err error) {
+		p.stack.Devices(func(all []verbs.DeviceInfo, err error) {
 			defer h.callFinished()
 			done(all, err)
 		})

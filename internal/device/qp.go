@@ -133,7 +133,7 @@ func (q *QP) Quiesce(done func()) {
 		done()
 		return
 	}
-	failQP(q.QP, func(err error) { q.awaitLastWQE(err == nil, done) })
+	q.QP.Fail(func(err error) { q.awaitLastWQE(err == nil, done) })
 }
 
 func (q *QP) awaitLastWQE(failed bool, done func()) {

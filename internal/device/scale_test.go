@@ -90,10 +90,12 @@ func (adapter) Info() verbs.DeviceInfo {
 	return verbs.DeviceInfo{Limits: verbs.Limits{QueueDepth: 1 << 10, SRQDepth: 1 << 20}, Capabilities: verbs.Capabilities{SRQ: true}}
 }
 
-func (a adapter) AllocPD() (verbs.PD, error) { return &domain{rig: a.rig.count(1)}, nil }
+func (a adapter) AllocPD(result func(verbs.PD, error)) {
+	result(&domain{rig: a.rig.count(1)}, nil)
+}
 
-func (a adapter) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
-	return &cq{rig: a.rig.count(1), depth: cfg.Depth}, nil
+func (a adapter) CreateCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	result(&cq{rig: a.rig.count(1), depth: cfg.Depth}, nil)
 }
 
 func (r *rig) count(opened int) *rig {
@@ -106,10 +108,13 @@ type domain struct {
 	rig *rig
 }
 
-func (d *domain) Close() error { d.rig.count(-1); return nil }
+func (d *domain) Close(result func(error)) {
+	d.rig.count(-1)
+	result(nil)
+}
 
-func (d *domain) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
-	return &srq{rig: d.rig.count(1), depth: cfg.Depth}, nil
+func (d *domain) CreateSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
+	result(&srq{rig: d.rig.count(1), depth: cfg.Depth}, nil)
 }
 
 func (d *domain) Register(_ []byte, _ verbs.Access, done func(verbs.MR, error)) {
@@ -130,8 +135,13 @@ type cq struct {
 	depth int
 }
 
-func (c *cq) Depth() int                         { return c.depth }
-func (c *cq) Close() error                       { c.rig.count(-1); return nil }
+func (c *cq) Depth() int { return c.depth }
+
+func (c *cq) Close(result func(error)) {
+	c.rig.count(-1)
+	result(nil)
+}
+
 func (*cq) Poll([]verbs.Completion) (int, error) { return 0, nil }
 func (*cq) Arm(verbs.ArmMode) error              { return nil }
 
@@ -141,8 +151,12 @@ type srq struct {
 	depth int
 }
 
-func (q *srq) Depth() int   { return q.depth }
-func (q *srq) Close() error { q.rig.count(-1); return nil }
+func (q *srq) Depth() int { return q.depth }
+
+func (q *srq) Close(result func(error)) {
+	q.rig.count(-1)
+	result(nil)
+}
 
 type id struct {
 	verbs.ID
@@ -152,9 +166,9 @@ type id struct {
 func (i *id) Path() verbs.Path  { return verbs.Path{Device: adapter{i.rig}, Port: 1} }
 func (i *id) Close(done func()) { i.rig.count(-1).loop.Defer(done) }
 
-func (i *id) CreateQP(_ verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+func (i *id) CreateQP(_ verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
 	i.rig.count(0).lastQP++
-	return &qp{number: i.rig.lastQP, sizes: cfg.Sizes}, nil
+	result(&qp{number: i.rig.lastQP, sizes: cfg.Sizes}, nil)
 }
 
 type qp struct {

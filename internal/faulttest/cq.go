@@ -10,7 +10,6 @@ const pullBatch = 64
 
 type cq struct {
 	verbs.CQ
-	self   verbs.CQ
 	device *device
 	memory pinned
 	queue  *delayQueue[*qp, verbs.Completion]
@@ -25,38 +24,30 @@ type cq struct {
 	armed, overrun, closed bool
 }
 
-func (c *cq) wrapper() *cq { return c }
-
-func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
-	return now(d.stack, "CreateCQ", d.createCQ(cfg))
+func (d *device) CreateCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	slowly(d.stack, func(result func(verbs.CQ, error)) { d.createCQ(cfg, result) }, result)
 }
 
-func (d *device) createCQ(cfg verbs.CQConfig) body[verbs.CQ] {
-	return func(async bool, done func(verbs.CQ, error)) {
-		s := d.stack
-		c := &cq{device: d, qps: map[uint32]*qp{}, notify: cfg.Notify}
-		c.queue = newDelayQueue[*qp, verbs.Completion](s.host, c.wake)
-		finish := func(inner verbs.CQ, err error) {
-			if err != nil {
-				s.provider.unpin(c.memory)
-				done(nil, err)
-				return
-			}
-			if c.CQ, c.self = inner, c; offers[verbs.AsyncCloser](s, inner) {
-				c.self = asyncCQ{c}
-			}
-			s.cqs = append(s.cqs, c)
-			s.provider.count(&s.provider.live.CQs, 1)
-			done(c.self, nil)
-		}
-		if err := c.plan(&cfg); err != nil {
-			done(nil, err)
-		} else if inner, ok := d.inner.(verbs.AsyncDevice); ok && async {
-			inner.CreateCQAsync(cfg, finish)
-		} else {
-			finish(d.inner.CreateCQ(cfg))
-		}
+func (d *device) createCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	s := d.stack
+	c := &cq{device: d, qps: map[uint32]*qp{}, notify: cfg.Notify}
+	c.queue = newDelayQueue[*qp, verbs.Completion](s.host, c.wake)
+	err := c.plan(&cfg)
+	if err != nil {
+		result(nil, err)
+		return
 	}
+	d.inner.CreateCQ(cfg, func(inner verbs.CQ, err error) {
+		if err != nil {
+			s.provider.unpin(c.memory)
+			result(nil, err)
+			return
+		}
+		c.CQ = inner
+		s.cqs = append(s.cqs, c)
+		s.provider.count(&s.provider.live.CQs, 1)
+		result(c, nil)
+	})
 }
 
 // plan turns what was asked for into what to ask of the wrapped device, and pins it.
@@ -125,7 +116,7 @@ func (c *cq) pull(limit int) bool {
 	// What waits here would have taken up room in the device's queue.
 	if c.queue.len() > c.Depth() && len(c.queue.waiting) > 0 && !c.overrun {
 		c.overrun = true
-		c.device.stack.InjectDevice(verbs.DeviceEvent{Kind: verbs.CQError, Device: c.device.self, CQ: c.self})
+		c.device.stack.InjectDevice(verbs.DeviceEvent{Kind: verbs.CQError, Device: c.device, CQ: c})
 	}
 	return n == limit
 }
@@ -180,18 +171,19 @@ func lanesOf(c verbs.Completion) lanes {
 	return sendLane
 }
 
-func (c *cq) Resize(depth int) error {
-	if err := c.device.offer("Resize", c.device.claims.Capabilities.CQResize); err != nil {
-		return err
+
+func (c *cq) Close(result func(error)) {
+	s := c.device.stack
+	if s.provider.profile != nil && len(c.qps) > 0 {
+		_ = s.provider.breach("a CQ was closed while a QP still used it")
 	}
-	return c.CQ.Resize(depth)
+	c.armed = c.armed && len(c.qps) > 0
+	s.slowly(c.close, result)
 }
 
-func (c *cq) Close() error { return procedure(c.close).now(c.device.stack, "CQ.Close") }
-
-func (c *cq) close(async bool, done func(error)) {
+func (c *cq) close(done func(error)) {
 	s := c.device.stack
-	closeInner(c.CQ, async, func(err error) {
+	c.CQ.Close(func(err error) {
 		if err == nil {
 			c.closed, c.armed = true, false
 			c.queue.timer.Stop()

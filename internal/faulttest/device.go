@@ -9,8 +9,6 @@ import (
 
 type device struct {
 	inner verbs.Device
-	// self is what the user holds, here and in the other wrappers.
-	self  verbs.Device
 	stack *Stack
 	pds   int
 	// claims is what the script made of the device when it was first seen.
@@ -23,15 +21,12 @@ func (s *Stack) wrapDevice(inner verbs.Device) verbs.Device {
 	}
 	for _, d := range s.devices {
 		if d.inner == inner {
-			return d.self
+			return d
 		}
 	}
 	d := &device{inner: inner, stack: s, claims: s.describe(inner.Info())}
-	if d.self = d; offers[verbs.AsyncDevice](s, inner) {
-		d.self = asyncDevice{d}
-	}
 	s.devices = append(s.devices, d)
-	return d.self
+	return d
 }
 
 func (d *device) Info() verbs.DeviceInfo { return d.stack.describe(d.inner.Info()) }
@@ -44,31 +39,24 @@ func (d *device) offer(name string, claimed bool) error {
 	return d.stack.setUp(name, nil)
 }
 
-func (d *device) AllocPD() (verbs.PD, error) { return now(d.stack, "AllocPD", d.allocPD) }
+func (d *device) AllocPD(result func(verbs.PD, error)) { slowly(d.stack, d.allocPD, result) }
 
-func (d *device) allocPD(async bool, done func(verbs.PD, error)) {
+func (d *device) allocPD(result func(verbs.PD, error)) {
 	s := d.stack
-	finish := func(inner verbs.PD, err error) {
+	err := s.setUp("AllocPD", nil)
+	if err != nil {
+		result(nil, err)
+		return
+	}
+	d.inner.AllocPD(func(inner verbs.PD, err error) {
 		if err != nil {
-			done(nil, err)
+			result(nil, err)
 			return
 		}
 		s.provider.count(&s.provider.live.PDs, 1)
 		d.pds++
-		p := &pd{inner, d, s.provider, map[uint32]verbs.Access{}}
-		if offers[verbs.AsyncPD](s, inner) {
-			done(asyncPD{p}, nil)
-		} else {
-			done(p, nil)
-		}
-	}
-	if err := s.setUp("AllocPD", nil); err != nil {
-		done(nil, err)
-	} else if inner, ok := d.inner.(verbs.AsyncDevice); ok && async {
-		inner.AllocPDAsync(finish)
-	} else {
-		finish(d.inner.AllocPD())
-	}
+		result(&pd{inner, d, s.provider, map[uint32]verbs.Access{}}, nil)
+	})
 }
 
 type pd struct {
@@ -79,12 +67,10 @@ type pd struct {
 	rights map[uint32]verbs.Access
 }
 
-func (p *pd) wrapper() *pd { return p }
+func (p *pd) Close(result func(error)) { p.device.stack.slowly(p.close, result) }
 
-func (p *pd) Close() error { return procedure(p.close).now(p.device.stack, "PD.Close") }
-
-func (p *pd) close(async bool, done func(error)) {
-	closeInner(p.PD, async, func(err error) {
+func (p *pd) close(done func(error)) {
+	p.PD.Close(func(err error) {
 		if err == nil {
 			p.device.pds--
 		}
@@ -114,43 +100,40 @@ func (p *pd) Register(mem []byte, access verbs.Access, done func(verbs.MR, error
 	})
 }
 
-func (p *pd) AllocWindow() (verbs.Window, error) {
-	return now(p.device.stack, "AllocWindow", p.allocWindow)
+func (p *pd) AllocWindow(result func(verbs.Window, error)) {
+	slowly(p.device.stack, p.allocWindow, result)
 }
 
-func (p *pd) allocWindow(async bool, done func(verbs.Window, error)) {
-	s := p.device.stack
-	finish := func(inner verbs.Window, err error) {
+func (p *pd) allocWindow(result func(verbs.Window, error)) {
+	err := p.device.offer("AllocWindow", p.device.claims.Capabilities.Windows)
+	if err != nil {
+		result(nil, err)
+		return
+	}
+	p.PD.AllocWindow(func(inner verbs.Window, err error) {
 		if err != nil {
-			done(nil, err)
+			result(nil, err)
 			return
 		}
 		p.provider.count(&p.provider.live.Windows, 1)
-		if w := (&window{inner, s}); offers[verbs.AsyncCloser](s, inner) {
-			done(asyncWindow{w}, nil)
-		} else {
-			done(w, nil)
-		}
-	}
-	if err := p.device.offer("AllocWindow", p.device.claims.Capabilities.Windows); err != nil {
-		done(nil, err)
-	} else if inner, ok := p.PD.(verbs.AsyncPD); ok && async {
-		inner.AllocWindowAsync(finish)
-	} else {
-		finish(p.PD.AllocWindow())
-	}
+		result(&window{inner, p.device.stack}, nil)
+	})
 }
 
-func (p *pd) CreateAddress(peer verbs.Peer) (verbs.Address, error) {
-	if err := p.device.stack.setUp("CreateAddress", nil); err != nil {
-		return nil, err
-	}
-	inner, err := p.PD.CreateAddress(peer)
+func (p *pd) CreateAddress(peer verbs.Peer, result func(verbs.Address, error)) {
+	err := p.device.stack.setUp("CreateAddress", nil)
 	if err != nil {
-		return nil, err
+		result(nil, err)
+		return
 	}
-	p.provider.count(&p.provider.live.Addresses, 1)
-	return &address{inner, p.provider}, nil
+	p.PD.CreateAddress(peer, func(inner verbs.Address, err error) {
+		if err != nil {
+			result(nil, err)
+			return
+		}
+		p.provider.count(&p.provider.live.Addresses, 1)
+		result(&address{inner, p.provider}, nil)
+	})
 }
 
 type region struct {
@@ -182,13 +165,11 @@ type window struct {
 	stack *Stack
 }
 
-func (w *window) wrapper() *window { return w }
+func (w *window) Close(result func(error)) { w.stack.slowly(w.close, result) }
 
-func (w *window) Close() error { return procedure(w.close).now(w.stack, "Window.Close") }
-
-func (w *window) close(async bool, done func(error)) {
+func (w *window) close(done func(error)) {
 	p := w.stack.provider
-	closeInner(w.Window, async, func(err error) { done(p.countClose(&p.live.Windows, err)) })
+	w.Window.Close(func(err error) { done(p.countClose(&p.live.Windows, err)) })
 }
 
 type address struct {

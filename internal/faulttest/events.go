@@ -80,11 +80,11 @@ func (s interceptor) DeviceEvent(ev verbs.DeviceEvent) {
 		return
 	}
 	if shared := s.srqs[ev.SRQ]; shared != nil {
-		outer.SRQ = shared.self
+		outer.SRQ = shared
 	}
 	for _, c := range s.cqs {
 		if c.CQ == ev.CQ {
-			outer.CQ = c.self
+			outer.CQ = c
 		}
 	}
 	chances := s.eventChances(ev.Kind == verbs.DeviceRemoved)
@@ -113,7 +113,8 @@ func (s *Stack) InjectDevice(ev verbs.DeviceEvent) {
 		return
 	}
 	for _, d := range s.devices {
-		if ev.Device = d.self; d.pds > 0 {
+		ev.Device = d
+		if d.pds > 0 {
 			s.inject(event{device: ev})
 		}
 	}
@@ -147,9 +148,9 @@ func concernsClosed(ev verbs.DeviceEvent) bool {
 	case ev.QP != nil:
 		return unwrap[qp](ev.QP).id.closed
 	case ev.CQ != nil:
-		return unwrap[cq](ev.CQ).closed
+		return ev.CQ.(*cq).closed
 	case ev.SRQ != nil:
-		return unwrap[srq](ev.SRQ).closed
+		return ev.SRQ.(*srq).closed
 	}
 	return false
 }

@@ -20,7 +20,7 @@ type id struct {
 	// on, so it answers the repeated call.
 	withheld *verbs.Event
 	closed   bool
-	// afterCall finishes a Close that overtook an asynchronous call.
+	// afterCall finishes a Close that overtook a slow call.
 	calling   bool
 	afterCall func()
 }
@@ -29,25 +29,13 @@ func (i *id) wrapper() *id { return i }
 
 func (i *id) withOptionalMethods() verbs.ID {
 	early, isEarly := i.ID.(verbs.EarlyReceiver)
-	switch async := offers[verbs.AsyncID](i.stack, i.ID); {
-	case isEarly && async:
-		return &struct {
-			*id
-			verbs.EarlyReceiver
-			verbs.AsyncID
-		}{i, early, asyncID{i}}
-	case isEarly:
-		return &struct {
-			*id
-			verbs.EarlyReceiver
-		}{i, early}
-	case async:
-		return &struct {
-			*id
-			verbs.AsyncID
-		}{i, asyncID{i}}
+	if !isEarly {
+		return i
 	}
-	return i
+	return &struct {
+		*id
+		verbs.EarlyReceiver
+	}{i, early}
 }
 
 func (s *Stack) wrapID(inner verbs.ID, service verbs.Service) *id {
@@ -70,24 +58,21 @@ func (i *id) Bind(addr netip.AddrPort) error {
 	return i.try("Bind", func() error { return i.ID.Bind(addr) })
 }
 
-func (i *id) Listen(backlog int) error {
-	if i.service == verbs.Datagram {
-		return i.try("Listen", func() error { return i.ID.Listen(backlog) })
-	}
-	return i.listen(backlog).now(i.stack, "Listen")
+func (i *id) Listen(backlog int, result func(error)) {
+	slowlyOn(i, i.listen(backlog).call, func(_ struct{}, err error) { result(err) })
 }
 
 func (i *id) listen(backlog int) procedure {
-	return func(async bool, done func(error)) {
-		if i.closed && i.calling {
-			done(errClosedMeanwhile)
-		} else if err := i.stack.setUp("Listen", i.self); err != nil {
-			done(err)
-		} else if inner, ok := i.ID.(verbs.AsyncID); ok && async {
-			inner.ListenAsync(backlog, done)
-		} else {
-			done(i.ID.Listen(backlog))
+	return func(result func(error)) {
+		err := errClosedMeanwhile
+		if !i.closed {
+			err = i.stack.setUp("Listen", i.self)
 		}
+		if err != nil {
+			result(err)
+			return
+		}
+		i.ID.Listen(backlog, result)
 	}
 }
 

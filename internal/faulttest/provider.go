@@ -119,9 +119,6 @@ func (p *Provider) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	defer p.mu.Unlock()
 	p.stacks = append(p.stacks, s)
 	p.live.Stacks++
-	if offers[verbs.AsyncStack](s, s.inner) {
-		return asyncStack{s}, nil
-	}
 	return s, nil
 }
 

@@ -17,7 +17,7 @@ type qp struct {
 	id     *id
 	pd     *pd
 	memory pinned
-	// failing counts the unfinished calls of FailAsync.
+	// failing counts the unfinished calls of Fail.
 	failing             int
 	cqs                 []*cq
 	number, innerNumber uint32
@@ -28,39 +28,36 @@ type qp struct {
 
 func (q *qp) wrapper() *qp { return q }
 
-func (i *id) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	return now(i.stack, "CreateQP", i.createQP(domain, cfg))
+func (i *id) CreateQP(domain verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
+	slowlyOn(i, func(result func(verbs.QP, error)) { i.createQP(domain, cfg, result) }, result)
 }
 
-func (i *id) createQP(domain verbs.PD, cfg verbs.QPConfig) body[verbs.QP] {
-	return func(async bool, done func(verbs.QP, error)) {
-		s, q := i.stack, &qp{id: i, pd: unwrap[pd](domain)}
-		finish := func(inner verbs.QP, err error) {
-			if err != nil {
-				s.provider.unpin(q.memory)
-				done(nil, err)
-				return
-			}
-			q.QP = inner
-			q.self, i.qp, s.qps[inner] = q.withOptionalMethods(), q, q
-			q.takeNumber()
-			s.provider.count(&s.provider.live.QPs, 1)
-			done(q.self, nil)
-		}
-		if err := q.plan(&cfg); err != nil {
-			done(nil, err)
-		} else if inner, ok := i.ID.(verbs.AsyncID); ok && async {
-			inner.CreateQPAsync(q.pd.PD, cfg, finish)
-		} else {
-			finish(i.ID.CreateQP(q.pd.PD, cfg))
-		}
+func (i *id) createQP(domain verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
+	s, q := i.stack, &qp{id: i}
+	q.pd, _ = domain.(*pd)
+	err := q.plan(&cfg)
+	if err != nil {
+		result(nil, err)
+		return
 	}
+	i.ID.CreateQP(q.pd.PD, cfg, func(inner verbs.QP, err error) {
+		if err != nil {
+			s.provider.unpin(q.memory)
+			result(nil, err)
+			return
+		}
+		q.QP = inner
+		q.self, i.qp, s.qps[inner] = q.withOptionalMethods(), q, q
+		q.takeNumber()
+		s.provider.count(&s.provider.live.QPs, 1)
+		result(q.self, nil)
+	})
 }
 
 // plan turns what was asked for into what to ask of the wrapped device, and pins it.
 func (q *qp) plan(cfg *verbs.QPConfig) error {
 	s := q.id.stack
-	if q.id.closed && q.id.calling {
+	if q.id.closed {
 		return errClosedMeanwhile
 	}
 	if err := s.setUp("CreateQP", q.id.self); err != nil {
@@ -70,7 +67,8 @@ func (q *qp) plan(cfg *verbs.QPConfig) error {
 		return fmt.Errorf("a queue pair needs a PD of its own provider: %w", syscall.EINVAL)
 	}
 	for _, field := range []*verbs.CQ{&cfg.SendCQ, &cfg.ReceiveCQ} {
-		if c := unwrap[cq](*field); c != nil {
+		c, ours := (*field).(*cq)
+		if ours {
 			*field, q.cqs = c.CQ, append(q.cqs, c)
 		}
 	}
@@ -82,7 +80,8 @@ func (q *qp) plan(cfg *verbs.QPConfig) error {
 	sizes.ReceiveDepth = min(sizes.ReceiveDepth, info.Limits.QueueDepth)
 	sizes.SendSegments = min(sizes.SendSegments, info.Limits.Segments)
 	sizes.ReceiveSegments = min(sizes.ReceiveSegments, info.Limits.Segments)
-	if shared := unwrap[srq](cfg.SRQ); shared != nil {
+	shared, ours := cfg.SRQ.(*srq)
+	if ours {
 		cfg.SRQ, sizes.ReceiveDepth = shared.SRQ, 0
 	}
 	if p := s.provider; p.profile != nil {
@@ -96,22 +95,12 @@ func (q *qp) plan(cfg *verbs.QPConfig) error {
 	return s.provider.pin(q.memory)
 }
 
-// withOptionalMethods prefers FailAsync to a quota on receives, which no adapter has.
+// withOptionalMethods leaves a profile without a quota on receives, which no adapter has.
 func (q *qp) withOptionalMethods() verbs.QP {
 	limiter, limits := q.QP.(verbs.ReceiveLimiter)
 	counter, counts := q.QP.(verbs.DropCounter)
-	switch async := offers[verbs.AsyncQP](q.id.stack, q.QP); {
-	case async && counts:
-		return &struct {
-			*qp
-			verbs.AsyncQP
-			verbs.DropCounter
-		}{q, qpFailer{q}, counter}
-	case async:
-		return &struct {
-			*qp
-			verbs.AsyncQP
-		}{q, qpFailer{q}}
+	limits = limits && q.id.stack.provider.profile == nil
+	switch {
 	case limits && counts:
 		return &struct {
 			*qp
@@ -155,7 +144,7 @@ func (q *qp) takeNumber() {
 // destroying a QP would have them.
 func (q *qp) retire() {
 	if p := q.id.stack.provider; p.profile != nil && q.failing > 0 {
-		_ = p.breach("an ID was closed while FailAsync was unfinished")
+		_ = p.breach("an ID was closed while its QP's Fail was unfinished")
 	}
 	delete(q.id.stack.qps, q.QP)
 	for _, c := range q.cqs {
@@ -180,26 +169,27 @@ func (q *qp) destroyed() {
 
 func (q *qp) Number() uint32 { return q.number }
 
-func (q *qp) Fail() error { return procedure(q.fail).now(q.id.stack, "Fail") }
-
-func (q *qp) fail(async bool, done func(error)) {
-	q.id.announce("Fail")
-	if inner, ok := q.QP.(verbs.AsyncQP); ok && async {
-		inner.FailAsync(done)
-	} else {
-		done(q.QP.Fail())
-	}
+func (q *qp) Fail(result func(error)) {
+	q.failing++
+	q.id.stack.slowly(q.fail, func(err error) {
+		q.failing--
+		result(err)
+	})
 }
 
-// failInner fails the QP as its device would: at once, and not by a call of its
-// user's, which a profile underneath would take for a breach.
+func (q *qp) fail(result func(error)) {
+	q.id.announce("Fail")
+	q.QP.Fail(result)
+}
+
+// failInner fails the QP as its device would: without the delay of a profile underneath.
 func (q *qp) failInner() {
 	if inner := unwrap[qp](q.QP); inner != nil {
 		inner.failInner()
 		return
 	}
 	// If this fails, the QP has failed already.
-	_ = q.QP.Fail()
+	q.QP.Fail(func(error) {})
 }
 
 func (q *qp) WithdrawReceives(n int, take func(id uint64) bool) { q.id.stack.withdraw(q.QP, n, take) }
@@ -242,7 +232,8 @@ func (s *Stack) unwrapRequest(request verbs.SendRequest) verbs.SendRequest {
 	if request.Bind != nil {
 		s.bindings = append(s.bindings, *request.Bind)
 		request.Bind = &s.bindings[len(s.bindings)-1]
-		if w := unwrap[window](request.Bind.Window); w != nil {
+		w, ours := request.Bind.Window.(*window)
+		if ours {
 			request.Bind.Window = w.Window
 		}
 		if r, ok := request.Bind.Region.(*region); ok {

@@ -65,10 +65,10 @@ type Script struct {
 	// PostedShared sees the requests that an SRQ is offered, and says whether it gets them.
 	PostedShared func([]verbs.ReceiveRequest) bool
 	// Describe changes what a device claims. Queues are then clamped to its
-	// limits, and SRQs, windows and resizing are refused if it lacks them.
+	// limits, and SRQs and windows are refused if it lacks them.
 	Describe func(*verbs.DeviceInfo)
-	// Synchronous hides the asynchronous calls of the objects made from now on.
-	Synchronous bool
+	// Blocks makes a profile's slow calls hold up the loop, as no provider may.
+	Blocks bool
 	// ReuseNumbers gives each reliable QP the lowest number that is free.
 	ReuseNumbers bool
 }

@@ -4,43 +4,32 @@ import "github.com/rdmareactor/rdmareactor/verbs"
 
 type srq struct {
 	verbs.SRQ
-	self   verbs.SRQ
 	stack  *Stack
 	memory pinned
 	closed bool
 }
 
-func (q *srq) wrapper() *srq { return q }
-
-func (p *pd) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
-	return now(p.device.stack, "CreateSRQ", p.createSRQ(cfg))
+func (p *pd) CreateSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
+	slowly(p.device.stack, func(result func(verbs.SRQ, error)) { p.createSRQ(cfg, result) }, result)
 }
 
-func (p *pd) createSRQ(cfg verbs.SRQConfig) body[verbs.SRQ] {
-	return func(async bool, done func(verbs.SRQ, error)) {
-		s := p.device.stack
-		q := &srq{stack: s}
-		finish := func(inner verbs.SRQ, err error) {
-			if err != nil {
-				p.provider.unpin(q.memory)
-				done(nil, err)
-				return
-			}
-			if q.SRQ, q.self = inner, q; offers[verbs.AsyncCloser](s, inner) {
-				q.self = asyncSRQ{q}
-			}
-			p.provider.count(&p.provider.live.SRQs, 1)
-			s.srqs[inner] = q
-			done(q.self, nil)
-		}
-		if err := q.plan(p.device, &cfg); err != nil {
-			done(nil, err)
-		} else if inner, ok := p.PD.(verbs.AsyncPD); ok && async {
-			inner.CreateSRQAsync(cfg, finish)
-		} else {
-			finish(p.PD.CreateSRQ(cfg))
-		}
+func (p *pd) createSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
+	q := &srq{stack: p.device.stack}
+	err := q.plan(p.device, &cfg)
+	if err != nil {
+		result(nil, err)
+		return
 	}
+	p.PD.CreateSRQ(cfg, func(inner verbs.SRQ, err error) {
+		if err != nil {
+			p.provider.unpin(q.memory)
+			result(nil, err)
+			return
+		}
+		q.SRQ, q.stack.srqs[inner] = inner, q
+		p.provider.count(&p.provider.live.SRQs, 1)
+		result(q, nil)
+	})
 }
 
 // plan turns what was asked for into what to ask of the wrapped device, and pins it.
@@ -69,11 +58,11 @@ func (q *srq) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 
 func (q *srq) WithdrawReceives(n int, take func(id uint64) bool) { q.stack.withdraw(q.SRQ, n, take) }
 
-func (q *srq) Close() error { return procedure(q.close).now(q.stack, "SRQ.Close") }
+func (q *srq) Close(result func(error)) { q.stack.slowly(q.close, result) }
 
-func (q *srq) close(async bool, done func(error)) {
+func (q *srq) close(done func(error)) {
 	p := q.stack.provider
-	closeInner(q.SRQ, async, func(err error) {
+	q.SRQ.Close(func(err error) {
 		if q.closed = err == nil; q.closed {
 			delete(q.stack.srqs, q.SRQ)
 			p.unpin(q.memory)

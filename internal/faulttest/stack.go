@@ -69,7 +69,7 @@ func (s *Stack) QP(of verbs.ID) verbs.QP {
 // SRQs lists the open shared receive queues, in no order.
 func (s *Stack) SRQs() (all []verbs.SRQ) {
 	for _, q := range s.srqs {
-		all = append(all, q.self)
+		all = append(all, q)
 	}
 	return all
 }
@@ -85,21 +85,16 @@ func (s *Stack) ReleaseCompletions() {
 }
 
 // Devices implements [verbs.Stack].
-func (s *Stack) Devices() ([]verbs.DeviceInfo, error) { return now(s, "Devices", s.listDevices) }
+func (s *Stack) Devices(result func([]verbs.DeviceInfo, error)) { slowly(s, s.listDevices, result) }
 
-func (s *Stack) listDevices(async bool, done func([]verbs.DeviceInfo, error)) {
-	finish := func(all []verbs.DeviceInfo, err error) {
+func (s *Stack) listDevices(result func([]verbs.DeviceInfo, error)) {
+	s.inner.Devices(func(all []verbs.DeviceInfo, err error) {
 		all = slices.Clone(all)
 		for i := range all {
 			all[i] = s.describe(all[i])
 		}
-		done(all, err)
-	}
-	if inner, ok := s.inner.(verbs.AsyncStack); ok && async {
-		inner.DevicesAsync(finish)
-	} else {
-		finish(s.inner.Devices())
-	}
+		result(all, err)
+	})
 }
 
 func (s *Stack) describe(info verbs.DeviceInfo) verbs.DeviceInfo {

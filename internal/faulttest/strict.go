@@ -81,8 +81,7 @@ func (p *Profile) restrict(info *verbs.DeviceInfo) {
 		can.Atomics, can.Immediate, can.Datagrams, can.Multicast = false, false, false, false
 		can.ReadNeedsRemoteWrite = true
 	}
-	// Nothing in the library resizes a CQ, so its pinned memory is not modelled.
-	can.CQResize, can.InProcess, can.PinnedQueues, info.Unusable = false, false, true, p.unusable
+	can.InProcess, can.PinnedQueues, info.Unusable = false, true, p.unusable
 }
 
 // checkSend refuses a request that the adapter would, or would fail on.

@@ -17,7 +17,6 @@ func Capabilities(c verbs.Capabilities) (has, lacks []string) {
 		{"immediate data", c.Immediate},
 		{"atomics", c.Atomics},
 		{"solicited arming", c.SolicitedArming},
-		{"CQ resize", c.CQResize},
 		{"CQ moderation", c.CQModeration},
 		{"datagrams", c.Datagrams},
 		{"multicast", c.Multicast},

@@ -35,12 +35,17 @@ func (*noIO) Info() verbs.DeviceInfo {
 		Limits: verbs.Limits{QPs: deep, QueueDepth: deep, CQDepth: deep, SRQDepth: deep, Segments: 4, MessageSize: deep}}
 }
 
-func (p *noIO) Devices() ([]verbs.DeviceInfo, error)  { return []verbs.DeviceInfo{p.Info()}, nil }
+func (p *noIO) Devices(result func([]verbs.DeviceInfo, error)) {
+	result([]verbs.DeviceInfo{p.Info()}, nil)
+}
+
 func (p *noIO) NewID(verbs.Service) (verbs.ID, error) { return &noIOID{stack: p}, nil }
 func (p *noIO) Close(done func())                     { p.host.Defer(done) }
-func (p *noIO) AllocPD() (verbs.PD, error)            { return noIOPD{host: p.host}, nil }
+func (p *noIO) AllocPD(result func(verbs.PD, error))  { result(noIOPD{host: p.host}, nil) }
 
-func (*noIO) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) { return &noIOCQ{cfg: cfg}, nil }
+func (*noIO) CreateCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	result(&noIOCQ{cfg: cfg}, nil)
+}
 
 type noIOPD struct {
 	verbs.PD
@@ -51,10 +56,11 @@ func (pd noIOPD) Register(_ []byte, _ verbs.Access, done func(verbs.MR, error)) 
 	pd.host.Defer(func() { done(noIOMR{host: pd.host}, nil) })
 }
 
-func (noIOPD) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
-	return &noIOSRQ{depth: cfg.Depth}, nil
+func (noIOPD) CreateSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
+	result(&noIOSRQ{depth: cfg.Depth}, nil)
 }
-func (noIOPD) Close() error { return nil }
+
+func (noIOPD) Close(result func(error)) { result(nil) }
 
 type noIOMR struct {
 	verbs.MR
@@ -74,7 +80,7 @@ type noIOCQ struct {
 
 func (q *noIOCQ) Depth() int              { return q.cfg.Depth }
 func (q *noIOCQ) Arm(verbs.ArmMode) error { q.armed = true; return nil }
-func (*noIOCQ) Close() error              { return nil }
+func (*noIOCQ) Close(result func(error))  { result(nil) }
 
 func (q *noIOCQ) Poll(batch []verbs.Completion) (int, error) {
 	n := copy(batch, q.entries[q.taken:])
@@ -102,8 +108,8 @@ type noIOSRQ struct {
 	posted fifo.Queue[noIOReceive]
 }
 
-func (q *noIOSRQ) Depth() int { return q.depth }
-func (*noIOSRQ) Close() error { return nil }
+func (q *noIOSRQ) Depth() int             { return q.depth }
+func (*noIOSRQ) Close(result func(error)) { result(nil) }
 
 func (q *noIOSRQ) PostReceive(batch []verbs.ReceiveRequest) (int, error) {
 	for _, r := range batch {
@@ -137,22 +143,27 @@ func (id *noIOID) Path() verbs.Path {
 
 func (*noIOID) SetOptions(verbs.IDOptions) error { return nil }
 func (*noIOID) Bind(netip.AddrPort) error        { return nil }
-func (id *noIOID) Listen(int) error              { id.stack.listener = id; return nil }
-func (id *noIOID) ResolveRoute() error           { return id.raise(verbs.Event{Kind: verbs.EventRouteResolved}) }
-func (*noIOID) Disconnect() error                { return nil }
-func (id *noIOID) Close(done func())             { id.stack.host.Defer(done) }
-func (id *noIOID) Number() uint32                { return id.number }
-func (id *noIOID) Sizes() verbs.QPSizes          { return id.sizes }
-func (*noIOID) Fail() error                      { return nil }
+
+func (id *noIOID) Listen(_ int, result func(error)) {
+	id.stack.listener = id
+	result(nil)
+}
+
+func (id *noIOID) ResolveRoute() error  { return id.raise(verbs.Event{Kind: verbs.EventRouteResolved}) }
+func (*noIOID) Disconnect() error       { return nil }
+func (id *noIOID) Close(done func())    { id.stack.host.Defer(done) }
+func (id *noIOID) Number() uint32       { return id.number }
+func (id *noIOID) Sizes() verbs.QPSizes { return id.sizes }
+func (*noIOID) Fail(result func(error)) { result(nil) }
 
 func (id *noIOID) ResolveAddr(netip.Addr, netip.AddrPort) error {
 	return id.raise(verbs.Event{Kind: verbs.EventAddrResolved})
 }
 
-func (id *noIOID) CreateQP(_ verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+func (id *noIOID) CreateQP(_ verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
 	id.stack.qps++
 	id.number, id.sizes, id.cq, id.srq = id.stack.qps, cfg.Sizes, cfg.SendCQ.(*noIOCQ), cfg.SRQ.(*noIOSRQ)
-	return id, nil
+	result(id, nil)
 }
 
 func (id *noIOID) Connect(params verbs.ConnParams) error {

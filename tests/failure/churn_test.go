@@ -31,8 +31,13 @@ func lateLastWQE(server *side) faulttest.Script {
 // earlyLastWQE raises it ahead of the disconnect.
 func earlyLastWQE(*side) faulttest.Script {
 	return withoutLastWQE(faulttest.Script{Event: func(s *faulttest.Stack, ev *verbs.Event) faulttest.Action {
-		if ev.Kind == verbs.EventDisconnected && s.QP(ev.ID).Fail() == nil {
-			s.InjectDevice(verbs.DeviceEvent{Kind: verbs.QPLastWQE, QP: s.QP(ev.ID)})
+		if ev.Kind == verbs.EventDisconnected {
+			qp := s.QP(ev.ID)
+			qp.Fail(func(err error) {
+				if err == nil {
+					s.InjectDevice(verbs.DeviceEvent{Kind: verbs.QPLastWQE, QP: qp})
+				}
+			})
 		}
 		return faulttest.Pass
 	}})
@@ -122,7 +127,7 @@ func TestFailedConnectionsAreFreedWithoutACall(t *testing.T) {
 	// Some devices say nothing of a QP that fails while it has nothing posted.
 	client.do(t, func(s *faulttest.Stack) {
 		for _, id := range s.IDs() {
-			_ = s.QP(id).Fail()
+			s.QP(id).Fail(func(error) {})
 		}
 	})
 	client.idle(t, 0)

@@ -125,7 +125,7 @@ func TestWithheldCompletionsNeverOverfillTheSendQueue(t *testing.T) {
 
 // smallCQs leaves each CQ room for six connections, for good.
 func smallCQs(info *verbs.DeviceInfo) {
-	info.Limits.CQDepth, info.Capabilities.CQResize = 1024, false
+	info.Limits.CQDepth = 1024
 }
 
 func TestAbortsWithFullSendQueuesHarmNoNewcomer(t *testing.T) {

@@ -61,19 +61,14 @@ type setup struct {
 	script       faulttest.Script
 	// unscripted lets the profile see each call in the turn in which it is made.
 	unscripted bool
-	// reporter, if not nil, is told of breaches in place of the test.
-	reporter testing.TB
 }
 
 func (n *network) host(s setup) *profiledHost {
 	n.last = n.last.Next()
 	h := &profiledHost{network: n, node: n.AddNode(n.transport, n.last), addr: n.last}
 	provider := h.node.Provider()
-	if s.reporter == nil {
-		s.reporter = n.t
-	}
 	if s.profile != "" {
-		h.strict = verbstest.NewStrict(s.reporter, provider, s.profile, s.lockedMemory)
+		h.strict = verbstest.NewStrict(n.t, provider, s.profile, s.lockedMemory)
 		provider = h.strict
 		n.t.Cleanup(func() {
 			if left := h.strict.Pinned(); left != 0 {

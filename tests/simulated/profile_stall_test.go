@@ -2,8 +2,6 @@ package simulated
 
 import (
 	"errors"
-	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -80,19 +78,10 @@ func TestLostDeviceEndsEveryConnectionOfACrowdWithItsCause(t *testing.T) {
 	}
 }
 
-// breachLog collects what would fail a test.
-type breachLog struct {
-	testing.TB
-	strings.Builder
-}
-
-func (b *breachLog) Errorf(format string, args ...any) { _, _ = fmt.Fprintf(b, format+"\n", args...) }
-
-func TestSlowCallsOnTheLoopStallItAndFailTheTest(t *testing.T) {
-	reported := &breachLog{TB: t}
-	slowest := slowestEcho(t, setup{profile: verbstest.MLX5, script: faulttest.Script{Synchronous: true}, reporter: reported})
-	if slowest < 10*stall || !strings.Contains(reported.String(), "CreateQP sleeps in the driver") {
-		t.Errorf("the breaches are:\n%s", reported)
+func TestSlowCallsOnTheLoopWouldStallIt(t *testing.T) {
+	slowest := slowestEcho(t, setup{profile: verbstest.MLX5, script: faulttest.Script{Blocks: true}})
+	if slowest < 10*stall {
+		t.Errorf("the slowest echo took %v", slowest)
 	}
 }
 

@@ -145,7 +145,6 @@ func TestConnectionsOfAClosedListenerAreAsPatientAsOrdinaryOnes(t *testing.T) {
 	}
 }
 
-
 func TestConnectionsOfAClosedListenerEndAsOrdinaryOnes(t *testing.T) {
 	for _, closesFirst := range []bool{true, false} {
 		s := newSite(t, 1, verbs.IWARP, false)

@@ -34,10 +34,7 @@ type cq struct {
 	siw             *sendOrders // nil on other devices
 }
 
-func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) { return d.createCQ(cfg).now() }
-
-// CreateCQAsync implements [verbs.AsyncDevice].
-func (d *device) CreateCQAsync(cfg verbs.CQConfig, done func(verbs.CQ, error)) {
+func (d *device) CreateCQ(cfg verbs.CQConfig, done func(verbs.CQ, error)) {
 	d.createCQ(cfg).later(d.stack, verbs.LaneMemory, done)
 }
 
@@ -192,18 +189,6 @@ func (q *cq) offers(capable bool, what string) error {
 	return nil
 }
 
-func (q *cq) Resize(depth int) error {
-	if err := q.offers(q.device.info.Capabilities.CQResize, "CQ resizing"); err != nil {
-		return err
-	}
-	result, errno := C.ibv_resize_cq(q.c, C.int(clamp(depth, 1, q.device.info.Limits.CQDepth)))
-	if err := check(result, errno); err != nil {
-		return pinFailed(fmt.Sprintf("resize a completion queue to %d", depth), err)
-	}
-	q.depth = int(q.c.cqe)
-	return nil
-}
-
 func (q *cq) Moderate(count int, period time.Duration) error {
 	if err := q.offers(q.device.info.Capabilities.CQModeration, "CQ moderation"); err != nil {
 		return err
@@ -216,10 +201,7 @@ func (q *cq) Moderate(count int, period time.Duration) error {
 	return failed("moderate a completion queue", check(C.ibv_modify_cq(q.c, &attr), nil))
 }
 
-func (q *cq) Close() error { return q.destroy().now() }
-
-// CloseAsync implements [verbs.AsyncCloser].
-func (q *cq) CloseAsync(done func(error)) {
+func (q *cq) Close(done func(error)) {
 	q.destroy().later(q.device.stack, verbs.LaneTeardown, done)
 }
 

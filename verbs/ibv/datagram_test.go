@@ -43,7 +43,7 @@ func (n *node) datagramEndpoint(port uint16) *endpoint {
 	if !testenv.OnSIW() {
 		return n.equip(id)
 	}
-	if _, err := try(n, func() (verbs.QP, error) { return id.CreateQP(nil, verbs.QPConfig{}) }); !errors.Is(err, errors.ErrUnsupported) {
+	if _, err := tryResult(n, func(result func(verbs.QP, error)) { id.CreateQP(nil, verbs.QPConfig{}, result) }); !errors.Is(err, errors.ErrUnsupported) {
 		n.Fatalf("a datagram QP on siw: %v", err)
 	}
 	return nil
@@ -54,7 +54,7 @@ func (e *endpoint) datagram(to verbs.Peer) {
 	e.Helper()
 	r := inline("datagram")
 	r.Op, r.Immediate = verbs.OpSendImmediate, read(e.node, e.qp.Number)
-	r.To = get(e.node, func() (verbs.Address, error) { return e.pd.CreateAddress(to) })
+	r.To = getResult(e.node, func(result func(verbs.Address, error)) { e.pd.CreateAddress(to, result) })
 	e.send(r)
 	e.owned = append(e.owned, func(done func()) { _ = r.To.Close(); done() })
 }
@@ -82,7 +82,7 @@ func TestStockUdaddyReachesUs(t *testing.T) {
 		return
 	}
 	e.receive()
-	n.do(func() error { return e.id.Listen(1) })
+	n.startListening(e.id, 1)
 	wait := start(t, "udaddy -C 1 -s "+testenv.Addr().String())
 	request := n.next(e.id, verbs.EventConnectRequest).ID
 	n.do(func() error { return request.Accept(verbs.ConnParams{DatagramQP: e.qp.Number()}) })

@@ -138,7 +138,6 @@ func describe(context *C.struct_ibv_context, name string) (description, error) {
 		Immediate:       !iwarp,
 		Atomics:         !iwarp && attr.atomic_cap != C.IBV_ATOMIC_NONE,
 		SolicitedArming: !siw,
-		CQResize:        canResize(context),
 		CQModeration:    extended.cq_mod_caps.max_cq_count > 0,
 		Datagrams:       !iwarp,
 		Multicast:       !iwarp && attr.max_mcast_grp > 0,
@@ -166,14 +165,4 @@ func canAllocWindow(context *C.struct_ibv_context) bool {
 		C.ibv_dealloc_mw(window)
 	}
 	return window != nil
-}
-
-// canResize tries it, because no attribute tells.
-func canResize(context *C.struct_ibv_context) bool {
-	probe := C.ibv_create_cq(context, 1, nil, nil, 0)
-	if probe == nil {
-		return false
-	}
-	defer C.ibv_destroy_cq(probe)
-	return C.ibv_resize_cq(probe, probe.cqe+1) == 0
 }

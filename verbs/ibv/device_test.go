@@ -31,7 +31,7 @@ func TestDevicesAreDescribedTruly(t *testing.T) {
 	if !testenv.OnSIW() {
 		transport, can = verbs.RoCE, verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, Immediate: true, Atomics: true, SolicitedArming: true,
-			CQResize: true, Datagrams: true, Multicast: true, RNRRetry: true, LastWQE: true, PolledProgress: true,
+			Datagrams: true, Multicast: true, RNRRetry: true, LastWQE: true, PolledProgress: true,
 		}
 	}
 	port := info.Ports[0]
@@ -55,7 +55,7 @@ func TestRemovalReachesEveryStackAndTheDeviceReturns(t *testing.T) {
 	}
 	idle.closeOwned()
 	wait()
-	if _, err := try(idle, old.AllocPD); !errors.Is(err, syscall.ENODEV) {
+	if _, err := tryResult(idle, old.AllocPD); !errors.Is(err, syscall.ENODEV) {
 		t.Fatalf("AllocPD on the removed device: %v", err)
 	}
 
@@ -95,9 +95,9 @@ func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
 	queues := map[*node]verbs.SRQ{}
 	for _, n := range others {
 		device, pd := n.domain()
-		srq := get(n, func() (verbs.SRQ, error) { return pd.CreateSRQ(verbs.SRQConfig{Depth: 4}) })
+		srq := getResult(n, func(result func(verbs.SRQ, error)) { pd.CreateSRQ(verbs.SRQConfig{Depth: 4}, result) })
 		n.own(srq.Close)
-		cq := get(n, func() (verbs.CQ, error) { return device.CreateCQ(verbs.CQConfig{Depth: 16}) })
+		cq := getResult(n, func(result func(verbs.CQ, error)) { device.CreateCQ(verbs.CQConfig{Depth: 16}, result) })
 		n.own(cq.Close)
 		get(n, func() (int, error) { return srq.PostReceive(make([]verbs.ReceiveRequest, 2)) })
 		n.do(func() error { return srq.SetLimit(2) })
@@ -107,7 +107,9 @@ func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
 		listener, dst := n.listen(here())
 		client := n.dial(dst)
 		id := n.next(listener, verbs.EventConnectRequest).ID
-		get(n, func() (verbs.QP, error) { return id.CreateQP(pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, SRQ: srq}) })
+		getResult(n, func(result func(verbs.QP, error)) {
+			id.CreateQP(pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, SRQ: srq}, result)
+		})
 		n.do(func() error { return id.Accept(terms) })
 		n.next(client.id, verbs.EventEstablished)
 		client.send(verbs.SendRequest{})

@@ -37,7 +37,7 @@ func (id *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	case src.IsValid():
 		return failed("resolve "+dst.String(), id.resolveAddr(src, netip.AddrPortFrom(src, dst.Port())))
 	}
-	id.stack.DevicesAsync(func(infos []verbs.DeviceInfo, _ error) {
+	id.stack.Devices(func(infos []verbs.DeviceInfo, _ error) {
 		src, err := thisMachine(dst.Addr().Unmap(), infos)
 		if err = cmp.Or(err, id.available()); err == nil {
 			err = id.resolveAddr(src, netip.AddrPortFrom(src, dst.Port()))

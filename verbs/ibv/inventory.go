@@ -95,18 +95,8 @@ func listed(infos []verbs.DeviceInfo, err error) ([]verbs.DeviceInfo, error) {
 	return nil, err
 }
 
-func (s *stack) Devices() ([]verbs.DeviceInfo, error) {
-	if s.closed {
-		return nil, errClosed
-	}
-	var infos []verbs.DeviceInfo
-	err := s.inventory(&infos).now()
-	return listed(infos, err)
-}
-
-// DevicesAsync implements [verbs.AsyncStack]. Callers that come during one
-// inventory share the next.
-func (s *stack) DevicesAsync(done func([]verbs.DeviceInfo, error)) {
+// Devices lets the callers that come during one inventory share the next.
+func (s *stack) Devices(done func([]verbs.DeviceInfo, error)) {
 	s.awaitingInventory = append(s.awaitingInventory, done)
 	s.startInventory()
 }
@@ -132,5 +122,5 @@ func (s *stack) startInventory() {
 
 // refresh follows a change in the devices or their addresses.
 func (s *stack) refresh() {
-	s.DevicesAsync(func([]verbs.DeviceInfo, error) { s.reportMovedListeners() })
+	s.Devices(func([]verbs.DeviceInfo, error) { s.reportMovedListeners() })
 }

@@ -36,7 +36,6 @@
 	F(int, ibv_query_port, (struct ibv_context *a, uint8_t b, struct _compat_ibv_port_attr *c), (a, b, c)) \
 	F(int, ibv_query_qp, (struct ibv_qp *a, struct ibv_qp_attr *b, int c, struct ibv_qp_init_attr *d), (a, b, c, d)) \
 	F(struct ibv_mr *, ibv_reg_mr_iova2, (struct ibv_pd *a, void *b, size_t c, uint64_t d, unsigned e), (a, b, c, d, e)) \
-	F(int, ibv_resize_cq, (struct ibv_cq *a, int b), (a, b)) \
 	F(int, rdma_accept, (struct rdma_cm_id *a, struct rdma_conn_param *b), (a, b)) \
 	F(int, rdma_ack_cm_event, (struct rdma_cm_event *a), (a)) \
 	F(int, rdma_bind_addr, (struct rdma_cm_id *a, struct sockaddr *b), (a, b)) \

@@ -94,10 +94,7 @@ func (s *stack) canBind(space C.enum_rdma_port_space, addr netip.Addr) bool {
 	return bindAddr(probe, netip.AddrPortFrom(addr, 0)) == nil
 }
 
-func (id *cmID) Listen(backlog int) error { return id.listen(backlog).now() }
-
-// ListenAsync implements [verbs.AsyncID].
-func (id *cmID) ListenAsync(backlog int, done func(error)) { id.later(id.listen(backlog), done) }
+func (id *cmID) Listen(backlog int, done func(error)) { id.later(id.listen(backlog), done) }
 
 func (id *cmID) listen(backlog int) slowCall {
 	if err := id.available(); err != nil {

@@ -24,10 +24,7 @@ type pd struct {
 	closingAddresses map[*address]func() error
 }
 
-func (d *device) AllocPD() (verbs.PD, error) { return d.allocPD().now() }
-
-// AllocPDAsync implements [verbs.AsyncDevice].
-func (d *device) AllocPDAsync(done func(verbs.PD, error)) {
+func (d *device) AllocPD(done func(verbs.PD, error)) {
 	d.allocPD().later(d.stack, verbs.LaneMemory, done)
 }
 
@@ -65,10 +62,7 @@ func (p *pd) usable() error {
 	return p.device.usable()
 }
 
-func (p *pd) Close() error { return p.destroy().now() }
-
-// CloseAsync implements [verbs.AsyncCloser].
-func (p *pd) CloseAsync(done func(error)) {
+func (p *pd) Close(done func(error)) {
 	p.destroy().later(p.device.stack, verbs.LaneTeardown, done)
 }
 
@@ -213,10 +207,7 @@ type window struct {
 	key uint32
 }
 
-func (p *pd) AllocWindow() (verbs.Window, error) { return p.allocWindow().now() }
-
-// AllocWindowAsync implements [verbs.AsyncPD].
-func (p *pd) AllocWindowAsync(done func(verbs.Window, error)) {
+func (p *pd) AllocWindow(done func(verbs.Window, error)) {
 	p.allocWindow().later(p.device.stack, verbs.LaneMemory, done)
 }
 
@@ -236,10 +227,7 @@ func (p *pd) allocWindow() creation[verbs.Window] {
 
 func (w *window) Key() uint32 { return w.key }
 
-func (w *window) Close() error { return w.destroy().now() }
-
-// CloseAsync implements [verbs.AsyncCloser].
-func (w *window) CloseAsync(done func(error)) {
+func (w *window) Close(done func(error)) {
 	w.destroy().later(w.pd.device.stack, verbs.LaneMemory, done)
 }
 

@@ -155,7 +155,7 @@ func TestEverySendOnAFailingQPEndsExactlyOnce(t *testing.T) {
 func TestOneBatchCanBindAWindowTwice(t *testing.T) {
 	n := newNode(t)
 	client, server := pair(n, n)
-	window, err := try(n, server.pd.AllocWindow)
+	window, err := tryResult(n, server.pd.AllocWindow)
 	if testenv.OnSIW() && errors.Is(err, errors.ErrUnsupported) {
 		return
 	}

@@ -63,12 +63,14 @@ func (n *node) closeOwned() {
 	n.owned = nil
 }
 
-func (n *node) own(closeIt func() error) {
+func (n *node) own(closeIt func(result func(error))) {
 	n.owned = append(n.owned, func(done func()) {
-		if err := closeIt(); err != nil {
-			n.Error(err)
-		}
-		done()
+		closeIt(func(err error) {
+			if err != nil {
+				n.Error(err)
+			}
+			done()
+		})
 	})
 }
 
@@ -83,6 +85,26 @@ func get[T any](n *node, fn func() (T, error)) T {
 		n.Fatal(err)
 	}
 	return v
+}
+
+func tryResult[T any](n *node, call func(result func(T, error))) (T, error) {
+	return loop.CallAsync(context.Background(), n.loop, call)
+}
+
+func getResult[T any](n *node, call func(result func(T, error))) T {
+	n.Helper()
+	v, err := tryResult(n, call)
+	if err != nil {
+		n.Fatal(err)
+	}
+	return v
+}
+
+func (n *node) startListening(id verbs.ID, backlog int) {
+	n.Helper()
+	getResult(n, func(result func(bool, error)) {
+		id.Listen(backlog, func(err error) { result(true, err) })
+	})
 }
 
 func read[T any](n *node, fn func() T) T {
@@ -165,7 +187,7 @@ func (n *node) bind(service verbs.Service, local netip.AddrPort) (verbs.ID, verb
 func (n *node) listen(local netip.AddrPort) (verbs.ID, netip.AddrPort) {
 	n.Helper()
 	id, path := n.bind(verbs.Reliable, local)
-	n.do(func() error { return id.Listen(8) })
+	n.startListening(id, 8)
 	return id, path.Local
 }
 
@@ -182,7 +204,7 @@ func (n *node) resolve(service verbs.Service, dst netip.AddrPort) verbs.ID {
 // domain returns a PD on the device under test, where it leaves no id.
 func (n *node) domain() (verbs.Device, verbs.PD) {
 	id, path := n.bind(verbs.Reliable, here())
-	pd := get(n, path.Device.AllocPD)
+	pd := getResult(n, path.Device.AllocPD)
 	n.own(pd.Close)
 	n.wait(id.Close)
 	return path.Device, pd
@@ -215,9 +237,9 @@ type endpoint struct {
 func (n *node) equip(id verbs.ID) *endpoint {
 	n.Helper()
 	e, device := &endpoint{node: n, id: id, mem: make([]byte, 8192)}, read(n, id.Path).Device
-	e.pd = get(n, device.AllocPD)
+	e.pd = getResult(n, device.AllocPD)
 	n.own(e.pd.Close)
-	e.cq = get(n, func() (verbs.CQ, error) { return device.CreateCQ(verbs.CQConfig{Depth: 512}) })
+	e.cq = getResult(n, func(result func(verbs.CQ, error)) { device.CreateCQ(verbs.CQConfig{Depth: 512}, result) })
 	n.own(e.cq.Close)
 	mr, err := n.register(e.pd, e.mem, verbs.LocalWrite)
 	if err != nil {
@@ -225,8 +247,8 @@ func (n *node) equip(id verbs.ID) *endpoint {
 	}
 	e.key = mr.LocalKey()
 	sizes := verbs.QPSizes{SendDepth: 128, ReceiveDepth: 128, Inline: 64}
-	e.qp = get(n, func() (verbs.QP, error) {
-		return id.CreateQP(e.pd, verbs.QPConfig{SendCQ: e.cq, ReceiveCQ: e.cq, Sizes: sizes})
+	e.qp = getResult(n, func(result func(verbs.QP, error)) {
+		id.CreateQP(e.pd, verbs.QPConfig{SendCQ: e.cq, ReceiveCQ: e.cq, Sizes: sizes}, result)
 	})
 	n.owned = append(n.owned, id.Close)
 	return e

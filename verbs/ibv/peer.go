@@ -145,12 +145,7 @@ type address struct {
 	qp, qkey uint32
 }
 
-func (p *pd) CreateAddress(peer verbs.Peer) (verbs.Address, error) {
-	return p.createAddress(peer).now()
-}
-
-// ResolveAddress implements [verbs.AddressResolver].
-func (p *pd) ResolveAddress(peer verbs.Peer, done func(verbs.Address, error)) {
+func (p *pd) CreateAddress(peer verbs.Peer, done func(verbs.Address, error)) {
 	p.createAddress(peer).later(p.device.stack, verbs.LaneDial, done)
 }
 

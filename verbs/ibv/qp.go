@@ -56,12 +56,7 @@ type qp struct {
 	order     *sendOrder // nil except on siw
 }
 
-func (id *cmID) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	return id.createQP(domain, cfg).now()
-}
-
-// CreateQPAsync implements [verbs.AsyncID].
-func (id *cmID) CreateQPAsync(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, error)) {
+func (id *cmID) CreateQP(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP, error)) {
 	call := id.createQP(domain, cfg)
 	id.later(call.slowCall, func(err error) { done(call.result(err)) })
 }

@@ -97,17 +97,7 @@ func (q *qp) Query() (verbs.QPStatus, error) {
 	return status, nil
 }
 
-func (q *qp) Fail() error {
-	if q.closed {
-		return errClosed
-	}
-	q.beginFailure()
-	defer q.order.end()
-	return q.fail()
-}
-
-// FailAsync implements [verbs.AsyncQP].
-func (q *qp) FailAsync(done func(error)) {
+func (q *qp) Fail(done func(error)) {
 	if q.closed {
 		q.id.stack.host.Defer(func() { done(errClosed) })
 		return
@@ -127,7 +117,7 @@ func (q *qp) beginFailure() {
 	q.receiveCQ.expectFailure()
 }
 
-func (q *qp) failSoon() { q.FailAsync(func(error) {}) }
+func (q *qp) failSoon() { q.Fail(func(error) {}) }
 
 // noteFailure is called when the device has failed the QP by itself.
 func (q *qp) noteFailure() {

@@ -83,7 +83,7 @@ func TestAListenerLearnsThatItsAddressHasMoved(t *testing.T) {
 	run(t, "ip addr add "+moving+"/24 dev roce0")
 	listener := n.newID(verbs.Reliable)
 	n.until("the address to get its GID", func() bool { return listener.Bind(at(moving, 0)) == nil })
-	n.do(func() error { return listener.Listen(8) })
+	n.startListening(listener, 8)
 	run(t, "ip addr del "+moving+"/24 dev roce0")
 	run(t, "ip addr add "+moving+"/24 dev spare0")
 	defer run(t, "ip addr del "+moving+"/24 dev spare0")

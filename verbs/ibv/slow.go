@@ -4,8 +4,7 @@ package ibv
 
 import "github.com/rdmareactor/rdmareactor/verbs"
 
-// slowCall is a call that can sleep in a driver or in firmware. One value serves
-// both a method and its Async twin.
+// slowCall is a call that can sleep in a driver or in firmware.
 type slowCall struct {
 	// refusal, if not nil, is the result, and nothing else runs.
 	refusal error
@@ -13,15 +12,6 @@ type slowCall struct {
 	work func() error
 	// finish takes work's result on the loop.
 	finish func(error)
-}
-
-func (c slowCall) now() error {
-	if c.refusal != nil {
-		return c.refusal
-	}
-	err := c.work()
-	c.finish(err)
-	return err
 }
 
 func (c slowCall) later(s *stack, lane verbs.Lane, done func(error)) {
@@ -50,8 +40,6 @@ func (c creation[T]) result(err error) (object T, _ error) {
 	}
 	return object, err
 }
-
-func (c creation[T]) now() (T, error) { return c.result(c.slowCall.now()) }
 
 func (c creation[T]) later(s *stack, lane verbs.Lane, done func(T, error)) {
 	c.slowCall.later(s, lane, func(err error) { done(c.result(err)) })

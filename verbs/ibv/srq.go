@@ -19,10 +19,7 @@ type srq struct {
 	qps             int
 }
 
-func (p *pd) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) { return p.createSRQ(cfg).now() }
-
-// CreateSRQAsync implements [verbs.AsyncPD].
-func (p *pd) CreateSRQAsync(cfg verbs.SRQConfig, done func(verbs.SRQ, error)) {
+func (p *pd) CreateSRQ(cfg verbs.SRQConfig, done func(verbs.SRQ, error)) {
 	p.createSRQ(cfg).later(p.device.stack, verbs.LaneMemory, done)
 }
 
@@ -70,10 +67,7 @@ func (q *srq) SetLimit(n int) error {
 	return failed("set the shared receive queue's limit", check(result, errno))
 }
 
-func (q *srq) Close() error { return q.destroy().now() }
-
-// CloseAsync implements [verbs.AsyncCloser].
-func (q *srq) CloseAsync(done func(error)) {
+func (q *srq) Close(done func(error)) {
 	q.destroy().later(q.pd.device.stack, verbs.LaneTeardown, done)
 }
 

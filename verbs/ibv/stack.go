@@ -75,7 +75,8 @@ func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 		return nil, err
 	}
 	// The loop has no connection yet that this could delay.
-	_, _ = s.Devices()
+	first := s.inventory(new([]verbs.DeviceInfo))
+	first.finish(first.work())
 	s.scanTimer = host.NewTimer(s.scan)
 	s.scanTimer.Reset(scanPeriod)
 	s.rescanIfNeeded()

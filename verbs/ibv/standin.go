@@ -133,7 +133,8 @@ func (k *siwSocket) replace() error {
 		err = id.(optionBinder).BindWith(k.addr.AddrPort, k.addr.setOptions)
 	}
 	if err == nil {
-		err = id.Listen(k.listener.backlog)
+		// The embedded provider answers inside the call.
+		id.Listen(k.listener.backlog, func(result error) { err = result })
 	}
 	if err != nil {
 		id.Close(nothing)

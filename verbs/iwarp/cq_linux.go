@@ -50,17 +50,11 @@ func (cq *completionQueue) Arm(mode verbs.ArmMode) error {
 	return nil
 }
 
-func (cq *completionQueue) Resize(depth int) error {
-	if depth < max(1, cq.entries.Len()) {
-		return invalid("a CQ that holds %d completions cannot have depth %d", cq.entries.Len(), depth)
-	}
-	cq.depth = min(depth, maxCQDepth)
-	return nil
-}
-
 func (*completionQueue) Moderate(int, time.Duration) error { return unsupported("CQ moderation") }
 
-func (cq *completionQueue) Close() error {
+func (cq *completionQueue) Close(result func(error)) { result(cq.destroy()) }
+
+func (cq *completionQueue) destroy() error {
 	if cq.users > 0 {
 		return busy("CQ", cq.users)
 	}

@@ -21,7 +21,11 @@ type datagramQP struct {
 	carrier sock.FD
 }
 
-func (id *datagramID) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+func (id *datagramID) CreateQP(pd verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
+	result(id.createQP(pd, cfg))
+}
+
+func (id *datagramID) createQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
 	switch {
 	case id.qp != nil:
 		return nil, invalid("the ID has a QP already")
@@ -156,7 +160,11 @@ type address struct {
 	carrier sock.Far
 }
 
-func (d *domain) CreateAddress(peer verbs.Peer) (verbs.Address, error) {
+func (d *domain) CreateAddress(peer verbs.Peer, result func(verbs.Address, error)) {
+	result(d.createAddress(peer))
+}
+
+func (d *domain) createAddress(peer verbs.Peer) (verbs.Address, error) {
 	scope, err := sock.Scope(peer.IP)
 	if err != nil {
 		return nil, err

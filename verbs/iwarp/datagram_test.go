@@ -19,7 +19,7 @@ func (n *node) endpoint(addr netip.AddrPort) *end { return n.equip(n.bound(verbs
 
 func (e *end) addressOf(to *end) verbs.Address {
 	peer := verbs.Peer{IP: to.path(to.id).Local.Addr(), QP: to.qp.Number()}
-	return get(e.node, func() (verbs.Address, error) { return e.pd.CreateAddress(peer) })
+	return getResult(e.node, func(result func(verbs.Address, error)) { e.pd.CreateAddress(peer, result) })
 }
 
 // rawUDP is a plain socket on loopback.
@@ -74,7 +74,7 @@ func TestBadDatagramsAreCountedAndTakeNoReceive(t *testing.T) {
 func TestRepeatedRequestIsReportedOnceAndAnsweredAgain(t *testing.T) {
 	n, u := newNode(t, iwarp.Provider{}), newRawUDP(t)
 	listener := n.bound(verbs.Datagram, localhost)
-	n.do(func() error { return listener.Listen(1) })
+	n.startListening(listener, 1)
 	addr, request := n.path(listener).Local, ud.Packet{Kind: ud.Request, Token: 7}.Append(nil)
 	u.say(addr, request, request)
 	id := n.expect(verbs.EventConnectRequest).ID

@@ -32,7 +32,7 @@ func (d *device) Info() verbs.DeviceInfo {
 		},
 		Capabilities: verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, SolicitedArming: true,
-			CQResize: true, Datagrams: true, Multicast: true, InProcess: true,
+			Datagrams: true, Multicast: true, InProcess: true,
 		},
 	}
 }
@@ -51,9 +51,13 @@ func (d *device) refresh() error {
 	return nil
 }
 
-func (d *device) AllocPD() (verbs.PD, error) { return &domain{stack: d.stack}, nil }
+func (d *device) AllocPD(result func(verbs.PD, error)) { result(&domain{stack: d.stack}, nil) }
 
-func (d *device) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
+func (d *device) CreateCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	result(d.createCQ(cfg))
+}
+
+func (d *device) createCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
 	if cfg.Vector != 0 {
 		return nil, invalid("completion vector %d; the device has only vector 0", cfg.Vector)
 	}

@@ -93,10 +93,10 @@ func (r *rig) play(crc bool, chunks [][]byte) outcome {
 	s, arena := r.stack, make([]byte, 7*part)
 	fds := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0))
 	defer unix.Close(fds[1])
-	id, cq := s.newStreamID(), must(s.device.CreateCQ(verbs.CQConfig{Depth: 8}))
+	id, cq := s.newStreamID(), must(s.device.createCQ(verbs.CQConfig{Depth: 8}))
 	id.fd, id.state, id.watch, s.lastQP, r.host.log = sock.FD(fds[0]), requested, &r.host, 0, nil
 	sizes := verbs.QPSizes{SendDepth: 1, ReceiveDepth: 2, SendSegments: 2, ReceiveSegments: 2}
-	q := must(id.CreateQP(r.pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, Sizes: sizes})).(*streamQP)
+	q := must(id.createQP(r.pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, Sizes: sizes})).(*streamQP)
 	id.state, q.ird, q.ord = established, maxReads, 1
 	q.start(crc)
 

@@ -55,7 +55,7 @@ func newNode(t testing.TB, p iwarp.Provider) *node {
 	t.Cleanup(n.close)
 	id := n.bound(verbs.Reliable, localhost)
 	n.device = n.path(id).Device
-	n.pd = get(n, n.device.AllocPD)
+	n.pd = getResult(n, n.device.AllocPD)
 	n.closeID(id)
 	return n
 }
@@ -89,6 +89,23 @@ func get[T any](n *node, fn func() (T, error)) T {
 		n.t.Fatal(err)
 	}
 	return v
+}
+
+// getResult makes a call that has a result, which this provider must give at once.
+func getResult[T any](n *node, call func(result func(T, error))) T {
+	n.t.Helper()
+	return get(n, func() (v T, err error) {
+		err = errors.New("the result did not come inside the call")
+		call(func(value T, failure error) { v, err = value, failure })
+		return v, err
+	})
+}
+
+func (n *node) startListening(id verbs.ID, backlog int) {
+	n.t.Helper()
+	getResult(n, func(result func(bool, error)) {
+		id.Listen(backlog, func(err error) { result(true, err) })
+	})
 }
 
 func (n *node) try(fn func() error) error {
@@ -138,7 +155,7 @@ func (n *node) bound(service verbs.Service, addr netip.AddrPort) verbs.ID {
 
 func (n *node) listen(backlog int) netip.AddrPort {
 	id := n.bound(verbs.Reliable, localhost)
-	n.do(func() error { return id.Listen(backlog) })
+	n.startListening(id, backlog)
 	return n.path(id).Local
 }
 
@@ -205,10 +222,12 @@ type end struct {
 
 func (n *node) equip(id verbs.ID) *end {
 	e := &end{node: n, id: id, wake: make(chan struct{}, 1)}
-	e.cq = get(n, func() (verbs.CQ, error) { return n.device.CreateCQ(verbs.CQConfig{Depth: 1024, Notify: e.notified}) })
+	e.cq = getResult(n, func(result func(verbs.CQ, error)) {
+		n.device.CreateCQ(verbs.CQConfig{Depth: 1024, Notify: e.notified}, result)
+	})
 	sizes := verbs.QPSizes{SendDepth: 256, ReceiveDepth: 256, SendSegments: 4, ReceiveSegments: 4, Inline: 512}
-	e.qp = get(n, func() (verbs.QP, error) {
-		return id.CreateQP(n.pd, verbs.QPConfig{SendCQ: e.cq, ReceiveCQ: e.cq, Sizes: sizes})
+	e.qp = getResult(n, func(result func(verbs.QP, error)) {
+		id.CreateQP(n.pd, verbs.QPConfig{SendCQ: e.cq, ReceiveCQ: e.cq, Sizes: sizes}, result)
 	})
 	return e
 }
@@ -280,7 +299,7 @@ func (e *end) completion(status verbs.Status) verbs.Completion {
 
 // lend binds a new window to all of m, and returns its key.
 func (e *end) lend(m memory, access verbs.Access) uint32 {
-	w := get(e.node, e.pd.AllocWindow)
+	w := getResult(e.node, e.pd.AllocWindow)
 	key := w.Key() ^ 1
 	e.post(verbs.SendRequest{Op: verbs.OpBind, Key: key, Bind: &verbs.Binding{Window: w, Region: m.MR, Length: len(m.bytes), Access: access}})
 	e.completion(verbs.StatusOK)

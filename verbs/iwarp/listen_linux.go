@@ -48,7 +48,9 @@ func backlogOrDefault(backlog int) int {
 	return backlog
 }
 
-func (id *streamID) Listen(backlog int) error {
+func (id *streamID) Listen(backlog int, result func(error)) { result(id.listen(backlog)) }
+
+func (id *streamID) listen(backlog int) error {
 	if id.state != bound || id.qp != nil {
 		return id.wrongState("listen on")
 	}

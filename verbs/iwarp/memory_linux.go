@@ -37,7 +37,9 @@ func (d *domain) register(mem []byte, access verbs.Access) (verbs.MR, error) {
 	return r, nil
 }
 
-func (d *domain) AllocWindow() (verbs.Window, error) {
+func (d *domain) AllocWindow(result func(verbs.Window, error)) { result(d.allocWindow()) }
+
+func (d *domain) allocWindow() (verbs.Window, error) {
 	w := &window{grant: grant{domain: d, isWindow: true}}
 	if err := d.stack.keys.add(&w.grant); err != nil {
 		return nil, err
@@ -46,7 +48,9 @@ func (d *domain) AllocWindow() (verbs.Window, error) {
 	return w, nil
 }
 
-func (d *domain) Close() error {
+func (d *domain) Close(result func(error)) { result(d.destroy()) }
+
+func (d *domain) destroy() error {
 	if d.users > 0 {
 		return busy("PD", d.users)
 	}
@@ -96,7 +100,9 @@ type window struct {
 
 func (w *window) Key() uint32 { return w.firstKey }
 
-func (w *window) Close() error {
+func (w *window) Close(result func(error)) { result(w.destroy()) }
+
+func (w *window) destroy() error {
 	w.unbind()
 	w.domain.stack.keys.remove(&w.grant)
 	return nil

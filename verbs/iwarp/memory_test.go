@@ -134,11 +134,11 @@ func TestIdleConnectionHoldsUnder2KiB(t *testing.T) {
 	const pairs = 200
 	n := newNode(t, iwarp.Provider{})
 	addr := n.listen(8)
-	cq := get(n, func() (verbs.CQ, error) { return n.device.CreateCQ(verbs.CQConfig{Depth: 1 << 16}) })
-	srq := get(n, func() (verbs.SRQ, error) { return n.pd.CreateSRQ(verbs.SRQConfig{Depth: 1 << 14}) })
+	cq := getResult(n, func(result func(verbs.CQ, error)) { n.device.CreateCQ(verbs.CQConfig{Depth: 1 << 16}, result) })
+	srq := getResult(n, func(result func(verbs.SRQ, error)) { n.pd.CreateSRQ(verbs.SRQConfig{Depth: 1 << 14}, result) })
 	equip := func(id verbs.ID) verbs.QP {
-		return get(n, func() (verbs.QP, error) {
-			return id.CreateQP(n.pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, SRQ: srq, Sizes: verbs.QPSizes{SendDepth: 128}})
+		return getResult(n, func(result func(verbs.QP, error)) {
+			id.CreateQP(n.pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, SRQ: srq, Sizes: verbs.QPSizes{SendDepth: 128}}, result)
 		})
 	}
 	burst := make([]verbs.SendRequest, 128)

@@ -92,7 +92,9 @@ func (q *queues) countUse(n int) {
 func (q *queues) Number() uint32       { return q.number }
 func (q *queues) Sizes() verbs.QPSizes { return q.sizes }
 
-func (q *queues) Fail() error {
+func (q *queues) Fail(result func(error)) { result(q.failOnRequest()) }
+
+func (q *queues) failOnRequest() error {
 	q.owner.abort(errFailed)
 	return nil
 }

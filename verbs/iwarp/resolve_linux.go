@@ -125,7 +125,9 @@ type question struct {
 	listener *datagramID
 }
 
-func (id *datagramID) Listen(backlog int) error {
+func (id *datagramID) Listen(backlog int, result func(error)) { result(id.listen(backlog)) }
+
+func (id *datagramID) listen(backlog int) error {
 	if id.state != bound {
 		return id.wrongState("listen on")
 	}

@@ -52,7 +52,11 @@ type sharedQueue struct {
 	starved   []*streamQP
 }
 
-func (d *domain) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
+func (d *domain) CreateSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
+	result(d.createSRQ(cfg))
+}
+
+func (d *domain) createSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
 	d.users++
 	return &sharedQueue{
 		domain: d,
@@ -119,7 +123,9 @@ func (r *sharedQueue) reportLimit() {
 	}
 }
 
-func (r *sharedQueue) Close() error {
+func (r *sharedQueue) Close(result func(error)) { result(r.destroy()) }
+
+func (r *sharedQueue) destroy() error {
 	if r.users > 0 {
 		return busy("SRQ", r.users)
 	}

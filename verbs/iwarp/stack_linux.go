@@ -67,7 +67,9 @@ func open(options Provider, host verbs.Host, sink verbs.Sink) (verbs.Stack, erro
 	return s, nil
 }
 
-func (s *stack) Devices() ([]verbs.DeviceInfo, error) {
+func (s *stack) Devices(result func([]verbs.DeviceInfo, error)) { result(s.listDevices()) }
+
+func (s *stack) listDevices() ([]verbs.DeviceInfo, error) {
 	if err := s.device.refresh(); err != nil {
 		return nil, err
 	}

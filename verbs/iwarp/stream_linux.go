@@ -53,7 +53,11 @@ func (id *streamID) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	})
 }
 
-func (id *streamID) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+func (id *streamID) CreateQP(pd verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
+	result(id.createQP(pd, cfg))
+}
+
+func (id *streamID) createQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
 	switch {
 	case id.qp != nil:
 		return nil, invalid("the ID has a QP already")

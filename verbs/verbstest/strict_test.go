@@ -16,24 +16,19 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
-// breaches collects what would fail a test, apart from the calls that sleep.
+// breaches collects what would fail a test.
 type breaches struct {
 	testing.TB
-	slow, other []string
+	all []string
 }
 
 func (b *breaches) Errorf(format string, args ...any) {
-	if text := fmt.Sprintf(format, args...); strings.Contains(text, "sleeps in the driver") {
-		b.slow = append(b.slow, text)
-	} else {
-		b.other = append(b.other, text)
-	}
+	b.all = append(b.all, fmt.Sprintf(format, args...))
 }
 
 var here = netip.MustParseAddr("192.0.2.1")
 
-// The suite makes slow calls on the loop and bad requests on purpose, so its
-// breaches are put aside.
+// The suite makes bad requests on purpose, so its breaches are put aside.
 func TestProfilesConform(t *testing.T) {
 	for _, profile := range []verbstest.Profile{verbstest.MLX5, verbstest.BnxtRE, verbstest.IRDMA, verbstest.ERDMA} {
 		t.Run(string(profile), func(t *testing.T) {
@@ -65,17 +60,30 @@ func openAdapter(t *testing.T, profile verbstest.Profile) *adapter {
 	bed.Must(t, err)
 	a.id, err = stack.NewID(verbs.Reliable)
 	bed.Must(t, errors.Join(err, a.id.Bind(netip.AddrPortFrom(here, 0))))
-	a.pd, err = a.id.Path().Device.AllocPD()
-	bed.Must(t, err)
+	a.pd = slowResult(a, a.id.Path().Device.AllocPD)
 	return a
 }
 
+// slowResult waits for a call, which under a profile must take its time.
+func slowResult[T any](a *adapter, call func(result func(T, error))) (value T) {
+	finished := false
+	call(func(made T, err error) {
+		bed.Must(a, err)
+		value, finished = made, true
+	})
+	if finished || !a.fabric.RunUntil(time.Second, func() bool { return finished }) {
+		a.Fatal("the result came at once, or never")
+	}
+	return value
+}
+
 func (a *adapter) createQP(cqDepth int, sizes verbs.QPSizes) (verbs.CQ, verbs.QP) {
-	cq, err := a.id.Path().Device.CreateCQ(verbs.CQConfig{Depth: cqDepth, Notify: func() {}})
-	bed.Must(a, err)
-	qp, err := a.id.CreateQP(a.pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, Sizes: sizes})
-	bed.Must(a, err)
-	return cq, qp
+	cq := slowResult(a, func(result func(verbs.CQ, error)) {
+		a.id.Path().Device.CreateCQ(verbs.CQConfig{Depth: cqDepth, Notify: func() {}}, result)
+	})
+	return cq, slowResult(a, func(result func(verbs.QP, error)) {
+		a.id.CreateQP(a.pd, verbs.QPConfig{SendCQ: cq, ReceiveCQ: cq, Sizes: sizes}, result)
+	})
 }
 
 func TestProfilesRoundAndPinAsTheirDriversDo(t *testing.T) {
@@ -90,8 +98,8 @@ func TestProfilesRoundAndPinAsTheirDriversDo(t *testing.T) {
 		cq, qp := a.createQP(8192, asked)
 		got, s := want, qp.Sizes()
 		got.cq, got.send, got.segments, got.inline, got.kib = cq.Depth(), s.SendDepth, s.SendSegments, s.Inline, a.strict.Pinned()>>10
-		if got != want || len(a.slow) != 3 {
-			t.Errorf("%s: got %+v, want %+v, after the slow calls %q", profile, got, want, a.slow)
+		if got != want {
+			t.Errorf("%s: got %+v, want %+v", profile, got, want)
 		}
 	}
 }
@@ -114,11 +122,11 @@ func TestRequestThatAnAdapterWouldRefuseFailsTheTest(t *testing.T) {
 			tc.request.Segments = append(slices.Clone(tc.request.Segments), verbs.Segment{Bytes: memory, Key: mr.LocalKey()})
 		})
 		a.fabric.Advance(time.Second)
-		if n, err := qp.PostSend([]verbs.SendRequest{tc.request}); n != 0 || err == nil || len(a.other) != 1 || !strings.Contains(a.other[0], words) {
-			t.Errorf("%s: posted %d with %v, and reported %q", words, n, err, a.other)
+		if n, err := qp.PostSend([]verbs.SendRequest{tc.request}); n != 0 || err == nil || len(a.all) != 1 || !strings.Contains(a.all[0], words) {
+			t.Errorf("%s: posted %d with %v, and reported %q", words, n, err, a.all)
 		}
-		if _, err := qp.PostReceive(make([]verbs.ReceiveRequest, 2)); !errors.Is(err, verbs.ErrQueueFull) || len(a.other) != 2 {
-			t.Errorf("an overflow gave %v, and reported %q", err, a.other)
+		if _, err := qp.PostReceive(make([]verbs.ReceiveRequest, 2)); !errors.Is(err, verbs.ErrQueueFull) || len(a.all) != 2 {
+			t.Errorf("an overflow gave %v, and reported %q", err, a.all)
 		}
 	}
 }

@@ -182,7 +182,7 @@ func (ln *Listener) boundID(p *device.Provider, owner device.Owner, addr netip.A
 func (ln *Listener) listen(field *verbs.ID, done func(error)) {
 	id := *field
 	// A short backlog would drop silently what we can refuse with a reason.
-	device.Listen(id, max(ln.cfg.MaxHandshakes, 1024), func(err error) {
+	id.Listen(max(ln.cfg.MaxHandshakes, 1024), func(err error) {
 		if *field != id {
 			err = nil
 		} else if err != nil {

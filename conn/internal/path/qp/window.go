@@ -62,7 +62,7 @@ func (q *QP) stockWindows(n int) (bool, error) {
 			return false, fmt.Errorf("%w: the connection has %d windows already; revoke some", verbs.ErrQueueFull, maxWindows)
 		}
 		q.pending, q.allocating = q.pending+1, q.allocating+1
-		q.dev.Device().AllocWindow(q.allocated)
+		q.dev.Device().PD().AllocWindow(q.allocated)
 	}
 	err := q.allocErr
 	if q.allocErr = nil; len(q.spare) >= n {

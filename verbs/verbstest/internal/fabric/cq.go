@@ -24,7 +24,11 @@ type completion struct {
 	frees int
 }
 
-func (h handle) CreateCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
+func (h handle) CreateCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
+	result(h.createCQ(cfg))
+}
+
+func (h handle) createCQ(cfg verbs.CQConfig) (verbs.CQ, error) {
 	if h.gone {
 		return nil, errGone
 	}
@@ -104,20 +108,11 @@ func (c *cq) Arm(mode verbs.ArmMode) error {
 	return err
 }
 
-func (c *cq) Resize(depth int) error {
-	if !c.can.CQResize {
-		return unsupported("resizing of CQs")
-	}
-	err := c.usable("Resize")
-	if err == nil {
-		c.depth = min(max(1, depth, c.entries.Len()), c.limits.CQDepth)
-	}
-	return err
-}
-
 func (*cq) Moderate(int, time.Duration) error { return unsupported("moderation of CQs") }
 
-func (c *cq) Close() error {
+func (c *cq) Close(result func(error)) { result(c.destroy()) }
+
+func (c *cq) destroy() error {
 	err := c.close(&c.fabric.Live.CQs)
 	if err == nil {
 		c.notify.Stop()

@@ -50,7 +50,7 @@ func (n *Node) AddDevice(addr netip.Addr) error {
 		},
 		can: verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, Immediate: true, Atomics: true, SolicitedArming: true,
-			CQResize: true, RNRRetry: true, LastWQE: true,
+			RNRRetry: true, LastWQE: true,
 		},
 	}
 	if n.isIWARP() {

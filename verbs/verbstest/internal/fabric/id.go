@@ -133,7 +133,9 @@ func (n *Node) taken(ip netip.Addr, port uint16) bool {
 	})
 }
 
-func (i *id) Listen(backlog int) error {
+func (i *id) Listen(backlog int, result func(error)) { result(i.listen(backlog)) }
+
+func (i *id) listen(backlog int) error {
 	if err := i.expect("Listen", idle); err != nil {
 		return err
 	}

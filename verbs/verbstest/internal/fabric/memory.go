@@ -11,7 +11,9 @@ const writeRights = verbs.RemoteWrite | verbs.RemoteAtomic
 
 type pd struct{ object }
 
-func (h handle) AllocPD() (verbs.PD, error) {
+func (h handle) AllocPD(result func(verbs.PD, error)) { result(h.allocPD()) }
+
+func (h handle) allocPD() (verbs.PD, error) {
 	if h.gone {
 		return nil, errGone
 	}
@@ -21,7 +23,9 @@ func (h handle) AllocPD() (verbs.PD, error) {
 	return p, nil
 }
 
-func (p *pd) Close() error {
+func (p *pd) Close(result func(error)) { result(p.destroy()) }
+
+func (p *pd) destroy() error {
 	err := p.close(&p.fabric.Live.PDs)
 	if err == nil {
 		p.stack.pds[p.device]--
@@ -29,7 +33,9 @@ func (p *pd) Close() error {
 	return err
 }
 
-func (*pd) CreateAddress(verbs.Peer) (verbs.Address, error) { return nil, errNoDatagrams }
+func (*pd) CreateAddress(_ verbs.Peer, result func(verbs.Address, error)) {
+	result(nil, errNoDatagrams)
+}
 
 func (*pd) Sender(verbs.Completion, []byte, int) (verbs.Peer, error) {
 	return verbs.Peer{}, errNoDatagrams

@@ -45,7 +45,11 @@ type qp struct {
 	lastAnswer time.Time
 }
 
-func (i *id) CreateQP(p verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+func (i *id) CreateQP(p verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, error)) {
+	result(i.createQP(p, cfg))
+}
+
+func (i *id) createQP(p verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
 	if err := i.expect("CreateQP"); err != nil {
 		return nil, err
 	}
@@ -139,7 +143,9 @@ func (q *qp) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 	return q.receives.post(requests)
 }
 
-func (q *qp) Fail() error {
+func (q *qp) Fail(result func(error)) { result(q.failOnRequest()) }
+
+func (q *qp) failOnRequest() error {
 	err := q.usable("Fail")
 	if err == nil {
 		q.fail()

@@ -49,7 +49,11 @@ type srq struct {
 	broken bool
 }
 
-func (p *pd) CreateSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
+func (p *pd) CreateSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
+	result(p.createSRQ(cfg))
+}
+
+func (p *pd) createSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
 	if err := p.usable("CreateSRQ"); err != nil {
 		return nil, err
 	}
@@ -100,7 +104,9 @@ func (s *srq) fail() {
 	}
 }
 
-func (s *srq) Close() error {
+func (s *srq) Close(result func(error)) { result(s.destroy()) }
+
+func (s *srq) destroy() error {
 	err := s.close(&s.fabric.Live.SRQs)
 	if err == nil {
 		s.discard()

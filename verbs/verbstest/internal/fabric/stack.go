@@ -36,7 +36,9 @@ func newStack(n *Node, host verbs.Host, sink verbs.Sink) *stack {
 	return s
 }
 
-func (s *stack) Devices() ([]verbs.DeviceInfo, error) {
+func (s *stack) Devices(result func([]verbs.DeviceInfo, error)) { result(s.listDevices()) }
+
+func (s *stack) listDevices() ([]verbs.DeviceInfo, error) {
 	var all []verbs.DeviceInfo
 	for _, d := range s.node.devices() {
 		all = append(all, d.info())

@@ -14,7 +14,9 @@ type window struct {
 	binding verbs.Binding
 }
 
-func (p *pd) AllocWindow() (verbs.Window, error) {
+func (p *pd) AllocWindow(result func(verbs.Window, error)) { result(p.allocWindow()) }
+
+func (p *pd) allocWindow() (verbs.Window, error) {
 	if err := p.usable("AllocWindow"); err != nil {
 		return nil, err
 	}
@@ -30,7 +32,9 @@ func (p *pd) AllocWindow() (verbs.Window, error) {
 
 func (w *window) Key() uint32 { return w.firstKey }
 
-func (w *window) Close() error {
+func (w *window) Close(result func(error)) { result(w.destroy()) }
+
+func (w *window) destroy() error {
 	if err := w.close(&w.fabric.Live.Windows); err != nil {
 		return err
 	}

@@ -192,11 +192,13 @@ func failFlushes(w *world) {
 		server.receiveSlots(count)
 		outcomes = append(outcomes, verbs.StatusOK)
 	}
-	w.client.must("PostSend and Fail", func() error {
-		if _, err := postSend(client.qp, requests[:count]); err != nil {
-			return err
+	w.client.mustCall("PostSend and Fail", func(result func(error)) {
+		_, err := postSend(client.qp, requests[:count])
+		if err != nil {
+			result(err)
+			return
 		}
-		return client.qp.Fail()
+		client.qp.Fail(result)
 	})
 	for i := range uint64(count) {
 		if client.sends.ends(i, outcomes...).Status == verbs.StatusFlushed {

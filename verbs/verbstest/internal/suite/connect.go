@@ -210,7 +210,7 @@ func queryFollowsTheQP(w *world) {
 		w.require(!w.can.RNRRetry || s.RNRRetryCount == p.RNRRetryCount && s.RNRTimer > 0 && s.RNRTimer <= 20,
 			"%s: want 6 RNR retries and a short timer, got %+v", e.n.name, s)
 	}
-	w.client.must("Fail", client.qp.Fail)
+	w.client.mustCall("Fail", client.qp.Fail)
 	state = client.query().State
 	w.require(state == verbs.QPFailed, "a failed QP is in state %d", state)
 }

@@ -10,7 +10,6 @@ var cqCases = []Case{
 	{"NotifiesOncePerArm", notifiesOncePerArm},
 	{"SolicitedArming", solicitedArming},
 	{"PollFillsItsBatch", pollFillsItsBatch},
-	{"ResizeKeepsCompletions", resizeKeepsCompletions},
 	{"ModerationLosesNoWakeUp", moderationLosesNoWakeUp},
 	{"Vectors", completionVectors},
 	{"SharedByBothQueues", cqSharedByBothQueues},
@@ -70,7 +69,7 @@ func solicitedArming(w *world) {
 	server.received(1, slot)
 
 	q.arm(verbs.ArmSolicited)
-	w.server.must("Fail", server.qp.Fail)
+	w.server.mustCall("Fail", server.qp.Fail)
 	q.wakes(2)
 	q.ends(2, verbs.StatusFlushed)
 }
@@ -101,21 +100,6 @@ func pollFillsItsBatch(w *world) {
 			next++
 		}
 	}
-}
-
-func resizeKeepsCompletions(w *world) {
-	q := w.server.newCQ(verbs.CQConfig{Depth: 4})
-	client, server := w.pairOf(shape{}, shape{receives: q}, terms(nil))
-	w.unpolled(client, server, 3)
-	want := min(64, w.limits.CQDepth)
-	if w.supported("Resize", w.can.CQResize, w.server.try(func() error { return q.cq.Resize(want) })) {
-		depth := read(w.server, q.cq.Depth)
-		w.require(depth >= want, "resized to %d and got %d", want, depth)
-		more := min(want-3, 20)
-		w.unpolled(client, server, more)
-		defer server.receivedSlots(more)
-	}
-	server.receivedSlots(3)
 }
 
 func (e *endpoint) receivedSlots(count int) {
@@ -151,11 +135,11 @@ func completionVectors(w *world) {
 		w.carries(client, server, 8)
 		q.wakes(1)
 	}
-	cq, err := attempt(w.server, func() (verbs.CQ, error) {
-		return w.server.device.CreateCQ(verbs.CQConfig{Depth: 8, Vector: w.limits.CompletionVectors, Notify: func() {}})
+	cq, err := tryResult(w.server, "CreateCQ", func(result func(verbs.CQ, error)) {
+		w.server.device.CreateCQ(verbs.CQConfig{Depth: 8, Vector: w.limits.CompletionVectors, Notify: func() {}}, result)
 	})
 	if err == nil {
-		w.server.ownCloser(stageCQ, "CQ.Close", cq.Close)
+		w.server.own(stageCQ, "CQ.Close", cq.Close)
 		w.Fatalf("created a CQ on vector %d of %[1]d", w.limits.CompletionVectors)
 	}
 }

@@ -68,8 +68,8 @@ func (w *world) lookUp(server *endpoint) verbs.Address {
 
 func (n *node) address(peer verbs.Peer) verbs.Address {
 	n.w.Helper()
-	address := get(n, "CreateAddress", func() (verbs.Address, error) { return n.pd.CreateAddress(peer) })
-	n.ownCloser(stageMemory, "Address.Close", address.Close)
+	address := getResult(n, "CreateAddress", func(result func(verbs.Address, error)) { n.pd.CreateAddress(peer, result) })
+	n.own(stageMemory, "Address.Close", func(done func(error)) { done(address.Close()) })
 	return address
 }
 

@@ -16,7 +16,7 @@ var deviceCases = []Case{
 
 func deviceIsDescribed(w *world) {
 	w.require(w.Provider.Name() != "", "the provider has no name")
-	devices := get(w.client, "Devices", w.client.stack.Devices)
+	devices := getResult(w.client, "Devices", w.client.stack.Devices)
 	i := slices.IndexFunc(devices, func(d verbs.DeviceInfo) bool { return d.Name == w.info.Name })
 	w.require(i >= 0 && w.info.Name != "", "Devices lacks %q: %+v", w.info.Name, devices)
 	w.require(devices[i].Capabilities == w.can && devices[i].Limits == w.limits, "Devices says %+v, Info says %+v", devices[i], w.info)
@@ -68,12 +68,12 @@ func refusesToCloseWhatIsInUse(w *world) {
 	w.require(server.sends.tryClose() != nil, "closed a CQ that takes a QP's sends")
 	w.require(server.receives.tryClose() != nil, "closed a CQ that takes a QP's receives")
 	w.require(srq == nil || srq.tryClose() != nil, "closed an SRQ that a QP uses")
-	w.require(w.client.try(w.client.pd.Close) != nil, "closed a PD that has a QP")
+	w.require(w.client.tryCall("PD.Close", w.client.pd.Close) != nil, "closed a PD that has a QP")
 	w.works(client, server)
 
 	pd := w.client.allocPD()
 	w.client.registerIn(pd, make([]byte, 8), 0)
-	w.require(w.client.try(pd.Close) != nil, "closed a PD that has a region")
+	w.require(w.client.tryCall("PD.Close", pd.Close) != nil, "closed a PD that has a region")
 }
 
 func qpNumbersDiffer(w *world) {

@@ -60,7 +60,7 @@ func (e *endpoint) bind(addr netip.AddrPort) *endpoint {
 
 func (e *endpoint) listen() *endpoint {
 	e.w.Helper()
-	e.n.must("Listen", func() error { return e.id.Listen(32) })
+	e.n.mustCall("Listen", func(result func(error)) { e.id.Listen(32, result) })
 	return e
 }
 
@@ -120,16 +120,15 @@ func (e *endpoint) config(s shape) verbs.QPConfig {
 func (e *endpoint) tryCreateQP(s shape) error {
 	e.w.Helper()
 	cfg := e.config(s)
-	return e.n.try(func() (err error) {
-		if e.qp, err = e.id.CreateQP(e.n.pd, cfg); err != nil {
-			return err
-		}
-		e.number, e.sizes, e.receiveQueue = e.qp.Number(), e.qp.Sizes(), e.qp
-		if cfg.SRQ != nil {
-			e.receiveQueue = cfg.SRQ
-		}
-		return nil
-	})
+	qp, err := tryResult(e.n, "CreateQP", func(result func(verbs.QP, error)) { e.id.CreateQP(e.n.pd, cfg, result) })
+	if err != nil {
+		return err
+	}
+	e.n.do(func() { e.qp, e.number, e.sizes, e.receiveQueue = qp, qp.Number(), qp.Sizes(), qp })
+	if cfg.SRQ != nil {
+		e.receiveQueue = cfg.SRQ
+	}
+	return nil
 }
 
 func (e *endpoint) createQP(s shape) *endpoint {

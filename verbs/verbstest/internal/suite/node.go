@@ -190,6 +190,46 @@ func get[T any](n *node, what string, fn func() (T, error)) (v T) {
 	return v
 }
 
+// tryResult makes a call that may give its result at once or later, and waits for that.
+func tryResult[T any](n *node, what string, call func(result func(T, error))) (v T, err error) {
+	n.w.Helper()
+	results := 0
+	n.do(func() {
+		call(func(value T, failure error) {
+			results++
+			if results > 1 {
+				n.complain("%s gave two results", what)
+			}
+			v, err = value, failure
+			n.wake()
+		})
+	})
+	n.await("the result of "+what, func() bool { return results > 0 })
+	return v, err
+}
+
+func getResult[T any](n *node, what string, call func(result func(T, error))) T {
+	n.w.Helper()
+	v, err := tryResult(n, what, call)
+	n.w.require(err == nil, "%s: %s: %v", n.name, what, err)
+	return v
+}
+
+// tryCall is tryResult for a call that has no value.
+func (n *node) tryCall(what string, call func(result func(error))) error {
+	n.w.Helper()
+	_, err := tryResult(n, what, func(result func(struct{}, error)) {
+		call(func(err error) { result(struct{}{}, err) })
+	})
+	return err
+}
+
+func (n *node) mustCall(what string, call func(result func(error))) {
+	n.w.Helper()
+	err := n.tryCall(what, call)
+	n.w.require(err == nil, "%s: %s: %v", n.name, what, err)
+}
+
 func read[T any](n *node, fn func() T) (v T) {
 	n.w.Helper()
 	n.do(func() { v = fn() })

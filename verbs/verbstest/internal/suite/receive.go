@@ -117,7 +117,7 @@ func srqOutlivesAFailedQP(w *world) {
 	}
 	clients, servers := w.sharedPairs(srq)
 	servers[0].receiveSlots(4)
-	w.server.must("Fail", servers[0].qp.Fail)
+	w.server.mustCall("Fail", servers[0].qp.Fail)
 	if w.can.LastWQE {
 		w.server.await("QPLastWQE", func() bool {
 			return w.server.countDeviceEvents(verbs.DeviceEvent{Kind: verbs.QPLastWQE, QP: servers[0].qp}) > 0

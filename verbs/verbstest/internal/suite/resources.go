@@ -34,16 +34,10 @@ func (n *node) own(s stage, what string, beginClose func(done func(error))) *res
 	return r
 }
 
-func (n *node) ownCloser(s stage, what string, closeNow func() error) *resource {
-	return n.own(s, what, func(done func(error)) { done(closeNow()) })
-}
-
-func (r *resource) tryClose() (err error) {
+func (r *resource) tryClose() error {
 	r.n.w.Helper()
-	finished := false
 	r.closed = true
-	r.n.do(func() { r.beginClose(func(result error) { err, finished = result, true }) })
-	r.n.await("the callback of "+r.what, func() bool { return finished })
+	err := r.n.tryCall(r.what, r.beginClose)
 	r.closed = err == nil
 	return err
 }
@@ -77,8 +71,8 @@ func (n *node) closeUnansweredRequests() {
 
 func (n *node) allocPD() verbs.PD {
 	n.w.Helper()
-	pd := get(n, "AllocPD", n.device.AllocPD)
-	n.ownCloser(stagePD, "PD.Close", pd.Close)
+	pd := getResult(n, "AllocPD", n.device.AllocPD)
+	n.own(stagePD, "PD.Close", pd.Close)
 	return pd
 }
 
@@ -156,8 +150,8 @@ func (n *node) newCQ(cfg verbs.CQConfig) *queue {
 	n.w.Helper()
 	q := &queue{}
 	cfg.Notify = func() { q.notified++; n.wake() }
-	q.cq = get(n, "CreateCQ", func() (verbs.CQ, error) { return n.device.CreateCQ(cfg) })
-	q.resource = n.ownCloser(stageCQ, "CQ.Close", q.cq.Close)
+	q.cq = getResult(n, "CreateCQ", func(result func(verbs.CQ, error)) { n.device.CreateCQ(cfg, result) })
+	q.resource = n.own(stageCQ, "CQ.Close", q.cq.Close)
 	return q
 }
 
@@ -222,9 +216,11 @@ type sharedQueue struct {
 // newSRQ returns nil if the device rightly has none.
 func (n *node) newSRQ(depth int) *sharedQueue {
 	n.w.Helper()
-	srq, err := attempt(n, func() (verbs.SRQ, error) { return n.pd.CreateSRQ(verbs.SRQConfig{Depth: depth, Segments: 1}) })
+	srq, err := tryResult(n, "CreateSRQ", func(result func(verbs.SRQ, error)) {
+		n.pd.CreateSRQ(verbs.SRQConfig{Depth: depth, Segments: 1}, result)
+	})
 	if !n.w.supported("SRQ", n.w.can.SRQ, err) {
 		return nil
 	}
-	return &sharedQueue{n.ownCloser(stageSRQ, "SRQ.Close", srq.Close), srq}
+	return &sharedQueue{n.own(stageSRQ, "SRQ.Close", srq.Close), srq}
 }

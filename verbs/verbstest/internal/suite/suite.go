@@ -41,7 +41,7 @@ func Cases() []Case {
 		group("Remote", remoteCases),
 		group("Protection", protectionCases()),
 		group("Window", windowCases),
-		group("Async", asyncCases),
+		group("CloseOvertakes", overtakeCases),
 		group("Datagram", datagramCases),
 	)
 }

@@ -34,11 +34,11 @@ type loan struct {
 
 func withWindow(check func(*loan)) func(*world) {
 	return func(w *world) {
-		window, err := attempt(w.server, w.server.pd.AllocWindow)
+		window, err := tryResult(w.server, "AllocWindow", w.server.pd.AllocWindow)
 		if !w.supported("AllocWindow", w.can.Windows, err) {
 			return
 		}
-		l := &loan{world: w, window: w.server.ownCloser(stageWindow, "Window.Close", window.Close), key: read(w.server, window.Key)}
+		l := &loan{world: w, window: w.server.own(stageWindow, "Window.Close", window.Close), key: read(w.server, window.Key)}
 		l.borrower, l.owner = w.pair()
 		w.carries(l.borrower, l.owner, 1)
 		l.region = w.server.register(pattern(loanRegion, 1), verbs.LocalWrite|verbs.BindWindows)
