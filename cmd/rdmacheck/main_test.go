@@ -16,7 +16,7 @@ func TestCommandLine(t *testing.T) {
 		"client -addr [::1]:7471 -quick":         "",
 		"serve":                                  `unknown command "serve"`,
 		"client":                                 "-addr is missing",
-		"client host:1":                          "unexpected argument",
+		"client host:1":                          "as in -addr host:1",
 		"client -addr host":                      "is not HOST:PORT",
 		"client -addr host:0":                    "port 0 cannot be reached",
 		"server -addr host:65535":                "none follows 65535",

@@ -10,7 +10,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/internal/hostcheck"
 	"github.com/rdmareactor/rdmareactor/reactor"

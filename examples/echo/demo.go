@@ -11,8 +11,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
 	"github.com/rdmareactor/rdmareactor/examples/internal/waterfall"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"

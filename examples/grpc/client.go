@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/resolver/manual"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )

@@ -8,7 +8,7 @@ import (
 	"net"
 	"strings"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )

@@ -11,7 +11,7 @@ import (
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/rdmareactor/rdmareactor/conn/stream"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )

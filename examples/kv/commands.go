@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"flag"
 	"fmt"
 	"io"
 	"os"
@@ -10,7 +9,7 @@ import (
 
 	"go.opentelemetry.io/otel"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -43,7 +42,7 @@ func (cmd command) run(ctx context.Context, name string, args []string) error {
 	flags, options := cli.NewFlags("kv "+name, usage)
 	addr := flags.String("addr", defaultAddr, "the server's `HOST:PORT`, or several with commas, of which the first to answer is used")
 	timeout := flags.Duration("timeout", 30*time.Second, "give up after this `DURATION`, dialling included")
-	operands, err := parseMixed(flags, args)
+	operands, err := cmdline.ParseMixed(flags, args)
 	switch {
 	case err != nil:
 		return err
@@ -76,22 +75,6 @@ func (cmd command) run(ctx context.Context, name string, args []string) error {
 		}
 		return err
 	})
-}
-
-// parseMixed lets flags come before, between and after the operands, up to a "--".
-func parseMixed(flags *flag.FlagSet, args []string) (operands []string, err error) {
-	flags.SetOutput(io.Discard)
-	for len(args) > 0 {
-		if flags.Parse(args) != nil {
-			return nil, cmdline.Parse(flags, args)
-		}
-		rest := flags.Args()
-		if parsed := len(args) - len(rest); len(rest) == 0 || (parsed > 0 && args[parsed-1] == "--") {
-			return append(operands, rest...), nil
-		}
-		operands, args = append(operands, rest[0]), rest[1:]
-	}
-	return operands, nil
 }
 
 func (cmd command) input(ctx context.Context, operands []string) (key string, value []byte, err error) {

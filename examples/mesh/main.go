@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/debug"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/rdmareactor/rdmareactor/examples/internal/cli"
+	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -63,7 +63,10 @@ func parse(args []string) (s settings, err error) {
 	host := flags.StringP("address", "a", "", "the server's `HOST` (default: every device, or for a client this machine)")
 	port := flags.Uint16P("port", "p", 7174, "the server's `PORT`")
 	flags.Uint64VarP(&s.count, "count", "C", 0, "the client pings `COUNT` times (default: until interrupted)")
-	flags.IntVarP(&s.size, "size", "S", 0, "`BYTES` in a ping (default 64), or the most that a server takes (default 65535)")
+	flags.FuncP("size", "S", "`BYTES` in a ping (default 64), or the most that a server takes (default 65535)", func(text string) (err error) {
+		s.size, err = cmdline.Size(text)
+		return err
+	})
 	flags.BoolVarP(&s.verbose, "verbose", "v", false, "print each ping's text")
 	flags.BoolVarP(&s.validate, "validate", "V", false, "check every byte of each ping")
 	flags.BoolVarP(&s.persistent, "persistent", "P", false, "serve many clients, until interrupted")
@@ -101,5 +104,5 @@ func parse(args []string) (s settings, err error) {
 		return s, cmdline.Usagef("-a is %q; give the host alone, and the port with -p", *host)
 	}
 	s.addr = net.JoinHostPort(strings.Trim(*host, "[] "), strconv.Itoa(int(*port)))
-	return s, nil
+	return s, cmdline.CheckZone(s.addr)
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"syscall"
@@ -46,21 +45,3 @@ type usageError struct{ error }
 
 // Usagef reports a mistake on the command line.
 func Usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
-
-// Parse parses flags, which must be made with flag.ContinueOnError, and refuses
-// anything that follows them. For -h it prints the usage and returns flag.ErrHelp.
-func Parse(flags *flag.FlagSet, args []string) error {
-	flags.SetOutput(io.Discard)
-	err := flags.Parse(args)
-	flags.SetOutput(os.Stdout)
-	switch {
-	case errors.Is(err, flag.ErrHelp):
-		flags.Usage()
-		return err
-	case err != nil:
-		return Usagef("%w", err)
-	case flags.NArg() > 0:
-		return Usagef("unexpected argument %q", flags.Arg(0))
-	}
-	return nil
-}

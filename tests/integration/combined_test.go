@@ -32,10 +32,7 @@ type combination struct {
 
 // refusal is the table of docs/features.md.
 func (c combination) refusal() string {
-	switch {
-	case c.layer == "transfers" && c.spread:
-		return "Spread"
-	case c.layer == "transfers" && c.resume:
+	if c.layer == "transfers" && c.resume {
 		return "Resume"
 	}
 	return ""

@@ -18,7 +18,8 @@ import (
 // The exporters read their endpoint, headers, TLS and timeout from OTEL_*.
 
 func spanExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
-	switch protocol, err := otlpProtocol("TRACES"); protocol {
+	protocol, err := otlpProtocol("TRACES")
+	switch protocol {
 	case "grpc":
 		return otlptracegrpc.New(ctx)
 	case "http/protobuf":
@@ -29,7 +30,8 @@ func spanExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
 }
 
 func metricExporter(ctx context.Context) (sdkmetric.Exporter, error) {
-	switch protocol, err := otlpProtocol("METRICS"); protocol {
+	protocol, err := otlpProtocol("METRICS")
+	switch protocol {
 	case "grpc":
 		return otlpmetricgrpc.New(ctx)
 	case "http/protobuf":

@@ -35,7 +35,8 @@ func (o *Options) startTelemetry(ctx context.Context) (flush func() error, err e
 	}
 	spans, spansErr := spanExporter(ctx)
 	metrics, metricsErr := metricExporter(ctx)
-	if err := cmp.Or(spansErr, metricsErr); err != nil {
+	err = cmp.Or(spansErr, metricsErr)
+	if err != nil {
 		return nil, err
 	}
 
@@ -77,7 +78,8 @@ func (o *Options) startTelemetry(ctx context.Context) (flush func() error, err e
 		for _, shutdown := range shutdowns {
 			all.Go(func() {
 				// A missing collector is worth a warning, but the program did its job.
-				if err := shutdown(limit); err != nil {
+				err := shutdown(limit)
+				if err != nil {
 					otel.Handle(err)
 				}
 			})
@@ -106,7 +108,8 @@ func (f *traceFile) Write(p []byte) (int, error) {
 func (f *traceFile) close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := cmp.Or(f.err, f.file.Close()); err != nil {
+	err := cmp.Or(f.err, f.file.Close())
+	if err != nil {
 		return fmt.Errorf("-trace: %w", err)
 	}
 	return nil

@@ -1,4 +1,4 @@
-// Package cli gives the example programs their common flags, reactor and telemetry.
+// Package cli gives the programs their common flags, reactor and telemetry.
 package cli
 
 import (
@@ -52,7 +52,8 @@ func AddFlags(flags *flag.FlagSet) *Options {
 		return err
 	})
 	flags.Func("spin", "busy-poll for this `DURATION` after each activity (default 0)", func(text string) (err error) {
-		if o.Reactor.Spin, err = time.ParseDuration(text); err != nil || o.Reactor.Spin < 0 {
+		o.Reactor.Spin, err = time.ParseDuration(text)
+		if err != nil || o.Reactor.Spin < 0 {
 			return errors.New("want a duration of 0 or more, such as 50us")
 		}
 		return nil
@@ -76,12 +77,14 @@ func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (e
 	if err != nil {
 		return err
 	}
-	if err = work(r); err == nil {
+	err = work(r)
+	if err == nil {
 		drain(ctx, r)
 	}
 	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
-	if stuck := r.Shutdown(limit); stuck != nil {
+	stuck := r.Shutdown(limit)
+	if stuck != nil {
 		err = errors.Join(err, fmt.Errorf("shutting down the reactor: %w", stuck))
 	}
 	return err
@@ -91,7 +94,8 @@ func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (e
 func drain(ctx context.Context, r *reactor.Reactor) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
-	if err := r.Drain(ctx); err != nil {
+	err := r.Drain(ctx)
+	if err != nil {
 		cmdline.Warnf("not every connection closed cleanly: %v", err)
 	}
 }
