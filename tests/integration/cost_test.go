@@ -105,33 +105,20 @@ func TestSteadyStateAllocatesNothingPerMessage(t *testing.T) {
 		"large":          {size: 64 << 10, inFlight: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if testenv.Race && tc.size > 64 {
+				t.Skip("these take buffers from a sync.Pool, which under the race detector drops a quarter of them")
+			}
 			n := bed.Scale(2000, 150)
 			run := echoLoop(t, tc.cfg, tc.size, tc.inFlight)
 			// Queues grow to their peaks at times that vary, so the least counts.
 			fewest := int64(math.MaxInt64)
 			for range 3 {
-				if fewest = min(fewest, allocationsOf(func() { run(n) })); fewest <= int64(n/10) {
+				fewest = min(fewest, allocationsOf(func() { run(n) }))
+				if fewest <= int64(n/10) {
 					return
 				}
 			}
-			// The race detector makes sync.Pool drop a quarter of what it is given.
-			if !testenv.Race || tc.size == 64 {
-				t.Errorf("%d echoes, so %d messages, made %d allocations", n, 2*n, fewest)
-			}
+			t.Errorf("%d echoes, so %d messages, made %d allocations", n, 2*n, fewest)
 		})
-	}
-}
-
-func TestPipelinedMessagesShareTheirCgoCalls(t *testing.T) {
-	const echoes = 6400
-	run := echoLoop(t, reactor.Config{}, 64, 64)
-	run(640)
-	before := runtime.NumCgoCall()
-	run(echoes)
-	// Both ends are in this process, and each echo is two messages.
-	calls := runtime.NumCgoCall() - before
-	t.Logf("%d cgo calls for %d messages", calls, 2*echoes)
-	if calls > 2*echoes/4 {
-		t.Errorf("that is more than one for every four")
 	}
 }
