@@ -1,6 +1,8 @@
 package testenv
 
 import (
+	"errors"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -34,6 +36,10 @@ func Example(t testing.TB, name string) string {
 // buildExample returns the program's path, or on failure the compiler's words.
 // The program stays in Go's build cache, so there is nothing to clean up.
 func buildExample(name string) (string, error) {
+	err := dependOnSources()
+	if err != nil {
+		return "", err
+	}
 	// "go run -exec echo" prints the path of the executable. The first run links
 	// it in a temporary folder and caches it; the second names the cached copy.
 	args := []string{"run", "-exec", "echo"}
@@ -44,14 +50,31 @@ func buildExample(name string) (string, error) {
 		name = "examples/" + name
 	}
 	args = append(args, "github.com/rdmareactor/rdmareactor/"+name)
-	if output, err := exec.Command("go", args...).CombinedOutput(); err != nil {
-		return string(output), err
+	for range 2 {
+		var problems strings.Builder
+		cmd := exec.Command("go", args...)
+		cmd.Stderr = &problems
+		output, err := cmd.Output()
+		if err != nil {
+			return problems.String(), err
+		}
+		path := strings.TrimSpace(string(output))
+		_, err = os.Stat(path)
+		if err == nil {
+			return path, nil
+		}
 	}
-	output, err := exec.Command("go", args...).Output()
-	if err != nil {
-		return "", err
-	}
-	path := strings.TrimSpace(string(output))
-	_, err = os.Stat(path)
-	return path, err
+	return "", errors.New("the build cache did not keep it")
 }
+
+// dependOnSources lists the folders of the programs, which makes go test drop its cached
+// result when one of their files changes.
+var dependOnSources = sync.OnceValue(func() error {
+	module, err := exec.Command("go", "env", "GOMOD").Output()
+	root := filepath.Dir(strings.TrimSpace(string(module)))
+	for _, dir := range []string{"cmd", "conn", "examples", "internal"} {
+		visit := func(_ string, _ fs.DirEntry, err error) error { return err }
+		err = errors.Join(err, filepath.WalkDir(filepath.Join(root, dir), visit))
+	}
+	return err
+})

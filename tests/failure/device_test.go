@@ -139,6 +139,9 @@ func (l *load) finish(t *testing.T) {
 }
 
 func TestServiceResumesAfterEachKindOfDeviceLoss(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	for _, event := range []verbs.DeviceEventKind{verbs.DeviceRemoved, verbs.DeviceFatal, verbs.PortDown, verbs.AddressChanged} {
 		t.Run(event.String(), func(t *testing.T) {

@@ -125,7 +125,9 @@ func TestPeerThatGrantsCreditsAndNeverReadsIsHeldAndThenDropped(t *testing.T) {
 }
 
 func TestPeersThatNeverFinishTheirHandshakesAreDropped(t *testing.T) {
-	t.Parallel()
+	if testenv.Aside(t) {
+		return
+	}
 	client, server := plainSide(t), plainSide(t)
 	p := connect(t, client, server, conn.Config{}, conn.Config{OnMessage: bed.Echo, HandshakeTimeout: brief(500), HeartbeatTimeout: brief(1000)})
 	beginnings := [][]byte{nil, []byte(requestKey[:7]), slices.Concat([]byte(requestKey), []byte{0, 1, 0, byte(len(hello))}, hello[:9])}

@@ -81,6 +81,9 @@ func TestClientThatNeverReadsStallsOnlyItself(t *testing.T) {
 }
 
 func TestTwoPausedSidesEndWithATypedError(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	cfg := conn.Config{MaxBacklog: smallBacklog, MaxWindow: 16}
 	server := cfg
 	server.OnMessage, server.StallTimeout = bed.Echo, time.Duration(bed.Scale(500, 5000))*time.Millisecond

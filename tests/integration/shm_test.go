@@ -28,6 +28,9 @@ func connect(t *testing.T, client, server conn.Config) *bed.Pair {
 }
 
 func TestBusyConnectionMovesToSharedMemoryAndBackWhenItRests(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	p := connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
 	before := descriptors(t)
@@ -140,6 +143,9 @@ func TestOneSidedWorkKeepsItsOrderWithMessages(t *testing.T) {
 }
 
 func TestRingsAreLeftWhileDeliveryIsPausedAndCreditsAreSpent(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	p := connect(t, conn.Config{MaxBacklog: 100_000}, conn.Config{OnMessage: bed.Echo, MaxWindow: 2})
 	shareBothWays(t, p)
 	p.Server.Pause()
@@ -216,6 +222,9 @@ func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
 }
 
 func TestFrozenOrKilledPeerCostsOnlyItsConnection(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for signal, want := range map[syscall.Signal]error{syscall.SIGSTOP: conn.ErrPeerSilent, syscall.SIGKILL: conn.ErrPeerDisconnected} {
 		r, peer := bed.Reactor(t, on), process.New(t, os.Args[0])
 		cfg := conn.Config{HeartbeatTimeout: time.Duration(bed.Scale(2, 8)) * time.Second}
@@ -237,6 +246,9 @@ func TestFrozenOrKilledPeerCostsOnlyItsConnection(t *testing.T) {
 }
 
 func TestIdleConnectionsHoldNoRingAndNoExtraDescriptor(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	cost := func(cfg reactor.Config) (n int) {
 		t.Run(fmt.Sprint("setting ", cfg.SharedMemory), func(t *testing.T) {
 			r, addr := bed.Reactor(t, cfg), startEchoServer(t, process.New(t, os.Args[0]), testenv.HostPort(0))

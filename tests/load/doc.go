@@ -2,5 +2,5 @@
 // loop stays fair when there is a lot of something: bytes, peers, dials or operations.
 //
 // It is for the embedded provider alone, since it talks TCP to listeners and is too much
-// for an emulated machine. Importing internal/testenv would make the guest run it.
+// for an emulated machine.
 package load

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/pool"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
@@ -18,6 +19,9 @@ import (
 // The server admits connections until its pool is spoken for, and they all then use their
 // credit at once while it holds every frame.
 func TestIdleEmbeddedConnectionsHoldNoReceivesAndKeepTheirPromises(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const buffers = 4500
 	client := bed.Reactor(t, reactor.Config{Provider: iwarp.Provider{}})
 	server := bed.Reactor(t, reactor.Config{Provider: iwarp.Provider{}, Pool: pool.Config{SlabSize: 16 << 10, MaxBytes: buffers * 4 << 10}})
@@ -88,6 +92,9 @@ func halfFrames(t *testing.T, to string, holding *atomic.Bool, cut chan<- struct
 }
 
 func TestPeersThatStopInTheMiddleOfAFrameStarveNobody(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const stuck = 700
 	client, server := bed.Reactor(t, reactor.Config{Provider: iwarp.Provider{}}), bed.Reactor(t, reactor.Config{Provider: iwarp.Provider{}})
 	ln := bed.Listen(t, server, conn.Config{OnMessage: bed.Echo, HeartbeatTimeout: -1})

@@ -5,6 +5,7 @@ package load
 import (
 	"context"
 	"errors"
+	"flag"
 	"runtime"
 	"slices"
 	"sync"
@@ -74,6 +75,8 @@ func worstRoundTrip(t *testing.T, r *reactor.Reactor, total int, finished func()
 	return most, longest
 }
 
+var manyDials = flag.Int("dials", many/5, "how many dials end at once; each takes long to set up")
+
 func TestManyDialsEndWithoutStallingTheLoop(t *testing.T) {
 	for _, how := range []string{"cancel", "abort", "abort the newest first"} {
 		t.Run(how, func(t *testing.T) {
@@ -84,17 +87,17 @@ func TestManyDialsEndWithoutStallingTheLoop(t *testing.T) {
 				Backoff:     func() backoff.BackOff { return backoff.NewConstantBackOff(time.Hour) },
 				OnDialError: func(*conn.Conn, *conn.DialError) { failed++ },
 			}
-			dials := make([]*conn.Conn, many)
+			dials := make([]*conn.Conn, *manyDials)
 			for i := range dials {
 				var err error
 				dials[i], err = conn.Start(ctx, r, addr, cfg)
 				bed.Must(t, err)
 				// After the first has failed, the others wait for its next attempt.
-				if i == 0 || i == many-1 {
+				if i == 0 || i == *manyDials-1 {
 					bed.Until(t, "the dial waits", func() bool { return dials[i].State() == fsm.Backoff })
 				}
 			}
-			givesWay(t, r, many, func() int { return failed }, func() {
+			givesWay(t, r, *manyDials, func() int { return failed }, func() {
 				if how == "cancel" {
 					cancel()
 					return

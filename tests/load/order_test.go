@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
 // scatter cuts the start of a region into three slices at random.
@@ -139,6 +140,9 @@ func TestInterruptedOperationsFinishOnceBeforeOnClose(t *testing.T) {
 }
 
 func TestLongQueueDoesNotDelayHeartbeats(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const count, size = 120, 32 << 20
 	for name, kind := range map[string]conn.OpKind{"read": conn.OpRead, "write": conn.OpWrite} {
 		t.Run(name, func(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/pool"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -20,6 +21,9 @@ import (
 var readThresholds = map[string]int{"split": -1, "lent": 0}
 
 func TestWindowsMoveToTheConnectionThatIsBusy(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const wide = 128
 	client, server := newReactor(t), bed.Reactor(t, reactor.Config{Pool: pool.Config{MaxBytes: 4 << 20}})
 	ln := bed.Listen(t, server, conn.Config{OnMessage: ignore})

@@ -36,6 +36,7 @@ func stop(server *process.Process) {
 }
 
 func TestEchoWithoutArguments(t *testing.T) {
+	t.Parallel()
 	out := process.New(t, testenv.Example(t, "echo")).Start().Succeeds()
 	process.Contains(t, out, "provider    "+provider, "round trip  p50 ",
 		"client: rdma.connect", "Idle → ResolvingAddr", "ResolvingAddr → ResolvingRoute", "ResolvingRoute → Connecting", "Connecting → Established",
@@ -53,6 +54,7 @@ func TestEchoWithoutArguments(t *testing.T) {
 }
 
 func TestClientCountsEveryMessage(t *testing.T) {
+	t.Parallel()
 	server, addr := echoServer(t)
 	for _, c := range []struct{ n, size, conns, inflight int }{
 		{bed.Scale(2000, 100), 64, 8, 32},
@@ -75,6 +77,7 @@ func TestClientCountsEveryMessage(t *testing.T) {
 }
 
 func TestSignalsCloseTheServerGracefully(t *testing.T) {
+	t.Parallel()
 	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
 		t.Run(signal.String(), func(t *testing.T) {
 			file := traceFile(t)
@@ -98,6 +101,7 @@ func TestSignalsCloseTheServerGracefully(t *testing.T) {
 }
 
 func TestHoldEndsCleanly(t *testing.T) {
+	t.Parallel()
 	server, addr := echoServer(t)
 	echo(t, "client", "-addr", addr, "-n", "0", "-hold", "10ms").Start().Succeeds()
 	client := echo(t, "client", "-addr", addr, "-n", "1", "-hold", "1h").Start()
@@ -111,6 +115,7 @@ func TestHoldEndsCleanly(t *testing.T) {
 }
 
 func TestDebugServesTheStatusPage(t *testing.T) {
+	t.Parallel()
 	server, addr := echoServer(t, "-debug", "127.0.0.1:0")
 	request, err := http.NewRequestWithContext(bed.Context(t), http.MethodGet, server.Await(&server.Out, "status page at "), nil)
 	bed.Must(t, err)

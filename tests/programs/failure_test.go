@@ -23,6 +23,7 @@ func fakeServer(t *testing.T, cfg conn.Config) (addr string) {
 }
 
 func TestBadInputNamesTheCauseAndTheRemedy(t *testing.T) {
+	t.Parallel()
 	small := fakeServer(t, conn.Config{MaxMessageSize: 1000, OnMessage: bed.Echo})
 	for _, c := range []struct {
 		args    string
@@ -47,6 +48,7 @@ func TestBadInputNamesTheCauseAndTheRemedy(t *testing.T) {
 }
 
 func TestDialGivesUpWithItsLastCause(t *testing.T) {
+	t.Parallel()
 	addr := bed.VacantAddr(t, bed.Reactor(t, reactor.Config{}))
 	echo(t, "client", "-addr", addr, "-timeout", "100ms").Start().Fails(1, "dial "+addr, "deadline exceeded", "attempt")
 
@@ -58,6 +60,7 @@ func TestDialGivesUpWithItsLastCause(t *testing.T) {
 }
 
 func TestWrongEchoFails(t *testing.T) {
+	t.Parallel()
 	var first []byte
 	for name, c := range map[string]struct {
 		answer func(*conn.Conn, []byte)
@@ -86,6 +89,7 @@ func TestWrongEchoFails(t *testing.T) {
 }
 
 func TestKilledServerFailsItsClients(t *testing.T) {
+	t.Parallel()
 	server, addr := echoServer(t)
 	file := traceFile(t)
 	busy := echo(t, "client", "-addr", addr, "-n", "1000000000", "-trace", file).Start()
@@ -103,6 +107,7 @@ func TestKilledServerFailsItsClients(t *testing.T) {
 }
 
 func TestInterruptedRunFails(t *testing.T) {
+	t.Parallel()
 	asked := make(chan struct{})
 	tell := sync.OnceFunc(func() { close(asked) })
 	client := echo(t, "client", "-addr", fakeServer(t, conn.Config{OnMessage: func(*conn.Conn, conn.Message) { tell() }})).Start()
@@ -112,6 +117,7 @@ func TestInterruptedRunFails(t *testing.T) {
 }
 
 func TestIbvSaysWhatIsMissing(t *testing.T) {
+	t.Parallel()
 	if testenv.InGuest() {
 		t.Skip("the guest's programs have ibv built in; TestHiddenDevices covers them")
 	}

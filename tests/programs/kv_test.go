@@ -27,11 +27,13 @@ func kvPut(t *testing.T, addr, key string, value []byte) *process.Process {
 }
 
 func TestKVWithoutArguments(t *testing.T) {
+	t.Parallel()
 	out := process.New(t, testenv.Example(t, "kv")).Start().Succeeds()
 	process.Contains(t, out, "provider "+provider, "100 bytes, and got the same back in the reply", "1048576 bytes, and got the same back by RDMA Read")
 }
 
 func TestKVCommands(t *testing.T) {
+	t.Parallel()
 	server := kv(t, "server", testenv.HostPort(0), "-max-mib", "1").Start()
 	addr := server.Listening()
 	large := bed.Payload(1, 600_000)
@@ -52,6 +54,7 @@ func TestKVCommands(t *testing.T) {
 }
 
 func TestKVCallsJoinOneTrace(t *testing.T) {
+	t.Parallel()
 	serverFile, clientFile := traceFile(t), traceFile(t)
 	server := kv(t, "server", testenv.HostPort(0), "-trace", serverFile).Start()
 	kv(t, "put", server.Listening(), "k", "v", "-trace", clientFile).Start().Succeeds()
@@ -64,6 +67,7 @@ func TestKVCallsJoinOneTrace(t *testing.T) {
 }
 
 func TestKVRefusesBadInput(t *testing.T) {
+	t.Parallel()
 	vacant := bed.VacantAddr(t, bed.Reactor(t, reactor.Config{}))
 	for line, why := range map[string]string{
 		"fetch k":                         "unknown command",

@@ -3,12 +3,15 @@
 package programs
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
+
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 )
 
 const root = "../.."
@@ -22,21 +25,28 @@ func read(t *testing.T, path string) string {
 	return strings.ReplaceAll(string(text), "\r\n", "\n")
 }
 
+// goRun has Go find the source at a path that never changes, so that the build cache keeps the program.
+func goRun(t *testing.T, source string) *exec.Cmd {
+	dir := t.TempDir()
+	file, overlay := filepath.Join(dir, "main.go"), filepath.Join(dir, "overlay.json")
+	bed.Must(t, os.WriteFile(file, []byte(source), 0o600))
+	bed.Must(t, os.WriteFile(overlay, fmt.Appendf(nil, `{"Replace": {"manual/main.go": %q}}`, file), 0o600))
+	return exec.CommandContext(t.Context(), "go", "run", "-overlay", overlay, "./manual")
+}
+
 func TestManualProgramsPrintWhatItSays(t *testing.T) {
+	t.Parallel()
 	for page, outputs := range map[string][]string{"README.md": {"hello\n"}, "docs/migrating.md": {"hello\n", "SERVING\n"}} {
 		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
 		if len(blocks) != len(outputs) {
 			t.Fatalf("%s has %d Go blocks, and this test knows %d", page, len(blocks), len(outputs))
 		}
 		for i, block := range blocks {
-			program := filepath.Join(t.TempDir(), "main.go")
-			if err := os.WriteFile(program, []byte(block[1]), 0o600); err != nil {
-				t.Fatal(err)
-			}
-			cmd := exec.CommandContext(t.Context(), "go", "run", program)
+			cmd := goRun(t, block[1])
 			var problems strings.Builder
 			cmd.Stderr = &problems
-			if output, err := cmd.Output(); err != nil || string(output) != outputs[i] {
+			output, err := cmd.Output()
+			if err != nil || string(output) != outputs[i] {
 				t.Errorf("%s: got %q, %v:\n%s", page, output, err, &problems)
 			}
 		}

@@ -101,6 +101,7 @@ func awaitWholeMesh(t *testing.T, nodes ...*meshNode) {
 }
 
 func TestMeshIsWholeAgainAfterANodeIsKilled(t *testing.T) {
+	t.Parallel()
 	if refusedBySiw(t) {
 		return
 	}

@@ -113,6 +113,7 @@ func (r *receiver) serveHTTP(t *testing.T) (url string) {
 }
 
 func TestOTLPGetsOneTraceFromTwoProcesses(t *testing.T) {
+	t.Parallel()
 	for protocol, serve := range map[string]func(*receiver, *testing.T) string{"http/protobuf": (*receiver).serveHTTP, "grpc": (*receiver).serveGRPC} {
 		t.Run(protocol, func(t *testing.T) {
 			r := new(receiver)

@@ -19,6 +19,7 @@ import (
 )
 
 func TestBothEndsHere(t *testing.T) {
+	t.Parallel()
 	p := start(t, words(t, "", "-quick"))
 	process.Contains(t, p.Succeeds(), "ok    messages", "round trip, median", "\nPASS: ")
 	process.Contains(t, p.Err.String(), "checking bandwidth (12 of 12)")

@@ -96,6 +96,7 @@ func passes(t *testing.T, p *process.Process) {
 }
 
 func TestServerOutlivesAKilledClientAndPasses(t *testing.T) {
+	t.Parallel()
 	s, addr := server(t)
 	killed := client(t, addr)
 	killed.Await(&killed.Err, "checking Read")

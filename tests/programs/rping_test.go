@@ -24,6 +24,7 @@ func rping(t *testing.T, addr, flags string) *process.Process {
 }
 
 func TestRpingServesOneClient(t *testing.T) {
+	t.Parallel()
 	const want = "ping data: rdma-ping-0: ABCDEFGHIJKLMNOPQR\nping data: rdma-ping-1: BCDEFGHIJKLMNOPQRS\n"
 	server := rping(t, testenv.HostPort(0), "-sVv")
 	if got := rping(t, server.Listening(), "-c -Vv -C2 -S 32").Succeeds(); got != want {
@@ -33,6 +34,7 @@ func TestRpingServesOneClient(t *testing.T) {
 }
 
 func TestPersistentRpingOutlivesBadClients(t *testing.T) {
+	t.Parallel()
 	server := rping(t, testenv.HostPort(0), "-s -P -V -S 60000")
 	addr := server.Listening()
 	endless := rping(t, addr, "-cvV")
@@ -52,12 +54,14 @@ func TestPersistentRpingOutlivesBadClients(t *testing.T) {
 }
 
 func TestRpingClientValidates(t *testing.T) {
+	t.Parallel()
 	// This server gives the go-ahead without having written.
 	addr := fakeServer(t, conn.Config{Raw: &conn.RawConfig{}, OnMessage: bed.Echo})
 	rping(t, addr, "-c -C1 -V").Fails(1, "ping 0: data mismatch: byte 0 of 64")
 }
 
 func TestRpingServerValidatesAndPrintsTextAsText(t *testing.T) {
+	t.Parallel()
 	server := rping(t, testenv.HostPort(0), "-sVv")
 	c, err := conn.Dial(bed.Context(t), bed.Reactor(t, reactor.Config{}), server.Listening(), conn.Config{Raw: &conn.RawConfig{}})
 	bed.Must(t, err)
@@ -73,6 +77,7 @@ func TestRpingServerValidatesAndPrintsTextAsText(t *testing.T) {
 }
 
 func TestRpingRefusesBadFlags(t *testing.T) {
+	t.Parallel()
 	addr := bed.VacantAddr(t, bed.Reactor(t, reactor.Config{}))
 	rping(t, addr, "-v").Fails(2, "one of -s (server) and -c (client)")
 	rping(t, addr, "-c -S 65536").Fails(2, "-S is 65536")

@@ -38,6 +38,7 @@ func pipe(t *testing.T) (r, w *os.File) {
 }
 
 func TestFileComesBackIdentical(t *testing.T) {
+	t.Parallel()
 	server, addr := echoServer(t)
 	for _, size := range []int{0, bed.Scale(100e6, 2e6)} {
 		pipeThrough(t, echo(t, "client", "-addr", addr, "-stdin"), size)
@@ -46,6 +47,7 @@ func TestFileComesBackIdentical(t *testing.T) {
 }
 
 func TestStdinAnswersEachLineAtOnce(t *testing.T) {
+	t.Parallel()
 	_, addr := echoServer(t)
 	client := echo(t, "client", "-addr", addr, "-stdin")
 	keyboard, err := client.Cmd.StdinPipe()
@@ -63,6 +65,7 @@ func TestStdinAnswersEachLineAtOnce(t *testing.T) {
 }
 
 func TestSlowOutputStopsTheInput(t *testing.T) {
+	t.Parallel()
 	_, addr := echoServer(t)
 	client := echo(t, "client", "-addr", addr, "-stdin")
 	stdin, input := pipe(t)

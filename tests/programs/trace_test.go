@@ -48,6 +48,7 @@ func readTrace(t *testing.T, file string) (all spans) {
 }
 
 func TestClientStartedFirstBacksOffUntilItsServerIsUp(t *testing.T) {
+	t.Parallel()
 	addr := bed.VacantAddr(t, bed.Reactor(t, reactor.Config{}))
 	clientFile, serverFile := traceFile(t), traceFile(t)
 	client := echo(t, "client", "-addr", addr, "-n", "5", "-timeout", "10m", "-trace", clientFile).Start()
