@@ -67,7 +67,7 @@ type Script struct {
 	// Describe changes what a device claims. Queues are then clamped to its
 	// limits, and SRQs and windows are refused if it lacks them.
 	Describe func(*verbs.DeviceInfo)
-	// Blocks makes a profile's slow calls hold up the loop, as no provider may.
+	// Blocks makes the calls that can sleep in a driver hold up the loop, as no provider may.
 	Blocks bool
 	// ReuseNumbers gives each reliable QP the lowest number that is free.
 	ReuseNumbers bool

@@ -14,12 +14,13 @@ const minSleep, maxSleep = 400 * time.Microsecond, 6 * time.Millisecond
 // slowly makes a call that can sleep in a driver. With a profile it takes effect half-way
 // through its time, so that its events can overtake its result.
 func slowly[T any](s *Stack, call func(result func(T, error)), result func(T, error)) {
-	if s.provider.profile == nil {
+	blocks := s.script().Blocks
+	if s.provider.profile == nil && !blocks {
 		call(result)
 		return
 	}
 	takes := minSleep + time.Duration(s.random.Int64N(int64(maxSleep-minSleep)))
-	if s.script().Blocks {
+	if blocks {
 		s.block(takes)
 		call(result)
 		return
