@@ -66,15 +66,24 @@ func (s *Server) drain(sh *shard) {
 	s.checkDrained(sh)
 }
 
-// askToLeave tells the client if its connection is on a shard that drains. One that has
+// askToLeave tells the client if its connection is to end. One that has
 // not said Hello is told when it does.
 func (a *accepted) askToLeave() {
 	switch {
 	case a.session == nil:
-	case a.server.home.draining:
+	case a.server.home.draining || a.server.closed:
 		a.tell(message{kind: kindLeave, code: leaveServer})
 	case a.shard.draining:
 		a.tell(message{kind: kindLeave, code: leaveConnection})
+	}
+}
+
+// refuseOpens answers those that wait for Prepare.
+func (a *accepted) refuseOpens() {
+	for _, g := range a.grants {
+		if g.access == 0 {
+			g.refuse(ErrWithdrawn)
+		}
 	}
 }
 
@@ -111,6 +120,12 @@ func (s *Server) close() {
 	}
 	for _, p := range s.replaced {
 		p.withdraw()
+	}
+	for _, sh := range s.shards {
+		for a := range sh.conns {
+			a.refuseOpens()
+			a.askToLeave()
+		}
 	}
 	for absent := range s.absent {
 		s.gone(absent)
