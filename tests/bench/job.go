@@ -87,5 +87,8 @@ var kinds = map[string]ends{
 	"grpc-beside":  {serveGRPC, driveBesideStream},
 	"drpc":         {serveDRPC, driveDRPC},
 	"transfer":     {serveTransfer, driveTransfer},
+	"open":         {serveRegions, driveOpens},
+	"rdmacp":       {serveNothing, copier(rdmacp).drive},
+	"rsync":        {serveNothing, copier(rsync).drive},
 	"transfer-tcp": {serveTransferTCP, driveTransferTCP},
 }

@@ -51,7 +51,7 @@ type row struct {
 	peerName string
 }
 
-var rows = slices.Concat(programRows(), linkRows(), transportRows, countRows())
+var rows = slices.Concat(programRows(), linkRows(), transportRows, regionRows, folderRows, countRows())
 
 func (r row) measure(ctx context.Context, o options) (result, error) {
 	if r.ours.Kernel && os.Getenv(guestVariable) == "" {
