@@ -3,207 +3,108 @@
 package main
 
 import (
-	"bytes"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
+	"iter"
+	"os"
+	"path"
+	"path/filepath"
 	"strings"
-	"time"
 
-	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/conn/transfer"
-	"github.com/rdmareactor/rdmareactor/internal/cli"
+	"golang.org/x/sys/unix"
+
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
-	"github.com/rdmareactor/rdmareactor/reactor"
-)
-
-const (
-	// The links fill some chunks while the oldest is written to disk.
-	chunkSize = 2 << 20
-	chunks    = 16
-	// recheckLimit bounds the question, after a failure, whether the source has changed.
-	recheckLimit = 5 * time.Second
-)
-
-var (
-	errSourceChanged = errors.New("the source was changed or truncated during the copy")
-	errChecksum      = errors.New("the copy's checksum differs from the source's")
 )
 
 // download is one run of "get".
 type download struct {
-	client  *transfer.Client
+	*remote
 	name    string
-	out     *output
-	version version
-	// copying is the time spent on the file's bytes, and carried is each link's share.
-	copying time.Duration
-	carried map[int]int64
+	entries manifest
+	meter   *meter
+	// report takes the summary, and resumable means that a failure leaves something to continue.
+	report    io.Writer
+	resumable bool
 }
 
 func runGet(ctx context.Context, args []string) error {
-	flags, options := cli.NewFlags("rdmacp get", usage)
-	var addrs addressList
-	flags.Var(&addrs, "addr", "the server's addresses, a list of `HOST:PORT` (default "+defaultAddr+")")
-	timeout := flags.Duration("timeout", 10*time.Second, "give up after this `DURATION` without a link")
-	operands, err := parse(flags, args)
+	flags := newClientFlags("rdmacp get")
+	operands, err := cmdline.ParseMixed(flags.FlagSet, args)
 	switch {
 	case err != nil:
 		return err
-	case len(operands) != 2 || operands[1] == "":
-		return cmdline.Usagef("give the file's NAME at the server, and the path OUT to write")
-	case operands[0] == "" || strings.Contains(operands[0], "/"):
-		return cmdline.Usagef("%q is not a base name; a server offers its files without their folders", operands[0])
-	case *timeout <= 0:
-		return cmdline.Usagef("-timeout is %v; use a positive duration", *timeout)
+	case len(operands) != 2 || operands[0] == "" || operands[1] == "":
+		return cmdline.Usagef("give the NAME at the server, and the path OUT to write or - for standard output")
+	case path.IsAbs(operands[0]):
+		return cmdline.Usagef("%q is a path at the server, which offers its files under their base names; rdmacp ls lists them", operands[0])
 	}
-	d := download{name: operands[0], carried: map[int]int64{}}
-	if d.out, err = openOutput(operands[1], d.name); err != nil {
-		return err
-	}
-	err = options.Run(ctx, func(r *reactor.Reactor) (err error) {
-		dialling, cancel := context.WithTimeout(ctx, *timeout)
-		defer cancel()
-		if d.client, err = transfer.Dial(dialling, r, addrs.orDefault(), transfer.ClientConfig{OutageTimeout: *timeout}); err != nil {
-			return err
-		}
-		defer d.client.Close()
-		return d.run(ctx)
+	d := &download{name: path.Clean(operands[0]), report: os.Stdout}
+	err = flags.run(ctx, func(r *remote) error {
+		d.remote = r
+		return d.run(ctx, operands[1])
 	})
-	if ctx.Err() != nil && err != nil {
-		err = errors.New("interrupted")
-	}
-	if d.out.close(errors.Is(err, errSourceChanged) || errors.Is(err, errChecksum)) && err != nil {
-		err = fmt.Errorf("%w; the same command continues from %s", err, d.out.part.Name())
+	if err != nil && d.resumable {
+		return fmt.Errorf("%w; the same command continues the copy", err)
 	}
 	return err
 }
 
-func (d *download) run(ctx context.Context) error {
-	if err := d.readSmall(ctx, d.name, d.version[:]); errors.Is(err, transfer.ErrNotFound) {
-		return fmt.Errorf("the server has no file %q", d.name)
-	} else if err != nil {
-		return err
+func (d *download) run(ctx context.Context, out string) (err error) {
+	d.entries, err = d.manifest(ctx, verbTree, d.name)
+	if err == nil {
+		err = d.entries.check()
 	}
-	if err := d.fetch(ctx); err != nil {
-		return d.explain(ctx, err)
-	}
-	if err := d.out.commit(); err != nil {
-		return err
-	}
-	printLinks(d.client.Links(), d.carried, d.copying)
-	fmt.Printf("%x  %s\n", d.out.sum.Sum(nil), d.out.path)
-	return nil
-}
-
-func (d *download) fetch(ctx context.Context) error {
-	data, err := d.client.Open(ctx, d.version.region(d.name, dataPart))
 	if err != nil {
 		return err
 	}
-	if err := d.out.resume(ctx, d.version, data.Size()); err != nil {
-		return err
+	top := &d.entries[0]
+	switch {
+	case top.is(unix.S_IFDIR) && out == "-":
+		return cmdline.Usagef("%s is a folder, which cannot go to standard output; name a path, or ./- for a folder called -", d.name)
+	case !top.is(unix.S_IFDIR) && !top.hasContent():
+		return errDamaged
 	}
-	resumed := d.out.size > 0
-	if resumed {
-		note(fmt.Sprintf("resuming after %d of %d bytes", d.out.size, data.Size()))
-	}
-	if err = d.copyAndVerify(ctx, data); !resumed || !errors.Is(err, errChecksum) {
-		return err
-	}
-	note("the interrupted copy was damaged; starting again")
-	if err := d.out.restart(d.version); err != nil {
-		return err
-	}
-	return d.copyAndVerify(ctx, data)
-}
-
-func (d *download) copyAndVerify(ctx context.Context, data *transfer.Remote) error {
-	if err := d.copyRest(ctx, data); err != nil {
-		return err
-	}
-	want := make([]byte, sha256.Size)
-	if err := d.readSmall(ctx, d.version.region(d.name, checksumPart), want); err != nil {
-		return err
-	}
-	if !bytes.Equal(d.out.sum.Sum(nil), want) {
-		return errChecksum
-	}
-	return nil
-}
-
-// copyRest reads into a ring of chunks, and appends each in its turn.
-func (d *download) copyRest(ctx context.Context, data *transfer.Remote) error {
-	first, size := d.out.size, data.Size()
-	if first == size {
-		return nil
-	}
-	// With no remote right the ring is safe from every peer. An iWARP adapter cannot
-	// Read into such memory, and so uses messages.
-	ring, err := conn.Register(make([]byte, min(size-first, chunks*chunkSize)), conn.LocalWrite)
+	out, err = d.destination(out)
 	if err != nil {
 		return err
 	}
-	defer ring.Close()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	chunkAt := func(offset int) transfer.Range {
-		return transfer.Range{Local: (offset - first) % (chunks * chunkSize), Remote: offset, Length: min(chunkSize, size-offset)}
+	d.meter = newMeter(d.client)
+	defer d.meter.stop()
+	if top.is(unix.S_IFDIR) {
+		return d.copyTree(ctx, out)
 	}
-	bar, before := newProgress(first, size), d.client.Links()
-	defer func() {
-		d.copying += bar.finish()
-		for i, l := range d.client.Links() {
-			d.carried[i] += l.BytesRead - before[i].BytesRead
-		}
-	}()
-	var reads []*transfer.Transfer
-	for next := first; d.out.size < size; reads = reads[1:] {
-		for ; next < size && len(reads) < chunks; next += chunkSize {
-			reads = append(reads, data.Read(ctx, transfer.Batch{Local: ring, Ranges: []transfer.Range{chunkAt(next)}}))
-		}
-		if err := bar.wait(d.out.size, reads); err != nil {
-			return err
-		}
-		oldest := chunkAt(d.out.size)
-		if err := d.out.append(ring.Bytes()[oldest.Local:][:oldest.Length]); err != nil {
-			return err
-		}
-	}
-	return nil
+	return d.copyFile(ctx, out)
 }
 
-func (d *download) readSmall(ctx context.Context, region string, into []byte) error {
-	remote, err := d.client.Open(ctx, region)
-	if err != nil {
-		return err
+// destination puts the copy inside OUT if that can only be a folder. A folder that merely
+// exists is the copy of a tree itself, so that the same command always does the same.
+func (d *download) destination(out string) (string, error) {
+	last := out[strings.LastIndexByte(out, '/')+1:]
+	info, err := os.Stat(out)
+	inside := last == "" || last == "." || last == ".." || (err == nil && info.IsDir() && !d.entries[0].is(unix.S_IFDIR))
+	if out == "-" || !inside {
+		return out, nil
 	}
-	defer remote.Close()
-	if remote.Size() != len(into) {
-		return fmt.Errorf("%q has %d bytes, not %d; is the server rdmacp?", region, remote.Size(), len(into))
+	if path.Base(d.name) == ".." {
+		return "", errors.New("the copy would have the name ..")
 	}
-	local, err := conn.Register(into, conn.LocalWrite)
-	if err != nil {
-		return err
-	}
-	defer local.Close()
-	return remote.Read(ctx, transfer.Batch{Local: local, Ranges: []transfer.Range{{Length: len(into)}}}).Wait()
+	// Join would shorten a "link/.." to something else.
+	return strings.TrimSuffix(out, "/") + "/" + filepath.Base(d.name), os.MkdirAll(out, 0o777)
 }
 
-// explain asks the server whether a failure came from a change of the file.
-func (d *download) explain(ctx context.Context, failure error) error {
-	if errors.Is(failure, transfer.ErrNoLink) {
-		return failure
+// data fetches pieces, whose total is known to the meter.
+func (d *download) data(ctx context.Context, pieces iter.Seq[piece], handle, inOrder func(context.Context, []result) error) error {
+	return fetch{remote: d.remote, verb: verbData, wait: d.meter.wait, handle: handle, inOrder: inOrder}.run(ctx, pieces)
+}
+
+func filter(pieces iter.Seq[piece], keep func(piece) bool) iter.Seq[piece] {
+	return func(yield func(piece) bool) {
+		for p := range pieces {
+			if keep(p) && !yield(p) {
+				return
+			}
+		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, recheckLimit)
-	defer cancel()
-	var now version
-	switch err := d.readSmall(ctx, d.name, now[:]); {
-	case err == nil && now != d.version:
-		return errSourceChanged
-	case err != nil && errors.Is(failure, transfer.ErrWithdrawn):
-		return fmt.Errorf("the server has stopped serving %q", d.name)
-	}
-	return failure
 }

@@ -4,11 +4,13 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
-	"path/filepath"
-	"strings"
+	"net"
+	"net/netip"
+	"slices"
 
-	"github.com/rdmareactor/rdmareactor/conn/transfer"
+	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -16,62 +18,69 @@ import (
 
 func runServe(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("rdmacp serve", usage)
+	options.Confirmed = true
 	var addrs addressList
+	var security tlsFlags
 	flags.Var(&addrs, "addr", "listen on each `HOST:PORT` of a list; no host means every device, and port 0 a free one (default "+defaultAddr+")")
-	paths, err := parse(flags, args)
+	security.define(flags, "serve only clients whose certificate is signed by one in this PEM `FILE`")
+	public := flags.Bool("no-auth", false, "serve beyond loopback without -ca, to anyone who can connect")
+	paths, err := cmdline.ParseMixed(flags, args)
 	if err != nil {
 		return err
 	}
-	sources, err := findSources(paths)
-	if err != nil {
-		return err
+	if security.ca != "" && security.cert == "" {
+		return cmdline.Usagef("-ca needs the server's own -cert and -key")
 	}
-	return options.Run(ctx, func(r *reactor.Reactor) error {
-		var o outlet
-		listening := make(chan struct{})
-		server, err := transfer.Listen(r, addrs.orDefault(), transfer.ServerConfig{
-			Prepare: func(ctx context.Context, _ transfer.Peer, region string) error {
-				name, _, _ := strings.Cut(region, "/")
-				if sources[name] == nil {
-					return transfer.ErrNotFound
-				}
-				<-listening
-				return sources[name].prepare(ctx, o, region)
-			},
-		})
+	if security.ca == "" && !*public {
+		err = requireLoopback(ctx, addrs.orDefault())
 		if err != nil {
 			return err
 		}
-		o = outlet{server: server, pins: r.Provider() != "iwarp"}
-		close(listening)
-		var actual addressList
-		for _, addr := range server.Addrs() {
-			actual = append(actual, addr.String())
-		}
-		fmt.Println("listening on", actual.String())
-		<-ctx.Done()
-		_ = server.Close()
-		<-server.Done()
-		return nil
-	})
+	}
+	tlsConfig, err := security.config()
+	if err != nil {
+		return err
+	}
+	served, err := findExports(paths)
+	if err != nil {
+		return err
+	}
+	return options.Run(ctx, func(r *reactor.Reactor) error { return serve(ctx, r, addrs.orDefault(), tlsConfig, served) })
 }
 
-// findSources maps base names to files. It is all that turns a peer's name into a path.
-func findSources(paths []string) (map[string]*source, error) {
-	if len(paths) == 0 {
-		return nil, cmdline.Usagef("name the files to serve")
-	}
-	sources := map[string]*source{}
-	for _, path := range paths {
-		s := &source{name: filepath.Base(path), path: path}
-		if other := sources[s.name]; other != nil && filepath.Clean(other.path) != filepath.Clean(path) {
-			return nil, cmdline.Usagef("%s and %s have the same base name", other.path, path)
-		}
-		file, _, err := s.open()
+func requireLoopback(ctx context.Context, addrs []string) error {
+	for _, addr := range addrs {
+		target, err := address.Parse(addr)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		sources[s.name], _ = s, file.Close()
+		ips := []netip.Addr{target.IP}
+		if target.Host != "" && !target.IP.IsValid() {
+			ips, err = address.Lookup(ctx, net.DefaultResolver, "ip", target.Host)
+		}
+		if err != nil {
+			return err
+		}
+		if slices.ContainsFunc(ips, func(ip netip.Addr) bool { return !ip.IsLoopback() }) {
+			return cmdline.Usagef("anyone who reaches %s could read the files; check clients with -cert, -key and -ca, or add -no-auth", addr)
+		}
 	}
-	return sources, nil
+	return nil
+}
+
+func serve(ctx context.Context, r *reactor.Reactor, addrs []string, tlsConfig *tls.Config, served exports) error {
+	s, err := startService(r, addrs, tlsConfig, served)
+	if err != nil {
+		return err
+	}
+	var actual addressList
+	for _, addr := range s.server.Addrs() {
+		actual = append(actual, addr.String())
+	}
+	fmt.Println("listening on", actual.String())
+	<-ctx.Done()
+	// A copy is many batches, and its client continues it on a later run.
+	_ = s.server.Close()
+	<-s.server.Done()
+	return nil
 }

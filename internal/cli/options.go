@@ -26,6 +26,9 @@ type Options struct {
 	// Reactor has its Provider and Spin set by the flags. Inside Run, a further
 	// reactor made from it shares the telemetry.
 	Reactor reactor.Config
+	// Confirmed means that the program learns by itself whether its work has arrived, so
+	// that Run need not drain.
+	Confirmed bool
 	// TraceFile receives every sampled span as JSON. Empty means no file.
 	TraceFile string
 	// Tracing is added to the options of the SDK's tracer provider.
@@ -63,7 +66,7 @@ func AddFlags(flags *flag.FlagSet) *Options {
 }
 
 // Run sets up otel's global providers and a reactor, and calls work. If work
-// succeeds, Run drains the reactor, so that what was sent last is not lost. Then it
+// succeeds, Run drains the reactor, and fails if what was sent last is lost. Then it
 // shuts the reactor down and flushes the telemetry, in that order so that the last
 // spans are kept. Each step has a time limit.
 func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (err error) {
@@ -78,8 +81,8 @@ func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (e
 		return err
 	}
 	err = work(r)
-	if err == nil {
-		drain(ctx, r)
+	if err == nil && !o.Confirmed {
+		err = drain(ctx, r)
 	}
 	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
@@ -90,14 +93,14 @@ func (o *Options) Run(ctx context.Context, work func(*reactor.Reactor) error) (e
 	return err
 }
 
-// drain only warns of a failure, because the program has done its job.
-func drain(ctx context.Context, r *reactor.Reactor) {
+func drain(ctx context.Context, r *reactor.Reactor) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
 	err := r.Drain(ctx)
 	if err != nil {
-		cmdline.Warnf("not every connection closed cleanly: %v", err)
+		return fmt.Errorf("not every connection closed cleanly: %w", err)
 	}
+	return nil
 }
 
 // WarnOfFallback says why a connection does not use RDMA, for a program that has

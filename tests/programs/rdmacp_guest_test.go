@@ -1,6 +1,6 @@
 //go:build linux && rdmavm
 
-package rdmacp
+package programs
 
 import (
 	"fmt"
@@ -12,15 +12,15 @@ import (
 )
 
 // The link that goes is the one on the device under test.
-func TestSoftRoCEAndSIWWithOneDeleted(t *testing.T) {
+func TestRdmacpSoftRoCEAndSIWWithOneDeleted(t *testing.T) {
 	const size = 96 << 20
 	other := "198.51.100.1:0"
 	if testenv.OnSIW() {
 		other = "192.0.2.1:0"
 	}
 	file, out := newFile(t, "file", size), newOut(t)
-	server := command(t, words(t, "serve", testenv.HostPort(0)+","+other, file)).Start()
-	p := get(t, server.Listening(), "-timeout", "1m", "file", out)
+	server := commandOf(t, rdmacpWords(t, "serve", testenv.HostPort(0)+","+other, "-no-auth", file)).Start()
+	p := rdmacpGet(t, server.Listening(), "-timeout", "1m", "file", out)
 	reaches(t, out, 4<<20)
 	testenv.RemoveDevice(t)()
 	if p.Exited() {
@@ -35,10 +35,10 @@ func TestSoftRoCEAndSIWWithOneDeleted(t *testing.T) {
 	server.Succeeds()
 }
 
-func TestFileLargerThanLockedMemory(t *testing.T) {
+func TestRdmacpFileLargerThanLockedMemory(t *testing.T) {
 	limited := fmt.Sprintf("ulimit -l %d; exec setpriv --bounding-set -ipc_lock", 8<<10)
 	file, out := newFile(t, "file", 12<<20), newOut(t)
-	server := under(t, limited, words(t, "serve", testenv.HostPort(0), file)...)
-	copies(t, under(t, limited, words(t, "get", server.Listening(), "-timeout", "1m", "file", out)...), file, out)
+	server := under(t, limited, rdmacpWords(t, "serve", testenv.HostPort(0), "-no-auth", file)...)
+	copies(t, under(t, limited, rdmacpWords(t, "get", server.Listening(), "-timeout", "1m", "file", out)...), file, out)
 	stop(server)
 }

@@ -1,6 +1,6 @@
 //go:build linux && netns
 
-package rdmacp
+package programs
 
 import (
 	"fmt"
@@ -27,38 +27,40 @@ const (
 
 func serveFar(t *testing.T, file string) *netns.TwoLinks {
 	l := netns.NewTwoLinks(t)
-	serve := words(t, "serve", ":7475", file)
+	serve := rdmacpWords(t, "serve", ":7475", "-no-auth", file)
 	l.Command(serve[0], serve[1:]...).Start().Listening()
 	return l
 }
 
-func TestLinksShareByTheirRates(t *testing.T) {
+func TestRdmacpLinksShareByTheirRates(t *testing.T) {
 	netns.Run(t, func(t *testing.T) {
 		file, out := newFile(t, "file", 12<<20), newOut(t)
 		l := serveFar(t, file)
 		l.Limit(0, 10)
 		l.Limit(1, 40)
-		if links := copies(t, get(t, bothAddrs, "file", out), file, out); links[0] == 0 || links[1] < 2*links[0] {
+		if links := copies(t, rdmacpGet(t, bothAddrs, "file", out), file, out); links[0] == 0 || links[1] < 2*links[0] {
 			t.Errorf("links of 10 and 40 Mbit/s carried %v", links)
 		}
 	})
 }
 
-func TestLinksAreCutInMidCopy(t *testing.T) {
+func TestRdmacpLinksAreCutInMidCopy(t *testing.T) {
 	netns.Run(t, func(t *testing.T) {
-		const size = 96 << 20
+		const size = 256 << 20
 		file, out := newFile(t, "file", size), newOut(t)
 		l := serveFar(t, file)
 		l.Limit(0, 40)
 		l.Limit(1, 40)
-		p := get(t, bothAddrs, "file", out)
+		p := rdmacpGet(t, bothAddrs, "file", out)
 		reaches(t, out, 2<<20)
 		cut := time.Now()
 		l.Silence(0)
 		info, err := os.Stat(partOf(out))
 		bed.Must(t, err)
-		// The file grows in order, so this needs the slices that the link had.
-		reaches(t, out, int(info.Size())+6<<20)
+		// No more than 32 MiB are asked for beyond a piece that is missing, so this needs
+		// the slices that the link had.
+		l.Limit(1, 1000)
+		reaches(t, out, int(info.Size())+36<<20)
 		if t.Logf("the file grew again within %v", time.Since(cut)); measuring && time.Since(cut) > 2*time.Second {
 			t.Error("want 2 s")
 		}
@@ -67,27 +69,27 @@ func TestLinksAreCutInMidCopy(t *testing.T) {
 		// Only the link that returns can finish the copy.
 		under(t, "ip link set near1 down; :").Succeeds()
 		l.Restore(0, 1000)
-		if links := copies(t, p, file, out); links[0]+links[1] != size {
+		if links := copies(t, p, file, out); !isAbout(links[0]+links[1], size) {
 			t.Errorf("the links carried %v", links)
 		}
 		process.Contains(t, p.Out.String(), "it is down")
 	})
 }
 
-func TestFullDisk(t *testing.T) {
+func TestRdmacpFullDisk(t *testing.T) {
 	netns.Run(t, func(t *testing.T) {
 		file, out := newFile(t, "file", 8<<20), newOut(t)
-		server, addrs := serve(t, file)
+		server, addrs := rdmacpServe(t, file)
 		script := fmt.Sprintf(`mount -t tmpfs -o size=3m none %[1]s
 			! "$@" || exit 9; test ! -e %[2]s
 			mount -o remount,size=9m %[1]s; "$@"; cmp %[2]s %[3]s`, filepath.Dir(out), out, file)
-		p := command(t, append([]string{"unshare", "--mount", "sh", "-ec", script, "sh"}, words(t, "get", addrs, "file", out)...)).Start()
-		p.Fails(0, "no space left on device", "resuming after")
+		p := commandOf(t, append([]string{"unshare", "--mount", "sh", "-ec", script, "sh"}, rdmacpWords(t, "get", addrs, "file", out)...)).Start()
+		p.Fails(0, "no space left on device", "resuming with")
 		stop(server)
 	})
 }
 
-func TestMeasureLinksAddUp(t *testing.T) {
+func TestRdmacpMeasureLinksAddUp(t *testing.T) {
 	if !measuring {
 		t.Skip("it measures speed; set RDMAREACTOR_TEST_MEASURE")
 	}
@@ -100,7 +102,7 @@ func TestMeasureLinksAddUp(t *testing.T) {
 				l.Limit(link, each)
 			}
 			out, start := newOut(t), time.Now()
-			p := get(t, strings.Join([]string{firstAddr, secondAddr}[:len(megabits)], ","), "file", out)
+			p := rdmacpGet(t, strings.Join([]string{firstAddr, secondAddr}[:len(megabits)], ","), "file", out)
 			p.Succeeds()
 			took := time.Since(start)
 			t.Logf("%v Mbit/s: %v, of which %s", megabits, took, regexp.MustCompile("total.*").FindString(p.Out.String()))
@@ -115,7 +117,7 @@ func TestMeasureLinksAddUp(t *testing.T) {
 	})
 }
 
-func TestMeasureFileOver4GiB(t *testing.T) {
+func TestRdmacpMeasureFileOver4GiB(t *testing.T) {
 	if !measuring {
 		t.Skip("it writes 4 GiB; set RDMAREACTOR_TEST_MEASURE")
 	}
@@ -125,8 +127,8 @@ func TestMeasureFileOver4GiB(t *testing.T) {
 	defer f.Close()
 	_, err = f.WriteAt(bed.Payload(1, 3<<20), 4<<30-1000)
 	bed.Must(t, err)
-	_, addrs := serve(t, file)
-	p := get(t, addrs, "file", out)
+	_, addrs := rdmacpServe(t, file)
+	p := rdmacpGet(t, addrs, "file", out)
 	copies(t, p, file, out)
 	t.Log(&p.Out)
 }

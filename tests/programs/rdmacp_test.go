@@ -1,7 +1,6 @@
 //go:build linux
 
-// Package rdmacp tests examples/rdmacp as a user runs it.
-package rdmacp
+package programs
 
 import (
 	"crypto/sha256"
@@ -12,7 +11,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
@@ -20,35 +18,33 @@ import (
 	"github.com/rdmareactor/rdmareactor/tests/internal/process"
 )
 
-func words(t *testing.T, form, addrs string, args ...string) []string {
+func rdmacpWords(t *testing.T, form, addrs string, args ...string) []string {
 	t.Helper()
-	return append([]string{testenv.Example(t, "rdmacp"), form, "-provider", testenv.Provider().Name(), "-addr", addrs}, args...)
+	return append([]string{testenv.Example(t, "cmd/rdmacp"), form, "-provider", testenv.Provider().Name(), "-addr", addrs}, args...)
 }
 
-func command(t *testing.T, words []string) *process.Process {
-	return process.New(t, words[0], words[1:]...)
+func commandOf(t *testing.T, line []string) *process.Process {
+	return process.New(t, line[0], line[1:]...)
 }
 
 // under runs a script, whose last command is given words as its arguments.
-func under(t *testing.T, script string, words ...string) *process.Process {
+func under(t *testing.T, script string, line ...string) *process.Process {
 	t.Helper()
-	return command(t, append([]string{"sh", "-ec", script + ` "$@"`, "sh"}, words...)).Start()
+	return commandOf(t, append([]string{"sh", "-ec", script + ` "$@"`, "sh"}, line...)).Start()
 }
 
-func serve(t *testing.T, paths ...string) (server *process.Process, addrs string) {
+func rdmacpServe(t *testing.T, paths ...string) (server *process.Process, addrs string) {
 	t.Helper()
-	server = command(t, words(t, "serve", testenv.HostPort(0)+", "+testenv.HostPort(0), paths...)).Start()
+	if !testenv.Addr().IsLoopback() {
+		paths = append(paths, "-no-auth")
+	}
+	server = commandOf(t, rdmacpWords(t, "serve", testenv.HostPort(0)+", "+testenv.HostPort(0), paths...)).Start()
 	return server, server.Listening()
 }
 
-func get(t *testing.T, addrs string, args ...string) *process.Process {
+func rdmacpGet(t *testing.T, addrs string, args ...string) *process.Process {
 	t.Helper()
-	return command(t, words(t, "get", addrs, args...)).Start()
-}
-
-func stop(server *process.Process) {
-	server.Signal(syscall.SIGTERM)
-	server.Succeeds()
+	return commandOf(t, rdmacpWords(t, "get", addrs, args...)).Start()
 }
 
 func newFile(t *testing.T, name string, size int) string {
@@ -88,6 +84,9 @@ func copies(t *testing.T, p *process.Process, source, out string) (links []int) 
 	return links
 }
 
+// isAbout allows for the checksums that travel with a file's bytes.
+func isAbout(carried, size int) bool { return carried >= size && carried < size+1000 }
+
 func leaves(t *testing.T, out string, want ...string) {
 	t.Helper()
 	entries, err := os.ReadDir(filepath.Dir(out))
@@ -116,14 +115,14 @@ func reaches(t *testing.T, out string, size int) {
 	})
 }
 
-func TestCopies(t *testing.T) {
+func TestRdmacpCopies(t *testing.T) {
 	size := bed.Scale(40, 5)<<20 + 3
 	files := []string{newFile(t, "empty", 0), newFile(t, "-one byte", 1), newFile(t, "large", size)}
-	server, addrs := serve(t, files...)
+	server, addrs := rdmacpServe(t, files...)
 	for _, file := range files {
 		out := newOut(t)
-		p := get(t, addrs, "--", filepath.Base(file), out)
-		if links := copies(t, p, file, out); file == files[2] && (links[0] == 0 || links[1] == 0 || links[0]+links[1] != size) {
+		p := rdmacpGet(t, addrs, "--", filepath.Base(file), out)
+		if links := copies(t, p, file, out); file == files[2] && (links[0] == 0 || links[1] == 0 || !isAbout(links[0]+links[1], size)) {
 			t.Errorf("the links carried %v of %d bytes", links, size)
 		}
 		if strings.Contains(p.Err.String(), "\r") {
@@ -134,6 +133,6 @@ func TestCopies(t *testing.T) {
 	// The path is followed to the file that now has it, and a folder takes the file's name.
 	bed.Must(t, os.Rename(newFile(t, "new", 999), files[0]))
 	folder := t.TempDir()
-	copies(t, get(t, addrs, "empty", folder, "-timeout", "1m"), files[0], filepath.Join(folder, "empty"))
+	copies(t, rdmacpGet(t, addrs, "empty", folder, "-timeout", "1m"), files[0], filepath.Join(folder, "empty"))
 	stop(server)
 }
