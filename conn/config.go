@@ -149,4 +149,7 @@ type RawConfig struct {
 	// above: a list of writable slices for each. It is called on the loop before
 	// each handshake, and the slices are in use until that connection has ended.
 	Scatter func(*Conn) [][]Slice
+	// Immediate says that the protocol needs immediate data. On a device without it the
+	// connection fails with errors.ErrUnsupported, before anything is sent to the peer.
+	Immediate bool
 }

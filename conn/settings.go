@@ -129,6 +129,7 @@ func (c *Config) connectConfig() connect.Config {
 		Source: c.Source, Resolver: c.Resolver, Backoff: c.Backoff, NoRetry: c.NoRetry, Reconnect: c.Reconnect,
 		HealthyAfter: c.HealthyAfter, MaxConns: c.MaxConns, MaxHandshakes: c.MaxHandshakes, TLS: c.TLS != nil, Resumable: c.Resume > 0,
 	}
+	cfg.Immediate = c.Raw != nil && c.Raw.Immediate
 	if c.Raw != nil && c.Raw.Scatter != nil {
 		cfg.Raw = &qp.RawConfig{}
 	} else if c.Raw != nil {

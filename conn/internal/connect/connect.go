@@ -33,7 +33,7 @@ type Config struct {
 	HeartbeatTimeout          time.Duration
 	Options                   verbs.IDOptions
 	RetryCount, RNRRetryCount uint8
-	TLS, Resumable            bool
+	TLS, Resumable, Immediate bool
 
 	Source             string
 	Resolver           *net.Resolver

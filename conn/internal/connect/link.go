@@ -113,6 +113,11 @@ func (l *Link) noteRoute() {
 // prepare gets the link its queue pair and receives, and then sends our half of the
 // handshake.
 func (l *Link) prepare(send func() error) {
+	device := l.Limits.Device
+	if l.cfg.Immediate && device != nil && !device.Capabilities.Immediate {
+		l.fail(fmt.Errorf("%s has no immediate data: %w", device.Name, errors.ErrUnsupported))
+		return
+	}
 	state, shared := l.owner.State(), &l.network.queues
 	if l.cfg.Raw == nil {
 		l.Path = qp.NewPath(shared, l.counters, l.cfg.Managed, l)

@@ -56,7 +56,8 @@ func (r *race) plan() {
 			r.unavailable = p.Err
 			continue
 		}
-		if d.purpose == toProbe && p.Index > 0 {
+		// The fallback has no immediate data, and is asked only in order to say so.
+		if p.Index > 0 && (d.purpose == toProbe || (d.cfg.Immediate && len(r.lanes) > 0)) {
 			break
 		}
 		ln := &lane{provider: p}
