@@ -17,6 +17,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/release"
 )
 
 const (
@@ -43,6 +44,25 @@ func countRows() (all []row) {
 		all = append(all, row{name: "count-ring-" + c.name, unit: instructions, ours: c.job})
 	}
 	return all
+}
+
+// buildForCounts gives the rows that count a program with symbols, by which callgrind finds
+// markCount. One that go run has built has none.
+func buildForCounts(ctx context.Context, dir string, chosen []row) error {
+	program, needed := filepath.Join(dir, "bench-counts"), false
+	for i, r := range chosen {
+		if r.unit == instructions {
+			chosen[i].ours.program, needed = program, true
+		}
+	}
+	if !needed {
+		return nil
+	}
+	tree, err := release.Current(ctx)
+	if err != nil {
+		return fmt.Errorf("run this from a checkout: %w", err)
+	}
+	return build(ctx, tree, program, buildTags())
 }
 
 // countInstructions runs driveCount under callgrind.

@@ -89,12 +89,16 @@ func run(ctx context.Context) error {
 		}
 		return nil
 	}
+	dir, err := os.MkdirTemp("", "bench")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	err = buildForCounts(ctx, dir, chosen)
+	if err != nil {
+		return err
+	}
 	if o.againstRelease {
-		dir, err := os.MkdirTemp("", "bench")
-		if err != nil {
-			return err
-		}
-		defer os.RemoveAll(dir)
 		chosen, err = withReleaseAsPeer(ctx, dir, chosen)
 		if err != nil {
 			return err
