@@ -115,8 +115,10 @@ func TestTsharkDecodesOurFrames(t *testing.T) {
 			t.Errorf("the %s messages have %v bytes, want %v", name, got, sizes)
 		}
 	}
-	if got := messageSizes(frames, 1); !slices.Equal(got, slices.Repeat([]int{28}, len(sizes))) {
-		t.Errorf("the Read Requests have %v bytes", got)
+	// Beside each Read there is an empty one, which proves that a Write has arrived.
+	requests := messageSizes(frames, 1)
+	if !slices.Equal(requests, slices.Repeat([]int{28}, 2*len(sizes))) {
+		t.Errorf("the Read Requests have %v bytes", requests)
 	}
 }
 
