@@ -71,7 +71,7 @@ type Config struct {
 	// 4096. Zero means 256.
 	MaxWindow int
 	// PrivateQueue gives a managed connection its own receive queue, so that a
-	// peer that ignores its credits can take no buffer from another.
+	// peer that ignores its credits delays no other. On iWARP that is always so.
 	PrivateQueue bool
 	// ReadThreshold is the size from which the peer fetches a message by RDMA
 	// Read, where the device can lend memory to that peer alone. Zero means

@@ -95,6 +95,15 @@ func (s Slice) Len() int { return s.length }
 // Bytes returns the slice's memory. It panics if the range is outside the region.
 func (s Slice) Bytes() []byte { return s.region.Bytes()[s.offset : s.offset+s.length] }
 
+// isPart reports whether the slice is valid, and neither empty nor its whole region.
+func (s Slice) isPart() bool {
+	if s.region == nil {
+		return false
+	}
+	size := len(s.region.Bytes())
+	return s.offset >= 0 && s.length > 0 && s.length < size && s.offset <= size-s.length
+}
+
 func appendSlices(to []path.Slice, slices []Slice) []path.Slice {
 	for _, s := range slices {
 		to = append(to, path.Slice{Region: s.region, Offset: s.offset, Length: s.length})

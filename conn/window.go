@@ -7,6 +7,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -17,6 +18,8 @@ type Window struct {
 	conn *Conn
 	loan path.Window
 	done chan struct{}
+	// part is set if the slice is registered for this loan alone.
+	part *device.Region
 
 	// The loop alone uses these.
 	waiters []func()
@@ -60,9 +63,16 @@ func (w *Window) revoke(done func()) {
 
 func (w *Window) end() {
 	w.ended = true
+	w.releasePart()
 	close(w.done)
 	w.conn.shared.loop.Yield()
 	w.notify()
+}
+
+func (w *Window) releasePart() {
+	if w.part != nil {
+		w.part.Release()
+	}
 }
 
 func (w *Window) notify() {
@@ -93,6 +103,9 @@ func (c *Conn) Lend(ctx context.Context, s Slice, access Access) (*Window, error
 		err = inFlight.Err
 	}
 	if err != nil {
+		if window != nil {
+			window.releasePart()
+		}
 		return nil, err
 	}
 	return window, nil
@@ -111,16 +124,28 @@ func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window
 	}
 	w := &Window{conn: c, done: make(chan struct{})}
 	w.loan.Access, w.loan.Loan, w.loan.Ended = verbs.Access(access), revoker{w}, w.end
+	if c.Info().Capabilities.UncheckedWindowBounds && s.isPart() {
+		w.part = s.region.Part(s.offset, s.length)
+		if w.part == nil {
+			return nil, cause.ErrReleased
+		}
+		s = Slice{w.part, 0, s.length}
+	}
 	o := backlog.NewOp(path.Lend)
 	o.Local, o.Window, o.Claim = appendSlices(o.Local, []Slice{s}), &w.loan, claim
 	o.Done = func(err error) {
 		if err != nil {
+			w.releasePart()
 			done(nil, err)
 		} else {
 			done(w, nil)
 		}
 	}
-	return w, c.queue.Post(backlog.Request{Op: o})
+	err := c.queue.Post(backlog.Request{Op: o})
+	if err != nil {
+		w.releasePart()
+	}
+	return w, err
 }
 
 // Describe returns the descriptor by which this connection's peer can use the

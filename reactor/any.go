@@ -3,7 +3,6 @@ package reactor
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -11,12 +10,12 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
-// Any is a Config.Provider that gives a reactor two providers. Its listeners take the
+// Any is the default Config.Provider, and gives a reactor two providers. Its listeners take the
 // clients of both on one address and port. Its dials try RDMA first and then fall
 // back, and conn.Info tells which won and why. The reactor starts without a usable
 // device, and uses one that appears later. The zero value is a good default.
 type Any struct {
-	// RDMA is the preferred provider. Nil means rdma-core.
+	// RDMA is the preferred provider. Nil means rdma-core, without siw.
 	RDMA verbs.Provider
 	// Fallback must always open. Nil means the embedded iWARP provider.
 	Fallback verbs.Provider
@@ -36,28 +35,14 @@ func (Any) Open(verbs.Host, verbs.Sink) (verbs.Stack, error) {
 func (a Any) start(cfg engine.Config) (*engine.Engine, error) {
 	cfg.Provider, cfg.Devices.Fallback = a.RDMA, a.Fallback
 	if a.RDMA == nil {
-		cfg.Provider = ibv.Provider{}
+		cfg.Provider = ibv.Provider{SkipSIW: true}
 	}
 	if a.Fallback == nil {
 		cfg.Devices.Fallback = iwarp.Provider{}
 	}
-	if _, ok := cfg.Provider.(ibv.Provider); ok {
-		cfg.Devices.Probe = probeKernelDevices
+	kernel, ok := cfg.Provider.(ibv.Provider)
+	if ok {
+		cfg.Devices.Probe = kernel.Check
 	}
 	return engine.New(cfg)
-}
-
-var errNoActivePort = errors.New("no RDMA device is usable and has an active port (see `rdma link`)")
-
-func probeKernelDevices() error {
-	all, err := ibv.Devices()
-	for _, d := range all {
-		if d.Unusable == "" && slices.ContainsFunc(d.Ports, func(p verbs.PortInfo) bool { return p.Active }) {
-			return nil
-		}
-	}
-	if err == nil {
-		return errNoActivePort
-	}
-	return err
 }

@@ -33,7 +33,6 @@ func (s *slowLister) Open(host verbs.Host, sink verbs.Sink) (_ verbs.Stack, err 
 	return s, err
 }
 
-
 func (s *slowLister) Devices(done func([]verbs.DeviceInfo, error)) {
 	s.listing = true
 	var devices []verbs.DeviceInfo

@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 
@@ -11,41 +10,28 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
-// ProviderNamed turns a flag's value, "any", "auto", "ibv" or "iwarp" in any case,
-// into a value for Config.Provider. For "auto" and "" that is nil.
+// ProviderNamed turns a flag's value, "any", "ibv" or "iwarp" in any case, into a value
+// for Config.Provider. "auto" and "" mean the same as "any".
 func ProviderNamed(name string) (verbs.Provider, error) {
 	switch strings.ToLower(strings.TrimSpace(name)) {
-	case "auto", "":
-		return nil, nil
-	case "any":
+	case "any", "auto", "":
 		return Any{}, nil
 	case "ibv":
 		return ibv.Provider{}, nil
 	case "iwarp":
 		return iwarp.Provider{}, nil
 	}
-	return nil, fmt.Errorf("unknown provider %q; use auto, ibv or iwarp, or any for both", name)
+	return nil, fmt.Errorf("unknown provider %q; use any, ibv or iwarp", name)
 }
 
 func start(cfg engine.Config) (*engine.Engine, error) {
 	switch p := cfg.Provider.(type) {
 	case nil:
+		return Any{}.start(cfg)
 	case Any:
 		return p.start(cfg)
 	case *Any:
 		return p.start(cfg)
-	default:
-		return engine.New(cfg)
 	}
-	cfg.Provider = ibv.Provider{}
-	e, err := engine.New(cfg)
-	// Falling back beside a real device would look healthy and reach nobody.
-	if !errors.Is(err, verbs.ErrNoDevice) {
-		return e, err
-	}
-	if cfg.Loop.Logger != nil {
-		cfg.Loop.Logger.Info("using the embedded iWARP provider", "because", err)
-	}
-	cfg.Provider = iwarp.Provider{}
 	return engine.New(cfg)
 }

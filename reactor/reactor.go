@@ -35,10 +35,9 @@ var (
 
 // Config describes a reactor. The zero value is a good default.
 type Config struct {
-	// Provider is the RDMA implementation. Nil means rdma-core on a machine
-	// that has an RDMA device and the embedded iWARP provider on one that has
-	// none. If there are devices and none can be used, New fails and says why.
-	// [Any] uses both at once.
+	// Provider is the RDMA implementation. Nil means [Any], which uses RDMA where that
+	// works and TCP elsewhere. To insist on RDMA, name ibv.Provider: if it has no usable
+	// device, New fails and says why.
 	Provider verbs.Provider
 	// Spin is how long the loop polls without sleeping after its last activity,
 	// trading a core for latency. Zero, or GOMAXPROCS=1, means never.

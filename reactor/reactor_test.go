@@ -125,35 +125,29 @@ func TestClosedReactorRefusesWork(t *testing.T) {
 	}
 }
 
-func TestAutoFallsBackOnlyOnAMachineWithoutDevices(t *testing.T) {
+func TestTheDefaultIsAnyAndLeavesSIWAlone(t *testing.T) {
 	testenv.CheckLeaks(t)
-	kernel, kernelErr := reactor.New(reactor.Config{Provider: ibv.Provider{}})
-	want := "iwarp"
-	if kernelErr == nil {
-		want = "ibv"
-		bed.Must(t, kernel.Shutdown(bed.Context(t)))
-	}
 	r, err := reactor.New(reactor.Config{})
-	if kernelErr != nil && !errors.Is(kernelErr, verbs.ErrNoDevice) {
-		if err == nil {
-			t.Fatalf("fell back beside a device: %v", kernelErr)
-		}
-		return
-	}
 	bed.Must(t, err)
-	if r.Provider() != want {
-		t.Errorf("got %s, want %s", r.Provider(), want)
+	devices, err := r.Devices(bed.Context(t))
+	bed.Must(t, err)
+	usable := map[string]bool{}
+	for _, d := range devices {
+		usable[d.Name] = d.Unusable == ""
+	}
+	if r.Provider() != "any" || !usable["iwarp0"] || usable["siw0"] || testenv.InGuest() && !usable["rxe0"] {
+		t.Errorf("the provider is %s, and these devices are usable: %v", r.Provider(), usable)
 	}
 	bed.Must(t, r.Shutdown(bed.Context(t)))
 }
 
 func TestProviderNames(t *testing.T) {
-	for name, want := range map[string]verbs.Provider{" IWarp\n": iwarp.Provider{}, "IBV": ibv.Provider{}, "Auto": nil} {
+	for name, want := range map[string]verbs.Provider{" IWarp\n": iwarp.Provider{}, "IBV": ibv.Provider{}, "Auto": reactor.Any{}, "": reactor.Any{}} {
 		if got, err := reactor.ProviderNamed(name); err != nil || got != want {
 			t.Errorf("%q: got %v, %v", name, got, err)
 		}
 	}
-	if _, err := reactor.ProviderNamed("roce"); err == nil || !strings.Contains(err.Error(), "auto, ibv or iwarp") {
+	if _, err := reactor.ProviderNamed("roce"); err == nil || !strings.Contains(err.Error(), "any, ibv or iwarp") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -12,7 +12,7 @@ type SharedMemory uint8
 
 // The settings.
 const (
-	// SharedMemoryDefault is on where Config.Provider is nil or [Any], and off where
+	// SharedMemoryDefault is on where Config.Provider is [Any], the default, and off where
 	// it names one provider.
 	SharedMemoryDefault SharedMemory = iota
 	SharedMemoryOn

@@ -100,4 +100,10 @@ type Capabilities struct {
 	// DiallerSendsFirst means that a dial can fail if the accepting side sends before
 	// the dialler has, as on the kernel's iWARP devices.
 	DiallerSendsFirst bool
+	// UncheckedWindowBounds means that a window's key reaches all of its region, as on
+	// Soft-RoCE. A range that is lent is then registered on its own.
+	UncheckedWindowBounds bool
+	// ReceiveLimits means that reliable QPs implement [ReceiveLimiter]. A device that has
+	// neither this nor RNRRetry gives each connection a receive queue of its own.
+	ReceiveLimits bool
 }

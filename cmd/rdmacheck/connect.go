@@ -70,7 +70,7 @@ func (c *client) checkConnect(ctx context.Context) (_ string, err error) {
 	if c.remote.Transport != c.local.Transport {
 		return "", fmt.Errorf("%w: it claims to be on %v", errNotRdmacheck, c.remote)
 	}
-	if info.Fallback != nil {
+	if info.Fallback != nil && !errors.Is(info.Fallback, verbs.ErrNoDevice) {
 		return "", &verdict{statusWarn, fmt.Sprintf("to %v on the server, after falling back from %v", c.remote, info.Fallback),
 			"the rows below say nothing of RDMA; run both ends with -provider ibv to see why it fails"}
 	}

@@ -116,7 +116,7 @@ func (h *host) checkRegister(ctx context.Context) row {
 func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
 	rows := []row{{Name: "provider", Status: statusOK, Detail: h.r.Provider()}}
 	if h.embedded() {
-		rows[0].Detail += ", which is embedded, runs over TCP and uses no adapter"
+		rows[0].Detail += ", with only the embedded device, which runs over TCP and uses no adapter"
 	}
 	// Devices that claim the same share a row.
 	alike := map[verbs.Capabilities][]string{}
@@ -138,7 +138,10 @@ func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
 	return rows
 }
 
-func (h *host) embedded() bool { return h.r.Provider() == iwarp.Provider{}.Name() }
+// embedded reports whether the embedded provider is all that can carry a connection.
+func (h *host) embedded() bool {
+	return !slices.ContainsFunc(h.devices, func(d verbs.DeviceInfo) bool { return d.Unusable == "" && !d.Capabilities.InProcess })
+}
 
 // close waits until the reactor has released everything, even after a signal.
 func (h *host) close() error {
@@ -197,7 +200,7 @@ func (h *host) endpoint(devices []verbs.DeviceInfo, local netip.Addr, device str
 				ifc, _ := hostcheck.InterfaceFor(local)
 				c := d.Capabilities
 				e = endpoint{d.Name, p.Number, d.Transport, p.MTU, ifc.MTU, c.Windows, c.SendInvalidate, c.Atomics, d.Limits.WindowSize, h.LockedMemory}
-				if h.embedded() {
+				if c.InProcess {
 					e.LockedMemory = hostcheck.Unlimited
 				}
 				return e

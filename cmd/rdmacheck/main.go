@@ -101,7 +101,7 @@ func parse(args []string) (s settings, err error) {
 	case formBoth:
 		flags.StringVar(&addr, "addr", "127.0.0.1:0", "run the server on `HOST:PORT`; the host picks the device")
 	}
-	flags.Func("provider", "RDMA provider: `auto|any|ibv|iwarp` (default auto)", func(name string) (err error) {
+	flags.Func("provider", "RDMA provider: `any|ibv|iwarp` (default any)", func(name string) (err error) {
 		s.reactor.Provider, err = reactor.ProviderNamed(name)
 		return err
 	})

@@ -23,7 +23,7 @@ func TestCommandLine(t *testing.T) {
 		"server -addr host:1 -quick":             "not defined",
 		"client -addr host:1 -timeout 0":         "use 1s to 5m0s",
 		"client -addr host:1 -spin -1s":          "cannot be negative",
-		"client -addr host:1 -provider mellanox": "use auto, ibv or iwarp",
+		"client -addr host:1 -provider mellanox": "use any, ibv or iwarp",
 	} {
 		if _, err := parse(strings.Fields(line)); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v, want %q", line, err, want)

@@ -42,8 +42,8 @@ type Endpoint struct {
 	memberships      []*membership
 	resolutions      []*resolution
 	opened, stopping bool
-	// isTwin marks the RDMA half of another endpoint, and noTwin is why there is none.
-	isTwin     bool
+	// byRDMA marks one that does not run on the fallback, such as a twin, and noTwin is why there is none.
+	byRDMA     bool
 	noTwin     error
 	portsTried int
 

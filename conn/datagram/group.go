@@ -31,6 +31,7 @@ func (e *Endpoint) Join(ctx context.Context, group netip.Addr) (Peer, error) {
 	if err := ctx.Err(); err != nil {
 		return Peer{}, fmt.Errorf("join %v: %w", group, err)
 	}
+	e = e.forGroups()
 	result := newOutcome[Peer]()
 	m, err := e.join(trace.SpanContextFromContext(ctx), group, result.set)
 	if err != nil {
@@ -51,13 +52,14 @@ func (e *Endpoint) JoinFunc(group netip.Addr, done func(Peer, error)) error {
 	if done == nil {
 		done = func(Peer, error) {}
 	}
-	_, err := e.join(trace.SpanContext{}, group, done)
+	_, err := e.forGroups().join(trace.SpanContext{}, group, done)
 	return err
 }
 
 // Leave leaves a group, or gives up joining it. It does not wait, and datagrams
 // that are on their way may still be delivered.
 func (e *Endpoint) Leave(group netip.Addr) error {
+	e = e.forGroups()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	m := e.groups[cleanGroup(group)]

@@ -105,7 +105,9 @@ func (e *Endpoint) bindAny(addrs []netip.Addr) {
 		case err == nil:
 			return
 		case errors.Is(err, syscall.EADDRINUSE):
-			e.abort(address.InUse(e.target.Port, err))
+			if !e.withoutFallback(netip.AddrPortFrom(addr, e.target.Port), err) {
+				e.abort(address.InUse(e.target.Port, err))
+			}
 			return
 		case first == nil:
 			first = err

@@ -14,15 +14,15 @@ import (
 )
 
 // On a reactor with two providers the application's endpoint runs on the fallback. If
-// a device with datagrams has its address, a twin takes the same port by RDMA. Groups
-// stay on the fallback, which is the one transport that every such endpoint has.
+// a device with datagrams has its address, a twin takes the same port by RDMA, and has
+// the groups too. If only the fallback's port is in use, the endpoint itself runs by RDMA.
 
 // portTries is how many free ports are tried, to find one that is so on both providers.
 const portTries = 16
 
 func (e *Endpoint) provider() *device.Provider {
 	all := e.host.Hub().Providers()
-	if e.isTwin {
+	if e.byRDMA {
 		return all[0]
 	}
 	return all[len(all)-1]
@@ -40,6 +40,9 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 		if m.from.byTwin = true; e.cfg.OnMessage != nil && e.opened && !e.closing.Load() {
 			e.cfg.OnMessage(e, m)
 		}
+	}
+	if e.cfg.OnMembership != nil {
+		cfg.OnMembership = func(_ *Endpoint, m Membership) { e.cfg.OnMembership(e, m) }
 	}
 	cfg.OnClose = func(_ *Endpoint, err error) {
 		if errors.Is(err, ErrPanic) {
@@ -70,13 +73,31 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 			e.bindAny([]netip.Addr{l.addr.Addr()})
 		}
 	})
-	twin.isTwin = true
+	twin.byRDMA = true
 	e.host.loop.Schedule(loop.Poll, twin.start)
 }
 
+// withoutFallback tries RDMA alone for an address whose UDP port is in use, and reports
+// whether it has the port there.
+func (e *Endpoint) withoutFallback(addr netip.AddrPort, inUse error) bool {
+	if e.provider().Index == 0 {
+		return false
+	}
+	e.byRDMA = true
+	if e.bind(addr) != nil {
+		return false
+	}
+	e.host.loop.Logger().Warn("datagram endpoint takes only RDMA peers, because its UDP port is in use", "addr", addr, "error", inUse)
+	return true
+}
+
+// forGroups returns the endpoint that has the groups.
+func (e *Endpoint) forGroups() *Endpoint { return e.via(Peer{byTwin: true}) }
+
 // via returns the endpoint that reaches a peer.
 func (e *Endpoint) via(to Peer) *Endpoint {
-	if twin := e.twin.Load(); to.byTwin && twin != nil {
+	twin := e.twin.Load()
+	if twin != nil && (to.byTwin || to.isGroup()) {
 		return twin
 	}
 	return e

@@ -10,14 +10,11 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"golang.org/x/term"
 
-	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/examples/internal/waterfall"
 	"github.com/rdmareactor/rdmareactor/internal/cli"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
-	"github.com/rdmareactor/rdmareactor/verbs/ibv"
-	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
 const (
@@ -33,18 +30,8 @@ func runDemo(ctx context.Context, args []string) error {
 	if err := cmdline.Parse(flags, args); err != nil {
 		return err
 	}
-	var fallback string
-	if options.Reactor.Provider == nil {
-		// A real program would rather fail beside a device that it cannot use, as
-		// the reactor's default does. This one needs to reach only itself.
-		options.Reactor.Provider = ibv.Provider{}
-		if err := tryDevice(ctx); err != nil {
-			options.Reactor.Provider, fallback = iwarp.Provider{}, err.Error()
-			if errors.Is(err, verbs.ErrNoDevice) {
-				fallback = "this machine has no RDMA device"
-			}
-		}
-	}
+	// The round trips are to show the device.
+	options.Reactor.SharedMemory = reactor.SharedMemoryOff
 	spans := new(waterfall.Recorder)
 	options.Tracing = append(options.Tracing, sdktrace.WithSyncer(spans), sdktrace.WithSampler(sdktrace.AlwaysSample()))
 
@@ -65,8 +52,10 @@ func runDemo(ctx context.Context, args []string) error {
 		}
 
 		fmt.Printf("provider    %s\n", info.Provider)
-		if fallback != "" {
-			fmt.Printf("because     %s\n", fallback)
+		if errors.Is(info.Fallback, verbs.ErrNoDevice) {
+			fmt.Println("because     this machine has no RDMA device")
+		} else if info.Fallback != nil {
+			fmt.Printf("because     %v\n", info.Fallback)
 		}
 		fmt.Printf("connection  %v → %v on %s (%s)\n\n", info.Local, info.Remote, info.Device, info.Transport)
 		colour := term.IsTerminal(int(os.Stdout.Fd())) && os.Getenv("NO_COLOR") == ""
@@ -74,19 +63,4 @@ func runDemo(ctx context.Context, args []string) error {
 		_, err = fmt.Printf("round trip  %s (%d echoes of %d bytes, all verified)\n", res.roundTrip(), res.total(), res.size)
 		return err
 	})
-}
-
-// tryDevice tells why this machine cannot connect to itself through rdma-core.
-func tryDevice(ctx context.Context) error {
-	r, err := reactor.New(reactor.Config{Provider: ibv.Provider{}})
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, demoTimeout)
-	defer cancel()
-	ln, err := listen(r, demoAddr, 0)
-	if err == nil {
-		_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{NoRetry: true})
-	}
-	return errors.Join(err, r.Shutdown(ctx))
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/cmdline"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // shutdownLimit bounds the wait for the reactor to drain, and then the wait for it
@@ -50,7 +51,7 @@ func NewFlags(form, usage string) (*flag.FlagSet, *Options) {
 func AddFlags(flags *flag.FlagSet) *Options {
 	o := new(Options)
 	o.Reactor.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	flags.Func("provider", "RDMA provider: `auto|any|ibv|iwarp` (default auto)", func(name string) (err error) {
+	flags.Func("provider", "RDMA provider: `any|ibv|iwarp` (default any)", func(name string) (err error) {
 		o.Reactor.Provider, err = reactor.ProviderNamed(name)
 		return err
 	})
@@ -106,7 +107,7 @@ func drain(ctx context.Context, r *reactor.Reactor) error {
 // WarnOfFallback says why a connection does not use RDMA, for a program that has
 // switched the reactor's log off.
 func WarnOfFallback(info conn.Info) {
-	if info.Fallback != nil {
+	if info.Fallback != nil && !errors.Is(info.Fallback, verbs.ErrNoDevice) {
 		cmdline.Warnf("fell back to %s from %v", info.Provider, info.Fallback)
 	}
 }

@@ -10,7 +10,7 @@ import (
 // Spec describes the QP that an endpoint needs.
 type Spec struct {
 	// Sizes are upper bounds for the depths; QP.Sizes tells what was granted. With
-	// Shared, the receive sizes apply only on a device without SRQs.
+	// Shared, the receive sizes apply only where the QP gets no place on an SRQ.
 	Sizes verbs.QPSizes
 	// Shared asks for a place on an SRQ.
 	Shared bool

@@ -14,6 +14,8 @@ type Region struct {
 	mem    []byte
 	access verbs.Access
 	done   chan struct{}
+	// whole is set if this is a Part of another region.
+	whole *Region
 
 	mu       sync.Mutex
 	users    int
@@ -36,6 +38,23 @@ type Loan interface {
 func NewRegion(mem []byte, access verbs.Access) *Region {
 	return &Region{mem: mem, access: access, done: make(chan struct{})}
 }
+
+// Part returns a range of the region that is registered on its own, or nil if the region
+// has been released. It is released with the region, which is not done before it is.
+func (r *Region) Part(offset, length int) *Region {
+	if !r.Acquire() {
+		return nil
+	}
+	p := NewRegion(r.mem[offset:offset+length:offset+length], r.access)
+	p.whole = r
+	r.AddLoan(part{p})
+	return p
+}
+
+// part is a Part as its whole sees it.
+type part struct{ region *Region }
+
+func (p part) Revoke() { p.region.Release() }
 
 // Bytes returns the memory.
 func (r *Region) Bytes() []byte { return r.mem }
@@ -100,7 +119,8 @@ func (r *Region) removeLoan(l Loan) {
 func (r *Region) Release() {
 	r.mu.Lock()
 	first := !r.released
-	if r.released = true; first {
+	r.released = true
+	if first {
 		r.deregisterIfUnused()
 	}
 	r.mu.Unlock()
@@ -117,12 +137,17 @@ func (r *Region) revokeLoans() {
 	for _, l := range slices.Backward(batch) {
 		r.removeLoan(l)
 	}
-	if len(r.loans) > 0 && len(r.devices) > 0 {
-		r.devices[0].hub.loop.Post(r.revokeLoans)
+	// A region that is lent only in parts is on no device.
+	more := len(r.loans) > 0
+	if more && len(r.devices) > 0 {
+		more = !r.devices[0].hub.loop.Post(r.revokeLoans)
 	}
 	r.mu.Unlock()
 	for _, l := range batch {
 		l.Revoke()
+	}
+	if more {
+		r.revokeLoans()
 	}
 }
 
@@ -144,6 +169,10 @@ func (r *Region) finishIfFree() {
 	if r.released && r.users == 0 && len(r.devices) == 0 && !r.finished {
 		r.finished = true
 		close(r.done)
+		if r.whole != nil {
+			r.whole.RemoveLoan(part{r})
+			r.whole.Drop()
+		}
 	}
 }
 

@@ -87,7 +87,7 @@ func (stack) Close(done func()) { done() }
 type adapter struct{ rig *rig }
 
 func (adapter) Info() verbs.DeviceInfo {
-	return verbs.DeviceInfo{Limits: verbs.Limits{QueueDepth: 1 << 10, SRQDepth: 1 << 20}, Capabilities: verbs.Capabilities{SRQ: true}}
+	return verbs.DeviceInfo{Limits: verbs.Limits{QueueDepth: 1 << 10, SRQDepth: 1 << 20}, Capabilities: verbs.Capabilities{SRQ: true, RNRRetry: true}}
 }
 
 func (a adapter) AllocPD(result func(verbs.PD, error)) {

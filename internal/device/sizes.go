@@ -39,7 +39,9 @@ func (d *Device) clamp(spec Spec) Spec {
 	if can.PinnedQueues {
 		sizes.SendDepth = min(sizes.SendDepth, pinnedSendQueue/sendSlotSize(*sizes))
 	}
-	if spec.Shared = spec.Shared && can.SRQ; spec.Shared {
+	// Otherwise a peer that ignores its credits could take the receives of others, and end their connections.
+	spec.Shared = spec.Shared && can.SRQ && (can.RNRRetry || can.ReceiveLimits)
+	if spec.Shared {
 		sizes.ReceiveDepth = 0
 	}
 	return spec

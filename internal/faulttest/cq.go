@@ -171,7 +171,6 @@ func lanesOf(c verbs.Completion) lanes {
 	return sendLane
 }
 
-
 func (c *cq) Close(result func(error)) {
 	s := c.device.stack
 	if s.provider.profile != nil && len(c.qps) > 0 {

@@ -95,11 +95,9 @@ func (q *qp) plan(cfg *verbs.QPConfig) error {
 	return s.provider.pin(q.memory)
 }
 
-// withOptionalMethods leaves a profile without a quota on receives, which no adapter has.
 func (q *qp) withOptionalMethods() verbs.QP {
 	limiter, limits := q.QP.(verbs.ReceiveLimiter)
 	counter, counts := q.QP.(verbs.DropCounter)
-	limits = limits && q.id.stack.provider.profile == nil
 	switch {
 	case limits && counts:
 		return &struct {

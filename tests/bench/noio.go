@@ -31,7 +31,7 @@ func (p *noIO) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 
 func (*noIO) Info() verbs.DeviceInfo {
 	const deep = 1 << 20
-	return verbs.DeviceInfo{Name: "none0", Transport: verbs.RoCE, Capabilities: verbs.Capabilities{SRQ: true},
+	return verbs.DeviceInfo{Name: "none0", Transport: verbs.RoCE, Capabilities: verbs.Capabilities{SRQ: true, RNRRetry: true},
 		Limits: verbs.Limits{QPs: deep, QueueDepth: deep, CQDepth: deep, SRQDepth: deep, Segments: 4, MessageSize: deep}}
 }
 

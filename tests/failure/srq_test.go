@@ -21,6 +21,14 @@ type srqWatch struct {
 
 func watchSRQ(script *faulttest.Script) *srqWatch {
 	s := &srqWatch{posted: map[uint64]bool{}}
+	describe := script.Describe
+	script.Describe = func(info *verbs.DeviceInfo) {
+		if describe != nil {
+			describe(info)
+		}
+		// These peers keep to their credits, so that siw may share a queue too.
+		info.Capabilities.ReceiveLimits = true
+	}
 	script.PostedShared = func(requests []verbs.ReceiveRequest) bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()

@@ -126,10 +126,9 @@ func TestConfigsThatCannotWork(t *testing.T) {
 	}
 }
 
-// A released listener ignores the offer of TLS, and answers with version 1.
 func TestListenerThatIgnoresTLSGetsNothing(t *testing.T) {
 	client, _ := configs(t)
-	old := conn.Config{Raw: &conn.RawConfig{}, PrivateData: []byte("Rx\x01\x02\x00\x00\x0f\xff\x00\x10\x00\x00\x00\x08\x00\x00")}
+	old := conn.Config{Raw: &conn.RawConfig{}, PrivateData: []byte("Rx\x02\x02\x00\x00\x0f\xff\x00\x10\x00\x00\x00\x08\x00\x00")}
 	r, accepted := bed.Reactor(t, reactor.Config{}), bed.Record(&old)
 	if _, err := conn.Dial(bed.Context(t), r, bed.Listen(t, r, old).Addr().String(), client); !errors.Is(err, conn.ErrTLS) {
 		t.Errorf("got %v", err)

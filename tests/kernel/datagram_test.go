@@ -3,8 +3,12 @@
 package kernel
 
 import (
+	"errors"
 	"fmt"
+	"net"
+	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -55,5 +59,48 @@ func TestTwoDatagramEndpointsOnAnyPreferRDMA(t *testing.T) {
 	bed.Must(t, server.Send(sender, []byte("answer")))
 	if got := bed.Receive(t, senders); got != peer {
 		t.Errorf("the answer came from %v, not %v", got, peer)
+	}
+}
+
+func TestAGroupOnAnyIsOnRDMA(t *testing.T) {
+	onceInGuest(t)
+	group, heard := netip.MustParseAddr("239.74.71.9"), make(chan string, 16)
+	join := func(r *reactor.Reactor) (*datagram.Endpoint, datagram.Peer) {
+		e, err := datagram.Open(bed.Context(t), r, onRoCE+":0", datagram.Config{
+			OnMessage: func(_ *datagram.Endpoint, m datagram.Message) { heard <- r.Provider() + " got " + string(m.Bytes()) },
+		})
+		bed.Must(t, err)
+		peer, err := e.Join(bed.Context(t), group)
+		bed.Must(t, err)
+		return e, peer
+	}
+	both, toGroup := join(onAny(t))
+	kernel, fromKernel := join(bed.Reactor(t, reactor.Config{}))
+	bed.Must(t, errors.Join(both.Send(toGroup, []byte("one")), kernel.Send(fromKernel, []byte("two"))))
+	for missing := map[string]bool{"ibv got one": true, "any got two": true}; len(missing) > 0; {
+		delete(missing, bed.Receive(t, heard))
+	}
+	bed.Must(t, both.Leave(group))
+	err := both.Send(toGroup, nil)
+	if !errors.Is(err, datagram.ErrNotJoined) {
+		t.Errorf("after Leave, Send gives %v", err)
+	}
+}
+
+func TestAnEndpointWhoseUDPPortIsTakenOpensOnRDMA(t *testing.T) {
+	onceInGuest(t)
+	taken, err := net.ListenPacket("udp", onRoCE+":0")
+	bed.Must(t, err)
+	defer taken.Close()
+	r, addr := onAny(t), taken.LocalAddr().String()
+	_, err = datagram.Open(bed.Context(t), r, addr, datagram.Config{})
+	bed.Must(t, err)
+	client, err := datagram.Open(bed.Context(t), bed.Reactor(t, reactor.Config{}), onRoCE+":0", datagram.Config{})
+	bed.Must(t, err)
+	_, err = client.Resolve(bed.Context(t), addr)
+	bed.Must(t, err)
+	_, err = datagram.Open(bed.Context(t), r, addr, datagram.Config{})
+	if !errors.Is(err, syscall.EADDRINUSE) {
+		t.Errorf("with both ports taken: %v", err)
 	}
 }

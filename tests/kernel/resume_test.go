@@ -16,7 +16,7 @@ import (
 )
 
 func TestConnectionOutlivesItsDevice(t *testing.T) {
-	for name, provider := range map[string]reactor.Config{"another device": {}, "the embedded provider": {Provider: reactor.Any{}}} {
+	for name, provider := range map[string]reactor.Config{"another device": {}, "the embedded provider": {Provider: reactor.Any{RDMA: testenv.Provider()}}} {
 		t.Run(name, func(t *testing.T) {
 			const inFlight, size = 8, 50_000
 			provider.SharedMemory = reactor.SharedMemoryOff

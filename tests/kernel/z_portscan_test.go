@@ -192,7 +192,7 @@ func TestAListenerOutlivesAPortScan(t *testing.T) {
 		s.reach(onRoCE, "rxe0")
 		s.finish(2)
 	})
-	for _, provider := range []verbs.Provider{ibv.Provider{}, reactor.Any{}} {
+	for _, provider := range []verbs.Provider{ibv.Provider{}, reactor.Any{RDMA: ibv.Provider{}}} {
 		run(provider.Name()+" on loopback", func(t *testing.T) {
 			s := listen(t, client, provider, "127.0.0.1")
 			s.recovers(onSecond, "siw1")

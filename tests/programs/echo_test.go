@@ -38,15 +38,20 @@ func stop(server *process.Process) {
 func TestEchoWithoutArguments(t *testing.T) {
 	t.Parallel()
 	out := process.New(t, testenv.Example(t, "echo")).Start().Succeeds()
-	process.Contains(t, out, "provider    "+provider, "round trip  p50 ",
+	// An emulated machine can miss RDMA's head start, which is then a fair fallback.
+	want := provider
+	if strings.Contains(out, "no answer within its head start") {
+		want = "iwarp"
+	}
+	process.Contains(t, out, "provider    "+want, "round trip  p50 ",
 		"client: rdma.connect", "Idle → ResolvingAddr", "ResolvingAddr → ResolvingRoute", "ResolvingRoute → Connecting", "Connecting → Established",
 		"server: rdma.accept", "Idle → Requested", "Requested → Accepting", "Accepting → Established",
 		"client: rdma.close", "server: rdma.close")
 	if n := strings.Count(out, "Flushing → Closed"); n != 2 {
 		t.Errorf("%d ends reach Closed", n)
 	}
-	if explained := strings.Contains(out, "because "); explained != (provider == "iwarp") {
-		t.Errorf("on %s, a fallback is explained: %v", provider, explained)
+	if explained := strings.Contains(out, "because "); explained != (want == "iwarp") {
+		t.Errorf("on %s, a fallback is explained: %v", want, explained)
 	}
 	if strings.Contains(out, "\x1b") {
 		t.Error("a pipe gets colours")

@@ -38,7 +38,7 @@ func TestBadInputNamesTheCauseAndTheRemedy(t *testing.T) {
 		{"client -size 1001 -addr " + small, 1, []string{"message too large", "takes 1000", "split it"}},
 		{"client -conns 0", 2, []string{"-conns is 0", "use 1 to"}},
 		{"client -stdin -json", 2, []string{"-json does not go with -stdin"}},
-		{"client -provider tcp", 2, []string{"unknown provider", "auto, ibv or iwarp"}},
+		{"client -provider tcp", 2, []string{"unknown provider", "any, ibv or iwarp"}},
 		{"client -trace " + filepath.Join(t.TempDir(), "absent", "file"), 1, []string{"-trace", "no such file"}},
 		{"serve", 2, []string{`unknown command "serve"`}},
 	} {

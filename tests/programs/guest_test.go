@@ -49,11 +49,11 @@ func TestHiddenDevices(t *testing.T) {
 	)
 	t.Run("absent", func(t *testing.T) {
 		confined(t, absent+"exec", "echo server -provider ibv").Fails(1, "no RDMA device", "rdma link add")
-		process.Contains(t, confined(t, absent+"exec", "devices").Succeeds(), "no RDMA device", "will use the provider iwarp")
+		process.Contains(t, confined(t, absent+"exec", "devices").Succeeds(), "no RDMA device", "will use the provider any")
 	})
 	t.Run("unreachable", func(t *testing.T) {
-		confined(t, unreachable+"exec", "echo server").Fails(1, "cannot use RDMA device", "/dev/infiniband")
-		confined(t, unreachable+"exec", "devices").Fails(1, "RDMA is not usable", "/dev/infiniband")
+		confined(t, unreachable+"exec", "echo server -provider ibv").Fails(1, "cannot use RDMA device", "/dev/infiniband")
+		confined(t, unreachable+"exec", "devices -provider ibv").Fails(1, "RDMA is not usable", "/dev/infiniband")
 		process.Contains(t, confined(t, unreachable+"exec", "echo").Succeeds(), "provider    iwarp", "cannot use RDMA device", "round trip")
 	})
 }
@@ -62,7 +62,7 @@ func TestHiddenDevices(t *testing.T) {
 func TestDevicesInAContainer(t *testing.T) {
 	const marked = "export container=test; "
 	t.Run("without nodes", func(t *testing.T) {
-		p := confined(t, marked+"mount -t tmpfs none /dev/infiniband; exec", "devices")
+		p := confined(t, marked+"mount -t tmpfs none /dev/infiniband; exec", "devices -provider ibv")
 		p.Fails(1, "--device /dev/infiniband")
 		process.Contains(t, p.Out.String(), "--device /dev/infiniband")
 		for _, forAHost := range []string{"ibverbs-providers", "ib_uverbs", "ip link set"} {
@@ -82,7 +82,7 @@ func TestDevicesInAContainer(t *testing.T) {
 func TestLockedMemoryLimit(t *testing.T) {
 	const limited = "ulimit -l 64; exec setpriv --bounding-set -ipc_lock"
 	_, addr := echoServer(t)
-	confined(t, limited, "echo client -addr "+addr).Fails(1, "locked-memory limit", "64 KiB", "ulimit -l")
+	confined(t, limited, "echo client -provider ibv -addr "+addr).Fails(1, "locked-memory limit", "64 KiB", "ulimit -l")
 	process.Contains(t, confined(t, limited, "devices").Succeeds(), "limit of 64 KiB is too low", "ulimit -l")
 	process.Contains(t, confined(t, limited, "echo").Succeeds(), "provider    iwarp", "locked-memory limit")
 }

@@ -20,6 +20,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/debug"
+	"github.com/rdmareactor/rdmareactor/internal/faulttest"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	output "github.com/rdmareactor/rdmareactor/tests/internal/process"
@@ -171,6 +172,75 @@ func TestAPortMustBeFreeOnBothProviders(t *testing.T) {
 	}
 	s.Advance(slack)
 	s.serve(s.start(h.embedded()), fmt.Sprint(":", taken), conn.Config{}, accept)
+}
+
+func TestAListenerWhoseTCPPortIsTakenComesUpOnRDMAAndSaysSo(t *testing.T) {
+	s := newDialSite(t)
+	h, near := s.host(1), s.host(100)
+	other := s.serve(s.start(h.embedded()), ":1", conn.Config{}, accept)
+	var log strings.Builder
+	r := s.startWith(reactor.Config{Provider: h.both(), Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	srv := s.serve(r, ":1", conn.Config{}, accept)
+	output.Contains(t, log.String(), "WARN", "only RDMA clients")
+	s.dial(s.start(near.both()), at(1), conn.Config{}).wantOpen(t, "ibv", 0)
+	shown := statusOf(t, r).Reactors[0].Listeners[0]
+	if shown.Providers != "ibv" || srv.Addr().Port() != 1 {
+		t.Errorf("it is on %v, and the status page has %+v", srv.Addr(), shown)
+	}
+	for name, provider := range map[string]verbs.Provider{"both ports": h.both(), "no device": reactor.Any{RDMA: s.AddNode(verbs.RoCE).Provider(), Fallback: h.embedded()}} {
+		_, err := conn.Listen(s.start(provider), ":1", conn.Config{})
+		if !errors.Is(err, syscall.EADDRINUSE) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+	bed.Must(t, other.Close())
+	s.Advance(5 * time.Second)
+	s.dial(s.start(near.embedded()), at(1), conn.Config{NoRetry: true}).wantOpen(t, "iwarp", 0)
+	srv.want(t, 2, 2)
+}
+
+func TestARawDialTakesTCPOnlyWhereNoDeviceReachesThePeer(t *testing.T) {
+	s, raw := newDialSite(t), conn.Config{Raw: &conn.RawConfig{}, NoRetry: true}
+	h, near := s.host(1), s.host(100)
+	onTCP, client := s.serve(s.start(h.embedded()), ":1", conn.Config{Raw: raw.Raw}, accept), s.start(near.both())
+	o := s.dial(client, at(1), raw)
+	if !errors.Is(o.err, syscall.ECONNREFUSED) {
+		t.Errorf("with nothing on the RDMA port, got %v", o.err)
+	}
+	// Nor does a slow network, or what a managed dial has remembered of it, count.
+	s.serve(s.start(h.rdma()), ":1", conn.Config{Raw: raw.Raw}, accept)
+	s.Cut(h.roce, near.roce)
+	o = s.begin(client, at(1), raw)
+	s.Advance(time.Second)
+	s.Mend(h.roce, near.roce)
+	if s.await(o).err != nil || o.Info().Provider != "ibv" {
+		t.Errorf("after a slow start, got %v on %s", o.err, o.Info().Provider)
+	}
+	onTCP.want(t, 0, 0)
+
+	elsewhere := faulttest.Wrap(near.roce.Provider(), 1)
+	elsewhere.SetScript(faulttest.Script{Call: func(_ *faulttest.Stack, name string, _ verbs.ID) error {
+		return map[string]error{"ResolveAddr": syscall.ENODEV}[name]
+	}})
+	for _, provider := range []verbs.Provider{reactor.Any{RDMA: elsewhere, Fallback: near.embedded()}, s.withoutDevice(101).both()} {
+		r, requests := s.start(provider), len(onTCP.requests)
+		o = s.dial(r, at(1), conn.Config{Raw: &conn.RawConfig{Immediate: true}})
+		if o.err == nil || len(onTCP.requests) != requests {
+			t.Errorf("a protocol with immediate data got %v", o.err)
+		}
+		s.dial(r, at(1), conn.Config{Raw: raw.Raw, Reconnect: true}).wantOpen(t, "iwarp", 0)
+	}
+}
+
+func TestAMachineWithoutDevicesIsNoCauseForAWarning(t *testing.T) {
+	s := newDialSite(t)
+	s.serve(s.start(s.host(1).both()), ":1", conn.Config{}, accept)
+	var log strings.Builder
+	client := s.startWith(reactor.Config{Provider: s.withoutDevice(100).both(), Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	s.dial(client, at(1), conn.Config{}).wantOpen(t, "iwarp", 0)
+	if !strings.Contains(log.String(), "fell back") || strings.Contains(log.String(), "WARN") {
+		t.Errorf("the log is:\n%s", &log)
+	}
 }
 
 func TestDevicesMayComeAndGo(t *testing.T) {

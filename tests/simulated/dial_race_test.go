@@ -98,23 +98,16 @@ func TestTheAnswerServesARequestThatWasNotTheOneAsked(t *testing.T) {
 	}
 }
 
-func TestAListenerOfVersion1SeesOnlyAnExtraConnectionThatCloses(t *testing.T) {
+func TestAListenerThatAnswersWithAnOlderVersionIsNamed(t *testing.T) {
 	welcome, err := hex.DecodeString("527801020000ffff0000138800010000")
 	bed.Must(t, err)
-	var frames, closes int
 	s := newDialSite(t)
-	srv := s.serve(s.start(s.host(1, 2).embedded()), ":1", conn.Config{
-		Raw: &conn.RawConfig{}, PrivateData: welcome,
-		OnMessage: func(*conn.Conn, conn.Message) { frames++ }, OnClose: func(*conn.Conn, error) { closes++ },
-	}, nil)
-	o := s.begin(s.start(s.host(100).embedded()), at(1, 2), conn.Config{HeartbeatTimeout: -1})
-	s.Advance(time.Second)
-	for _, r := range srv.requests {
-		accept(r)
-	}
-	s.await(o).wantOpen(t, "iwarp", time.Second)
-	if s.Advance(time.Second); len(srv.requests) != 2 || len(srv.opened)-closes != 1 || s.Live().QPs != 2 || frames != 0 {
-		t.Errorf("%d requests, %d opens, %d closes and %d frames left %+v", len(srv.requests), len(srv.opened), closes, frames, s.Live())
+	s.serve(s.start(s.host(1, 2).embedded()), ":1", conn.Config{Raw: &conn.RawConfig{}, PrivateData: welcome}, func(r *conn.Request) {
+		_ = r.Accept(welcome)
+	})
+	o := s.dial(s.start(s.host(100).embedded()), at(1, 2), conn.Config{})
+	if !errors.Is(o.err, conn.ErrProtocol) || !strings.Contains(o.err.Error(), "version 2 of the protocol with version 1") {
+		t.Errorf("got %v", o.err)
 	}
 }
 

@@ -79,7 +79,7 @@ func TestLostDeviceEndsEveryConnectionOfACrowdWithItsCause(t *testing.T) {
 }
 
 func TestSlowCallsOnTheLoopWouldStallIt(t *testing.T) {
-	slowest := slowestEcho(t, setup{script: faulttest.Script{Blocks: true}})
+	slowest := slowestEcho(t, setup{profile: verbstest.MLX5, script: faulttest.Script{Blocks: true}})
 	if slowest < 10*stall {
 		t.Errorf("the slowest echo took %v", slowest)
 	}

@@ -4,7 +4,7 @@ package ibv
 
 // #cgo LDFLAGS: -ldl
 // #include <stdlib.h>
-// #include "library.h"
+// #include "discovery.h"
 import "C"
 
 import (
@@ -26,11 +26,19 @@ var errClosed = fmt.Errorf("the RDMA object is closed: %w", net.ErrClosed)
 var load = sync.OnceValue(func() error {
 	text := C.rr_load()
 	if text == nil {
-		return nil
+		return startDiscovery()
 	}
 	defer C.free(unsafe.Pointer(text))
 	return fmt.Errorf("%w: %s", errNoLibraries, C.GoString(text))
 })
+
+// startDiscovery starts the thread of discovery.h. A thread inherits the CPUs and the
+// priority of its creator, which may be a pinned loop, so a new goroutine does that.
+func startDiscovery() error {
+	started := make(chan error)
+	go func() { started <- check(C.rr_start_discovery(), nil) }()
+	return failed("start the thread that discovers devices", <-started)
+}
 
 // check takes the two results of a C call that returns zero on success. The
 // libraries report failure as errno, as -errno, or as -1 with errno set.

@@ -13,6 +13,6 @@ import (
 func TestConformance(t *testing.T) {
 	testenv.CheckLeaks(t)
 	verbstest.Run(t, verbstest.Target{
-		Provider: ibv.Provider{}, Addr: testenv.Addr(), UncheckedReads: testenv.OnSIW(), UncheckedWindowBounds: !testenv.OnSIW(),
+		Provider: ibv.Provider{}, Addr: testenv.Addr(), UncheckedReads: testenv.OnSIW(),
 	})
 }

@@ -39,9 +39,9 @@ func deviceList() (devices []*C.struct_ibv_device, free func()) {
 }
 
 // listDevices describes each device through a context that it closes again.
-func listDevices() ([]verbs.DeviceInfo, error) {
+func (p Provider) listDevices() ([]verbs.DeviceInfo, error) {
 	return describeEach(func(dev *C.struct_ibv_device) (verbs.DeviceInfo, error) {
-		context, d, err := openContext(dev)
+		context, d, err := p.openContext(dev)
 		if err == nil {
 			C.ibv_close_device(context)
 		}
@@ -88,7 +88,7 @@ const (
 	vendorERDMA    = 0x1ded
 )
 
-func openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, description, error) {
+func (p Provider) openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, description, error) {
 	name := C.GoString(&dev.name[0])
 	context, errno := C.ibv_open_device(dev)
 	if context == nil {
@@ -99,6 +99,9 @@ func openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, description, 
 	if err != nil {
 		C.ibv_close_device(context)
 		return nil, d, failed("query "+name, err)
+	}
+	if p.SkipSIW && d.vendor == vendorSIW {
+		d.info.Unusable = siwSkipped
 	}
 	return context, d, nil
 }
@@ -146,8 +149,9 @@ func describe(context *C.struct_ibv_context, name string) (description, error) {
 		PolledProgress:  true,
 		PinnedQueues:    !siw && attr.vendor_id != vendorSoftRoCE,
 		// The answer to a Read is a tagged message, which adapters check like a Write.
-		ReadNeedsRemoteWrite: iwarp && !siw,
-		DiallerSendsFirst:    iwarp,
+		ReadNeedsRemoteWrite:  iwarp && !siw,
+		DiallerSendsFirst:     iwarp,
+		UncheckedWindowBounds: attr.vendor_id == vendorSoftRoCE,
 	}
 	return description{info, p, uint32(attr.vendor_id), int(attr.max_srq_sge)}, nil
 }

@@ -65,7 +65,7 @@ func (s *stack) openDevice(dev *C.struct_ibv_device) (*device, error) {
 	}
 	d.node, _ = os.Stat(d.nodePath)
 	var err error
-	if d.context, d.description, err = openContext(dev); err != nil {
+	if d.context, d.description, err = s.options.openContext(dev); err != nil {
 		return nil, err
 	}
 	if d.siw = d.vendor == vendorSIW; d.vendor == vendorSoftRoCE {

@@ -31,7 +31,7 @@ func TestDevicesAreDescribedTruly(t *testing.T) {
 	if !testenv.OnSIW() {
 		transport, can = verbs.RoCE, verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, Immediate: true, Atomics: true, SolicitedArming: true,
-			Datagrams: true, Multicast: true, RNRRetry: true, LastWQE: true, PolledProgress: true,
+			Datagrams: true, Multicast: true, RNRRetry: true, LastWQE: true, PolledProgress: true, UncheckedWindowBounds: true,
 		}
 	}
 	port := info.Ports[0]

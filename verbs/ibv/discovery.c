@@ -1,12 +1,13 @@
 //go:build ibverbs && cgo && linux
 
+#define _GNU_SOURCE
+
 #include "discovery.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
-#include <stdbool.h>
 #include <stdint.h>
 
 typedef intptr_t routine(void *first, void *second);
@@ -14,7 +15,6 @@ typedef intptr_t routine(void *first, void *second);
 // The holder of turn owns call, except between asked and answered.
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static sem_t asked, answered;
-static bool started;
 static struct {
 	routine *run;
 	void *first, *second;
@@ -38,8 +38,8 @@ static void *serve(void *unused) {
 	return unused;
 }
 
-// start leaves the process's signals to the threads that Go knows.
-static int start(void) {
+// The thread leaves the process's signals to those that Go knows.
+int rr_start_discovery(void) {
 	sigset_t all, before;
 	pthread_t thread;
 	sem_init(&asked, 0, 0);
@@ -48,21 +48,18 @@ static int start(void) {
 	pthread_sigmask(SIG_BLOCK, &all, &before);
 	int error = pthread_create(&thread, NULL, serve, NULL);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	started = !error;
+	if (!error)
+		pthread_setname_np(thread, "rdma-discovery");
 	return error;
 }
 
-// delegate returns failure, with errno, if there is no thread to be had.
-static intptr_t delegate(routine *run, void *first, void *second, intptr_t failure) {
+static intptr_t delegate(routine *run, void *first, void *second) {
 	pthread_mutex_lock(&turn);
-	intptr_t result = failure;
-	int error = started ? 0 : start();
-	if (!error) {
-		call.run = run, call.first = first, call.second = second;
-		sem_post(&asked);
-		await(&answered);
-		result = call.result, error = call.error;
-	}
+	call.run = run, call.first = first, call.second = second;
+	sem_post(&asked);
+	await(&answered);
+	intptr_t result = call.result;
+	int error = call.error;
 	pthread_mutex_unlock(&turn);
 	errno = error;
 	return result;
@@ -74,14 +71,14 @@ static intptr_t create_event_channel(void *no, void *none) { return (intptr_t)rd
 static intptr_t bind_addr(void *id, void *addr) { return rdma_bind_addr(id, addr); }
 static intptr_t get_cm_event(void *channel, void *event) { return rdma_get_cm_event(channel, event); }
 
-struct ibv_device **rr_get_device_list(int *count) { return (void *)delegate(get_device_list, count, NULL, 0); }
+struct ibv_device **rr_get_device_list(int *count) { return (void *)delegate(get_device_list, count, NULL); }
 
-struct ibv_context **rr_get_devices(void) { return (void *)delegate(get_devices, NULL, NULL, 0); }
+struct ibv_context **rr_get_devices(void) { return (void *)delegate(get_devices, NULL, NULL); }
 
-struct rdma_event_channel *rr_create_event_channel(void) { return (void *)delegate(create_event_channel, NULL, NULL, 0); }
+struct rdma_event_channel *rr_create_event_channel(void) { return (void *)delegate(create_event_channel, NULL, NULL); }
 
-int rr_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr) { return delegate(bind_addr, id, addr, -1); }
+int rr_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr) { return delegate(bind_addr, id, addr); }
 
 int rr_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event) {
-	return delegate(get_cm_event, channel, event, -1);
+	return delegate(get_cm_event, channel, event);
 }

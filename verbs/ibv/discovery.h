@@ -9,6 +9,9 @@
 
 #include "library.h"
 
+// rr_start_discovery must succeed once, before the others. It returns an errno.
+int rr_start_discovery(void);
+
 struct ibv_device **rr_get_device_list(int *count);
 struct ibv_context **rr_get_devices(void);
 struct rdma_event_channel *rr_create_event_channel(void);

@@ -117,6 +117,9 @@ func (id *cmID) locate() error {
 		id.device, id.path.Device = d, d
 	}
 	id.path.Port = int(c.port_num)
+	if id.stage == requested && id.device.info.Transport == verbs.RoCE {
+		id.path.Remote = addrOfGID(C.rr_gids(c).dgid, id.path.Remote)
+	}
 	if ports := id.device.info.Ports; id.path.Port >= 1 && id.path.Port <= len(ports) {
 		id.path.MTU = ports[id.path.Port-1].MTU
 	}

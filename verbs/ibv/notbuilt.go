@@ -4,6 +4,6 @@ package ibv
 
 import "github.com/rdmareactor/rdmareactor/verbs"
 
-func open(verbs.Host, verbs.Sink) (verbs.Stack, error) { return nil, noneUsable(ErrNotBuilt) }
+func (Provider) open(verbs.Host, verbs.Sink) (verbs.Stack, error) { return nil, ErrNotBuilt }
 
-func listDevices() ([]verbs.DeviceInfo, error) { return nil, noneUsable(ErrNotBuilt) }
+func (Provider) listDevices() ([]verbs.DeviceInfo, error) { return nil, noneUsable(ErrNotBuilt) }

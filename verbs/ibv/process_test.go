@@ -6,10 +6,14 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
@@ -78,5 +82,27 @@ func TestAChangeOfUserEndsListenersAndIsNamed(t *testing.T) {
 		if !errors.Is(err, syscall.EACCES) || !strings.Contains(err.Error(), "changed its user") {
 			t.Errorf("got %v", err)
 		}
+	}
+}
+
+func TestTheDiscoveryThreadIsNotPinnedWithTheLoop(t *testing.T) {
+	if !inChild() {
+		runChild(t, "env")
+		return
+	}
+	var ours, its unix.CPUSet
+	bed.Must(t, unix.SchedGetaffinity(0, &ours))
+	bed.Reactor(t, reactor.Config{CPUs: []int{0}})
+	names, err := filepath.Glob("/proc/self/task/*/comm")
+	bed.Must(t, err)
+	for _, path := range names {
+		name, _ := os.ReadFile(path)
+		thread, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+		if string(name) == "rdma-discovery\n" {
+			bed.Must(t, unix.SchedGetaffinity(thread, &its))
+		}
+	}
+	if its != ours || ours.Count() < 2 {
+		t.Errorf("the thread has %d of the process's %d CPUs", its.Count(), ours.Count())
 	}
 }

@@ -31,6 +31,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -44,7 +46,12 @@ var errNoLibraries = errors.New("cannot load rdma-core 32 or later (install libi
 	"ibverbs-providers on Debian and Ubuntu, or libibverbs and librdmacm on Red Hat)")
 
 // Provider is the rdma-core provider.
-type Provider struct{}
+type Provider struct {
+	// SkipSIW makes the kernel's software iWARP driver count as no device. A peer of siw
+	// can read all registered memory and damage the kernel, and the embedded provider
+	// speaks the same protocol.
+	SkipSIW bool
+}
 
 // Name returns "ibv". It may be called anywhere.
 func (Provider) Name() string { return "ibv" }
@@ -52,21 +59,65 @@ func (Provider) Name() string { return "ibv" }
 // Open implements [verbs.Provider], and is called on the loop. Its error wraps
 // [verbs.ErrNoDevice] exactly when the machine has no RDMA device, and
 // [ErrNotBuilt] when the provider is not built in.
-func (Provider) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
-	return open(host, sink)
+func (p Provider) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
+	// Trying the devices first leaves nothing to undo if none will do.
+	err := p.Check()
+	if err != nil {
+		return nil, err
+	}
+	return p.open(host, sink)
+}
+
+// Check says why Open would find no device that can carry a connection, or returns nil.
+// It may be called anywhere, and can sleep in a driver.
+func (p Provider) Check() error {
+	if p.SkipSIW && onlySIW() {
+		return fmt.Errorf("%w but siw, and %s", verbs.ErrNoDevice, siwSkipped)
+	}
+	return checkUsable(p.listDevices())
+}
+
+// checkUsable says why none of the listed devices can carry a connection.
+func checkUsable(infos []verbs.DeviceInfo, listErr error) error {
+	var reasons []string
+	for _, info := range infos {
+		switch {
+		case info.Unusable != "":
+			reasons = append(reasons, info.Name+": "+info.Unusable)
+		case slices.ContainsFunc(info.Ports, func(port verbs.PortInfo) bool { return port.Active }):
+			return nil
+		default:
+			reasons = append(reasons, info.Name+": every port is down (see `rdma link` and `ip link`)")
+		}
+	}
+	if listErr != nil {
+		return listErr
+	}
+	return noneUsable(errors.New(strings.Join(reasons, "; ")))
+}
+
+const siwSkipped = "siw is unsafe with peers that you do not trust, so only the provider ibv uses it"
+
+// onlySIW reports whether the machine has devices, and all of them are siw.
+func onlySIW() bool {
+	entries, _ := os.ReadDir(deviceClass)
+	return len(entries) > 0 && !slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+		description, _ := os.ReadFile(filepath.Join(deviceClass, entry.Name(), "node_desc"))
+		return !strings.HasPrefix(string(description), "Software iWARP stack")
+	})
 }
 
 // Devices describes the machine's devices, also those whose ports are down. If
 // some cannot be opened, it returns the others with an error that says why. Its
 // errors wrap [verbs.ErrNoDevice] and [ErrNotBuilt] as those of Open do. It may
 // be called anywhere.
-func Devices() ([]verbs.DeviceInfo, error) { return listDevices() }
+func Devices() ([]verbs.DeviceInfo, error) { return Provider{}.listDevices() }
 
 // deviceClass lists the kernel's devices, whether or not we can use them.
 var deviceClass = "/sys/class/infiniband"
 
 // noneUsable explains why no device can be used. Only a machine without any
-// gives ErrNoDevice, on which callers fall back to another provider.
+// gives ErrNoDevice, which is no cause for a warning.
 func noneUsable(cause error) error {
 	entries, _ := os.ReadDir(deviceClass)
 	if len(entries) == 0 {

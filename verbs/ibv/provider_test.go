@@ -30,3 +30,29 @@ func TestOnlyAMachineWithoutDevicesGivesErrNoDevice(t *testing.T) {
 		}
 	}
 }
+
+func TestSkippedSIWCountsAsNoDevice(t *testing.T) {
+	defer func(class string) { deviceClass = class }(deviceClass)
+	deviceClass = t.TempDir()
+	add := func(name, description string) {
+		folder := filepath.Join(deviceClass, name)
+		err := errors.Join(os.Mkdir(folder, 0o700), os.WriteFile(filepath.Join(folder, "node_desc"), []byte(description), 0o600))
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	add("soft0", "Software iWARP stack\n")
+	err := Provider{SkipSIW: true}.Check()
+	if !errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "siw") {
+		t.Errorf("with siw alone: %v", err)
+	}
+	err = Provider{}.Check()
+	if errors.Is(err, verbs.ErrNoDevice) {
+		t.Errorf("with siw allowed: %v", err)
+	}
+	add("mlx5_0", "host mlx5_0\n")
+	err = Provider{SkipSIW: true}.Check()
+	if errors.Is(err, verbs.ErrNoDevice) {
+		t.Errorf("beside an adapter: %v", err)
+	}
+}

@@ -9,8 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -19,6 +17,7 @@ import (
 
 // stack is one loop's event channel, ids and device contexts.
 type stack struct {
+	options   Provider
 	host      verbs.Host
 	sink      verbs.Sink
 	channel   *C.struct_rdma_event_channel
@@ -56,13 +55,9 @@ type stack struct {
 	onIdle    func()
 }
 
-func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
-	// Trying the devices first leaves nothing to undo if none will do.
-	if err := checkUsable(listDevices()); err != nil {
-		return nil, err
-	}
+func (p Provider) open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	s := &stack{
-		host: host, sink: sink, nodes: deviceNodes(),
+		options: p, host: host, sink: sink, nodes: deviceNodes(),
 		ids: map[*C.struct_rdma_cm_id]*cmID{}, listeners: map[*cmID]struct{}{}, devices: map[*C.struct_ibv_device]*device{},
 		guarded: map[*cmID]struct{}{}, standsFor: map[verbs.ID]*cmID{},
 	}
@@ -81,25 +76,6 @@ func open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	s.scanTimer.Reset(scanPeriod)
 	s.rescanIfNeeded()
 	return s, nil
-}
-
-// checkUsable says why none of the listed devices can carry a connection.
-func checkUsable(infos []verbs.DeviceInfo, listErr error) error {
-	var reasons []string
-	for _, info := range infos {
-		switch {
-		case info.Unusable != "":
-			reasons = append(reasons, info.Name+": "+info.Unusable)
-		case slices.ContainsFunc(info.Ports, func(p verbs.PortInfo) bool { return p.Active }):
-			return nil
-		default:
-			reasons = append(reasons, info.Name+": every port is down (see `rdma link` and `ip link`)")
-		}
-	}
-	if listErr != nil {
-		return listErr
-	}
-	return noneUsable(errors.New(strings.Join(reasons, "; ")))
 }
 
 func newChannel() (*C.struct_rdma_event_channel, error) {

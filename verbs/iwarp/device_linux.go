@@ -32,7 +32,7 @@ func (d *device) Info() verbs.DeviceInfo {
 		},
 		Capabilities: verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, SolicitedArming: true,
-			Datagrams: true, Multicast: true, InProcess: true,
+			Datagrams: true, Multicast: true, InProcess: true, ReceiveLimits: true,
 		},
 	}
 }

@@ -16,7 +16,7 @@ func TestFaultyWithoutFaultsConforms(t *testing.T) {
 	wrapped := faulttest.Wrap(testenv.Provider(), 1)
 	verbstest.Run(t, verbstest.Target{
 		Provider: verbstest.NewFaulty(wrapped, 1), Addr: testenv.Addr(),
-		UncheckedReads: testenv.OnSIW(), UncheckedWindowBounds: testenv.Device() == "rxe0",
+		UncheckedReads: testenv.OnSIW(),
 	})
 	if live := wrapped.Live(); live != (faulttest.Objects{}) || wrapped.Injected() != 0 {
 		t.Errorf("%d faults were injected, and still open are %+v", wrapped.Injected(), live)

@@ -17,9 +17,6 @@ type Target struct {
 	// UncheckedReads admits one known defect, that of Linux's siw driver: the
 	// device serves a Read from a region that lacks verbs.RemoteRead.
 	UncheckedReads bool
-	// UncheckedWindowBounds admits a defect of Linux's Soft-RoCE driver: a
-	// window's key reaches all of its region, not only the range that was bound.
-	UncheckedWindowBounds bool
 	// FixedReadDepths admits a handshake that has no field for Read depths, as in
 	// revision 1 of iWARP's MPA. Each side must then keep its own.
 	FixedReadDepths bool

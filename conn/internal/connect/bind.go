@@ -130,12 +130,27 @@ func (ln *Listener) bindAll(addrs []netip.Addr, port uint16, tries int, done fun
 		}
 	}
 	ln.bindAny(addrs, port, nil, func(err error) {
-		if err != nil || ln.network.preferred() == nil {
+		switch {
+		case ln.network.preferred() == nil:
 			done(err)
-		} else {
+		case err == nil:
 			ln.scan(scanned)
+		case errors.Is(err, syscall.EADDRINUSE) && port != 0:
+			ln.scan(func(taken error) { done(ln.doWithoutFallback(err, taken)) })
+		default:
+			done(err)
 		}
 	})
+}
+
+// doWithoutFallback lets a listener whose TCP port is in use go on, if it has its RDMA port.
+func (ln *Listener) doWithoutFallback(inUse, takenOnRDMA error) error {
+	if takenOnRDMA != nil || !ln.onPreferred() {
+		return inUse
+	}
+	ln.network.loop.Logger().Warn("listener takes only RDMA clients until its TCP port is free", "addr", ln.addr, "error", inUse)
+	ln.rebindLater()
+	return nil
 }
 
 // bindAny takes the first address that it can. First is why an earlier one failed.
@@ -152,6 +167,7 @@ func (ln *Listener) bindAny(addrs []netip.Addr, port uint16, first error, done f
 				done(nil)
 				return
 			case errors.Is(err, syscall.EADDRINUSE):
+				ln.setAddr(netip.AddrPortFrom(addrs[0], port))
 				done(address.InUse(port, err))
 				return
 			case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
@@ -199,10 +215,14 @@ func (ln *Listener) bind(addr netip.AddrPort, done func(error)) {
 		done(err)
 		return
 	}
-	ln.mu.Lock()
-	ln.addr = netip.AddrPortFrom(addr.Addr(), ln.id.Path().Local.Port())
-	ln.mu.Unlock()
+	ln.setAddr(netip.AddrPortFrom(addr.Addr(), ln.id.Path().Local.Port()))
 	ln.listen(&ln.id, done)
+}
+
+func (ln *Listener) setAddr(addr netip.AddrPort) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	ln.addr = addr
 }
 
 func (ln *Listener) unbind() {

@@ -71,15 +71,9 @@ func (l *Link) established(ev verbs.Event) {
 		terms := wire.Terms{Data: ev.PrivateData}
 		if l.Raw == nil {
 			var err error
-			if terms, err = wire.ParseWelcome(ev.PrivateData); err == nil && terms.Version > l.offered {
-				err = fmt.Errorf("the listener chose protocol version %d, which was not offered", terms.Version)
-			}
+			terms, err = l.parseWelcome(ev.PrivateData)
 			if err != nil {
-				l.fail(fmt.Errorf("%w; for a peer that is another RDMA program, set Config.Raw", cause.Protocol(err)))
-				return
-			}
-			if terms.TLS != l.cfg.TLS {
-				l.fail(fmt.Errorf("%w: the listener does not use TLS", cause.ErrTLS))
+				l.fail(err)
 				return
 			}
 		}
@@ -90,6 +84,19 @@ func (l *Link) established(ev verbs.Event) {
 		l.noteRoute()
 		l.owner.Fire(fsm.Establish, nil)
 	}
+}
+
+func (l *Link) parseWelcome(data []byte) (wire.Terms, error) {
+	terms, err := wire.ParseWelcome(data)
+	switch {
+	case err != nil:
+		err = fmt.Errorf("%w; for a peer that is another RDMA program, set Config.Raw", cause.Protocol(err))
+	case terms.Version != l.offered:
+		err = cause.Protocol(fmt.Errorf("the listener answered version %d of the protocol with version %d; upgrade it", l.offered, terms.Version))
+	case terms.TLS != l.cfg.TLS:
+		err = fmt.Errorf("%w: the listener has accepted without agreeing on its use", cause.ErrTLS)
+	}
+	return terms, err
 }
 
 func (l *Link) disconnected(ev verbs.Event) {

@@ -1,14 +1,17 @@
 package connect
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"slices"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // How long, and for how many places, a reactor remembers that a dial fell back.
@@ -95,7 +98,12 @@ func (n *Network) announce(f *fallback, class string, remember bool) error {
 	why, winner := fmt.Errorf("%s: %w", providers[0].Name, f.why), providers[1].Name
 	n.engine.Metrics().FellBack(winner, class)
 	if remember && n.fallbacks.note(f) {
-		n.loop.Logger().Warn("fell back from RDMA", "target", f.place.name, "provider", winner, "because", why)
+		level := slog.LevelWarn
+		if errors.Is(providers[0].Err, verbs.ErrNoDevice) {
+			// TCP is all that this machine has.
+			level = slog.LevelInfo
+		}
+		n.loop.Logger().Log(context.Background(), level, "fell back from RDMA", "target", f.place.name, "provider", winner, "because", why)
 	}
 	return why
 }

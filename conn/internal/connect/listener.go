@@ -135,7 +135,7 @@ func (ln *Listener) Listener() status.Listener {
 	switch {
 	case ln.closing:
 		s.State = "closing"
-	case ln.id == nil:
+	case ln.id == nil && !ln.onPreferred():
 		s.State = "rebinding"
 	case ln.paused:
 		s.State = "paused"

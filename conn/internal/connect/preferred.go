@@ -160,11 +160,15 @@ func (ln *Listener) closeBindings() {
 	ln.bindings = nil
 }
 
+func (ln *Listener) onPreferred() bool {
+	return slices.ContainsFunc(ln.bindings, func(b *binding) bool { return b.id != nil })
+}
+
 // providers names those on which the listener has its port, if it has two.
 func (ln *Listener) providers() string {
 	var names []string
 	all := ln.network.engine.Hub().Providers()
-	if slices.ContainsFunc(ln.bindings, func(b *binding) bool { return b.id != nil }) {
+	if ln.onPreferred() {
 		names = append(names, all[0].Name)
 	}
 	if ln.id != nil && len(all) > 1 {

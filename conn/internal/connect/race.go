@@ -94,7 +94,8 @@ func (r *race) show(a *attempt) {
 
 // routed connects an attempt that has its route, or parks it.
 func (r *race) routed(a *attempt) {
-	if a.parked = r.connecting; a.parked {
+	a.parked = r.connecting
+	if a.parked {
 		a.deadline.Stop()
 		return
 	}
@@ -150,6 +151,9 @@ func (r *race) won(a *attempt) {
 
 func (r *race) failed(a *attempt, f failure) {
 	r.failures = append(r.failures, f)
+	if r.releases(a, f.err) {
+		r.lanes[1].queue = append(r.lanes[1].queue, a.remote)
+	}
 	if f.refusal != nil && (f.refusal.Cause == wire.Paused || f.refusal.Cause == wire.Closing) {
 		// The listener says the same on every provider.
 		r.skip(a.remote)

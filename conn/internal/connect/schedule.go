@@ -1,10 +1,13 @@
 package connect
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
+	"syscall"
 	"time"
 
+	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -33,6 +36,8 @@ type schedule struct {
 	allowed, secondStarted bool
 	// remembered is the fallback that puts the preferred provider second, if any.
 	remembered *fallback
+	// insists means that the fallback gets only the addresses which no device reaches.
+	insists bool
 	// unavailable is why the preferred provider has no lane.
 	unavailable error
 }
@@ -67,7 +72,9 @@ func (r *race) plan() {
 		})
 		r.lanes = append(r.lanes, ln)
 	}
-	if len(r.lanes) == 1 {
+	// A raw peer is likely another RDMA program, whose TCP port is something else.
+	r.insists = len(r.lanes) > 1 && d.cfg.Raw != nil
+	if len(r.lanes) == 1 || r.insists {
 		return
 	}
 	r.headStart = d.network.loop.NewTimer(func() {
@@ -85,10 +92,19 @@ func (s *schedule) add(addr netip.AddrPort, host string) {
 		return
 	}
 	s.known[addr] = host
-	for _, ln := range s.lanes {
-		ln.queue = append(ln.queue, addr)
+	for i, ln := range s.lanes {
+		if i == 0 || !s.insists {
+			ln.queue = append(ln.queue, addr)
+		}
 	}
 }
+
+// releases reports whether an attempt's failure lets the fallback have its address.
+func (s *schedule) releases(a *attempt, err error) bool {
+	return s.insists && a.lane == s.lanes[0] && a.state != fsm.Connecting && matchesAny(err, noDeviceErrors)
+}
+
+var noDeviceErrors = []error{syscall.ENODEV, syscall.EADDRNOTAVAIL, errors.ErrUnsupported}
 
 // skip drops the attempts on an address that have not started.
 func (s *schedule) skip(addr netip.AddrPort) {

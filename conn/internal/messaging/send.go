@@ -189,9 +189,16 @@ func (s *Session) worthLending(op *path.Op) bool {
 		(len(op.Local) == 0 || (len(op.Header) <= wire.MaxPrefix && len(op.Local) <= wire.MaxPieces))
 }
 
+var errUnconfined = errors.New("a window would reach more than the message")
+
 // lend exposes each part of a message and tells the peer to read them.
 func (s *Session) lend(op *path.Op) (lent bool, err error) {
 	parts, prefix := op.Local, op.Header
+	for _, part := range parts {
+		if !s.cfg.Limits.Confines(part) {
+			return false, errUnconfined
+		}
+	}
 	if len(parts) == 0 {
 		op.Copy.Scrub()
 		s.shared.whole[0] = path.Slice{Region: op.Copy.Region(), Length: op.Size}

@@ -102,3 +102,8 @@ func (l *Limits) Check(o *Op, headerSize int) error {
 	}
 	return nil
 }
+
+// Confines reports whether a window on a slice would reach nothing but that slice.
+func (l *Limits) Confines(s Slice) bool {
+	return l.Device == nil || !l.Device.Capabilities.UncheckedWindowBounds || s.Length == len(s.Region.Bytes())
+}

@@ -5,14 +5,13 @@ package wire
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
 )
 
 // The versions of the protocol. A hello offers the newest that the dialler has a use
-// for, and the welcome names the one that both will speak.
+// for, and the welcome names that or the listener's newest, if it is older.
 const (
 	Version1 = 1
 	// Version2 adds features that a flag offers and accepts, such as racing.
@@ -147,9 +146,6 @@ func ParseHello(b []byte) (Terms, error) {
 // ParseWelcome decodes a welcome, which may be padded. Its Data aliases b.
 func ParseWelcome(b []byte) (Terms, error) {
 	t, err := parseTerms(b, kindWelcome, termsSize, MaxWelcomeData)
-	if err == nil && t.Version > Version {
-		err = fmt.Errorf("the listener chose protocol version %d, which was not offered", t.Version)
-	}
 	if err == nil && t.Resumable {
 		t.Ticket, err = parseTicket(b[termsSize+len(t.Data):])
 	}

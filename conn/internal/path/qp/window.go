@@ -110,8 +110,13 @@ func (q *QP) postBind(op *path.Op) bool {
 		op.Err = fmt.Errorf("%s cannot put a window on a read-only mapping: %w", q.limits.Device.Name, errors.ErrUnsupported)
 		return true
 	}
+	if !q.limits.Confines(s) {
+		op.Err = fmt.Errorf("the connection has moved to %s, where the window would reach the whole region; lend it again", q.limits.Device.Name)
+		return true
+	}
 	stocked, err := q.stockWindows(1)
-	if op.Err = err; !stocked || !q.hasRoom(1) || !op.Start() {
+	op.Err = err
+	if !stocked || !q.hasRoom(1) || !op.Start() {
 		return err != nil
 	}
 	// The window outlives the op, and so takes its own hold on the region.

@@ -15,12 +15,11 @@ import (
 
 // Target mirrors the public type.
 type Target struct {
-	Provider              verbs.Provider
-	Addr                  netip.Addr
-	UncheckedReads        bool
-	UncheckedWindowBounds bool
-	FixedReadDepths       bool
-	UnheldRegions         bool
+	Provider        verbs.Provider
+	Addr            netip.Addr
+	UncheckedReads  bool
+	FixedReadDepths bool
+	UnheldRegions   bool
 }
 
 // Case checks one promise of the contract.

@@ -72,7 +72,7 @@ func (l *loan) write(offset int) verbs.SendRequest { return l.access(verbs.OpWri
 // slack is how far past the window the target lets a request go, given the
 // distance to the region's edge.
 func (l *loan) slack(toEdge int) int {
-	if l.UncheckedWindowBounds {
+	if l.can.UncheckedWindowBounds {
 		return toEdge
 	}
 	return 0
