@@ -131,6 +131,8 @@ type Config struct {
 	MaxConns int
 	// MaxHandshakes limits its unfinished connections. Zero means 1024.
 	MaxHandshakes int
+	// Plain, if not nil, has a listener serve the clients that know only TCP too.
+	Plain *PlainConfig
 	// Spread lists reactors, of the same provider, that take a listener's
 	// connections in turn; callbacks then run on several loops at once. Empty
 	// means the listener's own reactor.

@@ -71,6 +71,10 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 	if t := cfg.TLS; t != nil && len(t.Certificates) == 0 && t.GetCertificate == nil && t.GetConfigForClient == nil {
 		return nil, fmt.Errorf("listen %s: TLS has no certificate; set Certificates, GetCertificate or GetConfigForClient", target)
 	}
+	ln.cfg.connect.Plain, err = cfg.plainConfig()
+	if err != nil {
+		return nil, fmt.Errorf("listen %s: %w", target, err)
+	}
 	sharedOf(e).checkListener(&cfg)
 	var targets []*connect.Network
 	for _, other := range ln.cfg.Spread {

@@ -29,6 +29,7 @@ func (s *shared) checkDial(c *Config) {
 		setting{"OnRequest", c.OnRequest != nil},
 		setting{"MaxConns", c.MaxConns != 0},
 		setting{"MaxHandshakes", c.MaxHandshakes != 0},
+		setting{"Plain", c.Plain != nil},
 		setting{"Spread", len(c.Spread) > 0},
 	)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
@@ -30,11 +31,20 @@ type Config struct {
 	// AcceptQueue is the number of streams waiting for Accept at which a listener
 	// refuses newcomers, up to 1,048,576. Zero means 1024.
 	AcceptQueue int
+	// PlainTCP has a listener take the clients that know only TCP too, on the same port.
+	// Accept returns them as conn.PlainConfig describes, and Conn's limits and TLS apply.
+	PlainTCP bool
+	// SilentAfter is for PlainTCP with a protocol in which the server speaks first. A client
+	// that sends nothing is accepted after this long, from 1 ms to 5 s. Zero means never.
+	SilentAfter time.Duration
 	// Conn tunes the connection underneath: its timeouts, source address, a
-	// listener's limits and so on. The stream needs PrivateData, Raw,
+	// listener's limits and so on. The stream needs PrivateData, Raw, Plain,
 	// MaxMessageSize, MaxBacklog, Reconnect and the callbacks other than OnResume for
 	// itself, so they must be unset. A dial always has NoRetry.
 	Conn conn.Config
+
+	// greetingEnd follows a dialler's greeting.
+	greetingEnd string
 }
 
 // resolve checks a config, fills in its defaults and prepares Conn for all but
@@ -67,12 +77,16 @@ func (cfg Config) resolve() (Config, error) {
 	unset("OnDialError", c.OnDialError != nil)
 	unset("OnRequest", c.OnRequest != nil)
 	unset("PrivateData", len(c.PrivateData) > 0)
+	unset("Plain", c.Plain != nil)
 	unset("Raw", c.Raw != nil)
 	unset("MaxMessageSize", c.MaxMessageSize != 0)
 	unset("MaxBacklog", c.MaxBacklog != 0)
 	unset("Reconnect", c.Reconnect)
+	if cfg.SilentAfter != 0 && !cfg.PlainTCP {
+		errs = append(errs, errors.New("SilentAfter needs PlainTCP"))
+	}
 
-	c.PrivateData, c.MaxMessageSize = greeting(cfg.firstRoom()), maxMessage
+	c.PrivateData, c.MaxMessageSize = append(greeting(cfg.firstRoom()), cfg.greetingEnd...), maxMessage
 	// An accepted connection stops delivering at MaxBacklog, but the directions of a stream
 	// are independent. So Write keeps a lower limit, and the rest is for control messages.
 	c.MaxBacklog = 4*cfg.WriteBuffer + 1<<20

@@ -7,11 +7,14 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
+
+var errNoReactor = errors.New("the reactor is nil; make one with reactor.New")
 
 // Dialer has the methods of a [net.Dialer], for clients that take one or its
 // DialContext. When a dial fails, the net.Conn that they return is nil.
@@ -19,6 +22,11 @@ type Dialer struct {
 	// Reactor runs the streams. It must be set.
 	Reactor *reactor.Reactor
 	Config  Config
+	// FallBack has a dial return a *net.TCPConn to the same address when the server turns
+	// out not to be a stream listener. It is refused beside Conn.TLS or Conn.Resume.
+	FallBack bool
+	// FallBackAfter is how long a server may be silent before that. Zero means 1 s.
+	FallBackAfter time.Duration
 }
 
 // Dial is DialContext without a context, so Config.Conn.HandshakeTimeout alone
@@ -31,21 +39,31 @@ func (d Dialer) Dial(network, addr string) (net.Conn, error) {
 // With "tcp4" or "tcp6" it uses only the addresses of that IP version.
 func (d Dialer) DialContext(ctx context.Context, network, addr string) (net.Conn, error) {
 	var (
-		c   *Conn
+		c   net.Conn
 		err error
 	)
-	switch network {
-	case "rdma", "tcp":
-		c, err = dial(ctx, d.Reactor, addr, d.Config)
-	case "tcp4", "tcp6":
-		c, err = d.dialVersion(ctx, "ip"+network[3:], addr)
-	default:
+	if network == "rdma" {
+		network = "tcp"
+	}
+	switch {
+	case network != "tcp" && network != "tcp4" && network != "tcp6":
 		err = net.UnknownNetworkError(network)
+	case d.FallBack:
+		c, err = d.dialOrFallBack(ctx, network, addr)
+	default:
+		c, err = d.dialStream(ctx, network, addr)
 	}
 	if err != nil {
 		return nil, dialFailure(err)
 	}
 	return c, nil
+}
+
+func (d Dialer) dialStream(ctx context.Context, network, addr string) (*Conn, error) {
+	if network == "tcp" {
+		return dial(ctx, d.Reactor, addr, d.Config)
+	}
+	return d.dialVersion(ctx, "ip"+network[3:], addr)
 }
 
 // dialVersion races the host's addresses of one family, "ip4" or "ip6".
@@ -93,7 +111,7 @@ func dialFailure(err error) error { return &net.OpError{Op: "dial", Net: network
 
 func dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Conn, error) {
 	if r == nil {
-		return nil, errors.New("the reactor is nil; make one with reactor.New")
+		return nil, errNoReactor
 	}
 	cfg, err := cfg.resolve()
 	if err != nil {

@@ -5,7 +5,8 @@
 //	ln, err := stream.Listen(r, ":7471", stream.Config{}) // was net.Listen
 //	c, err := stream.Dial(ctx, r, "server:7471", stream.Config{}) // was net.Dial
 //
-// Both ends must use this package. A [Dialer] fits where a net.Dialer is wanted.
+// A [Dialer] fits where a net.Dialer is wanted. Both ends use this package, unless
+// Config.PlainTCP or Dialer.FallBack lets one of them use plain TCP.
 //
 // Addresses are *net.TCPAddr, and errors are *net.OpError or io.EOF. Read returns
 // io.EOF only after all that the peer wrote before its Close or CloseWrite; a

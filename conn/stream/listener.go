@@ -2,7 +2,9 @@ package stream
 
 import (
 	"container/list"
+	"crypto/tls"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -25,7 +27,7 @@ type Listener struct {
 	mu sync.Mutex
 	// changed wakes Accept.
 	changed sync.Cond
-	queue   fifo.Queue[*Conn]
+	queue   fifo.Queue[net.Conn]
 	// streams has those that a shutdown must wait for, on any reactor.
 	streams map[*Conn]struct{}
 	// opening estimates the handshakes that have been admitted and have not ended. The
@@ -44,6 +46,9 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	cfg, err := cfg.resolve()
 	l := &Listener{cfg: cfg, engine: (*engine.Engine)(r), finished: make(chan struct{}), streams: map[*Conn]struct{}{}}
 	l.changed.L = &l.mu
+	if cfg.PlainTCP {
+		cfg.Conn.Plain = &conn.PlainConfig{Admit: l.admitPlain, Serve: l.enqueuePlain, SilentAfter: cfg.SilentAfter}
+	}
 	if err == nil {
 		cfg.Conn.OnRequest, cfg.Conn.OnOpen = l.requested, l.opened
 		l.ln, err = conn.Listen(r, addr, cfg.Conn)
@@ -118,9 +123,29 @@ func (l *Listener) enqueue(c *Conn) (queued, draining bool) {
 	return true, l.draining
 }
 
-// Accept waits for the next stream, which is a [*Conn]. It fails only when the
-// listener or its reactor is closed, with an error that wraps net.ErrClosed. During
-// a shutdown it first returns the streams that were already waiting.
+func (l *Listener) admitPlain(netip.AddrPort) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.queue.Len() < l.cfg.AcceptQueue
+}
+
+func (l *Listener) enqueuePlain(c net.Conn) {
+	l.mu.Lock()
+	stopped := l.stopped
+	if !stopped {
+		l.queue.Push(c)
+		l.changed.Signal()
+	}
+	l.mu.Unlock()
+	if stopped {
+		_ = c.Close()
+	}
+}
+
+// Accept waits for the next stream, which is a [*Conn], or with Config.PlainTCP for the
+// next client of either kind. It fails only when the listener or its reactor is closed,
+// with an error that wraps net.ErrClosed. During a shutdown it first returns those that
+// were already waiting.
 func (l *Listener) Accept() (net.Conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -131,7 +156,10 @@ func (l *Listener) Accept() (net.Conn, error) {
 		l.changed.Wait()
 	}
 	c := l.queue.Pop()
-	c.queued.Store(false)
+	stream, ok := c.(*Conn)
+	if ok {
+		stream.queued.Store(false)
+	}
 	return c, nil
 }
 
@@ -154,11 +182,19 @@ func (l *Listener) abandon() {
 	_ = l.ln.Close()
 	l.mu.Lock()
 	waiting := l.queue
-	l.queue = fifo.Queue[*Conn]{}
+	l.queue = fifo.Queue[net.Conn]{}
 	l.stopLocked()
 	l.mu.Unlock()
 	for waiting.Len() > 0 {
-		waiting.Pop().abort()
+		switch c := waiting.Pop().(type) {
+		case *Conn:
+			c.abort()
+		case *tls.Conn:
+			// Its own Close writes, and may wait.
+			_ = c.NetConn().Close()
+		default:
+			_ = c.Close()
+		}
 	}
 }
 

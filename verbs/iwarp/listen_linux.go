@@ -137,6 +137,7 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 		// This fails only for a dead socket, which the read below finds too.
 		id.local, _ = fd.Local()
 	}
+	id.beginSorting()
 	// The request has usually come by now.
 	if id.readRequest(); id.state != arriving {
 		return
@@ -145,7 +146,7 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 		l.evict()
 	}
 	l.arriving = append(l.arriving, id)
-	id.setTimer(handshakeTimeout, func() { id.dropFor(errNoRequest) })
+	id.awaitRequest()
 	if err := id.watchFor(verbs.Readable); err != nil {
 		id.dropFor(err)
 	}
@@ -196,6 +197,9 @@ func (l *listener) report(client *streamID, cause error) {
 }
 
 func (id *streamID) readRequest() {
+	if !id.sort() {
+		return
+	}
 	request, rest, whole, err := id.readHandshake(mpa.Request)
 	switch {
 	case err != nil:

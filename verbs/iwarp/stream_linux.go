@@ -16,6 +16,8 @@ type streamID struct {
 	qp *streamQP
 	// listener is the ID's own while it listens, and its parent's while it arrives.
 	listener *listener
+	// sorting is set on a listener that shares its port, and on its arrivals at first.
+	sorting *sorting
 	// handshake holds a request to write, or the part of a request or reply read.
 	handshake []byte
 	// request is the handshake's first half, without its private data.

@@ -132,9 +132,9 @@ func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed
 		r.admitted = true
 	case ln.paused:
 		r.refusal = refusalOfPaused
-	case ln.handshakes.Len()+ln.established.Len() >= ln.cfg.MaxConns:
+	case ln.connsLocked() >= ln.cfg.MaxConns:
 		r.refusal = refusalOfConns
-	case ln.handshakes.Len() >= ln.cfg.MaxHandshakes:
+	case ln.handshakesLocked() >= ln.cfg.MaxHandshakes:
 		r.refusal = refusalOfHandshakes
 	default:
 		if a.place, r.admitted = ln.handshakes.PushBack(a), true; a.network == nil {

@@ -66,6 +66,9 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 		ln.joinSpread()
 	}
 	finish := func(err error) {
+		if err == nil {
+			err = ln.listenPlain()
+		}
 		if ln.started = true; err != nil {
 			ln.Close()
 		}
@@ -216,6 +219,7 @@ func (ln *Listener) bind(addr netip.AddrPort, done func(error)) {
 		return
 	}
 	ln.setAddr(netip.AddrPortFrom(addr.Addr(), ln.id.Path().Local.Port()))
+	ln.sharePort(ln.id)
 	ln.listen(&ln.id, done)
 }
 
@@ -250,6 +254,7 @@ func (ln *Listener) release(id verbs.ID) {
 
 func (ln *Listener) stop() {
 	ln.stopped = true
+	ln.stopPlain()
 	ln.rebind.Stop()
 	ln.rescan.Stop()
 	if ln.races.timer != nil {

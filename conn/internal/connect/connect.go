@@ -42,6 +42,7 @@ type Config struct {
 	HealthyAfter       time.Duration
 
 	MaxConns, MaxHandshakes int
+	Plain                   *PlainConfig
 }
 
 // Owner is a connection's state machine.

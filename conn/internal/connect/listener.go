@@ -60,6 +60,7 @@ type Listener struct {
 	onEnd   []func()
 	races   races
 	tickets tickets
+	plain   plainClients
 }
 
 // NewListener prepares a listener whose connections go to the targets in turn, or
@@ -129,7 +130,7 @@ func (ln *Listener) Listener() status.Listener {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	s := status.Listener{
-		Addr: ln.addr, State: "listening", Connections: ln.handshakes.Len() + ln.established.Len(), Handshakes: ln.handshakes.Len(),
+		Addr: ln.addr, State: "listening", Connections: ln.connsLocked(), Handshakes: ln.handshakesLocked(),
 		Providers: ln.providers(), Accepted: ln.accepted, Refused: ln.refused, InvalidClients: ln.invalid,
 	}
 	switch {
