@@ -40,9 +40,9 @@ const (
 	copyLimit = 2 << 10
 	// A payload from directLimit on is worth a read of its own, into its place.
 	directLimit = 16 << 10
-	// peekSize is what is read along with such a payload: enough for the next
-	// header, or a few small messages.
-	peekSize    = 256
+	// peekSize is what is read along with such a payload: enough for the last KiB of a
+	// message of 64 KiB and the next header, or for a few small messages.
+	peekSize    = 1<<10 + 256
 	inboxSize   = 272 << 10
 	scratchSize = 128 << 10
 

@@ -10,10 +10,12 @@ import (
 func (q *streamQP) begin() rdmap.Fault {
 	in := &q.in
 	in.placed = 0
+	// The short tail of a long message says nothing of what follows it.
+	tail := in.bulky && !in.Last
 	if fault := in.Parse(in.head[:in.headSize]); fault != rdmap.None {
 		return fault
 	}
-	in.trailer, in.bulky = mpa.TrailerSize(in.Payload), in.Payload >= directLimit && !q.crc
+	in.trailer, in.bulky = mpa.TrailerSize(in.Payload), tail || (in.Payload >= directLimit && !q.crc)
 	fault := rdmap.None
 	switch in.Op {
 	case rdmap.OpWrite:
