@@ -55,14 +55,29 @@ func (e *entry) dataSize() (total int64) {
 	return total
 }
 
+// cursor is the data of a file that is left: its extents, less the first done bytes.
+type cursor struct {
+	file    int
+	extents []extent
+	done    int64
+}
+
+func (c *cursor) next() piece {
+	x := c.extents[0]
+	p := piece{c.file, x.Offset + c.done, min(pieceSize, x.Length-c.done)}
+	c.done += p.length
+	if c.done == x.Length {
+		c.extents, c.done = c.extents[1:], 0
+	}
+	return p
+}
+
 // pieces yields the data of one of the manifest's files.
 func (m manifest) pieces(file int) iter.Seq[piece] {
 	return func(yield func(piece) bool) {
-		for _, x := range m[file].Extents {
-			for done := int64(0); done < x.Length; done += min(pieceSize, x.Length-done) {
-				if !yield(piece{file, x.Offset + done, min(pieceSize, x.Length-done)}) {
-					return
-				}
+		for c := (cursor{file: file, extents: m[file].Extents}); len(c.extents) > 0; {
+			if !yield(c.next()) {
+				return
 			}
 		}
 	}

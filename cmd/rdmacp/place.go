@@ -64,7 +64,10 @@ func (p place) stat() (stat unix.Stat_t, err error) {
 
 // open does not wait for the other end of a named pipe.
 func (p place) open(flags int, mode uint32) (*os.File, error) {
-	fd, err := unix.Openat(p.fd(), p.name, flags|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, mode)
+	if flags&unix.O_EXCL == 0 {
+		flags |= unix.O_NONBLOCK
+	}
+	fd, err := unix.Openat(p.fd(), p.name, flags|unix.O_NOFOLLOW|unix.O_NOCTTY|unix.O_CLOEXEC, mode)
 	if err != nil {
 		return nil, p.describe("open", err)
 	}

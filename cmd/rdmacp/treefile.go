@@ -66,22 +66,37 @@ func (f *treeFile) hasMetadata() bool {
 	return f.old.Mode&^unix.S_IFMT == f.entry.permissions() && timestampOf(f.old.Mtim) == f.entry.Modified
 }
 
-// piecesWhere yields the pieces of the files that wanted picks, which it asks with the
-// file's lock.
+// filesAtOnce is how many large files take turns, since one file takes one writer at a time.
+const filesAtOnce = 4
+
+// piecesWhere yields the pieces that wanted picks, which it asks with their file's lock.
 func (c *treeCopy) piecesWhere(wanted func(*treeFile, piece) bool) iter.Seq[piece] {
-	return func(yield func(piece) bool) {
-		for i, f := range c.files {
-			if f == nil {
-				continue
+	return filter(c.interleaved, func(p piece) bool {
+		f := c.files[p.file]
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		return wanted(f, p)
+	})
+}
+
+// interleaved yields every piece, with a request's worth of one file at a time.
+func (c *treeCopy) interleaved(yield func(piece) bool) {
+	var active []cursor
+	for next := 0; next < len(c.entries) || len(active) > 0; {
+		turn := cursor{file: next}
+		if next < len(c.entries) && len(active) < filesAtOnce {
+			turn.extents = c.entries[next].Extents
+			next++
+		} else {
+			turn, active = active[0], active[1:]
+		}
+		for i := 0; i < maxData/pieceSize && len(turn.extents) > 0; i++ {
+			if !yield(turn.next()) {
+				return
 			}
-			for p := range c.entries.pieces(i) {
-				f.mu.Lock()
-				ok := wanted(f, p)
-				f.mu.Unlock()
-				if ok && !yield(p) {
-					return
-				}
-			}
+		}
+		if len(turn.extents) > 0 {
+			active = append(active, turn)
 		}
 	}
 }

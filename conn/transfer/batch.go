@@ -57,7 +57,11 @@ func newPlan(b Batch, write bool) (p plan, total int64, err error) {
 		return r.Local
 	}
 	// Offsets are not negative, so their difference cannot overflow.
-	slices.SortFunc(sorted, func(a, b Range) int { return destination(a) - destination(b) })
+	order := func(a, b Range) int { return a.Local - b.Local }
+	if write {
+		order = func(a, b Range) int { return a.Remote - b.Remote }
+	}
+	slices.SortFunc(sorted, order)
 	p = sorted[:0]
 	for _, r := range sorted {
 		total += int64(r.Length)

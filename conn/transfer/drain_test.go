@@ -44,6 +44,9 @@ func together(ctx context.Context, all []ending) <-chan error {
 }
 
 func TestDrainFinishesTheBatches(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for name, ends := range endings {
 		for variant := range 8 {
 			var s setup

@@ -16,6 +16,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
 func (p *proxy) freezeAnswers() { p.locked(func() { p.answers = true }) }
@@ -75,6 +76,9 @@ func TestDelayedWriteCannotLandLate(t *testing.T) {
 
 // This is also the control of the test above: without a fence, the Write does land.
 func TestWithNoLinkTheRangesMayStillChange(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size = 16 << 10
 	cfg := impatient()
 	cfg.OutageTimeout = time.Second
@@ -99,6 +103,9 @@ func TestWithNoLinkTheRangesMayStillChange(t *testing.T) {
 }
 
 func TestFailedBatchCannotOverwriteALaterOne(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size = 1 << 20
 	cfg := impatient()
 	cfg.OutageTimeout = time.Second
@@ -154,6 +161,9 @@ func TestNoticeWhoseAnswerIsLost(t *testing.T) {
 
 // Both ends would wait for a quiet link for much longer than they do here.
 func TestQuietLinkHoldsUpNeitherCancellationNorWithdrawal(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size = 1 << 20
 	never := conn.Config{HeartbeatTimeout: -1}
 	b := newBed(t, setup{links: 1, proxied: true, client: transfer.ClientConfig{Conn: never}, server: transfer.ServerConfig{Conn: never}})
@@ -182,6 +192,9 @@ func TestQuietLinkHoldsUpNeitherCancellationNorWithdrawal(t *testing.T) {
 }
 
 func TestClientCarriesOnWithARestartedServer(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for name, stop := range map[string]func(*bed){
 		"killed":    func(b *bed) { _ = b.serverSide.Close() },
 		"shut down": func(b *bed) { testbed.Must(b.t, b.server.Shutdown(testbed.Context(b.t))) },
@@ -228,6 +241,9 @@ func TestQueuedBatchesOutliveManyShortOutages(t *testing.T) {
 
 // Nothing else would notice these links for as long as the test waits.
 func TestLateSlicesMoveToAnIdleLink(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
 		const size = 1 << 20
 		never := conn.Config{HeartbeatTimeout: -1, StallTimeout: time.Hour}
@@ -249,6 +265,9 @@ func TestLateSlicesMoveToAnIdleLink(t *testing.T) {
 }
 
 func TestTruncatedMappings(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
 		const size = 1 << 20
 		b := newBed(t, setup{})

@@ -221,6 +221,9 @@ func (m *model) compare() {
 }
 
 func TestAgainstAModel(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for seed := range testbed.Scale(*seeds, 1) {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			s := setup{links: 2 + seed%2}

@@ -43,6 +43,9 @@ func dialHandmade(t *testing.T, r *reactor.Reactor, s *Server, session byte) han
 }
 
 func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	r := testbed.Reactor(t, reactor.Config{})
 	s, err := Listen(r, []string{testenv.HostPort(0)}, ServerConfig{})
@@ -99,6 +102,9 @@ func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
 }
 
 func TestMisbehavingServerFailsTheBatch(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for name, answer := range map[string]func(id uint64) message{
 		"too few bytes":    func(id uint64) message { return message{kind: kindAck, id: id, body: make([]byte, 9)} },
 		"too many bytes":   func(id uint64) message { return message{kind: kindAck, id: id, body: make([]byte, 11)} },

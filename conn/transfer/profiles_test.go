@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
@@ -21,6 +22,9 @@ func onProfile(t *testing.T, profile verbstest.Profile, lockedAtServer, lockedAt
 var profiles = []verbstest.Profile{verbstest.MLX5, verbstest.BnxtRE, verbstest.IRDMA, verbstest.ERDMA}
 
 func TestModelOnProfiles(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for i, profile := range profiles {
 		t.Run(string(profile), func(t *testing.T) { runModel(t, onProfile(t, profile, 8<<20, 8<<20), uint64(100+i), 8) })
 	}
@@ -76,6 +80,9 @@ func TestWriteOnlyRegionHasNoSharedKey(t *testing.T) {
 
 // Messages and one-sided operations then take different paths, which must keep their order.
 func TestModelWithSharedMemory(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	side := reactor.Config{Provider: reactor.Any{}}
 	runModel(t, setup{serverSide: side, clientSide: side}, 200, 60)
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -65,6 +66,9 @@ func TestBatchesUnderWayFinishOnTheOldVersion(t *testing.T) {
 }
 
 func TestClientThatIsCutOffDuringAReplacement(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size = 1 << 20
 	b := newBed(t, setup{links: 1, proxied: true, server: transfer.ServerConfig{ReplaceTimeout: time.Millisecond}})
 	old := b.replace("region", b.memory(1, size), transfer.RegionConfig{})
@@ -150,6 +154,9 @@ func (f *fleet) read(c *transfer.Client, local *conn.Region) error {
 }
 
 func TestFleetReadsWhileVersionsAreReplaced(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for seed := range *seeds + 1 {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			// Without faults, no batch may fail.

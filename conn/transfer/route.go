@@ -13,6 +13,10 @@ const (
 	maxWindows = 512
 	// maxPreparing is how many regions a connection gets ready ahead of their batches.
 	maxPreparing = 256
+	// messageRate is about the bytes a second that a core copies through messages.
+	messageRate = 500e6
+	// messageWindow is about the bytes that they move in a round trip.
+	messageWindow = 1 << 20
 )
 
 // route is a binding as one connection reaches it.
@@ -126,7 +130,14 @@ func (k *connection) wantsKeys(t *Transfer, way *route) bool {
 }
 
 func (k *connection) mustCopy(t *Transfer) bool {
-	return t.copyOn&(1<<k.index) != 0 || (!t.write && k.info.ReadDepth == 0)
+	return t.copyOn&(1<<k.index) != 0 || (!t.write && (k.info.ReadDepth == 0 || k.readsTooSlowly(t)))
+}
+
+// readsTooSlowly reports whether messages would beat RDMA Reads, of which only so many
+// fit in a round trip however small they are.
+func (k *connection) readsTooSlowly(t *Transfer) bool {
+	roundTrips := t.ranges / k.info.ReadDepth
+	return t.total < int64(roundTrips)*messageWindow && float64(roundTrips)*k.quota.roundTrip().Seconds() > float64(t.total)/messageRate
 }
 
 // makeRoom returns the keys of idle regions, from the one that was used longest ago,

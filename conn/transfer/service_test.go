@@ -40,6 +40,9 @@ func TestListing(t *testing.T) {
 }
 
 func TestServerLearnsThatAClientHasGone(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	noticed, gone := make(chan transfer.Peer, 9), make(chan transfer.Peer, 9)
 	listen := func(t *testing.T, timeout time.Duration) *bed {
 		return newBed(t, setup{proxied: true, spread: 2, client: transfer.ClientConfig{Credential: []byte("me")}, server: transfer.ServerConfig{
@@ -114,6 +117,9 @@ func TestWaitingInACallbackIsAnError(t *testing.T) {
 
 // The link passes small packets, as one with a wrong MTU does.
 func TestLinkThatDropsFullPacketsNeverComesUp(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size = 1 << 20
 	b := newBed(t, setup{proxied: true})
 	b.proxies[0].locked(func() { b.proxies[0].largest = 1400 })

@@ -23,6 +23,8 @@ type Transfer struct {
 	local  *conn.Region
 	write  bool
 	total  int64
+	// ranges counts them after merging.
+	ranges int
 	// furthest is the range that needs most of the remote region, and wanted is Batch.Version.
 	furthest Range
 	wanted   uint64
@@ -106,6 +108,7 @@ func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 	t.span = c.telemetry.startSpan(ctx, r.name, write, len(b.Ranges))
 	var err error
 	t.plan, t.total, err = newPlan(b, write)
+	t.ranges = len(t.plan)
 	if b.Notice != nil && err == nil {
 		t.notice = &notice{transfer: t, data: bytes.Clone(b.Notice)}
 	}

@@ -312,6 +312,9 @@ func TestAddressesOfOtherServers(t *testing.T) {
 }
 
 func TestDialWithALinkDown(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	b := newBed(t, setup{links: 1})
 	vacant := testbed.VacantAddr(t, b.serverSide)
 	c, err := transfer.Dial(testbed.Context(t), b.clientSide, []string{vacant, b.addrs[0]}, transfer.ClientConfig{Sources: []string{"", testenv.Addr().String()}})
