@@ -64,11 +64,13 @@ func (v *verdict) Error() string { return v.detail }
 func runChecks(ctx context.Context, s settings, rep *report) {
 	rep.begin("this host")
 	h, ok := openHost(ctx, s)
-	if rep.add(sectionLocal, h.rows...); !ok {
+	rep.add(sectionLocal, h.rows...)
+	if !ok {
 		return
 	}
 	release := func(shutdown func() error) {
-		if err := shutdown(); err != nil {
+		err := shutdown()
+		if err != nil {
 			rep.add(sectionLocal, row{Name: "shutdown", Status: statusFail, Detail: err.Error(), Advice: adviceReport})
 		}
 	}
@@ -79,7 +81,8 @@ func runChecks(ctx context.Context, s settings, rep *report) {
 		}
 		defer release(srv.close)
 		s.addr = srv.listening()
-		if h, ok = openHost(ctx, s); !ok {
+		h, ok = openHost(ctx, s)
+		if !ok {
 			rep.add(sectionLocal, h.rows[len(h.rows)-1])
 			return
 		}
@@ -127,7 +130,8 @@ func (c *client) record(ctx context.Context, name, what string, run func(context
 	c.report.begin(what)
 	detail, err := run(ctx)
 	x := row{Name: name, Status: statusOK, Detail: detail}
-	if v, ok := errors.AsType[*verdict](err); err != nil && ctx.Err() != nil {
+	v, ok := errors.AsType[*verdict](err)
+	if err != nil && ctx.Err() != nil {
 		x.Status, x.Detail = statusFail, "interrupted"
 	} else if ok {
 		x.Status, x.Detail, x.Advice = v.status, v.detail, v.advice
@@ -154,7 +158,8 @@ const adviceReport = "look for the driver's errors with `dmesg` on both hosts, a
 
 // advise says what to change after a failure on an established connection.
 func (c *client) advise(err error) string {
-	if said, ok := errors.AsType[*serverError](err); ok && said.advice != "" {
+	said, ok := errors.AsType[*serverError](err)
+	if ok && said.advice != "" {
 		return "on the server, " + said.advice
 	}
 	_, failedInDevice := errors.AsType[*verbs.CompletionError](err)

@@ -20,7 +20,8 @@ func (c *client) withTCP(ctx context.Context, addr hostPort, to service, limit t
 	defer tcp.Close()
 	defer context.AfterFunc(ctx, func() { _ = tcp.Close() })()
 	answer := make([]byte, len(greeting))
-	if _, err = tcp.Write(hello{service: to}.encode()); err == nil {
+	_, err = tcp.Write(hello{service: to}.encode())
+	if err == nil {
 		_, err = io.ReadFull(tcp, answer)
 	}
 	if err == nil {
@@ -54,7 +55,8 @@ func (c *client) askOverTCP(ctx context.Context, addr hostPort) (reply, error) {
 
 func (c *client) checkTCP(ctx context.Context) (string, error) {
 	addr := c.addr.tcp()
-	if _, err := c.askOverTCP(ctx, addr); err != nil {
+	_, err := c.askOverTCP(ctx, addr)
+	if err != nil {
 		return "", &verdict{statusWarn, err.Error(), fmt.Sprintf("RDMA does not need it, but to compare speeds, open TCP port %d on the server", addr.port)}
 	}
 	c.tcpWorks = true
@@ -76,11 +78,13 @@ func (c *client) pingTCP(ctx context.Context, p *pinger) error {
 				return err
 			}
 			if in.Buffered() < pingSize {
-				if err := out.Flush(); err != nil {
+				err := out.Flush()
+				if err != nil {
 					return err
 				}
 			}
-			if _, err := io.ReadFull(in, echo); err != nil {
+			_, err := io.ReadFull(in, echo)
+			if err != nil {
 				return err
 			}
 		}
@@ -92,15 +96,18 @@ func (c *client) streamTCP(ctx context.Context, block []byte) (rate float64, err
 	err = c.withTCP(ctx, c.addr.tcp(), serviceDiscard, c.measureTime()+c.limit(maxInFlight), func(tcp *net.TCPConn) error {
 		start, sent := time.Now(), uint64(0)
 		for ; sent == 0 || time.Since(start) < c.measureTime(); sent += uint64(len(block)) {
-			if _, err := tcp.Write(block); err != nil {
+			_, err := tcp.Write(block)
+			if err != nil {
 				return err
 			}
 		}
-		if err := tcp.CloseWrite(); err != nil {
+		err := tcp.CloseWrite()
+		if err != nil {
 			return err
 		}
 		count := make([]byte, 8)
-		if _, err := io.ReadFull(tcp, count); err != nil {
+		_, err = io.ReadFull(tcp, count)
+		if err != nil {
 			return err
 		}
 		rate = gigabits(sent, start)

@@ -46,7 +46,8 @@ func corrupting(t *testing.T, to hostPort, up, down int) hostPort {
 	}
 	go func() {
 		for near, err := ln.Accept(); err == nil; near, err = ln.Accept() {
-			if far, err := net.Dial("tcp", to.String()); err == nil {
+			far, err := net.Dial("tcp", to.String())
+			if err == nil {
 				go relay(far, near, up)
 				go relay(near, far, down)
 			}
@@ -71,7 +72,8 @@ func TestOneChangedBitFailsItsCheck(t *testing.T) {
 		{"a message of", (*client).checkMessages, -1, 1_000_000},
 	} {
 		_, err := c.run(connected(t, corrupting(t, s.listening(), c.up, c.down)), t.Context())
-		if wantError(t, err, c.want); !errors.Is(err, errCorrupt) {
+		wantError(t, err, c.want)
+		if !errors.Is(err, errCorrupt) {
 			t.Errorf("%s: %v", c.want, err)
 		}
 	}
@@ -139,7 +141,8 @@ func TestAServerThatAnswersNonsenseOrNothing(t *testing.T) {
 	for want, answer := range map[string][]byte{"malformed": []byte("nonsense"), "101 rows": tooMany, "no answer within 50ms": nil} {
 		c := testClient(t, impostor(t, answer))
 		c.control, err = c.dial(t.Context(), serviceControl, nil)
-		if must(t, err); answer == nil {
+		must(t, err)
+		if answer == nil {
 			c.control.timeout = 50 * time.Millisecond
 		}
 		_, err := c.checkServer(t.Context())
@@ -153,10 +156,12 @@ func TestWithoutTCPOnlyTheComparisonIsLost(t *testing.T) {
 	c := testClient(t, s.listening())
 	c.run(t.Context())
 	must(t, c.report.err())
-	if warned := c.report.names(statusWarn); !slices.Equal(warned, []string{"TCP"}) {
+	warned := c.report.names(statusWarn)
+	if !slices.Equal(warned, []string{"TCP"}) {
 		t.Errorf("the warnings are %q", warned)
 	}
-	if m := c.report.measurements; len(m) != 6 || slices.ContainsFunc(m, func(m measurement) bool { return m.RDMA <= 0 || m.TCP != 0 }) {
+	m := c.report.measurements
+	if len(m) != 6 || slices.ContainsFunc(m, func(m measurement) bool { return m.RDMA <= 0 || m.TCP != 0 }) {
 		t.Errorf("the measurements are %v", m)
 	}
 }
@@ -174,7 +179,8 @@ func TestMessagesNeverTakeSharedMemory(t *testing.T) {
 	l, err := (&client{host: testHost(t, s)}).dial(t.Context(), servicePing, nil)
 	must(t, err)
 	for range 5000 {
-		if must(t, l.echo(t.Context(), []byte("busy"))); l.Info().SharedMemory {
+		must(t, l.echo(t.Context(), []byte("busy")))
+		if l.Info().SharedMemory {
 			t.Fatal("the connection left its device")
 		}
 	}

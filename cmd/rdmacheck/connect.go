@@ -16,8 +16,10 @@ import (
 func (c *client) checkRoute(ctx context.Context) (string, error) {
 	// The subnet of an interface that is down has no route, or the default one.
 	addr, _ := netip.ParseAddr(c.addr.host)
-	if down, ok := hostcheck.DownInterface(addr); ok {
-		if _, err := c.askOverTCP(ctx, c.addr.tcp()); err != nil {
+	down, ok := hostcheck.DownInterface(addr)
+	if ok {
+		_, err := c.askOverTCP(ctx, c.addr.tcp())
+		if err != nil {
 			return "", &verdict{statusFail, down.Fact, down.Advice}
 		}
 	}
@@ -48,7 +50,8 @@ func (c *client) routeAdvice(err error) string {
 }
 
 func (c *client) checkReconnect(ctx context.Context) (_ string, err error) {
-	if c.control, err = c.dial(ctx, serviceControl, nil); err != nil {
+	c.control, err = c.dial(ctx, serviceControl, nil)
+	if err != nil {
 		return "", &verdict{statusFail, err.Error(), "the server has gone or is cut off; see what it printed, and whether the link is still up"}
 	}
 	return "", nil
@@ -56,14 +59,16 @@ func (c *client) checkReconnect(ctx context.Context) (_ string, err error) {
 
 func (c *client) checkConnect(ctx context.Context) (_ string, err error) {
 	var a reply
-	if c.control, err = c.dial(ctx, serviceControl, nil); err == nil {
+	c.control, err = c.dial(ctx, serviceControl, nil)
+	if err == nil {
 		a, err = c.control.call(ctx, request{Op: opEndpoint})
 	}
 	if err != nil {
 		return "", &verdict{statusFail, err.Error(), c.connectAdvice(ctx, err)}
 	}
 	info := c.control.Info()
-	if c.remote = a.Endpoint; info.Device != c.local.Device {
+	c.remote = a.Endpoint
+	if info.Device != c.local.Device {
 		// With two providers, the route that was found first may not be the one that won.
 		c.local = c.endpoint(c.devices, info.Local.Addr(), info.Device, info.Port)
 	}
@@ -87,7 +92,8 @@ func (c *client) connectAdvice(ctx context.Context, err error) string {
 	case errors.Is(err, errNotRdmacheck):
 		return otherProgram
 	}
-	if a, tcpErr := c.askOverTCP(ctx, c.addr.tcp()); tcpErr == nil {
+	a, tcpErr := c.askOverTCP(ctx, c.addr.tcp())
+	if tcpErr == nil {
 		c.remote = a.Endpoint
 		if c.form != formBoth {
 			c.report.add(sectionServer, a.Host...)
@@ -100,7 +106,8 @@ func (c *client) connectAdvice(ctx context.Context, err error) string {
 		}
 		return c.blockedAdvice()
 	}
-	if a, tcpErr := c.askOverTCP(ctx, c.addr); tcpErr == nil {
+	a, tcpErr = c.askOverTCP(ctx, c.addr)
+	if tcpErr == nil {
 		return fmt.Sprintf("port %d is the server's TCP port; give -addr port %d", c.addr.port, a.Port)
 	}
 	switch {
@@ -132,7 +139,8 @@ func (c *client) blockedAdvice() string {
 
 func (c *client) checkMTU(ctx context.Context) (string, error) {
 	detail, err := compareMTUs(c.local, c.remote)
-	if v, ok := errors.AsType[*verdict](err); ok && v.status == statusFail && c.control != nil {
+	v, ok := errors.AsType[*verdict](err)
+	if ok && v.status == statusFail && c.control != nil {
 		// The server's rows would not fit the packets that get through.
 		a, _ := c.askOverTCP(ctx, c.addr.tcp())
 		c.report.add(sectionServer, a.Host...)

@@ -46,7 +46,8 @@ func (c *client) checkConnections(ctx context.Context) (string, error) {
 		func(ctx context.Context, i int) error { return links[i].echo(ctx, pattern(200, uint64(i))) },
 		func(ctx context.Context, i int) error { return links[i].close(ctx) },
 	} {
-		if err := forEach(ctx, count, step); err != nil {
+		err := forEach(ctx, count, step)
+		if err != nil {
 			return "", err
 		}
 	}
@@ -61,7 +62,8 @@ func forEach(ctx context.Context, count int, step func(context.Context, int) err
 	for first := range dialers {
 		all.Go(func() {
 			for i := first; i < count && ctx.Err() == nil; i += dialers {
-				if err := step(ctx, i); err != nil {
+				err := step(ctx, i)
+				if err != nil {
 					fail(fmt.Errorf("connection %d of %d: %w", i+1, count, err))
 				}
 			}
@@ -80,13 +82,16 @@ func (c *client) end(ctx context.Context, finish func(*link) error) (string, err
 	}
 	defer l.drop()
 	// After an echo the server has the connection for certain.
-	if err := l.echo(ctx, pattern(64, l.id)); err != nil {
+	err = l.echo(ctx, pattern(64, l.id))
+	if err != nil {
 		return "", err
 	}
-	if _, err := c.control.call(ctx, request{Op: opWatch, ID: l.id}); err != nil {
+	_, err = c.control.call(ctx, request{Op: opWatch, ID: l.id})
+	if err != nil {
 		return "", err
 	}
-	if err := finish(l); err != nil {
+	err = finish(l)
+	if err != nil {
 		return "", err
 	}
 	a, err := c.control.call(ctx, request{Op: opEnded})
@@ -97,13 +102,15 @@ func (c *client) checkClose(ctx context.Context) (string, error) {
 	const count = 200
 	failure, err := c.end(ctx, func(l *link) error {
 		for i := range count {
-			if err := l.Send(pattern(maxPing, uint64(i))); err != nil {
+			err := l.Send(pattern(maxPing, uint64(i)))
+			if err != nil {
 				return err
 			}
 		}
 		_ = l.Close()
 		for i := range count {
-			if err := l.expect(ctx, pattern(maxPing, uint64(i))); err != nil {
+			err := l.expect(ctx, pattern(maxPing, uint64(i)))
+			if err != nil {
 				return fmt.Errorf("message %d of %d before the close: %w", i+1, count, err)
 			}
 		}
@@ -117,11 +124,13 @@ func (c *client) checkClose(ctx context.Context) (string, error) {
 
 func (c *client) checkAbort(ctx context.Context) (string, error) {
 	failure, err := c.end(ctx, func(l *link) error {
-		if err := l.Send(pattern(maxPing, l.id)); err != nil {
+		err := l.Send(pattern(maxPing, l.id))
+		if err != nil {
 			return err
 		}
 		l.Abort()
-		if err := c.awaitDone(ctx, l.Done()); err != nil {
+		err = c.awaitDone(ctx, l.Done())
+		if err != nil {
 			return err
 		}
 		if !errors.Is(l.Err(), conn.ErrAborted) {

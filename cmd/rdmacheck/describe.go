@@ -35,7 +35,8 @@ func (s *server) describe(ctx context.Context, local netip.Addr, device string, 
 		}
 		_, rows := s.inspect()
 		rows = append(rows, s.providerRows(devices)...)
-		if more := len(rows) - maxHostRows + 1; more > 1 {
+		more := len(rows) - maxHostRows + 1
+		if more > 1 {
 			rows = append(rows[:maxHostRows-1], row{Name: "more", Status: statusSkip, Detail: fmt.Sprintf("the server's own table has %d more rows", more)})
 		}
 		c.taken, c.devices, c.rows = time.Now(), devices, rows

@@ -69,7 +69,8 @@ func (h *host) open(ctx context.Context) {
 	h.reactor.SharedMemory = reactor.SharedMemoryOff
 	r, err := reactor.New(h.reactor)
 	if err == nil {
-		if h.devices, err = r.Devices(ctx); err != nil {
+		h.devices, err = r.Devices(ctx)
+		if err != nil {
 			_ = r.Close()
 		}
 	}
@@ -87,7 +88,8 @@ func (h *host) open(ctx context.Context) {
 		return
 	}
 	registered := h.checkRegister(ctx)
-	if h.rows = append(h.rows, registered); registered.Status == statusFail {
+	h.rows = append(h.rows, registered)
+	if registered.Status == statusFail {
 		_ = h.close()
 		h.r = nil
 	}
@@ -126,7 +128,8 @@ func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
 		}
 	}
 	for _, d := range devices {
-		if names := alike[d.Capabilities]; len(names) > 0 && names[0] == d.Name {
+		names := alike[d.Capabilities]
+		if len(names) > 0 && names[0] == d.Name {
 			has, _ := hostcheck.Capabilities(d.Capabilities)
 			detail := strings.Join(names, ", ") + ": " + strings.Join(append([]string{"Send, Read, Write"}, has...), ", ")
 			if d.Capabilities.ReadNeedsRemoteWrite {
@@ -155,7 +158,8 @@ func (h *host) close() error {
 
 func system() row {
 	release := "of an unknown version"
-	if build, ok := debug.ReadBuildInfo(); ok {
+	build, ok := debug.ReadBuildInfo()
+	if ok {
 		release = build.Main.Version
 	}
 	return row{Name: "system", Status: statusOK, Detail: fmt.Sprintf("%s/%s %s, %d CPUs, rdmacheck %s, %s",

@@ -56,10 +56,12 @@ func (c *client) dial(ctx context.Context, to service, onMessage func(*conn.Conn
 	ctx, cancel := context.WithTimeout(ctx, c.timeout+retryTime)
 	defer cancel()
 	var err error
-	if l.Conn, err = conn.Dial(ctx, c.r, c.addr.String(), cfg); err != nil {
+	l.Conn, err = conn.Dial(ctx, c.r, c.addr.String(), cfg)
+	if err != nil {
 		return nil, err
 	}
-	if err := checkGreeting(l.Info().PeerData); err != nil {
+	err = checkGreeting(l.Info().PeerData)
+	if err != nil {
 		l.Abort()
 		return nil, err
 	}
@@ -102,7 +104,8 @@ func (l *link) expect(ctx context.Context, sent []byte) error {
 }
 
 func (l *link) echo(ctx context.Context, message []byte) error {
-	if err := l.Send(message); err != nil {
+	err := l.Send(message)
+	if err != nil {
 		return err
 	}
 	return l.expect(ctx, message)
@@ -129,7 +132,8 @@ func (l *link) call(ctx context.Context, q request) (reply, error) {
 func (l *link) callWith(ctx context.Context, q request, op conn.Op) (a reply, err error) {
 	op.Kind = conn.OpSend
 	op.Header, _ = json.Marshal(q)
-	if err := l.Post(op); err != nil {
+	err = l.Post(op)
+	if err != nil {
 		return a, err
 	}
 	err = l.receive(ctx, int(q.Memory.Length), a.decode)
@@ -137,7 +141,8 @@ func (l *link) callWith(ctx context.Context, q request, op conn.Op) (a reply, er
 }
 
 func (a *reply) decode(b []byte) error {
-	switch err := json.Unmarshal(b, a); {
+	err := json.Unmarshal(b, a)
+	switch {
 	case err != nil:
 		return fmt.Errorf("%w: its reply is malformed: %w", errNotRdmacheck, err)
 	case len(a.Host) > maxHostRows:
@@ -151,7 +156,8 @@ func (a *reply) decode(b []byte) error {
 // close closes gracefully. Nil means that both ends delivered every message.
 func (l *link) close(ctx context.Context) error {
 	_ = l.Close()
-	if err := l.awaitDone(ctx, l.Done()); err != nil {
+	err := l.awaitDone(ctx, l.Done())
+	if err != nil {
 		return fmt.Errorf("closing: %w", err)
 	}
 	return l.Err()

@@ -81,7 +81,8 @@ func main() {
 
 func parse(args []string) (s settings, err error) {
 	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
-		if s.form = form(strings.ToLower(args[0])); s.form != formServer && s.form != formClient {
+		s.form = form(strings.ToLower(args[0]))
+		if s.form != formServer && s.form != formClient {
 			return s, cmdline.Usagef("unknown command %q; use server, client or none", args[0])
 		}
 		args = args[1:]
@@ -111,7 +112,8 @@ func parse(args []string) (s settings, err error) {
 		flags.BoolVar(&s.quick, "quick", false, "try smaller messages and fewer connections, and measure briefly")
 		flags.BoolVar(&s.json, "json", false, "print the report as one JSON object")
 	}
-	switch err := cmdline.Parse(flags, args); {
+	err = cmdline.Parse(flags, args)
+	switch {
 	case err != nil:
 		return s, err
 	case addr == "":
@@ -121,7 +123,8 @@ func parse(args []string) (s settings, err error) {
 	case s.reactor.Spin < 0:
 		return s, cmdline.Usagef("-spin is %v; it cannot be negative", s.reactor.Spin)
 	}
-	switch s.addr, err = parseHostPort(addr); {
+	s.addr, err = parseHostPort(addr)
+	switch {
 	case err != nil:
 		return s, cmdline.Usagef("-addr: %w", err)
 	case s.addr.port == 0 && s.form == formClient:

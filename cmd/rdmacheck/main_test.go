@@ -25,7 +25,8 @@ func TestCommandLine(t *testing.T) {
 		"client -addr host:1 -spin -1s":          "cannot be negative",
 		"client -addr host:1 -provider mellanox": "use any, ibv or iwarp",
 	} {
-		if _, err := parse(strings.Fields(line)); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+		_, err := parse(strings.Fields(line))
+		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v, want %q", line, err, want)
 		}
 	}
@@ -44,7 +45,8 @@ func TestMTUsAreJudgedByTransport(t *testing.T) {
 	} {
 		got := statusOK
 		_, err := compareMTUs(endpoint{Transport: c.transport, MTU: c.local}, endpoint{Transport: c.transport, MTU: c.remote})
-		if v, ok := errors.AsType[*verdict](err); ok {
+		v, ok := errors.AsType[*verdict](err)
+		if ok {
 			got = v.status
 		}
 		if got != c.want {

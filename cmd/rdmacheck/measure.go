@@ -51,7 +51,8 @@ func (p *pinger) fill(send func([]byte) error) error {
 	}
 	for p.sent-p.received < p.window && p.elapsed < p.duration && len(p.samples) < maxSamples {
 		binary.BigEndian.PutUint64(p.out[:], p.sent)
-		if err := send(p.out[:]); err != nil {
+		err := send(p.out[:])
+		if err != nil {
 			return err
 		}
 		p.sent++
@@ -61,11 +62,13 @@ func (p *pinger) fill(send func([]byte) error) error {
 
 // receive checks an echo, and sends the next message.
 func (p *pinger) receive(echo []byte, send func([]byte) error) (done bool, err error) {
-	if binary.BigEndian.PutUint64(p.due[:], p.received); !bytes.Equal(echo, p.due[:]) {
+	binary.BigEndian.PutUint64(p.due[:], p.received)
+	if !bytes.Equal(echo, p.due[:]) {
 		return true, wrap(fmt.Sprint("echo ", p.received+1), compare(echo, p.due[:]))
 	}
 	// At a high rate, reading the clock for every message would show in the result.
-	if p.received++; p.received%p.window == 0 || p.received == p.sent {
+	p.received++
+	if p.received%p.window == 0 || p.received == p.sent {
 		now := time.Since(p.start)
 		if p.window == 1 {
 			p.samples = append(p.samples, now-p.elapsed)
@@ -105,7 +108,8 @@ func (c *client) pingRDMA(ctx context.Context, p *pinger) error {
 		if !running.Load() {
 			return
 		}
-		if finished, err := p.receive(m.Bytes(), to.Send); finished {
+		finished, err := p.receive(m.Bytes(), to.Send)
+		if finished {
 			running.Store(false)
 			failure = err
 			close(done)
@@ -116,7 +120,8 @@ func (c *client) pingRDMA(ctx context.Context, p *pinger) error {
 	}
 	defer l.drop()
 	// A Send fails only if the connection is ending, which is seen below.
-	if err := c.r.Post(func() { running.Store(p.fill(l.Send) == nil) }); err != nil {
+	err = c.r.Post(func() { running.Store(p.fill(l.Send) == nil) })
+	if err != nil {
 		return err
 	}
 	select {
@@ -137,7 +142,8 @@ func (c *client) pingRDMA(ctx context.Context, p *pinger) error {
 // ping measures RDMA and then TCP. Without TCP, its pinger has no results.
 func (c *client) ping(ctx context.Context, window uint64) (rdma, tcp *pinger, err error) {
 	rdma, tcp = &pinger{window: window, duration: c.measureTime()}, &pinger{window: window, duration: c.measureTime()}
-	if err = c.pingRDMA(ctx, rdma); err == nil && c.tcpWorks {
+	err = c.pingRDMA(ctx, rdma)
+	if err == nil && c.tcpWorks {
 		err = wrap("over TCP", c.pingTCP(ctx, tcp))
 	}
 	return rdma, tcp, err
@@ -177,7 +183,8 @@ func (c *client) measureBandwidth(ctx context.Context) (string, error) {
 	}
 	var tcp float64
 	if c.tcpWorks {
-		if tcp, err = c.streamTCP(ctx, m.local.Bytes()); err != nil {
+		tcp, err = c.streamTCP(ctx, m.local.Bytes())
+		if err != nil {
 			return "", wrap("over TCP", err)
 		}
 	}
@@ -204,7 +211,8 @@ func (c *client) measureBandwidth(ctx context.Context) (string, error) {
 	}
 	defer l.drop()
 	rate, err := c.stream(ctx, l, conn.Op{Kind: conn.OpSend, Local: whole}, func(sent uint64) error {
-		if err := l.Send(nil); err != nil {
+		err := l.Send(nil)
+		if err != nil {
 			return err
 		}
 		return l.receive(ctx, maxInFlight, func(count []byte) error { return checkCount(count, sent) })
@@ -240,7 +248,8 @@ func (c *client) stream(ctx context.Context, l *link, op conn.Op, landed func(se
 	// than it can soon finish.
 	for posted, finished := 0, 0; ; finished++ {
 		for ; posted-finished < min(finished+1, maxDepth) && (posted == 0 || time.Since(start) < c.measureTime()); posted++ {
-			if err := l.Post(op); err != nil {
+			err := l.Post(op)
+			if err != nil {
 				return 0, err
 			}
 		}

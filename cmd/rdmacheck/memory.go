@@ -37,10 +37,12 @@ func (c *client) register(ctx context.Context) (_ *memory, err error) {
 	}
 	m, l := new(memory), c.control
 	c.memory = m
-	if m.local, err = conn.Register(make([]byte, scratchSize), sinkAccess(l.Conn)); err != nil {
+	m.local, err = conn.Register(make([]byte, scratchSize), sinkAccess(l.Conn))
+	if err != nil {
 		return nil, err
 	}
-	if m.shared, err = conn.Register(make([]byte, sharedSize), sharedAccess(l.Conn)); err != nil {
+	m.shared, err = conn.Register(make([]byte, sharedSize), sharedAccess(l.Conn))
+	if err != nil {
 		return nil, err
 	}
 	err = c.await(ctx, 0, func(ctx context.Context) (err error) {
@@ -200,7 +202,8 @@ func (c *client) checkAtomics(ctx context.Context) (string, error) {
 	const offset, first, second = 64, 0x0102030405060708, 0xfffffffffffffffe
 	old := m.local.Slice(0, 8)
 	clear(old.Bytes())
-	if err := c.control.do(ctx, conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{old}, Remote: m.scratch, Offset: offset}); err != nil {
+	err = c.control.do(ctx, conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{old}, Remote: m.scratch, Offset: offset})
+	if err != nil {
 		return "", err
 	}
 	for _, step := range []struct {
@@ -219,7 +222,8 @@ func (c *client) checkAtomics(ctx context.Context) (string, error) {
 		if err != nil {
 			return "", wrap("the "+step.name, err)
 		}
-		if got := binary.NativeEndian.Uint64(old.Bytes()); got != step.want {
+		got := binary.NativeEndian.Uint64(old.Bytes())
+		if got != step.want {
 			return "", fmt.Errorf("%w: the %s found %#x in place of %#x", errCorrupt, step.name, got, step.want)
 		}
 	}

@@ -34,7 +34,8 @@ func (c *client) checkMessages(ctx context.Context) (string, error) {
 	sizes := messageSizes(l.Info().MTU, largest)
 	noise := pattern(largest+len(sizes), rand.Uint64())
 	for i, size := range sizes {
-		if err := l.echo(ctx, noise[i:][:size]); err != nil {
+		err := l.echo(ctx, noise[i:][:size])
+		if err != nil {
 			return "", fmt.Errorf("a message of %d bytes, after %d smaller ones had passed: %w", size, i, err)
 		}
 	}
@@ -42,12 +43,14 @@ func (c *client) checkMessages(ctx context.Context) (string, error) {
 	burst := slices.DeleteFunc(slices.Clone(sizes), func(size int) bool { return size > 128<<10 })
 	rand.Shuffle(len(burst), func(i, j int) { burst[i], burst[j] = burst[j], burst[i] })
 	for i, size := range burst {
-		if err := l.Send(noise[i:][:size]); err != nil {
+		err := l.Send(noise[i:][:size])
+		if err != nil {
 			return "", err
 		}
 	}
 	for i, size := range burst {
-		if err := l.expect(ctx, noise[i:][:size]); err != nil {
+		err := l.expect(ctx, noise[i:][:size])
+		if err != nil {
 			return "", fmt.Errorf("message %d of a burst, of %d bytes: %w", i+1, size, err)
 		}
 	}

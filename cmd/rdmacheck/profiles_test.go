@@ -29,7 +29,8 @@ func TestPassesOnEachAdapterProfile(t *testing.T) {
 				(&client{host: on(s), report: rep}).run(t.Context())
 			}
 			var text strings.Builder
-			if must(t, rep.writeText(&text)); rep.err() != nil || len(rep.measurements) != 6 {
+			must(t, rep.writeText(&text))
+			if rep.err() != nil || len(rep.measurements) != 6 {
 				t.Error(&text)
 			}
 		})
@@ -40,7 +41,8 @@ func TestAnUnusableDeviceFailsWithItsReason(t *testing.T) {
 	s := testSettings
 	s.reactor.Provider = verbstest.NewStrict(t, iwarp.Provider{}, verbstest.MLX5NoRoCE, 0)
 	h, ok := openHost(t.Context(), s)
-	if last := h.rows[len(h.rows)-1]; ok || last.Status != statusFail || !strings.Contains(last.Detail, "RoCE") {
+	last := h.rows[len(h.rows)-1]
+	if ok || last.Status != statusFail || !strings.Contains(last.Detail, "RoCE") {
 		t.Errorf("the rows are %v", h.rows)
 	}
 }

@@ -70,13 +70,15 @@ func checkGreeting(b []byte) error {
 }
 
 func parseHello(b []byte) (hello, error) {
-	if err := checkGreeting(b); err != nil {
+	err := checkGreeting(b)
+	if err != nil {
 		return hello{}, err
 	}
 	if len(b) != helloSize {
 		return hello{}, errNotRdmacheck
 	}
-	switch h := (hello{service(b[len(greeting)]), binary.BigEndian.Uint64(b[len(greeting)+1:])}); h.service {
+	h := hello{service(b[len(greeting)]), binary.BigEndian.Uint64(b[len(greeting)+1:])}
+	switch h.service {
 	case serviceControl, serviceEcho, servicePing, serviceDiscard:
 		return h, nil
 	default:

@@ -118,7 +118,8 @@ func (r *report) names(with status) (names []string) {
 
 // err names the checks that failed.
 func (r *report) err() error {
-	if failed := r.names(statusFail); len(failed) > 0 {
+	failed := r.names(statusFail)
+	if len(failed) > 0 {
 		return fmt.Errorf("failed: %s", strings.Join(failed, ", "))
 	}
 	return nil

@@ -58,13 +58,15 @@ func runServer(ctx context.Context, s settings) error {
 	if ok {
 		srv, ok = startServer(ctx, h, rep, os.Stdout)
 	}
-	if rep.writeRows(os.Stdout); !ok {
+	rep.writeRows(os.Stdout)
+	if !ok {
 		return rep.err()
 	}
 	at := srv.listening()
 	fmt.Printf("listening on %v\n", at)
 	where := "On the other host"
-	if ip := srv.rdma.Addr().Addr(); ip.IsUnspecified() {
+	ip := srv.rdma.Addr().Addr()
+	if ip.IsUnspecified() {
 		at.host = "THIS-HOST"
 	} else if ip.IsLoopback() {
 		where = "No other host can reach a loopback address. On this one"
@@ -90,7 +92,8 @@ func startServer(ctx context.Context, h *host, rep *report, log io.Writer) (*ser
 		local = s.rdma.Addr().Addr()
 	}
 	// A listener starts even on an interface that is down, and hears nothing.
-	if down, ok := hostcheck.DownInterface(local); ok {
+	down, ok := hostcheck.DownInterface(local)
+	if ok {
 		rep.add(sectionLocal, findingRow(down, statusFail))
 	} else if err != nil {
 		rep.add(sectionLocal, row{Name: "listen", Status: statusFail, Detail: err.Error(), Advice: s.listenAdvice(err)})
@@ -116,10 +119,12 @@ func (s *server) listenAdvice(err error) string {
 func (s *server) listen(ctx context.Context) (err error) {
 	const tries = 20
 	for range tries {
-		if s.rdma, err = s.listenRDMA(ctx); err != nil {
+		s.rdma, err = s.listenRDMA(ctx)
+		if err != nil {
 			return err
 		}
-		if err = syscall.EADDRINUSE; s.listening().port < math.MaxUint16 {
+		err = syscall.EADDRINUSE
+		if s.listening().port < math.MaxUint16 {
 			at := s.listening().tcp()
 			if s.addr.host == "" {
 				at.host = ""
@@ -171,7 +176,8 @@ func (s *server) close() error {
 		_ = s.rdma.Shutdown(ctx)
 	}
 	s.stop()
-	if err := s.host.close(); err != nil {
+	err := s.host.close()
+	if err != nil {
 		return err
 	}
 	stopped := make(chan struct{})
@@ -191,7 +197,8 @@ type accepted struct {
 
 // onRequest ignores the errors of its answers, which mean that the client has gone.
 func (s *server) onRequest(r *conn.Request) {
-	switch h, err := parseHello(r.PrivateData()); {
+	h, err := parseHello(r.PrivateData())
+	switch {
 	case errors.Is(err, errNotRdmacheck):
 		_ = r.Reject("this is an rdmacheck server")
 	case err != nil:
@@ -231,7 +238,8 @@ func (s *server) onOpen(c *conn.Conn) {
 
 // onMessage ignores the errors of Send, which mean that the connection is ending.
 func onMessage(c *conn.Conn, m conn.Message) {
-	switch a, b := c.Value().(*accepted), m.Bytes(); {
+	a, b := c.Value().(*accepted), m.Bytes()
+	switch {
 	case a.service == serviceEcho, a.service == servicePing && len(b) <= maxPing:
 		_ = c.Send(b)
 	case a.service == serviceDiscard && len(b) > 0:

@@ -40,21 +40,24 @@ func (s *server) acceptTCP() {
 func (s *server) serveTCP(c net.Conn) error {
 	_ = c.SetDeadline(time.Now().Add(s.timeout))
 	b := make([]byte, helloSize)
-	if _, err := io.ReadFull(c, b); err != nil {
+	_, err := io.ReadFull(c, b)
+	if err != nil {
 		return err
 	}
 	h, err := parseHello(b)
 	if err != nil {
 		return err
 	}
-	if _, err := io.WriteString(c, greeting); err != nil {
+	_, err = io.WriteString(c, greeting)
+	if err != nil {
 		return err
 	}
 	// A measurement is brief, but on a slow link its last bytes are not.
 	_ = c.SetDeadline(time.Now().Add(fullMeasureTime + s.limit(maxInFlight)))
 	if h.service == serviceControl {
 		a := reply{Port: s.listening().port}
-		if a.Endpoint, a.Host, err = s.describe(s.ctx, c.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), "", 0); err != nil {
+		a.Endpoint, a.Host, err = s.describe(s.ctx, c.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), "", 0)
+		if err != nil {
 			return err
 		}
 		return json.NewEncoder(c).Encode(a)
@@ -62,7 +65,8 @@ func (s *server) serveTCP(c net.Conn) error {
 	var count uint64
 	for buffer := make([]byte, 256<<10); ; {
 		n, err := c.Read(buffer)
-		if count += uint64(n); errors.Is(err, io.EOF) && h.service == serviceDiscard {
+		count += uint64(n)
+		if errors.Is(err, io.EOF) && h.service == serviceDiscard {
 			return binary.Write(c, binary.BigEndian, count)
 		}
 		if err == nil && h.service != serviceDiscard {

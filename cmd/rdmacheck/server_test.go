@@ -31,7 +31,8 @@ func TestServerRefusesWhatMakesNoSense(t *testing.T) {
 		{request{Op: opLend}, ""},
 		{request{Op: opLend}, "already"},
 	} {
-		if _, err := l.call(t.Context(), c.request); c.want == "" {
+		_, err := l.call(t.Context(), c.request)
+		if c.want == "" {
 			must(t, err)
 		} else {
 			wantError(t, err, c.want)
@@ -40,7 +41,8 @@ func TestServerRefusesWhatMakesNoSense(t *testing.T) {
 	must(t, l.Send([]byte("{")))
 	wantError(t, l.receive(t.Context(), 0, new(reply).decode), "the server says")
 	must(t, l.Send(make([]byte, maxRequest+1)))
-	if err := l.receive(t.Context(), 0, new(reply).decode); !errors.Is(err, conn.ErrPeerDisconnected) {
+	err := l.receive(t.Context(), 0, new(reply).decode)
+	if !errors.Is(err, conn.ErrPeerDisconnected) {
 		t.Errorf("a request that is too large gave %v", err)
 	}
 }

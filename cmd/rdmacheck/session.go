@@ -60,7 +60,8 @@ func (s *session) answer(b []byte) {
 }
 
 func (s *session) do(ctx context.Context, q request, a *reply) (err error) {
-	switch info := s.conn.Info(); q.Op {
+	info := s.conn.Info()
+	switch q.Op {
 	case opEndpoint:
 		a.Endpoint, _, err = s.describe(ctx, info.Local.Addr(), info.Device, info.Port)
 		if !s.logged {
@@ -81,7 +82,8 @@ func (s *session) do(ctx context.Context, q request, a *reply) (err error) {
 		if s.watched == nil {
 			return errors.New("no connection is watched")
 		}
-		if err = s.awaitDone(ctx, s.watched.Done()); err == nil && s.watched.Err() != nil {
+		err = s.awaitDone(ctx, s.watched.Done())
+		if err == nil && s.watched.Err() != nil {
 			a.Failure = s.watched.Err().Error()
 		}
 	case opFill, opDigest, opRead, opWrite, opLend:
@@ -93,7 +95,8 @@ func (s *session) do(ctx context.Context, q request, a *reply) (err error) {
 		if q.Op == opRevoke {
 			s.window.RevokeFunc(nil)
 		}
-		if err = s.awaitDone(ctx, s.window.Done()); err == nil {
+		err = s.awaitDone(ctx, s.window.Done())
+		if err == nil {
 			s.window = nil
 		}
 	default:
@@ -115,7 +118,8 @@ func (s *session) allocate(ctx context.Context, size int, private bool) (d conn.
 	if !private {
 		access = sharedAccess(s.conn)
 	}
-	if s.scratch, err = conn.Register(make([]byte, size), access); err != nil || private {
+	s.scratch, err = conn.Register(make([]byte, size), access)
+	if err != nil || private {
 		return d, err
 	}
 	return s.conn.Describe(ctx, s.scratch.All())
@@ -144,7 +148,8 @@ func (s *session) useScratch(ctx context.Context, q request, a *reply) (err erro
 	if q.Memory.Length > uint64(len(s.scratch.Bytes())) {
 		return fmt.Errorf("%d bytes do not fit the scratch memory", q.Memory.Length)
 	}
-	switch start := s.scratch.Slice(0, int(q.Memory.Length)); q.Op {
+	start := s.scratch.Slice(0, int(q.Memory.Length))
+	switch q.Op {
 	case opFill:
 		fill(s.scratch.Bytes(), q.Seed)
 	case opDigest:
@@ -157,7 +162,8 @@ func (s *session) useScratch(ctx context.Context, q request, a *reply) (err erro
 		if s.window != nil {
 			return errors.New("a window is lent already")
 		}
-		if s.window, err = s.conn.Lend(ctx, s.scratch.All(), conn.RemoteRead|conn.RemoteWrite); err == nil {
+		s.window, err = s.conn.Lend(ctx, s.scratch.All(), conn.RemoteRead|conn.RemoteWrite)
+		if err == nil {
 			a.Memory = s.window.Descriptor()
 		}
 	}

@@ -20,17 +20,20 @@ func (c *client) checkWindows(ctx context.Context) (string, error) {
 	}
 	var tried []string
 	if c.local.Windows {
-		if err := c.lendWindow(ctx, m); err != nil {
+		err := c.lendWindow(ctx, m)
+		if err != nil {
 			return "", wrap("this host's window", err)
 		}
 		tried = append(tried, "lent from here")
 	}
 	if c.remote.Windows {
 		invalidate := c.local.SendInvalidate && c.remote.SendInvalidate
-		if err := c.borrowWindow(ctx, m, invalidate); err != nil {
+		err := c.borrowWindow(ctx, m, invalidate)
+		if err != nil {
 			return "", wrap("the server's window", err)
 		}
-		if tried = append(tried, "lent by the server"); invalidate {
+		tried = append(tried, "lent by the server")
+		if invalidate {
 			tried = append(tried, "invalidated by a Send")
 		}
 		tried = append(tried, "refused once revoked")
@@ -75,7 +78,8 @@ func (c *client) borrowWindow(ctx context.Context, m *memory, invalidate bool) e
 	}
 	defer l.drop()
 	size := c.remote.windowSize()
-	if _, err := l.call(ctx, request{Op: opScratch, Size: size, Private: true}); err != nil {
+	_, err = l.call(ctx, request{Op: opScratch, Size: size, Private: true})
+	if err != nil {
 		return err
 	}
 	borrow := func() (conn.Descriptor, error) {
@@ -90,7 +94,8 @@ func (c *client) borrowWindow(ctx context.Context, m *memory, invalidate bool) e
 	}
 	window, err := borrow()
 	if err == nil && invalidate {
-		if _, err := l.callWith(ctx, request{Op: opRevoked}, conn.Op{Invalidate: true, Remote: window}); err != nil {
+		_, err := l.callWith(ctx, request{Op: opRevoked}, conn.Op{Invalidate: true, Remote: window})
+		if err != nil {
 			return wrap("Send with Invalidate", err)
 		}
 		window, err = borrow()

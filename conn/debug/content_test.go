@@ -67,7 +67,8 @@ func TestShowsBothEndsOfAConnection(t *testing.T) {
 		if len(own.Pools) != 1 {
 			t.Fatalf("pools: %+v", own.Pools)
 		}
-		if u := own.Pools[0]; u.Device != info.Device || u.QPs != 1 || u.BufferSize != 4096 ||
+		u := own.Pools[0]
+		if u.Device != info.Device || u.QPs != 1 || u.BufferSize != 4096 ||
 			!slices.IsSorted([]int{1, u.Promised, u.Posted, u.InUse, u.Buffers, u.MaxBuffers}) {
 			t.Errorf("pool: %+v", u)
 		}
@@ -90,7 +91,8 @@ func TestShowsBothEndsOfAConnection(t *testing.T) {
 			states = append(states, string(step.To))
 		}
 		want(t, "transitions", strings.Join(states, " "), path)
-		if last := c.Transitions[len(c.Transitions)-1]; !c.Since.Equal(last.At) || c.State != last.To || c.Device != info.Device || c.LastError != "" {
+		last := c.Transitions[len(c.Transitions)-1]
+		if !c.Since.Equal(last.At) || c.State != last.To || c.Device != info.Device || c.LastError != "" {
 			t.Errorf("got %+v", c)
 		}
 	}
@@ -148,7 +150,8 @@ func TestShowsOneSidedTraffic(t *testing.T) {
 func TestCountsClientsOfAnotherProtocol(t *testing.T) {
 	r := bed.Reactor(t, reactor.Config{})
 	ln := bed.Listen(t, r, conn.Config{})
-	if _, err := conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{Raw: &conn.RawConfig{}, NoRetry: true}); err == nil {
+	_, err := conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{Raw: &conn.RawConfig{}, NoRetry: true})
+	if err == nil {
 		t.Fatal("a managed listener accepted a raw client")
 	}
 	wantPhrases(t, body(t, patient(r), "format=json"), `"invalid_clients": 1`)
@@ -168,7 +171,8 @@ func TestASlowConsumerShowsAtBothEnds(t *testing.T) {
 	})
 	want(t, "paused", [2]bool{r.Connections[0].Paused, r.Connections[1].Paused}, [2]bool{false, true})
 	want(t, "listener", r.Reactors[1].Listeners[0].State, "paused")
-	if found := fetch(t, h, "q=PAUSED").Connections; len(found) != 1 || found[0].ID != r.Connections[1].ID {
+	found := fetch(t, h, "q=PAUSED").Connections
+	if len(found) != 1 || found[0].ID != r.Connections[1].ID {
 		t.Errorf("a search for paused finds %+v", found)
 	}
 }
@@ -181,7 +185,8 @@ func TestFailedDialsAreBoundedAndNewestFirst(t *testing.T) {
 		_ = q.Reject(fmt.Sprint("reason ", reasons))
 	}})
 	for range 33 {
-		if _, err := conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{}); err == nil {
+		_, err := conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{})
+		if err == nil {
 			t.Fatal("a rejected dial succeeded")
 		}
 	}
@@ -206,7 +211,8 @@ func TestMarkupStaysText(t *testing.T) {
 	searched := body(t, h, "q="+url.QueryEscape(markup))
 	wantPhrases(t, searched, "No connection matches", `value="&lt;/bdi&gt;&lt;script&gt;`)
 	for _, text := range []string{page, searched, body(t, h, "format=json"), get(h, "state="+url.QueryEscape(markup)).Body.String()} {
-		if found := regexp.MustCompile(`<script|<img`).FindString(text); found != "" {
+		found := regexp.MustCompile(`<script|<img`).FindString(text)
+		if found != "" {
 			t.Errorf("%s reached the output", found)
 		}
 	}

@@ -63,7 +63,8 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	found := h.gather(r.Context(), q)
-	if err := r.Context().Err(); err != nil {
+	err = r.Context().Err()
+	if err != nil {
 		// The request has ended, so the report would wrongly show stuck reactors.
 		http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		return

@@ -39,7 +39,8 @@ func (h *handler) gather(ctx context.Context, q query) *report {
 		for j, b := range briefs {
 			own.Connections++
 			r.Total++
-			if r.States[b.State]++; q.matches(b) {
+			r.States[b.State]++
+			if q.matches(b) {
 				matches = append(matches, match{b.Serial, i, conns[j]})
 			}
 		}

@@ -59,7 +59,8 @@ func (b batch) Progress() string {
 // Age tells how long ago t was, in its largest unit or two.
 func (p page) Age(t time.Time) string {
 	const day = 24 * time.Hour
-	switch d := max(0, p.Time.Sub(t)); {
+	d := max(0, p.Time.Sub(t))
+	switch {
 	case d < time.Second:
 		return fmt.Sprintf("%d ms", d.Milliseconds())
 	case d < time.Minute:

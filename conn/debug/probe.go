@@ -47,7 +47,8 @@ func ask[T any](ctx context.Context, p *probe, question func(context.Context) (T
 		return answer, ctx.Err()
 	}
 	release := func() { <-p.asking }
-	if answer, err = question(ctx); err == nil || !p.engine().Loop().Post(release) {
+	answer, err = question(ctx)
+	if err == nil || !p.engine().Loop().Post(release) {
 		release()
 	}
 	return answer, err
@@ -93,7 +94,8 @@ func (p *probe) listMembers(ctx context.Context) (*members, error) {
 	}) {
 		return nil, reactor.ErrClosed
 	}
-	if err := e.Loop().Await(ctx, done); err != nil {
+	err := e.Loop().Await(ctx, done)
+	if err != nil {
 		return nil, err
 	}
 	p.counted.Store(int64(len(found.conns)))
@@ -143,7 +145,8 @@ func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connecto
 		r.Devices = append(r.Devices, deviceOf(d))
 	}
 
-	if err := p.listTransfers(ctx, r); err != nil {
+	err = p.listTransfers(ctx, r)
+	if err != nil {
 		return nil, nil, err
 	}
 

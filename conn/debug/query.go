@@ -55,9 +55,11 @@ func parseQuery(r *http.Request) (query, error) {
 		q.words = append(q.words, canonical(word))
 	}
 
-	if name := get("state"); name != "" {
+	name := get("state")
+	if name != "" {
 		all := states()
-		if i := slices.IndexFunc(all, func(s fsm.State) bool { return strings.EqualFold(string(s), name) }); i >= 0 {
+		i := slices.IndexFunc(all, func(s fsm.State) bool { return strings.EqualFold(string(s), name) })
+		if i >= 0 {
 			q.State = all[i]
 		} else {
 			errs = append(errs, fmt.Errorf("state must be one of %v", all))
@@ -79,12 +81,14 @@ func parseQuery(r *http.Request) (query, error) {
 
 // canonical writes an address as the page does, however it was typed.
 func canonical(word string) string {
-	if addr, err := netip.ParseAddrPort(word); err == nil {
-		return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port()).String()
+	at, err := netip.ParseAddrPort(word)
+	if err == nil {
+		return netip.AddrPortFrom(at.Addr().Unmap(), at.Port()).String()
 	}
 	bare := strings.Trim(word, "[]")
 	addr, err := netip.ParseAddr(bare)
-	switch addr = addr.Unmap(); {
+	addr = addr.Unmap()
+	switch {
 	case err != nil:
 		return word
 	case addr.Is6() && bare != word:

@@ -62,7 +62,8 @@ func TestTheLoopDoesOtherWorkBetweenBatches(t *testing.T) {
 	r := bed.Reactor(t, reactor.Config{})
 	run, longest := 0, 0
 	_, err := describe(bed.Context(t), patient(r).probes[0], make([]status.Connector, 10_000), func(status.Connector) bool {
-		if run++; run == 1 {
+		run++
+		if run == 1 {
 			_ = r.Post(func() { run = 0 })
 		}
 		longest = max(longest, run)

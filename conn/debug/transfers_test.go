@@ -73,7 +73,8 @@ func (b *transferBed) holdServer() (release func()) {
 func (b *transferBed) await(state string) (found batch) {
 	b.t.Helper()
 	bed.Until(b.t, "the transfer is "+state, func() bool {
-		if all := fetch(b.t, b.page, "").Reactors[0].Transfers; len(all) == 1 {
+		all := fetch(b.t, b.page, "").Reactors[0].Transfers
+		if len(all) == 1 {
 			found = all[0]
 		}
 		return found.State == state

@@ -93,7 +93,8 @@ func TestWithNoLinkTheRangesMayStillChange(t *testing.T) {
 	read := remote.Read(t.Context(), whole(local))
 	_, err = b.client.Open(t.Context(), "region")
 	wantError(t, err, transfer.ErrNoLink)
-	if wantError(t, outcome(t, read), transfer.ErrNoLink); errors.Is(read.Wait(), transfer.ErrInDoubt) {
+	wantError(t, outcome(t, read), transfer.ErrNoLink)
+	if errors.Is(read.Wait(), transfer.ErrInDoubt) {
 		t.Errorf("a Read is in doubt: %v", read.Wait())
 	}
 	b.proxies[0].thawAndDrain(t)

@@ -228,7 +228,8 @@ func outcome(t testing.TB, of *transfer.Transfer) error {
 func succeeds(t testing.TB, of *transfer.Transfer) {
 	t.Helper()
 	testbed.Must(t, outcome(t, of))
-	if landed, total := of.Progress(); landed != total {
+	landed, total := of.Progress()
+	if landed != total {
 		t.Fatalf("%d of %d bytes have landed", landed, total)
 	}
 }

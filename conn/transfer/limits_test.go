@@ -101,7 +101,8 @@ func TestRegionOfSeveralKeys(t *testing.T) {
 	for _, r := range batch.Ranges {
 		same(t, "a range across keys", mem[r.Remote:][:r.Length], local.Bytes()[r.Local:][:r.Length])
 	}
-	if copied := b.totals().BytesCopied; copied != 0 {
+	copied := b.totals().BytesCopied
+	if copied != 0 {
 		t.Errorf("%d bytes travelled as messages", copied)
 	}
 }

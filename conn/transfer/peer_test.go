@@ -76,7 +76,8 @@ func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
 		// The bystander's connection has this number, in another session.
 		h.ask(message{kind: kindFence, id: 0})
 		testbed.Must(t, h.conn.Send(bad))
-		if testbed.Receive(t, h.conn.Done()); len(h.answers) > 0 {
+		testbed.Receive(t, h.conn.Done())
+		if len(h.answers) > 0 {
 			t.Errorf("%s was answered", name)
 		}
 	}
@@ -92,7 +93,8 @@ func TestMisbehavingClientLosesOnlyItsConnection(t *testing.T) {
 		_ = h.conn.Write(t.Context(), keys[0], 0, source.All())
 		testbed.Receive(t, h.conn.Done())
 	}
-	if got := bystander.ask(get(1, 0, 50)); !bytes.Equal(got.body, testbed.Payload(1, 100)[:50]) {
+	got := bystander.ask(get(1, 0, 50))
+	if !bytes.Equal(got.body, testbed.Payload(1, 100)[:50]) {
 		t.Errorf("the bystander read %x", got.body)
 	}
 

@@ -63,7 +63,8 @@ func TestWhatTravelsAsMessages(t *testing.T) {
 			b := newBed(t, s)
 			mem := b.memory(1, size)
 			roundTrip(b, b.share(mem, c.region), mem, b.register(b.memory(2, size), conn.LocalWrite|c.local))
-			if got := b.totals().BytesCopied; got != c.passes*size {
+			got := b.totals().BytesCopied
+			if got != c.passes*size {
 				t.Errorf("%d bytes travelled as messages; want %d", got, c.passes*size)
 			}
 		})
@@ -73,7 +74,8 @@ func TestWhatTravelsAsMessages(t *testing.T) {
 func TestWriteOnlyRegionHasNoSharedKey(t *testing.T) {
 	b := newBed(t, onProfile(t, verbstest.IRDMA, 0, 0))
 	succeeds(t, b.share(b.memory(1, 100), transfer.RegionConfig{Access: conn.RemoteWrite}).Write(t.Context(), whole(b.region(2, 100))))
-	if got := b.totals().BytesCopied; got != 100 {
+	got := b.totals().BytesCopied
+	if got != 100 {
 		t.Errorf("%d of 100 bytes travelled as messages", got)
 	}
 }

@@ -56,7 +56,8 @@ func TestBatchesUseEveryLink(t *testing.T) {
 		if cfg.Unpinned {
 			want.BytesCopied = 2 * size
 		}
-		if got := b.totals(); got != want || remote.Size() != size {
+		got := b.totals()
+		if got != want || remote.Size() != size {
 			t.Errorf("the links carried %+v of a region of %d; want %+v", got, remote.Size(), want)
 		}
 		b.useAll(remote)
@@ -188,7 +189,8 @@ func TestPrepare(t *testing.T) {
 	waiting, released := make(chan struct{}), make(chan struct{})
 	ready := make(chan *transfer.Server, 1)
 	b = newBed(t, setup{server: transfer.ServerConfig{Prepare: func(ctx context.Context, _ transfer.Peer, name string) (err error) {
-		switch calls.Add(1); name {
+		calls.Add(1)
+		switch name {
 		case "slow":
 			close(waiting)
 			<-ctx.Done()
@@ -266,12 +268,14 @@ func TestWithdrawalUnderLoad(t *testing.T) {
 		testbed.Must(t, p.Withdraw(testbed.Context(t)))
 		clear(mem)
 		for _, each := range all {
-			if err := outcome(t, each); err != nil {
+			err := outcome(t, each)
+			if err != nil {
 				wantError(t, err, transfer.ErrWithdrawn)
 			}
 		}
 		same(t, "the withdrawn memory", mem, make([]byte, size))
-		if n := testbed.Usage(t, b.serverSide).Regions; n != 0 && !cfg.Unpinned {
+		n := testbed.Usage(t, b.serverSide).Regions
+		if n != 0 && !cfg.Unpinned {
 			t.Errorf("%d regions are still registered", n)
 		}
 		_, err := b.client.Open(t.Context(), "region")
@@ -320,7 +324,8 @@ func TestDialWithALinkDown(t *testing.T) {
 	c, err := transfer.Dial(testbed.Context(t), b.clientSide, []string{vacant, b.addrs[0]}, transfer.ClientConfig{Sources: []string{"", testenv.Addr().String()}})
 	testbed.Must(t, err)
 	defer c.Close()
-	if links := c.Links(); links[0].Err == nil || links[0].Addr != vacant || links[1].Device == "" {
+	links := c.Links()
+	if links[0].Err == nil || links[0].Addr != vacant || links[1].Device == "" {
 		t.Errorf("the links are %+v", links)
 	}
 }
@@ -331,7 +336,8 @@ func TestMappedFile(t *testing.T) {
 	local := b.register(b.memory(1, len(mem)), conn.RemoteWrite)
 	succeeds(t, b.share(mem, transfer.RegionConfig{Access: conn.RemoteRead, SharedKey: true}).Read(t.Context(), whole(local)))
 	same(t, "the copy", local.Bytes(), mem)
-	if copied := b.totals().BytesCopied; copied != 0 {
+	copied := b.totals().BytesCopied
+	if copied != 0 {
 		t.Errorf("%d bytes travelled as messages", copied)
 	}
 }
@@ -355,7 +361,8 @@ func TestClosing(t *testing.T) {
 				if !isClosed(each.Done()) {
 					t.Fatal("a transfer has outlived its client")
 				}
-				if err := each.Wait(); err != nil {
+				err := each.Wait()
+				if err != nil {
 					wantError(t, err, net.ErrClosed)
 				}
 			}
@@ -395,7 +402,8 @@ func TestLongBatchLetsAShortOnePass(t *testing.T) {
 	succeeds(t, remote.Read(t.Context(), short))
 	cancel()
 	wantError(t, outcome(t, first), context.Canceled)
-	if landed, total := first.Progress(); landed == 0 || total != int64(len(long.Local.Bytes())) {
+	landed, total := first.Progress()
+	if landed == 0 || total != int64(len(long.Local.Bytes())) {
 		t.Errorf("the progress is %d of %d", landed, total)
 	}
 }

@@ -28,10 +28,12 @@ func examples() map[string]message {
 
 func TestWireExamples(t *testing.T) {
 	for want, m := range examples() {
-		if got := hex.EncodeToString(m.encode()); got != strings.ReplaceAll(want, " ", "") {
+		got := hex.EncodeToString(m.encode())
+		if got != strings.ReplaceAll(want, " ", "") {
 			t.Errorf("got %s; want %s", got, want)
 		}
-		if _, err := parse(m.encode()); err != nil {
+		_, err := parse(m.encode())
+		if err != nil {
 			t.Error(err)
 		}
 	}
@@ -74,7 +76,8 @@ func FuzzParse(f *testing.F) {
 				room = room[length:]
 			}
 		default:
-			if err := statusError(m); err != nil && strings.ContainsAny(err.Error(), "\n\x1b") {
+			err := statusError(m)
+			if err != nil && strings.ContainsAny(err.Error(), "\n\x1b") {
 				t.Fatalf("the peer's text is not quoted: %q", err)
 			}
 		}
@@ -113,7 +116,8 @@ func TestQuotaFollowsTheRate(t *testing.T) {
 			q.adjust(q.sliceSize(), time.Millisecond+time.Duration(float64(q.used)/rate*float64(time.Second)))
 		}
 		want := min(max(rate*queueDelay.Seconds(), minQuota), maxQuota)
-		if got := float64(q.limit); got < want/2 || got > 2*want {
+		got := float64(q.limit)
+		if got < want/2 || got > 2*want {
 			t.Errorf("at %g bytes a second the quota is %g; want about %g", rate, got, want)
 		}
 	}

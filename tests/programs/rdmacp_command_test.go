@@ -66,14 +66,16 @@ func TestRdmacpResuming(t *testing.T) {
 			bed.Must(t, os.WriteFile(out, []byte("old"), 0o600))
 			server, addrs := rdmacpServe(t, file)
 			under(t, fmt.Sprintf("ulimit -f %d; exec", kept/512), rdmacpWords(t, "get", addrs, "file", out)...).Fails(1, "file too large", "the same command continues")
-			if old, _ := os.ReadFile(out); string(old) != "old" {
+			old, _ := os.ReadFile(out)
+			if string(old) != "old" {
 				t.Fatal("the failed copy has touched the old file")
 			}
 			stop(server)
 			bed.Must(t, c.meanwhile(file, partOf(out)))
 			_, addrs = rdmacpServe(t, file)
 			p := rdmacpGet(t, addrs, "file", out)
-			if links := copies(t, p, file, out); !isAbout(links[0]+links[1], c.moved) {
+			links := copies(t, p, file, out)
+			if !isAbout(links[0]+links[1], c.moved) {
 				t.Errorf("the links carried %v; want %d in all", links, c.moved)
 			}
 			process.Contains(t, p.Err.String(), c.phrase)
@@ -107,7 +109,8 @@ func TestRdmacpProgressBarOnATerminal(t *testing.T) {
 	copies(t, p.Start(), file, out)
 	bed.Must(t, screen.Close())
 	// The read ends with an error when the other side has closed.
-	if shown, _ := io.ReadAll(terminal); !bytes.Contains(shown, []byte("]   0%")) || !bytes.Contains(shown, []byte("left\r\x1b[K")) {
+	shown, _ := io.ReadAll(terminal)
+	if !bytes.Contains(shown, []byte("]   0%")) || !bytes.Contains(shown, []byte("left\r\x1b[K")) {
 		t.Errorf("the terminal shows %q", shown)
 	}
 }

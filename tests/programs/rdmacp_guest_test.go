@@ -27,7 +27,8 @@ func TestRdmacpSoftRoCEAndSIWWithOneDeleted(t *testing.T) {
 		t.Fatal("the copy had ended before the device went")
 	}
 	links := copies(t, p, file, out)
-	if t.Log(links); links[0] == 0 || links[1] == 0 {
+	t.Log(links)
+	if links[0] == 0 || links[1] == 0 {
 		t.Errorf("the links carried %v", links)
 	}
 	process.Contains(t, p.Out.String(), "on "+testenv.Device()+"; it is down", "on rxe0", "on siw0")

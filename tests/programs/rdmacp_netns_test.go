@@ -38,7 +38,8 @@ func TestRdmacpLinksShareByTheirRates(t *testing.T) {
 		l := serveFar(t, file)
 		l.Limit(0, 10)
 		l.Limit(1, 40)
-		if links := copies(t, rdmacpGet(t, bothAddrs, "file", out), file, out); links[0] == 0 || links[1] < 2*links[0] {
+		links := copies(t, rdmacpGet(t, bothAddrs, "file", out), file, out)
+		if links[0] == 0 || links[1] < 2*links[0] {
 			t.Errorf("links of 10 and 40 Mbit/s carried %v", links)
 		}
 	})
@@ -61,7 +62,8 @@ func TestRdmacpLinksAreCutInMidCopy(t *testing.T) {
 		// the slices that the link had.
 		l.Limit(1, 1000)
 		reaches(t, out, int(info.Size())+36<<20)
-		if t.Logf("the file grew again within %v", time.Since(cut)); measuring && time.Since(cut) > 2*time.Second {
+		t.Logf("the file grew again within %v", time.Since(cut))
+		if measuring && time.Since(cut) > 2*time.Second {
 			t.Error("want 2 s")
 		}
 		p.Await(&p.Err, firstAddr)
@@ -69,7 +71,8 @@ func TestRdmacpLinksAreCutInMidCopy(t *testing.T) {
 		// Only the link that returns can finish the copy.
 		under(t, "ip link set near1 down; :").Succeeds()
 		l.Restore(0, 1000)
-		if links := copies(t, p, file, out); !isAbout(links[0]+links[1], size) {
+		links := copies(t, p, file, out)
+		if !isAbout(links[0]+links[1], size) {
 			t.Errorf("the links carried %v", links)
 		}
 		process.Contains(t, p.Out.String(), "it is down")
@@ -111,7 +114,8 @@ func TestRdmacpMeasureLinksAddUp(t *testing.T) {
 		}
 		one := rate(200)
 		equal, unequal := rate(200, 200)/one, rate(200, 50)/(one+rate(50))
-		if t.Logf("two equal links: %.2f times one; unequal links: %.2f of their sum", equal, unequal); equal < 1.8 || unequal < 0.85 {
+		t.Logf("two equal links: %.2f times one; unequal links: %.2f of their sum", equal, unequal)
+		if equal < 1.8 || unequal < 0.85 {
 			t.Error("want 1.8 and 0.85")
 		}
 	})
@@ -131,4 +135,37 @@ func TestRdmacpMeasureFileOver4GiB(t *testing.T) {
 	p := rdmacpGet(t, addrs, "file", out)
 	copies(t, p, file, out)
 	t.Log(&p.Out)
+}
+
+func TestRdmacpMeasureBadLinkAgainstDeadOne(t *testing.T) {
+	if !measuring {
+		t.Skip("it measures speed; set RDMAREACTOR_TEST_MEASURE")
+	}
+	netns.Run(t, func(t *testing.T) {
+		file := newFile(t, "file", 64<<20)
+		l := serveFar(t, file)
+		l.Limit(1, 200)
+		// The time is the copy's own, without the wait for a link that does not come up.
+		copyWith := func(queue string) time.Duration {
+			l.Shell("tc qdisc replace dev far0 root %s", queue)
+			out := newOut(t)
+			p := rdmacpGet(t, bothAddrs, "file", out)
+			copies(t, p, file, out)
+			took, err := time.ParseDuration(regexp.MustCompile(`total.* in (\S+),`).FindStringSubmatch(p.Out.String())[1])
+			bed.Must(t, err)
+			return took
+		}
+		dead := copyWith("pfifo limit 0")
+		for name, queue := range map[string]string{
+			"drops full packets": "tbf rate 200mbit burst 1400 limit 1mb",
+			"drops bursts":       "tbf rate 200mbit burst 3100 limit 3100",
+			"is very slow":       "tbf rate 200kbit burst 4kb limit 1mb",
+		} {
+			ratio := copyWith(queue).Seconds() / dead.Seconds()
+			t.Logf("beside a link that %s: %.2f times the %v beside a dead one", name, ratio, dead)
+			if ratio > 1.15 {
+				t.Error("want 1.15")
+			}
+		}
+	})
 }

@@ -73,7 +73,8 @@ var linkLine = regexp.MustCompile(`(?m)^link \S+: (\d+) bytes, \S+ \S*B/s`)
 func copies(t *testing.T, p *process.Process, source, out string) (links []int) {
 	t.Helper()
 	printed, want := p.Succeeds(), checksum(t, source)
-	if process.Contains(t, printed, want+"  "+out+"\n"); checksum(t, out) != want {
+	process.Contains(t, printed, want+"  "+out+"\n")
+	if checksum(t, out) != want {
 		t.Fatal("the copy differs")
 	}
 	leaves(t, out, filepath.Base(out))
@@ -122,7 +123,8 @@ func TestRdmacpCopies(t *testing.T) {
 	for _, file := range files {
 		out := newOut(t)
 		p := rdmacpGet(t, addrs, "--", filepath.Base(file), out)
-		if links := copies(t, p, file, out); file == files[2] && (links[0] == 0 || links[1] == 0 || !isAbout(links[0]+links[1], size)) {
+		links := copies(t, p, file, out)
+		if file == files[2] && (links[0] == 0 || links[1] == 0 || !isAbout(links[0]+links[1], size)) {
 			t.Errorf("the links carried %v of %d bytes", links, size)
 		}
 		if strings.Contains(p.Err.String(), "\r") {
