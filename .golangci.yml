@@ -107,90 +107,66 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/fifo
             - github.com/rdmareactor/rdmareactor/internal/loop
           deny: *outside
-        path:
+        # They do no I/O.
+        arithmetic:
           list-mode: lax
           files:
             - "!$test"
-            - ${config-path}/conn/internal/path/*.go
+            - ${config-path}/conn/internal/flow/**
+            - ${config-path}/conn/internal/path/**
           allow:
-            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
-            - github.com/rdmareactor/rdmareactor/conn/internal/cause
             - github.com/rdmareactor/rdmareactor/conn/internal/wire
             - github.com/rdmareactor/rdmareactor/internal/fifo
-            - github.com/rdmareactor/rdmareactor/verbs$
-            - github.com/rdmareactor/rdmareactor/internal/device
           deny: *outside
-        path-qp:
+        ring:
           list-mode: lax
           files:
             - "!$test"
-            - ${config-path}/conn/internal/path/qp/**
+            - ${config-path}/conn/internal/ring/**
           allow:
-            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
-            - github.com/rdmareactor/rdmareactor/conn/internal/cause
             - github.com/rdmareactor/rdmareactor/conn/internal/wire
-            - github.com/rdmareactor/rdmareactor/internal/fifo
-            - github.com/rdmareactor/rdmareactor/conn/internal/path
             - github.com/rdmareactor/rdmareactor/verbs$
-            - github.com/rdmareactor/rdmareactor/tracing
-            - github.com/rdmareactor/rdmareactor/internal/device
+            - github.com/rdmareactor/rdmareactor/internal/fifo
             - github.com/rdmareactor/rdmareactor/internal/loop
           deny: *outside
-        path-shm:
+        # They wrap any path, and so see no queue pair.
+        layers:
           list-mode: lax
           files:
             - "!$test"
-            - ${config-path}/conn/internal/path/shm/**
+            - ${config-path}/conn/internal/resume/**
+            - ${config-path}/conn/internal/secure/**
           allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
             - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/flow
             - github.com/rdmareactor/rdmareactor/conn/internal/path
             - github.com/rdmareactor/rdmareactor/conn/internal/wire
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/loop
+          deny: *outside
+        endpoint:
+          list-mode: lax
+          files:
+            - "!$test"
+            - ${config-path}/conn/internal/endpoint/**
+          allow:
+            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
+            - github.com/rdmareactor/rdmareactor/conn/internal/cause
+            - github.com/rdmareactor/rdmareactor/conn/internal/flow
+            - github.com/rdmareactor/rdmareactor/conn/internal/path
+            - github.com/rdmareactor/rdmareactor/conn/internal/resume
+            - github.com/rdmareactor/rdmareactor/conn/internal/ring
+            - github.com/rdmareactor/rdmareactor/conn/internal/secure
+            - github.com/rdmareactor/rdmareactor/conn/internal/wire
             - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/fsm
+            - github.com/rdmareactor/rdmareactor/pool
+            - github.com/rdmareactor/rdmareactor/tracing
+            - github.com/rdmareactor/rdmareactor/internal/device
             - github.com/rdmareactor/rdmareactor/internal/engine
             - github.com/rdmareactor/rdmareactor/internal/fifo
             - github.com/rdmareactor/rdmareactor/internal/loop
-          deny: *outside
-        # They wrap any path, and so see none in particular.
-        path-layers:
-          list-mode: lax
-          files:
-            - "!$test"
-            - ${config-path}/conn/internal/path/resume/**
-            - ${config-path}/conn/internal/path/secure/**
-          allow:
-            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
-            - github.com/rdmareactor/rdmareactor/conn/internal/cause
-            - github.com/rdmareactor/rdmareactor/conn/internal/path$
-            - github.com/rdmareactor/rdmareactor/conn/internal/wire
-            - github.com/rdmareactor/rdmareactor/internal/fifo
-            - github.com/rdmareactor/rdmareactor/internal/loop
-          deny: *outside
-        # It sees the seam, and no queue pair, device or loop.
-        messaging:
-          list-mode: lax
-          files:
-            - "!$test"
-            - ${config-path}/conn/internal/backlog/**
-            - ${config-path}/conn/internal/messaging/**
-          allow:
-            - github.com/rdmareactor/rdmareactor/conn/internal/bulk
-            - github.com/rdmareactor/rdmareactor/conn/internal/cause
-            - github.com/rdmareactor/rdmareactor/conn/internal/wire
-            - github.com/rdmareactor/rdmareactor/internal/fifo
-            - github.com/rdmareactor/rdmareactor/conn/internal/backlog
-            - github.com/rdmareactor/rdmareactor/conn/internal/messaging
-            - github.com/rdmareactor/rdmareactor/conn/internal/path$
-            - github.com/rdmareactor/rdmareactor/tracing
-          deny: *outside
-        raw:
-          list-mode: lax
-          files:
-            - "!$test"
-            - ${config-path}/conn/internal/raw/**
-          allow:
-            - github.com/rdmareactor/rdmareactor/conn/internal/backlog
-            - github.com/rdmareactor/rdmareactor/conn/internal/path
-            - github.com/rdmareactor/rdmareactor/tracing
           deny: *outside
         # It knows nothing of messages.
         connect:
@@ -201,7 +177,7 @@ linters:
           allow:
             - github.com/rdmareactor/rdmareactor/conn/internal/cause
             - github.com/rdmareactor/rdmareactor/conn/internal/connect
-            - github.com/rdmareactor/rdmareactor/conn/internal/path
+            - github.com/rdmareactor/rdmareactor/conn/internal/endpoint
             - github.com/rdmareactor/rdmareactor/conn/internal/status
             - github.com/rdmareactor/rdmareactor/conn/internal/wire
             - github.com/rdmareactor/rdmareactor/verbs$
@@ -211,17 +187,6 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/device
             - github.com/rdmareactor/rdmareactor/internal/engine
             - github.com/rdmareactor/rdmareactor/internal/fifo
-            - github.com/rdmareactor/rdmareactor/internal/loop
-          deny: *outside
-        session:
-          list-mode: lax
-          files:
-            - "!$test"
-            - ${config-path}/conn/internal/session/**
-          allow:
-            - github.com/rdmareactor/rdmareactor/conn/internal/
-            - github.com/rdmareactor/rdmareactor/fsm
-            - github.com/rdmareactor/rdmareactor/internal/engine
             - github.com/rdmareactor/rdmareactor/internal/loop
           deny: *outside
         conn:

@@ -8,11 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
-	"github.com/rdmareactor/rdmareactor/conn/internal/messaging"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
-	"github.com/rdmareactor/rdmareactor/conn/internal/session"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
@@ -38,9 +35,8 @@ type Conn struct {
 	applyFunc func()
 	value     *atomic.Pointer[any]
 
-	queue    backlog.Queue
-	received messaging.Counters
-	oneSided qp.Counters
+	backlog  endpoint.Backlog
+	counters endpoint.Counters
 
 	// The loop alone uses these.
 	job     loop.Job
@@ -50,10 +46,10 @@ type Conn struct {
 	timer   verbs.Timer
 	history status.History
 	place   *list.Element
-	// link is the latest attempt, and session is set once that is established.
-	link    *connect.Link
-	session *session.Session
-	// opened means that the session has had its OnOpen.
+	// link is the latest attempt, and endpoint is set once that is established.
+	link     *connect.Link
+	endpoint *endpoint.Endpoint
+	// opened means that the endpoint has had its OnOpen.
 	opened     bool
 	resumption *resumption
 	closeWatch *closeWatch
@@ -93,10 +89,10 @@ const (
 // shared is what the connections of one reactor have in common.
 type shared struct {
 	*engine.Engine
-	loop     *loop.Loop
-	network  *connect.Network
-	sessions *session.Shared
-	machine  *fsm.Machine
+	loop      *loop.Loop
+	network   *connect.Network
+	endpoints *endpoint.Shared
+	machine   *fsm.Machine
 	// warned holds the messages of warnOnce.
 	warned sync.Map
 }
@@ -104,7 +100,7 @@ type shared struct {
 func sharedOf(e *engine.Engine) *shared {
 	return engine.Local(e, func(e *engine.Engine) *shared {
 		return &shared{
-			Engine: e, loop: e.Loop(), network: connect.NetworkOf(e), sessions: session.NewShared(e), machine: fsm.NewMachine(fsm.Connection()),
+			Engine: e, loop: e.Loop(), network: connect.NetworkOf(e), endpoints: endpoint.SharedOf(e), machine: fsm.NewMachine(fsm.Connection()),
 		}
 	})
 }
@@ -113,8 +109,8 @@ var serials atomic.Uint64
 
 func newConn(s *shared, cfg *settings, request *connect.Request) *Conn {
 	c := &Conn{shared: s, cfg: cfg, serial: serials.Add(1), done: make(chan struct{}), state: fsm.Idle, request: request, value: new(atomic.Pointer[any])}
-	c.queue.Init(owner{c}, s.sessions.Buffers(), cfg.MaxBacklog, request != nil)
-	c.job.Init(s.loop, loop.Flush, func() { c.guard(c.turn) })
+	c.job.Init(s.loop, loop.Flush, c.turn)
+	c.backlog.Init(s.endpoints, endpoint.BacklogConfig{Job: &c.job, Limit: cfg.MaxBacklog, Answers: request != nil, Refused: c.noteRefusal})
 	c.applyFunc, c.timer = c.apply, s.loop.NewTimer(c.deadlinePassed)
 	return c
 }
@@ -183,16 +179,16 @@ func (c *Conn) Info() Info {
 
 // Stats returns the connection's counters.
 func (c *Conn) Stats() Stats {
-	sent, in, ops := c.queue.Totals(), &c.received, &c.oneSided
+	sent, n := c.backlog.Totals(), &c.counters
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return Stats{
 		Breaks: c.breaks, TimeBroken: c.timeBroken,
-		MessagesSent: sent.Messages, BytesSent: sent.Bytes, BytesCopied: sent.Copied, Backlog: sent.Backlog,
-		MessagesReceived: in.Messages.Load(), BytesReceived: in.Bytes.Load(),
-		MessagesLent: in.Lent.Load(), MessagesFetched: in.Fetched.Load(), CreditStalls: ops.CreditStalls.Load(),
-		Reads: ops.Reads.Load(), Writes: ops.Writes.Load(), Atomics: ops.Atomics.Load(),
-		BytesRead: ops.BytesRead.Load(), BytesWritten: ops.BytesWritten.Load(),
+		MessagesSent: sent.Messages, BytesSent: sent.Bytes, BytesCopied: sent.Bytes - sent.Uncopied, Backlog: sent.Backlog,
+		MessagesReceived: n.Messages.Load(), BytesReceived: n.Bytes.Load(),
+		MessagesLent: n.Lent.Load(), MessagesFetched: n.Fetched.Load(), CreditStalls: n.CreditStalls.Load(),
+		Reads: n.Reads.Load(), Writes: n.Writes.Load(), Atomics: n.Atomics.Load(),
+		BytesRead: n.BytesRead.Load(), BytesWritten: n.BytesWritten.Load(),
 	}
 }
 
@@ -231,11 +227,11 @@ func (c *Conn) Err() error {
 // Pause stops delivery, from the next message on. The peer soon has to wait, for
 // as long as it takes. If the connection ends meanwhile, the messages that had
 // arrived are delivered all the same. A reconnection stays paused.
-func (c *Conn) Pause() { c.queue.Set(backlog.Paused) }
+func (c *Conn) Pause() { c.backlog.Set(endpoint.Paused) }
 
 // Resume undoes Pause.
 func (c *Conn) Resume() {
-	if c.queue.Clear(backlog.Paused) {
+	if c.backlog.Clear(endpoint.Paused) {
 		c.mu.Lock()
 		c.unlockAndApply()
 	}
@@ -252,7 +248,7 @@ func (c *Conn) Close() error {
 func (c *Conn) closeFor(by closer) {
 	c.mu.Lock()
 	c.closedBy = max(c.closedBy, by)
-	c.queue.Refuse(ErrClosed)
+	c.backlog.Refuse(ErrClosed)
 	c.unlockAndApply()
 }
 
@@ -267,11 +263,11 @@ func (c *Conn) abortWith(cause error) {
 }
 
 func (c *Conn) abortLocked(cause error) {
-	c.queue.Set(backlog.Aborted)
+	c.backlog.Set(endpoint.Aborted)
 	if c.abort == nil {
 		c.abort = cause
 	}
-	c.queue.Refuse(ErrClosed)
+	c.backlog.Refuse(ErrClosed)
 }
 
 // unlockAndApply has the loop run apply, with one post however often it is asked.

@@ -121,7 +121,7 @@ func newDial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (
 	c := newConn(sharedOf((*engine.Engine)(r)), resolved, nil)
 	c.shared.checkDial(&cfg)
 	c.history.Follow(trace.SpanContextFromContext(ctx))
-	c.dial = &dial{Dialer: c.shared.network.NewDialer(&resolved.connect, owner{c}, &c.oneSided, targets, name), conn: c, settled: make(chan struct{})}
+	c.dial = &dial{Dialer: c.shared.network.NewDialer(&resolved.connect, owner{c}, &c.counters, targets, name), conn: c, settled: make(chan struct{})}
 	return c.dial, nil
 }
 

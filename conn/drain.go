@@ -46,7 +46,7 @@ func (c *Conn) beginDrain() {
 	case !c.opened || c.dial != nil:
 		c.closeFor(byLibrary)
 	case c.current.In(fsm.Established, fsm.Suspended):
-		c.session.CloseLast()
+		c.endpoint.CloseLast()
 		c.watchClose()
 	}
 }
@@ -54,7 +54,7 @@ func (c *Conn) beginDrain() {
 // closeUnasked closes our direction for an application that has not. A reconnecting dial
 // goes on.
 func (c *Conn) closeUnasked() {
-	c.queue.Refuse(c.refusalAfter(nil))
+	c.backlog.Refuse(c.refusalAfter(nil))
 	c.endDirection()
 }
 
@@ -72,7 +72,7 @@ func (c *Conn) watchClose() {
 		c.closeWatch = &closeWatch{timer: c.shared.loop.NewTimer(c.checkClose)}
 	}
 	w := c.closeWatch
-	w.progress, w.idle = c.progress(), 0
+	w.progress, w.idle = c.endpoint.Progress(), 0
 	w.timer.Reset(c.cfg.CloseTimeout / checksPerClose)
 }
 
@@ -83,21 +83,17 @@ func (c *Conn) stopCloseWatch() {
 	}
 }
 
-func (c *Conn) progress() uint64 {
-	return c.session.Progress() + c.oneSided.BytesRead.Load() + c.oneSided.BytesWritten.Load() + c.oneSided.Atomics.Load()
-}
-
 func (c *Conn) checkClose() {
 	w := c.closeWatch
 	// A break has a limit of its own.
-	if c.progress() != w.progress || c.current.In(fsm.Suspended) {
+	if c.endpoint.Progress() != w.progress || c.current.In(fsm.Suspended) {
 		c.watchClose()
 		return
 	}
 	w.idle++
 	switch {
 	case w.idle < checksPerClose:
-		c.session.AskForProgress()
+		c.endpoint.AskForProgress()
 		w.timer.Reset(c.cfg.CloseTimeout / checksPerClose)
 	case c.current.In(fsm.Established):
 		c.stopWaitingForOthers()
@@ -108,7 +104,7 @@ func (c *Conn) checkClose() {
 
 // stopWaitingForOthers closes a draining connection whose peer or application has not.
 func (c *Conn) stopWaitingForOthers() {
-	if c.session.RetainedBytes() > 0 {
+	if c.endpoint.RetainedBytes() > 0 {
 		c.noteFailure(fmt.Errorf("a message was still retained: %w", c.closeTimeout()))
 	}
 	c.closeUnasked()
@@ -163,5 +159,5 @@ func (c *Conn) cutsCloseShort(cause error) bool {
 	c.mu.Lock()
 	closed := c.closedBy == byApplication
 	c.mu.Unlock()
-	return closed && !c.session.Acknowledged() && (errors.Is(cause, ErrCloseTimeout) || !c.queue.Empty())
+	return closed && !c.endpoint.Acknowledged() && (errors.Is(cause, ErrCloseTimeout) || !c.backlog.Empty())
 }

@@ -37,13 +37,7 @@ func TestSlowCallbacksOfOnePeerLetOtherWorkRun(t *testing.T) {
 			}}
 			p := testbed.ConnectOn(t, testbed.Reactor(t, reactor.Config{}), r, conn.Config{Raw: kind.raw}, server)
 			p.Server.Pause()
-			// From one task, so that they share frames and fit the first credits.
-			testbed.Must(t, p.Client.Reactor().Post(func() {
-				for range messages {
-					_ = p.Client.Send([]byte{1})
-				}
-			}))
-			testbed.Until(t, "all have arrived", func() bool { return p.Server.Stats().MessagesReceived == messages })
+			sendAtOnce(t, p, messages)
 			if kind.abort {
 				p.Client.Abort()
 			} else {

@@ -100,7 +100,8 @@ func (s *rogueStream) Read(b []byte) (n int, err error) {
 	for len(s.unread) == 0 && err == nil {
 		select {
 		case frame := <-s.rogue.Messages:
-			s.unread, err = new(wire.Header).Parse(frame)
+			err = new(wire.Header).Parse(frame)
+			s.unread = frame[min(len(frame), wire.HeaderSize):]
 		case <-s.rogue.Done():
 			err = io.EOF
 		}

@@ -9,7 +9,7 @@ import (
 // Brief implements status.Connector.
 func (o owner) Brief() status.Brief {
 	c := o.c
-	b := status.Brief{Serial: c.serial, State: c.current.State(), Paused: c.queue.Any()}
+	b := status.Brief{Serial: c.serial, State: c.current.State(), Paused: c.backlog.Any()}
 	if c.dial != nil {
 		b.Target, b.Remote = c.dial.Name, c.dial.Remote
 	}
@@ -52,12 +52,12 @@ func (o owner) Connection() status.Connection {
 		if s.Device, s.Provider = l.DeviceName(), l.Provider(); l.Fallback != nil {
 			s.Fallback = l.Fallback.Error()
 		}
-		if l.Path != nil {
-			s.Credits, s.Granted, s.Window = l.Path.Credits()
+		if l.QP != nil {
+			s.Credits, s.Granted, s.Window = l.QP.Credits()
 		}
 	}
-	if c.session != nil {
-		s.Retained = c.session.RetainedBytes()
+	if c.endpoint != nil {
+		s.Retained = c.endpoint.RetainedBytes()
 	}
 	return s
 }

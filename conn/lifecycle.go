@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/session"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/tracing"
@@ -19,9 +19,16 @@ func (c *Conn) join() {
 	}
 }
 
-func (c *Conn) startSession() {
-	c.cause, c.session = nil, session.New(c.shared.sessions, owner{c}, c.link, &c.queue)
-	c.session.Start(&c.cfg.session, &c.received)
+func (c *Conn) startEndpoint() {
+	e := endpoint.New(&c.cfg.endpoint, owner{c}, &c.backlog, &c.counters)
+	onMessage := c.cfg.OnMessage
+	if onMessage == nil {
+		onMessage = dropMessage
+	}
+	e.OnMessage = func(message []byte) { onMessage(c, Message{message, e}) }
+	e.SetState(c.current.State())
+	c.cause, c.endpoint = nil, e
+	c.link.HandOver(e.Start)
 }
 
 // describeLinkLocked fills in the part of Info that a new link changes.
@@ -36,8 +43,8 @@ func (c *Conn) describeLinkLocked() {
 
 // open is the action of Established.
 func (c *Conn) open(step tracing.Step) {
-	if c.session == nil {
-		c.startSession()
+	if c.endpoint == nil {
+		c.startEndpoint()
 	}
 	// A reconnection starts a trace of its own, but the close belongs to this one.
 	c.history.Follow(c.history.Context())
@@ -49,14 +56,14 @@ func (c *Conn) open(step tracing.Step) {
 		c.unlockAndApply()
 		return
 	}
-	s := c.session
-	c.info = Info{MaxMessageSize: s.Limits().MaxMessage, PeerData: c.link.Peer.Data, SharedMemory: s.SharesMemory(), Resumable: s.Resumable(), TLS: s.TLS()}
+	e, resumable := c.endpoint, c.endpoint.Links() != nil
+	c.info = Info{MaxMessageSize: e.Limits().MaxMessage, PeerData: c.link.Peer.Data, SharedMemory: e.SharesMemory(), Resumable: resumable, TLS: e.TLS()}
 	c.describeLinkLocked()
 	c.err, c.opened, c.everOpened = nil, true, true
-	c.queue.Open(s.Limits())
+	c.backlog.Open(e.Limits())
 	c.mu.Unlock()
-	s.Open()
-	if s.Resumable() {
+	e.Open()
+	if resumable {
 		c.resumption = newResumption(c)
 	} else if c.cfg.Resume > 0 {
 		c.shared.warnOnce("a connection will not resume, because its peer has not set Config.Resume", "remote", step.Remote)
@@ -79,14 +86,14 @@ func (c *Conn) flush(step tracing.Step) {
 	switch {
 	case c.opened:
 		c.closeCutShort = c.cutsCloseShort(step.Cause)
-		c.queue.Refuse(c.refusalAfter(c.outcome()))
+		c.backlog.Refuse(c.refusalAfter(c.outcome()))
 	case c.dial != nil:
 		c.dial.Failed(step)
 	case errors.Is(step.Cause, ErrTLS):
 		c.request.NoteInvalid(step.Cause)
 	}
-	if c.session != nil && (!c.opened || step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol)) {
-		c.session.Discard()
+	if c.endpoint != nil && (!c.opened || step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol)) {
+		c.endpoint.Discard()
 	}
 	if r := c.resumption; r != nil {
 		c.resumption = nil
@@ -102,12 +109,12 @@ func (c *Conn) flush(step tracing.Step) {
 
 // tearDown destroys the queue pair. Only then is what it was using returned.
 func (c *Conn) tearDown() {
-	if c.link == nil && c.session == nil {
+	if c.link == nil && c.endpoint == nil {
 		c.fire(fsm.Release, nil)
 		return
 	}
-	if c.session != nil {
-		c.session.Stop()
+	if c.endpoint != nil {
+		c.endpoint.Stop()
 	}
 	if c.request != nil {
 		c.request.SendRefusal(c.cause)
@@ -121,11 +128,11 @@ func (c *Conn) tearDown() {
 
 // destroyed returns the error for the ops that are left.
 func (c *Conn) destroyed() error {
-	if s := c.session; s != nil {
+	if c.endpoint != nil {
 		// The peer's last frame may have been polled after its disconnect.
-		s.Destroyed()
+		c.endpoint.Destroyed()
 		lost := errors.Is(c.cause, ErrPeerDisconnected) || errors.Is(c.cause, ErrOutage) || errors.Is(c.cause, ErrForgotten)
-		if lost && c.cfg.Raw == nil && s.EndedCleanly() {
+		if lost && c.cfg.Raw == nil && c.endpoint.EndedCleanly() {
 			c.cause = nil
 		}
 	}
@@ -167,7 +174,7 @@ func (c *Conn) released() {
 // retire forgets the link, and reports its end if it was open.
 func (c *Conn) retire(step tracing.Step) {
 	wasOpen := c.opened
-	if c.link, c.session, c.opened = nil, nil, false; !wasOpen {
+	if c.link, c.endpoint, c.opened = nil, nil, false; !wasOpen {
 		return
 	}
 	outcome := c.outcome()
@@ -196,7 +203,7 @@ func (c *Conn) finish(step tracing.Step) {
 			c.shared.Leave(c.place)
 		}
 	}()
-	c.queue.Refuse(ErrClosed)
+	c.backlog.Refuse(ErrClosed)
 	if c.dial != nil {
 		c.dial.finish(step)
 	} else {

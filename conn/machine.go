@@ -53,6 +53,9 @@ func (c *Conn) record(t fsm.Transition, cause error) tracing.Step {
 	} else if c.opened {
 		step.Remote = c.Info().Remote
 	}
+	if c.endpoint != nil {
+		c.endpoint.SetState(t.To)
+	}
 	c.history.Record(c.shared.Engine, &step, c.dial != nil)
 	c.mu.Lock()
 	c.state = t.To
@@ -78,7 +81,7 @@ func (c *Conn) enter(step tracing.Step) {
 	case fsm.Accepting:
 		c.request.Accept()
 	case fsm.Securing:
-		c.startSession()
+		c.startEndpoint()
 	case fsm.Established:
 		if step.From == fsm.Suspended {
 			c.resumption.resumed(step)
@@ -122,25 +125,33 @@ func (c *Conn) deadlinePassed() {
 	}
 }
 
-// turn runs what the application is owed, and then the session. If a callback
+// turn runs what the application is owed, and then the endpoint. If a callback
 // panics or exits, the next turn goes on behind it.
 func (c *Conn) turn() {
-	switch c.queue.Settle(); {
-	case !c.queue.RunCallbacks():
-	case c.failure == nil && c.session != nil:
-		c.session.Turn()
-	case c.failure != nil && (c.session == nil || c.session.Finish(c.failure)):
+	returned := false
+	// This is guard, without its closures.
+	defer func() {
+		if !returned {
+			c.shared.loop.Recovered("a callback", recover(), c.callbackFailed)
+		}
+	}()
+	switch {
+	case !c.backlog.RunCallbacks():
+	case c.failure == nil && c.endpoint != nil:
+		c.endpoint.Turn()
+	case c.failure != nil && (c.endpoint == nil || c.endpoint.Finish(c.failure)):
 		c.released()
 	}
+	returned = true
 }
 
 // guard runs the application's code. If that fails, so does this connection.
-func (c *Conn) guard(fn func()) {
-	c.shared.loop.Guard("a callback", fn, func(err error) {
-		if c.session != nil {
-			c.session.Discard()
-		}
-		c.fire(fsm.Fail, err)
-		c.job.Schedule()
-	})
+func (c *Conn) guard(fn func()) { c.shared.loop.Guard("a callback", fn, c.callbackFailed) }
+
+func (c *Conn) callbackFailed(err error) {
+	if c.endpoint != nil {
+		c.endpoint.Discard()
+	}
+	c.fire(fsm.Fail, err)
+	c.job.Schedule()
 }

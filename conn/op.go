@@ -3,9 +3,8 @@ package conn
 import (
 	"context"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 )
 
 // OpKind is what an [Op] does.
@@ -69,31 +68,31 @@ type Op struct {
 // an access, the connection ends with an error that matches verbs.ErrAccess.
 func (c *Conn) Post(ops ...Op) error { return c.post(ops, nil) }
 
-func (c *Conn) post(ops []Op, claim *path.Claim) error {
+func (c *Conn) post(ops []Op, claim *endpoint.Claim) error {
 	for i := range ops {
 		if kind := ops[i].Kind; kind < OpSend || kind > OpFlush {
 			return cause.Invalid("unknown Kind %d", kind)
 		}
 	}
-	var few [4]backlog.Request
+	var few [4]endpoint.Request
 	requests := few[:0]
 	for i := range ops {
 		// Field by field, so that the caller's slices stay on its stack.
-		given, o := &ops[i], backlog.NewOp(path.Kind(ops[i].Kind))
-		o.Local, o.Remote, o.Offset = appendSlices(o.Local, given.Local), path.Descriptor(given.Remote), given.Offset
+		given, o := &ops[i], endpoint.NewOp(endpoint.Kind(ops[i].Kind))
+		o.Local, o.Remote, o.Offset = appendSlices(o.Local, given.Local), endpoint.Descriptor(given.Remote), given.Offset
 		o.Operand, o.Compare, o.Immediate, o.HasImmediate = given.Operand, given.Compare, given.Immediate, given.HasImmediate
 		o.Invalidate, o.Fence, o.Solicited, o.Done, o.Claim = given.Invalidate, given.Fence, given.Solicited, given.Done, claim
 		o.PassReads = given.PassReads
-		requests = append(requests, backlog.Request{Op: o, Header: given.Header})
+		requests = append(requests, endpoint.Request{Op: o, Header: given.Header})
 	}
-	return c.queue.Post(requests...)
+	return c.backlog.Post(requests...)
 }
 
 // Do runs one operation and waits for it; its Done is ignored. If ctx ends before
 // the operation has started, it never does. If it has, Do returns an
 // *InFlightError.
 func (c *Conn) Do(ctx context.Context, o Op) error {
-	return c.await(ctx, func(claim *path.Claim, done func(error)) error {
+	return c.await(ctx, func(claim *endpoint.Claim, done func(error)) error {
 		o.Done = done
 		return c.post([]Op{o}, claim)
 	})

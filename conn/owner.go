@@ -8,7 +8,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -19,15 +19,8 @@ import (
 // out of the public method set.
 type owner struct{ c *Conn }
 
-func (o owner) Wake()         { o.c.job.Post() }
-func (o owner) Schedule()     { o.c.job.Schedule() }
-func (o owner) GiveWay() bool { return o.c.job.GiveWay() }
-func (o owner) OnLoop() bool  { return o.c.shared.loop.OnLoop() }
-func (o owner) Yield()        { o.c.shared.loop.Yield() }
-
 func (o owner) Evict()                { o.c.abortWith(loop.ErrClosed) }
 func (o owner) Drain()                { o.c.askToDrain() }
-func (o owner) Refused(why error)     { o.c.noteRefusal(why) }
 func (o owner) CloseUnasked()         { o.c.closeUnasked() }
 func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
 
@@ -38,7 +31,7 @@ func (o owner) SpanContext() trace.SpanContext { return o.c.history.Context() }
 // Fire turns the end of a link's handshake into whatever follows it on this connection.
 func (o owner) Fire(name fsm.Event, cause error) {
 	switch c := o.c; {
-	case name != fsm.Establish || c.session != nil:
+	case name != fsm.Establish || c.endpoint != nil:
 	case c.resumes != nil:
 		name = fsm.HandOver
 	case c.cfg.TLS != nil:
@@ -53,7 +46,7 @@ func (o owner) PeerAborted() {
 
 func (o owner) Begin() *connect.Link {
 	o.c.join()
-	o.c.link = o.c.shared.network.NewLink(&o.c.cfg.connect, o, &cmp.Or(o.c.resumes, o.c).oneSided)
+	o.c.link = o.c.shared.network.NewLink(&o.c.cfg.connect, o, &cmp.Or(o.c.resumes, o.c).counters)
 	return o.c.link
 }
 
@@ -75,22 +68,13 @@ func (owner) Rejection(r wire.Refusal) error {
 	return rejected
 }
 
-func (o owner) Scatter() (lists [][]path.Slice) {
+func (o owner) Scatter() (lists [][]endpoint.Slice) {
 	o.c.guard(func() {
 		for _, list := range o.c.cfg.Raw.Scatter(o.c) {
 			lists = append(lists, appendSlices(nil, list))
 		}
 	})
 	return lists
-}
-
-func (o owner) Message(message []byte) {
-	c := o.c
-	if c.cfg.OnMessage == nil {
-		c.shared.warnOnce("messages are dropped, because Config.OnMessage is nil", "remote", c.info.Remote)
-		return
-	}
-	c.cfg.OnMessage(c, Message{message, c.session})
 }
 
 func (o owner) Writable() {
@@ -146,11 +130,11 @@ func (o owner) Disconnected(why error) {
 		cause = nil
 	case c.resumption != nil && c.resumption.lost(cause):
 		return
-	case c.session.EndedCleanly() && (why == nil || c.cfg.Raw == nil):
+	case c.endpoint.EndedCleanly() && (why == nil || c.cfg.Raw == nil):
 		c.fire(fsm.Drain, nil)
 		cause = nil
 	default:
-		cause = cmp.Or(c.session.TLSError(), cause)
+		cause = cmp.Or(c.endpoint.TLSError(), cause)
 	}
 	o.c.fire(fsm.Disconnect, cause)
 }

@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -104,9 +104,9 @@ func (s Slice) isPart() bool {
 	return s.offset >= 0 && s.length > 0 && s.length < size && s.offset <= size-s.length
 }
 
-func appendSlices(to []path.Slice, slices []Slice) []path.Slice {
+func appendSlices(to []endpoint.Slice, slices []Slice) []endpoint.Slice {
 	for _, s := range slices {
-		to = append(to, path.Slice{Region: s.region, Offset: s.offset, Length: s.length})
+		to = append(to, endpoint.Slice{Region: s.region, Offset: s.offset, Length: s.length})
 	}
 	return to
 }
@@ -151,7 +151,7 @@ func (s Slice) Sub(offset, length int) Slice {
 // Hold checks that the slice is within a region that is open and has the given rights.
 // The region's Done then waits for release, so Bytes is safe to use until that is called.
 func (s Slice) Hold(need Access) (release func(), err error) {
-	err = path.Slice{Region: s.region, Offset: s.offset, Length: s.length}.Check(verbs.Access(need))
+	err = endpoint.Slice{Region: s.region, Offset: s.offset, Length: s.length}.Check(verbs.Access(need))
 	if err != nil {
 		return nil, err
 	}

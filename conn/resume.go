@@ -8,8 +8,8 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/resume"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/secure"
+	"github.com/rdmareactor/rdmareactor/conn/internal/resume"
+	"github.com/rdmareactor/rdmareactor/conn/internal/secure"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/tracing"
@@ -21,6 +21,9 @@ const (
 	lastAttempt = time.Second
 	// longestRest stands in for a HeartbeatTimeout that is longer, or switched off.
 	longestRest = time.Minute
+	// lastWordTime is how long an adapter gets to send a frame, before it would drop that
+	// along with its queue pair.
+	lastWordTime = 20 * time.Millisecond
 )
 
 // Break is a time in which a resumable connection had no working link.
@@ -50,6 +53,8 @@ type resumption struct {
 	began time.Time
 	// gone is why the server has refused another link, while the old one is still kept.
 	gone error
+	// lingering is a link that has been given up, but whose end would mislead the peer.
+	lingering *connect.Link
 	// hurried means that the break has had its last attempt.
 	hurried bool
 	// draining means that our direction is to close, on whichever link.
@@ -57,9 +62,9 @@ type resumption struct {
 }
 
 func newResumption(c *Conn) *resumption {
-	r, given := &resumption{conn: c, links: c.session.Links()}, c.link.Ticket.Token
+	r, given := &resumption{conn: c, links: c.endpoint.Links()}, c.link.Ticket.Token
 	tokens := func(uint32) wire.Token { return given }
-	state := c.session.TLS()
+	state := c.endpoint.TLS()
 	if state != nil {
 		tokens = func(epoch uint32) wire.Token { return secure.Token(state, epoch) }
 	}
@@ -83,7 +88,7 @@ func (r *resumption) lost(why error) bool {
 	switch {
 	case !c.current.In(fsm.Established, fsm.Draining, fsm.Suspended), errors.Is(why, ErrProtocol), errors.Is(why, ErrTLS):
 		return false
-	case c.session.NeedsNoLink():
+	case c.endpoint.EndedCleanly() && r.links.MayLeave():
 		c.fire(fsm.Disconnect, nil)
 	case r.links.Last() && r.redialler == nil:
 		return false
@@ -107,7 +112,7 @@ func (r *resumption) suspend(why error) {
 	kept := errors.Is(why, ErrPeerSilent)
 	if !kept {
 		// A listener that has closed meanwhile would take a disconnect for the end.
-		c.session.Suspend(r.redialler != nil && errors.Is(why, errReplaced))
+		r.giveUpLink(r.redialler != nil && errors.Is(why, errReplaced))
 	}
 	if !c.current.In(fsm.Suspended) {
 		r.cause, r.began, r.gone, r.hurried = why, c.shared.loop.Now().Add(-silence), nil, false
@@ -116,6 +121,38 @@ func (r *resumption) suspend(why error) {
 	if !kept {
 		c.link = nil
 	}
+}
+
+// giveUpLink goes on without the current link. With linger, the peer is not told until
+// another works.
+func (r *resumption) giveUpLink(linger bool) {
+	l := r.conn.link
+	l.Abandon()
+	r.conn.endpoint.Suspend()
+	if linger {
+		r.endLingering()
+		r.lingering = l
+	} else {
+		l.Discard(func() {})
+	}
+}
+
+func (r *resumption) endLingering() {
+	if r.lingering != nil {
+		r.lingering.Discard(func() {})
+		r.lingering = nil
+	}
+}
+
+// leave tells the peer not to wait for another link.
+func (r *resumption) leave() {
+	c := r.conn
+	if !r.links.Leave() || c.link == nil || c.link.Limits.Device.Capabilities.InProcess {
+		return
+	}
+	r.giveUpLink(true)
+	c.link = nil
+	c.shared.loop.NewTimer(r.endLingering).Reset(lastWordTime)
 }
 
 // expired reports whether the time for finding another link is over.
@@ -212,7 +249,7 @@ func (r *resumption) adopt(l *connect.Link) {
 	}
 	r.epoch, c.link = l.Ticket.Epoch, l
 	l.MoveTo(owner{c})
-	c.session.Resume(l)
+	l.HandOver(c.endpoint.Resume)
 }
 
 // resumed is the action of Established, after a break.
@@ -225,6 +262,7 @@ func (r *resumption) resumed(step tracing.Step) {
 		return
 	}
 	r.gone = nil
+	r.endLingering()
 	if r.redialler != nil {
 		r.redialler.Recovered()
 	}
@@ -245,15 +283,16 @@ func (r *resumption) resumed(step tracing.Step) {
 // end comes with Flushing, while the link can still send.
 func (r *resumption) end(why error) {
 	c, wasLast := r.conn, r.links.Last()
-	if why != nil && !errors.Is(why, ErrProtocol) && c.session.Leave() {
-		c.link = nil
+	r.endLingering()
+	if why != nil && !errors.Is(why, ErrProtocol) {
+		r.leave()
 	}
 	switch {
 	case r.redialler != nil:
 		// A listener that has not been heard all through an outage has given up too.
 		unheard := errors.Is(why, ErrOutage) && r.links.Silence() >= r.links.Outage()
 		r.redialler.Close(why != nil && !unheard && !wasLast && !errors.Is(why, ErrForgotten) && !c.shared.Closed())
-	case c.session.EndedCleanly():
+	case c.endpoint.EndedCleanly():
 		c.request.Unregister(c.cfg.Resume)
 	default:
 		c.request.Unregister(0)

@@ -4,14 +4,14 @@ import (
 	"context"
 	"errors"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 )
 
 // Send copies a message, and never waits. It takes the whole message whenever the
 // backlog is below Config.MaxBacklog, and otherwise returns ErrBacklogFull. An
 // accepted connection delivers only while that is so, and OnMessage can always
 // answer with one message, even if another goroutine fills the backlog meanwhile.
-func (c *Conn) Send(message []byte) error { return c.queue.Send(message) }
+func (c *Conn) Send(message []byte) error { return c.backlog.Send(message) }
 
 // SendWait is Send, but waits while the backlog is full.
 func (c *Conn) SendWait(ctx context.Context, message []byte) error {
@@ -23,7 +23,7 @@ func (c *Conn) whenRoom(ctx context.Context, try func() error) error {
 		if err := try(); !errors.Is(err, ErrBacklogFull) {
 			return err
 		}
-		if room := c.queue.Room(); room != nil {
+		if room := c.backlog.Room(); room != nil {
 			if err := c.shared.loop.Await(ctx, room); err != nil {
 				return err
 			}
@@ -33,7 +33,7 @@ func (c *Conn) whenRoom(ctx context.Context, try func() error) error {
 
 // wait is a goroutine's wait for an op.
 type wait struct {
-	claim path.Claim
+	claim endpoint.Claim
 	done  chan struct{}
 	err   error
 }
@@ -44,7 +44,7 @@ func (w *wait) finish(err error) {
 }
 
 // await posts an op, once there is room, and waits for it to call done.
-func (c *Conn) await(ctx context.Context, post func(claim *path.Claim, done func(error)) error) error {
+func (c *Conn) await(ctx context.Context, post func(claim *endpoint.Claim, done func(error)) error) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -59,6 +59,6 @@ func (c *Conn) await(ctx context.Context, post func(claim *path.Claim, done func
 	if !w.claim.Take() {
 		return &InFlightError{Err: err, Done: w.done}
 	}
-	c.shared.loop.Post(func() { c.queue.Withdraw(&w.claim) })
+	c.shared.loop.Post(func() { c.backlog.Withdraw(&w.claim) })
 	return err
 }

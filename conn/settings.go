@@ -10,10 +10,9 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/resume"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/secure"
-	"github.com/rdmareactor/rdmareactor/conn/internal/session"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
+	"github.com/rdmareactor/rdmareactor/conn/internal/resume"
+	"github.com/rdmareactor/rdmareactor/conn/internal/secure"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -32,8 +31,8 @@ const (
 // settings is a config that has been checked, with its defaults filled in.
 type settings struct {
 	Config
-	connect connect.Config
-	session session.Config
+	connect  connect.Config
+	endpoint endpoint.Config
 }
 
 // resolve checks a config and fills in its defaults, after which zero means
@@ -84,8 +83,8 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 	duration("HealthyAfter", &c.HealthyAfter, 10*time.Second)
 	duration("ACKTimeout", &c.ACKTimeout, 0)
 	c.HeartbeatTimeout = max(0, cmp.Or(c.HeartbeatTimeout, 15*time.Second))
-	if t := c.HeartbeatTimeout; t != 0 && (t < session.MinHeartbeat || t > maxHeartbeat) {
-		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, session.MinHeartbeat, maxHeartbeat))
+	if t := c.HeartbeatTimeout; t != 0 && (t < endpoint.MinHeartbeat || t > maxHeartbeat) {
+		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, endpoint.MinHeartbeat, maxHeartbeat))
 	}
 	timeout("Resume", &c.Resume, 0)
 	if c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond); c.BreakTimeout < resume.MinTimeout || c.BreakTimeout > time.Minute {
@@ -110,20 +109,20 @@ func (c Config) resolve(maxPrivateData int) (*settings, error) {
 		raw := *c.Raw
 		c.Raw = &raw
 		count("Raw.ReceiveSize", &raw.ReceiveSize, 4<<10, maxMessageSize)
-		count("Raw.ReceiveDepth", &raw.ReceiveDepth, 64, max(1, min(qp.MaxReceives, huge/max(1, raw.ReceiveSize))))
+		count("Raw.ReceiveDepth", &raw.ReceiveDepth, 64, max(1, min(endpoint.MaxRawReceives, huge/max(1, raw.ReceiveSize))))
 	}
 	errs = append(errs, c.checkPrivateData(c.PrivateData, maxPrivateData))
 	c.PrivateData, c.Spread = bytes.Clone(c.PrivateData), slices.Clone(c.Spread)
-	return &settings{c, c.connectConfig(), session.Config{
+	return &settings{c, c.connectConfig(), endpoint.Config{
 		MaxRetained: c.MaxRetained, ReadThreshold: c.ReadThreshold, HeartbeatTimeout: c.HeartbeatTimeout,
 		StallTimeout: c.StallTimeout, AllowMutualPause: c.AllowMutualPause, AlwaysLends: alwaysLends,
-		MaxBacklog: c.MaxBacklog, BreakTimeout: c.BreakTimeout, TLS: c.TLS,
+		BreakTimeout: c.BreakTimeout, TLS: c.TLS,
 	}}, errors.Join(errs...)
 }
 
 func (c *Config) connectConfig() connect.Config {
 	cfg := connect.Config{
-		PrivateData: c.PrivateData, Managed: qp.Config{MaxWindow: c.MaxWindow, Private: c.PrivateQueue},
+		PrivateData: c.PrivateData, QPConfig: endpoint.QPConfig{MaxWindow: c.MaxWindow, Private: c.PrivateQueue},
 		MaxMessageSize: c.MaxMessageSize, ReadDepth: c.ReadDepth, HandshakeTimeout: c.HandshakeTimeout,
 		HeartbeatTimeout: c.HeartbeatTimeout, Options: c.idOptions(), RetryCount: uint8(c.RetryCount), RNRRetryCount: uint8(c.RNRRetryCount),
 		Source: c.Source, Resolver: c.Resolver, Backoff: c.Backoff, NoRetry: c.NoRetry, Reconnect: c.Reconnect,
@@ -131,9 +130,9 @@ func (c *Config) connectConfig() connect.Config {
 	}
 	cfg.Immediate = c.Raw != nil && c.Raw.Immediate
 	if c.Raw != nil && c.Raw.Scatter != nil {
-		cfg.Raw = &qp.RawConfig{}
+		cfg.Raw = &endpoint.RawConfig{}
 	} else if c.Raw != nil {
-		cfg.Raw = &qp.RawConfig{Depth: c.Raw.ReceiveDepth, Size: c.Raw.ReceiveSize}
+		cfg.Raw = &endpoint.RawConfig{Depth: c.Raw.ReceiveDepth, Size: c.Raw.ReceiveSize}
 	}
 	return cfg
 }

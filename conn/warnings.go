@@ -43,3 +43,7 @@ func (s *shared) checkListener(c *Config) {
 		setting{"Reconnect", c.Reconnect},
 	)
 }
+
+func dropMessage(c *Conn, _ Message) {
+	c.shared.warnOnce("messages are dropped, because Config.OnMessage is nil", "remote", c.info.Remote)
+}

@@ -4,9 +4,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/backlog"
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/internal/device"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -16,7 +15,7 @@ import (
 // Its methods may be called from any goroutine.
 type Window struct {
 	conn *Conn
-	loan path.Window
+	loan endpoint.Window
 	done chan struct{}
 	// part is set if the slice is registered for this loan alone.
 	part *device.Region
@@ -77,7 +76,7 @@ func (w *Window) releasePart() {
 
 func (w *Window) notify() {
 	for _, done := range w.waiters {
-		w.conn.queue.Later(func(error) { done() }, nil)
+		w.conn.backlog.Later(func(error) { done() }, nil)
 	}
 	w.waiters = nil
 }
@@ -93,7 +92,7 @@ func (r revoker) Revoke() { r.window.RevokeFunc(nil) }
 // give an error that wraps errors.ErrUnsupported.
 func (c *Conn) Lend(ctx context.Context, s Slice, access Access) (*Window, error) {
 	var window *Window
-	err := c.await(ctx, func(claim *path.Claim, done func(error)) (err error) {
+	err := c.await(ctx, func(claim *endpoint.Claim, done func(error)) (err error) {
 		window, err = c.lend(s, access, claim, func(_ *Window, err error) { done(err) })
 		return err
 	})
@@ -118,7 +117,7 @@ func (c *Conn) LendFunc(s Slice, access Access, done func(*Window, error)) error
 	return err
 }
 
-func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window, error)) (*Window, error) {
+func (c *Conn) lend(s Slice, access Access, claim *endpoint.Claim, done func(*Window, error)) (*Window, error) {
 	if access == 0 || access&^remoteRights != 0 {
 		return nil, cause.Invalid("a window needs RemoteRead, RemoteWrite or RemoteAtomic, and nothing else")
 	}
@@ -131,7 +130,7 @@ func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window
 		}
 		s = Slice{w.part, 0, s.length}
 	}
-	o := backlog.NewOp(path.Lend)
+	o := endpoint.NewOp(endpoint.Lend)
 	o.Local, o.Window, o.Claim = appendSlices(o.Local, []Slice{s}), &w.loan, claim
 	o.Done = func(err error) {
 		if err != nil {
@@ -141,7 +140,7 @@ func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window
 			done(w, nil)
 		}
 	}
-	err := c.queue.Post(backlog.Request{Op: o})
+	err := c.backlog.Post(endpoint.Request{Op: o})
 	if err != nil {
 		w.releasePart()
 	}
@@ -153,7 +152,7 @@ func (c *Conn) lend(s Slice, access Access, claim *path.Claim, done func(*Window
 // released or the device is lost; after a reconnection, describe it again.
 func (c *Conn) Describe(ctx context.Context, s Slice) (Descriptor, error) {
 	var descriptor Descriptor
-	err := c.await(ctx, func(claim *path.Claim, done func(error)) error {
+	err := c.await(ctx, func(claim *endpoint.Claim, done func(error)) error {
 		return c.describe(s, claim, func(d Descriptor, err error) {
 			descriptor = d
 			done(err)
@@ -171,12 +170,12 @@ func (c *Conn) DescribeFunc(s Slice, done func(Descriptor, error)) error {
 	return c.describe(s, nil, done)
 }
 
-func (c *Conn) describe(s Slice, claim *path.Claim, done func(Descriptor, error)) error {
+func (c *Conn) describe(s Slice, claim *endpoint.Claim, done func(Descriptor, error)) error {
 	if s.region != nil && s.region.Access()&verbs.Access(remoteRights) == 0 {
 		return cause.Invalid("the region has no remote right; register it with one, or use Lend")
 	}
-	o, result := backlog.NewOp(path.Describe), new(path.Descriptor)
+	o, result := endpoint.NewOp(endpoint.Describe), new(endpoint.Descriptor)
 	o.Local, o.Result, o.Claim = appendSlices(o.Local, []Slice{s}), result, claim
 	o.Done = func(err error) { done(Descriptor(*result), err) }
-	return c.queue.Post(backlog.Request{Op: o})
+	return c.backlog.Post(endpoint.Request{Op: o})
 }

@@ -39,8 +39,13 @@ func slotOf(id uint64) uint16 { return uint16(id >> 32) }
 // or scheduled again.
 func (g *group) serve() {
 	for range pollsPerRound {
-		if g.take() == pollBatch {
+		n := g.take()
+		if n == pollBatch {
 			continue
+		}
+		if n > 0 && !g.armed && !g.spun {
+			// The answers go first, and more may come meanwhile.
+			break
 		}
 		if g.armed || g.closed || g.failure != nil || g.spinOn() {
 			return

@@ -25,20 +25,24 @@ var errGoexit = fmt.Errorf("%w: it called runtime.Goexit, as t.Fatal does", ErrP
 func (l *Loop) Guard(what string, fn func(), failed func(error), attrs ...slog.Attr) {
 	returned := false
 	defer func() {
-		if returned {
-			return
+		if !returned {
+			l.Recovered(what, recover(), failed, attrs...)
 		}
-		value := recover()
-		if value == nil {
-			if l.exitReported {
-				return
-			}
-			l.exitReported = true
-		}
-		l.report(what, value, failed, attrs)
 	}()
 	fn()
 	returned = true
+}
+
+// Recovered is the deferred half of Guard, for a function that has not returned. The value
+// is that of recover.
+func (l *Loop) Recovered(what string, value any, failed func(error), attrs ...slog.Attr) {
+	if value == nil {
+		if l.exitReported {
+			return
+		}
+		l.exitReported = true
+	}
+	l.report(what, value, failed, attrs)
 }
 
 // GuardOffLoop is Guard for any other goroutine, which runtime.Goexit still ends.

@@ -115,12 +115,14 @@ func shareForGood(t *testing.T, e bed.End) {
 }
 
 // mappings returns the lines of this process's rings in its memory map.
-func mappings(t *testing.T) (lines []string) {
+func mappings(t *testing.T) []string { return mappingsOf(t, "rings") }
+
+func mappingsOf(t *testing.T, name string) (lines []string) {
 	t.Helper()
 	all, err := os.ReadFile("/proc/self/maps")
 	bed.Must(t, err)
 	for line := range bytes.Lines(all) {
-		if bytes.Contains(line, []byte("memfd:rdmareactor")) {
+		if bytes.Contains(line, []byte("memfd:rdmareactor-"+name)) {
 			lines = append(lines, string(line))
 		}
 	}
@@ -130,6 +132,9 @@ func mappings(t *testing.T) (lines []string) {
 func awaitMappings(t *testing.T, n int) {
 	t.Helper()
 	bed.Until(t, fmt.Sprint(n, " rings are mapped"), func() bool { return len(mappings(t)) == n })
+	if n == 0 {
+		bed.Until(t, "no doorbell is mapped", func() bool { return len(mappingsOf(t, "doorbells")) == 0 })
+	}
 }
 
 func descriptors(t *testing.T) int {

@@ -271,21 +271,40 @@ func TestIdleConnectionsHoldNoRingAndNoExtraDescriptor(t *testing.T) {
 	}
 }
 
-func TestConnectionsPastTheLimitOfRingsStayAsTheyAre(t *testing.T) {
-	const limit = 128
+func TestEveryBusyConnectionGetsRingsBehindOneDoorbell(t *testing.T) {
 	r, addr := bed.Reactor(t, on), startEchoServer(t, process.New(t, os.Args[0]), testenv.HostPort(0))
-	var last bed.End
-	for range limit {
-		last = dial(t, r, addr, conn.Config{})
-		shareForGood(t, last)
+	ends := make([]bed.End, bed.Scale(300, 10))
+	for i := range ends {
+		ends[i] = dial(t, r, addr, conn.Config{})
 	}
-	extra := dial(t, r, addr, conn.Config{})
-	for range 8 {
-		burst(t, extra)
+	before := descriptors(t)
+	for _, e := range ends {
+		shareForGood(t, e)
 	}
-	if n := len(mappings(t)); n != limit || extra.Info().SharedMemory {
-		t.Errorf("%d rings are mapped, and one more connection has %+v", n, extra.Info())
+	rings, doorbells, added := len(mappings(t)), len(mappingsOf(t, "doorbells")), descriptors(t)-before
+	if rings != len(ends) || doorbells != 1 || added > 2 {
+		t.Errorf("%d connections have %d pairs of rings, %d doorbells and %d more descriptors", len(ends), rings, doorbells, added)
 	}
-	last.Abort()
-	shareForGood(t, extra)
+}
+
+func TestScribblingOnADoorbellHarmsNoOtherPeer(t *testing.T) {
+	r, own := bed.Reactor(t, on), bed.Reactor(t, on)
+	victim := dial(t, r, startEchoServer(t, process.New(t, os.Args[0]), testenv.HostPort(0)), conn.Config{})
+	shareForGood(t, victim)
+	var start, end int64
+	_, err := fmt.Sscanf(mappingsOf(t, "doorbells")[0], "%x-%x", &start, &end)
+	bed.Must(t, err)
+	memory, err := os.OpenFile("/proc/self/mem", os.O_RDWR, 0)
+	bed.Must(t, err)
+	defer memory.Close()
+	bystander := dial(t, r, bed.Listen(t, own, conn.Config{OnMessage: bed.Echo}).Addr().String(), conn.Config{})
+	share(t, bystander)
+	garbage, random := make([]byte, end-start), rand.NewChaCha8([32]byte{})
+	for range bed.Scale(100, 10) {
+		_, _ = random.Read(garbage)
+		_, err = memory.WriteAt(garbage, start)
+		bed.Must(t, err)
+		bed.Must(t, victim.Send(nil))
+		echoOn(t, bystander, 1)
+	}
 }

@@ -172,7 +172,7 @@ func (a *attempt) connect(sent func()) {
 	l := a.link
 	l.prepare(func() error {
 		l.Ticket = a.race.dialer.nextHello()
-		l.racing = l.Ticket != nil || (l.Raw == nil && a.race.identify())
+		l.racing = l.Ticket != nil || (l.cfg.Raw == nil && a.race.identify())
 		params := l.params(l.cfg.ReadDepth, l.cfg.ReadDepth)
 		params.PrivateData = l.offer(l.cfg.PrivateData)
 		sent()

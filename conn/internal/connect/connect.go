@@ -11,8 +11,7 @@ import (
 	"github.com/cenkalti/backoff/v4"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
@@ -24,10 +23,9 @@ import (
 // filled in. It never changes.
 type Config struct {
 	PrivateData []byte
-	Managed     qp.Config
-	// Raw, if not nil, makes the connection raw. Without a Depth, its lists come from
-	// the owner's Scatter.
-	Raw                       *qp.RawConfig
+	// QPConfig has a Raw for a raw connection. Without a Depth, its lists come from the
+	// owner's Scatter.
+	endpoint.QPConfig
 	MaxMessageSize, ReadDepth int
 	HandshakeTimeout          time.Duration
 	HeartbeatTimeout          time.Duration
@@ -58,7 +56,7 @@ type Owner interface {
 	// Rejection returns the application's error for a listener's refusal.
 	Rejection(wire.Refusal) error
 	// Scatter asks the application for the receives of a raw connection.
-	Scatter() [][]path.Slice
+	Scatter() [][]endpoint.Slice
 	// Use replaces the link that a dialling connection holds.
 	Use(*Link)
 	// SpanContext identifies the dial to the peer.
@@ -69,7 +67,7 @@ type Owner interface {
 type Network struct {
 	engine *engine.Engine
 	loop   *loop.Loop
-	queues qp.Shared
+	queues *endpoint.Shared
 
 	destinations map[destinationKey]*sharedDestination
 	lookups      map[query]*lookup
@@ -87,7 +85,7 @@ func NetworkOf(e *engine.Engine) *Network { return engine.Local(e, newNetwork) }
 func newNetwork(e *engine.Engine) *Network {
 	return &Network{
 		engine: e, loop: e.Loop(),
-		queues:       qp.Shared{Loop: e.Loop(), Hub: e.Hub(), Totals: &e.Metrics().Counters, BufferSize: e.Config().Devices.Pool.BufferSize},
+		queues:       endpoint.SharedOf(e),
 		destinations: map[destinationKey]*sharedDestination{},
 		lookups:      map[query]*lookup{},
 		recoveries:   map[recoveryKey]*recovery{},

@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
@@ -20,7 +20,7 @@ type Dialer struct {
 	network  *Network
 	cfg      *Config
 	owner    Owner
-	counters *qp.Counters
+	counters *endpoint.Counters
 	targets  []address.Target
 	source   address.Source
 	// Name is what is dialled, and Remote the address in use.
@@ -50,7 +50,7 @@ type Progress struct {
 }
 
 // NewDialer prepares a dial to HOST:PORT, or to a list of those. It may be called anywhere.
-func (n *Network) NewDialer(cfg *Config, owner Owner, counters *qp.Counters, targets []address.Target, name string) *Dialer {
+func (n *Network) NewDialer(cfg *Config, owner Owner, counters *endpoint.Counters, targets []address.Target, name string) *Dialer {
 	d := &Dialer{network: n, cfg: cfg, owner: owner, counters: counters, targets: targets, source: address.ParseSource(cfg.Source), Name: name}
 	d.redial, d.timer = NewRedial(n.loop, cfg.Backoff, cfg.HealthyAfter), n.loop.NewTimer(d.delayOver)
 	return d

@@ -69,7 +69,7 @@ func (l *Link) established(ev verbs.Event) {
 	l.mustDisconnect = true
 	if l.in(fsm.Connecting) {
 		terms := wire.Terms{Data: ev.PrivateData}
-		if l.Raw == nil {
+		if l.cfg.Raw == nil {
 			var err error
 			terms, err = l.parseWelcome(ev.PrivateData)
 			if err != nil {
@@ -80,7 +80,8 @@ func (l *Link) established(ev verbs.Event) {
 		l.Limits.ReadDepth, l.ResponderDepth = min(l.Limits.ReadDepth, ev.InitiatorDepth), min(l.ResponderDepth, ev.ResponderResources)
 		l.agree(terms)
 	}
-	if committed := !l.racing || len(l.early) > 0; l.in(fsm.Connecting) || l.in(fsm.Accepting) && committed {
+	committed := !l.racing || l.QP.Arrived()
+	if l.in(fsm.Connecting) || l.in(fsm.Accepting) && committed {
 		l.noteRoute()
 		l.owner.Fire(fsm.Establish, nil)
 	}
@@ -118,7 +119,7 @@ func (l *Link) disconnected(ev verbs.Event) {
 // rejection decodes EventRejected on a dial.
 func (l *Link) rejection(ev verbs.Event) error {
 	refusal := wire.Refusal{Reason: string(ev.PrivateData)}
-	if byPeer := ev.Status == verbs.RejectByPeer || ev.Status == -int(syscall.ECONNRESET); l.Raw == nil || !byPeer {
+	if byPeer := ev.Status == verbs.RejectByPeer || ev.Status == -int(syscall.ECONNRESET); l.cfg.Raw == nil || !byPeer {
 		// The kernel rejects in the peer's name too, for a listener that is going away.
 		var err error
 		if refusal, err = wire.ParseRefusal(ev.PrivateData); err != nil {

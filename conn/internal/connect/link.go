@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path"
-	"github.com/rdmareactor/rdmareactor/conn/internal/path/qp"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/device"
@@ -22,19 +22,17 @@ type Link struct {
 	network  *Network
 	cfg      *Config
 	owner    Owner
-	counters *qp.Counters
+	counters *endpoint.Counters
 	provider *device.Provider
 	id       verbs.ID
 
 	// Route is as much as is known of where the ID stands.
 	Route verbs.Path
-	// QP is nil before the handshake. It is part of either Path or Raw.
-	QP   *qp.QP
-	Path *qp.Path
-	Raw  *qp.Raw
+	// QP is nil before the handshake.
+	QP *endpoint.QP
 	// Limits has its Device once that is known. The rest of it, and the fields below,
 	// are set by the handshake.
-	Limits path.Limits
+	Limits endpoint.Limits
 	Peer   wire.Terms
 	// ResponderDepth is how many of the peer's Reads may be in flight.
 	ResponderDepth int
@@ -52,9 +50,7 @@ type Link struct {
 	resolveErr    error
 	// refusal is the listener's, if it gave one.
 	refusal *wire.Refusal
-	// early holds the frames that overtook the end of the handshake.
-	early []path.Frame
-	// violation is what was wrong with the frame after those.
+	// violation is what was wrong with a frame that overtook the end of the handshake.
 	violation error
 
 	dialled, handshakeSent, opened bool
@@ -71,7 +67,7 @@ type Link struct {
 }
 
 // NewLink returns a link for a Dialer or a Request to use.
-func (n *Network) NewLink(cfg *Config, owner Owner, counters *qp.Counters) *Link {
+func (n *Network) NewLink(cfg *Config, owner Owner, counters *endpoint.Counters) *Link {
 	return &Link{network: n, cfg: cfg, owner: owner, counters: counters}
 }
 
@@ -118,20 +114,14 @@ func (l *Link) prepare(send func() error) {
 		l.fail(fmt.Errorf("%s has no immediate data: %w", device.Name, errors.ErrUnsupported))
 		return
 	}
-	state, shared := l.owner.State(), &l.network.queues
-	if l.cfg.Raw == nil {
-		l.Path = qp.NewPath(shared, l.counters, l.cfg.Managed, l)
-		l.QP = &l.Path.QP
-	} else {
-		cfg := *l.cfg.Raw
-		if cfg.Depth == 0 {
-			if cfg.Lists = l.owner.Scatter(); !l.in(state) {
-				return
-			}
+	state, cfg := l.owner.State(), l.cfg.QPConfig
+	if cfg.Raw != nil && cfg.Raw.Depth == 0 {
+		cfg.Raw = &endpoint.RawConfig{Lists: l.owner.Scatter()}
+		if !l.in(state) {
+			return
 		}
-		l.Raw = qp.NewRaw(shared, l.counters, cfg, l)
-		l.QP = &l.Raw.QP
 	}
+	l.QP = endpoint.NewQP(l.network.queues, cfg, &l.Limits, l.counters, l)
 	l.QP.Create(l.id, func(err error) {
 		if !l.in(state) {
 			return
@@ -185,18 +175,20 @@ func (l *Link) Abandon() {
 // Dialled reports whether this is the end that dialled.
 func (l *Link) Dialled() bool { return l.dialled }
 
+func (l *Link) frameSize() int { return l.network.engine.Config().Devices.Pool.BufferSize }
+
 func (l *Link) largestAccepted() int {
 	return min(l.cfg.MaxMessageSize, l.network.engine.Config().MaxReassembly)
 }
 
 // offer wraps the application's private data in our terms.
 func (l *Link) offer(data []byte) []byte {
-	if l.Raw != nil {
+	if l.cfg.Raw != nil {
 		return data
 	}
-	_, granted, _ := l.Path.Credits()
+	_, granted, _ := l.QP.Credits()
 	terms := wire.Terms{
-		Version: wire.Version1, Racing: l.racing, Reads: l.Fetches(), FrameSize: l.network.queues.BufferSize, MaxMessage: l.largestAccepted(),
+		Version: wire.Version1, Racing: l.racing, Reads: l.Fetches(), FrameSize: l.frameSize(), MaxMessage: l.largestAccepted(),
 		Credits: granted, Heartbeat: l.cfg.HeartbeatTimeout, Data: data, TLS: l.cfg.TLS, Resumable: l.cfg.Resumable,
 	}
 	if !l.dialled {
@@ -222,14 +214,14 @@ func (l *Link) agree(peer wire.Terms) {
 	if l.Ticket == nil {
 		l.Ticket = peer.Ticket
 	}
-	l.Limits.Segments, l.Limits.Raw = l.QP.Segments(), l.Raw != nil
+	l.Limits.Segments, l.Limits.Raw = l.QP.Segments(), l.cfg.Raw != nil
 	if l.Limits.Raw {
 		l.Limits.MaxMessage = min(l.cfg.MaxMessageSize, l.Limits.Device.Limits.MessageSize)
 		return
 	}
-	l.Path.AddCredits(peer.Credits)
+	l.QP.AddCredits(peer.Credits)
 	l.Limits.MaxMessage = min(l.largestAccepted(), peer.MaxMessage)
-	l.Limits.FrameBody = min(l.network.queues.BufferSize, peer.FrameSize) - wire.HeaderSize
+	l.Limits.FrameBody = min(l.frameSize(), peer.FrameSize) - wire.HeaderSize
 }
 
 // HandshakeTimeout returns the error for a step of the handshake that took too long.
@@ -246,21 +238,14 @@ func (l *Link) HandshakeTimeout() error {
 	return err
 }
 
-// Frame implements path.Events, until the link is handed over.
-func (l *Link) Frame(f *path.Frame) error {
-	if l.early = append(l.early, *f); !f.Kind.IsData() {
-		l.early[len(l.early)-1].Body = bytes.Clone(f.Body)
-	}
-	if l.racing && !l.dialled && l.mustDisconnect {
+// Writable implements endpoint.QPEvents. This early it can only announce an arrival.
+func (l *Link) Writable() {
+	if l.racing && !l.dialled && l.mustDisconnect && l.QP.Arrived() {
 		l.CMEvent(verbs.Event{Kind: verbs.EventEstablished})
 	} else {
 		l.noteArrival()
 	}
-	return nil
 }
-
-// Writable implements path.Events. This early it can only announce a raw message.
-func (l *Link) Writable() { l.noteArrival() }
 
 // noteArrival covers for an EventEstablished that a message has overtaken.
 func (l *Link) noteArrival() {
@@ -269,7 +254,7 @@ func (l *Link) noteArrival() {
 	}
 }
 
-// Failed implements path.Events.
+// Failed implements endpoint.QPEvents.
 func (l *Link) Failed(err error) {
 	switch {
 	case l.closed || l.abandoned:
@@ -282,25 +267,26 @@ func (l *Link) Failed(err error) {
 	}
 }
 
-// HandOver gives the frames that came early to the established link's new owner.
-func (l *Link) HandOver(to path.Events) {
-	early := l.early
-	l.early, l.opened = nil, true
+// HandOver gives the established link to an endpoint, by one of its methods.
+func (l *Link) HandOver(take func(*endpoint.QP, endpoint.Terms)) {
+	l.opened = true
+	caps := l.Limits.Device.Capabilities
 	if l.dialled && l.Peer.Racing {
-		// The listener waits for a frame, and the application may have none.
-		l.Path.Announce(path.Status{})
-		if l.Limits.Device.Capabilities.DiallerSendsFirst && len(early) == 0 {
-			// siw overlooks what comes right behind its reply, until more comes.
-			l.Path.RepeatUntilHeard(l.cfg.HandshakeTimeout)
+		// The listener waits for a frame. siw overlooks what comes right behind its reply,
+		// until more comes.
+		var repeat time.Duration
+		if caps.DiallerSendsFirst {
+			repeat = l.cfg.HandshakeTimeout
 		}
+		l.QP.Greet(repeat)
 	}
-	for i := range early {
-		if err := to.Frame(&early[i]); err != nil {
-			to.Failed(cause.Protocol(err))
-		}
-	}
+	take(l.QP, endpoint.Terms{
+		Dialled: l.dialled, Resumable: l.Resumable(), SharesMemory: l.SharesMemory(), Fetches: l.Fetches(),
+		PeerFetches: l.Peer.Reads && l.ResponderDepth > 0 && caps.Windows, PeerHeartbeat: l.Peer.Heartbeat,
+		Host: l.Host, Provider: l.Provider(), Route: l.Route,
+	})
 	if l.violation != nil {
-		to.Failed(l.violation)
+		l.Failed(l.violation)
 	}
 }
 
@@ -338,31 +324,36 @@ func (l *Link) Close(destroyed func() error) {
 	}
 }
 
-// Discard closes a link that was never handed over, and then calls then.
+// Discard closes a link that its owner has no more use for, and then calls then.
 func (l *Link) Discard(then func()) {
 	on := l.network.loop
 	l.Abandon()
+	finish := func() {
+		l.Finish()
+		then()
+	}
 	// The caller may be in the middle of a completion.
-	on.Schedule(loop.Poll, func() {
+	on.Post(func() {
 		l.Close(func() error {
-			on.Schedule(loop.Poll, func() {
-				l.Finish()
-				then()
-			})
+			on.Schedule(loop.Poll, func() { l.awaitFrames(finish) })
 			return cause.ErrClosed
 		})
 	})
 }
 
+// awaitFrames runs finish once no endpoint holds a frame in the link's memory.
+func (l *Link) awaitFrames(finish func()) {
+	if l.opened {
+		l.QP.ReleaseFrames(func() { l.network.loop.Schedule(loop.Poll, finish) })
+	} else {
+		finish()
+	}
+}
+
 // Finish lets go of the memory of the messages that had arrived.
 func (l *Link) Finish() {
 	l.closed = true
-	for _, f := range l.early {
-		if f.Kind.IsData() {
-			l.Path.Release(f.Buffer)
-		}
-	}
-	if l.early = nil; l.QP != nil && l.QP.Created() {
+	if l.QP != nil && l.QP.Created() {
 		l.QP.Finish()
 	}
 }

@@ -177,7 +177,7 @@ func (r *race) failed(a *attempt, f failure) {
 	}
 	r.ended(a.lane)
 	then := func() {}
-	if a.link.Raw != nil {
+	if a.link.cfg.Raw != nil {
 		// The next attempt may post the same memory.
 		then = r.connectParked
 	}

@@ -18,18 +18,18 @@ type ticket struct {
 	tokens Tokens
 	epoch  uint32
 	// lived holds where the connection has had links, the latest last.
-	lived []endpoint
+	lived []peerAddress
 }
 
-type endpoint struct {
+type peerAddress struct {
 	remote   netip.AddrPort
 	provider *device.Provider
 	host     string
 }
 
 func (t *ticket) use(l *Link) {
-	at := endpoint{l.target, l.provider, l.Host}
-	t.lived = slices.DeleteFunc(t.lived, func(e endpoint) bool { return e == at })
+	at := peerAddress{l.target, l.provider, l.Host}
+	t.lived = slices.DeleteFunc(t.lived, func(e peerAddress) bool { return e == at })
 	t.lived = append(t.lived[max(0, len(t.lived)+1-keptEndpoints):], at)
 }
 
@@ -80,7 +80,7 @@ func (r *resuming) judge(f failure) (settled bool) {
 	case f.refusal == nil:
 	case f.refusal.Cause == wire.Closed && t.tokens(wire.ClosedEpoch).Equal([]byte(f.refusal.Reason)):
 		r.verdict = closedCleanly
-	case f.refusal.Final && slices.ContainsFunc(t.lived, func(e endpoint) bool { return e.remote == f.remote }):
+	case f.refusal.Final && slices.ContainsFunc(t.lived, func(e peerAddress) bool { return e.remote == f.remote }):
 		r.verdict = forgotten
 	}
 	return r.verdict != 0
@@ -94,7 +94,7 @@ func (r *resuming) broken() netip.AddrPort {
 	return r.ticket.latest().remote
 }
 
-func (t *ticket) latest() endpoint { return t.lived[len(t.lived)-1] }
+func (t *ticket) latest() peerAddress { return t.lived[len(t.lived)-1] }
 
 // formerAddrs returns where a name has led the connection before, the latest first.
 func (r *resuming) formerAddrs(target address.Target) (all []netip.AddrPort) {

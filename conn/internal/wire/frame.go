@@ -81,17 +81,23 @@ func (h *Header) Put(b []byte) {
 	binary.BigEndian.PutUint32(b[8:], h.Spent)
 }
 
-// Parse reads a frame's header, and returns its body.
-func (h *Header) Parse(b []byte) (body []byte, err error) {
+// Errors of Parse.
+var (
+	errShortFrame = errors.New("sent a frame that has no room for its header")
+	errKind       = errors.New("sent a frame of an unknown kind")
+)
+
+// Parse reads a frame's header, which its body follows.
+func (h *Header) Parse(b []byte) error {
 	if len(b) < HeaderSize {
-		return nil, fmt.Errorf("a frame of %d bytes has no room for its header", len(b))
+		return errShortFrame
 	}
 	h.Kind, h.Flags, h.UpdatesSeen, h.LendsDone = Kind(b[0]), Flags(b[1]), b[2], b[3]
 	h.Limit, h.Spent = binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint32(b[8:])
 	if h.Kind < Packed || h.Kind > Reply {
-		return nil, fmt.Errorf("unknown frame kind %d", h.Kind)
+		return errKind
 	}
-	return b[HeaderSize:], nil
+	return nil
 }
 
 // AppendRecord adds a message to the body of a Packed frame.
@@ -107,17 +113,26 @@ func AppendRecordLength(body []byte, n int) []byte {
 // ErrRecord means that a Packed frame ends inside a message.
 var ErrRecord = errors.New("a packed message runs past the end of its frame")
 
-// NextRecord takes the first message off the body of a Packed frame. The
-// message's capacity ends with it, so appending to it cannot reach the next.
-func NextRecord(body []byte) (message, rest []byte, ok bool) {
-	if len(body) < RecordOverhead {
-		return nil, nil, false
+// CountRecords checks the body of a Packed frame, and returns the number of its messages
+// and the size of the largest.
+func CountRecords(body []byte) (messages, largest int, err error) {
+	at := 0
+	for ; at+RecordOverhead <= len(body); messages++ {
+		size := int(body[at])<<8 | int(body[at+1])
+		at, largest = at+RecordOverhead+size, max(largest, size)
 	}
-	end := RecordOverhead + int(binary.BigEndian.Uint16(body))
-	if end > len(body) {
-		return nil, nil, false
+	if at != len(body) {
+		return 0, 0, ErrRecord
 	}
-	return body[RecordOverhead:end:end], body[end:], true
+	return messages, largest, nil
+}
+
+// RecordAt returns the message at an offset in a body that has been checked, and the offset
+// of the next. Its capacity ends with it, so appending to it cannot reach that one.
+func RecordAt(body []byte, at int) (message []byte, next int) {
+	start := at + RecordOverhead
+	next = start + (int(body[at])<<8 | int(body[at+1]))
+	return body[start:next:next], next
 }
 
 // AppendSize starts the body of a First frame.

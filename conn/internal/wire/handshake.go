@@ -51,7 +51,7 @@ const (
 	flagTLS          = 1 << 3
 	flagResumable    = 1 << 4
 	flagCommits      = 1 << 5
-	flagSharedMemory = 1 << 7
+	flagSharedMemory = 1 << 6
 	flagFinal        = 1 << 0
 )
 

@@ -137,18 +137,20 @@ func FuzzDecoders(f *testing.F) {
 			}
 		}
 		var h Header
-		body, err := h.Parse(b)
-		if err != nil {
+		if h.Parse(b) != nil {
 			return
 		}
+		body := b[HeaderSize:]
 		if !bytes.Equal(frame(h, body), b) {
 			t.Errorf("the header changed: %+v", h)
 		}
 		var rebuilt []byte
-		for message, rest, ok := NextRecord(body); ok; message, rest, ok = NextRecord(rest) {
+		messages, _, err := CountRecords(body)
+		for range messages {
+			message, _ := RecordAt(body, len(rebuilt))
 			rebuilt = AppendRecord(rebuilt, message)
 		}
-		if !bytes.HasPrefix(body, rebuilt) {
+		if err == nil && !bytes.Equal(body, rebuilt) {
 			t.Errorf("the records of %x are %x", body, rebuilt)
 		}
 		if large, err := ParseLarge(Lend, body, 1<<20); err == nil {

@@ -1,0 +1,291 @@
+package endpoint
+
+import (
+	"errors"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/flow"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/fifo"
+)
+
+// A long delivery that wakes goroutines goes in parts, so that the peer can work on what
+// the first of them send while the others run. A part costs a write, so it has a quarter
+// of the messages and at least minPart, and is worthwhile only with minRest behind it.
+const (
+	partsPerDelivery = 4
+	minPart          = 16
+	minRest          = 12
+)
+
+// receiver is the state of the peer's direction. Data frames wait in arrived, each
+// holding its credit, until they can be taken in. Messages then wait in ready.
+type receiver struct {
+	arrived, ready fifo.Queue[arrival]
+	reassembly
+	turn flow.Turn
+	// small counts the messages of the Packed frames in ready.
+	small int
+	// retained is what counts against Config.MaxRetained, and pinned counts the frames
+	// that it holds.
+	retained, pinned int
+	// peerFlags are those of the latest frame.
+	peerFlags  wire.Flags
+	finArrived bool
+	// owesProgress means that a peer which is closing has yet to hear of our work.
+	owesProgress bool
+	// interrupted means that this turn's delivery has given way, and that another follows.
+	interrupted bool
+	// ending lets what has arrived through in spite of any pause, since no more will come.
+	ending, discarding bool
+	inCallback         bool
+	// deliversFirst tells who got the first use of the backlog's latest room.
+	deliversFirst bool
+}
+
+// arrival is a data frame, or in ready also a large message.
+type arrival struct {
+	body   []byte
+	buffer path.Buffer
+	// next is where the first undelivered message of a Packed frame begins.
+	next  int
+	pin   *pinnedFrame
+	large *largeMessage
+	kind  wire.Kind
+	// delivered means that it has nothing left for the application.
+	delivered bool
+}
+
+// Violations by the peer.
+var (
+	errAfterFin  = errors.New("sent data after closing")
+	errEarlyAck  = errors.New("acknowledged a close that was not sent")
+	errOversized = errors.New("sent a message over the limit")
+	errFragment  = errors.New("sent the fragments of a message out of turn")
+	errLend      = errors.New("lent a message although Reads were not agreed")
+)
+
+// Frame implements path.Events. The status counts at once, whatever is paused.
+func (e *Endpoint) Frame(f *path.Frame) error {
+	if f.Kind.IsData() {
+		// Small messages that wait behind nothing are taken in at once.
+		queue := &e.arrived
+		if f.Kind == wire.Packed && queue.Len() == 0 && e.filling == nil && !e.discarding && e.countRecords(f.Body) == nil {
+			queue = &e.ready
+		}
+		a := queue.Extend()
+		a.kind, a.buffer, a.body = f.Kind, f.Buffer, f.Body
+		if e.finArrived {
+			return e.violation(errAfterFin)
+		}
+		e.finArrived = f.Kind == wire.Fin
+	}
+	e.liveness.Heard()
+	e.job.Schedule()
+	if f.Status.Flags&^wire.Starved != e.peerFlags || f.Status.Fetched != e.fetched {
+		return e.noteStatus(f.Status)
+	}
+	return nil
+}
+
+func (e *Endpoint) violation(err error) error {
+	e.discarding = true
+	return err
+}
+
+func (e *Endpoint) noteStatus(status path.Status) error {
+	if status.Flags&wire.FinAck != 0 {
+		if !e.finSent {
+			return e.violation(errEarlyAck)
+		}
+		e.finAcked = true
+	}
+	if (status.Flags^e.peerFlags)&wire.Progress != 0 {
+		e.progress++
+	}
+	e.peerFlags = status.Flags &^ wire.Starved
+	return e.noteFetched(status.Fetched)
+}
+
+func (e *Endpoint) countRecords(body []byte) error {
+	messages, largest, err := wire.CountRecords(body)
+	if err != nil {
+		return err
+	}
+	if largest > e.limits.MaxMessage {
+		return errOversized
+	}
+	e.small += messages
+	e.counters.addReceived(e.shared.totals, messages, len(body)-messages*wire.RecordOverhead)
+	return nil
+}
+
+func (e *Endpoint) beginDelivery() {
+	e.turn.Begin()
+	e.interrupted = false
+}
+
+// unpaused reports whether the next message may be delivered.
+func (e *Endpoint) unpaused() bool {
+	reasons := Reason(e.backlog.reasons.Load())
+	return (reasons == 0 || (e.ending && reasons&Aborted == 0)) && !e.discarding
+}
+
+// extendTurn follows a Spend that has failed, and reports whether one more message may be
+// delivered after all.
+func (e *Endpoint) extendTurn() bool {
+	delivered := e.turn.Delivered()
+	partOver := delivered >= max(minPart, (delivered+e.small)/partsPerDelivery) && e.small >= minRest && !e.ending
+	switch {
+	case e.interrupted:
+	case partOver && e.job.GiveWay():
+	case e.turn.Extend(e.shared.loop.Elapsed()):
+		return e.turn.Spend()
+	default:
+		e.job.Schedule()
+	}
+	e.interrupted = true
+	return false
+}
+
+// deliver takes in what has arrived, and hands over what it may in this turn. The answers
+// need not wake the loop, because send follows.
+func (e *Endpoint) deliver() {
+	if e.raw {
+		e.deliverRaw()
+		return
+	}
+	for begun := false; !e.discarding; {
+		if e.ready.Len() > 0 && e.ready.Front().deliverable() {
+			if begun {
+				e.sendEarly()
+			} else {
+				e.backlog.turn.Store(delivering)
+			}
+			begun = true
+			if e.deliverFirst() {
+				continue
+			}
+		}
+		if e.arrived.Len() == 0 || e.interrupted || !e.takeInFirst() {
+			return
+		}
+	}
+}
+
+func (a *arrival) deliverable() bool { return a.large == nil || a.large.complete() }
+
+// deliverFirst reports whether it got through the head of ready. It moves past each
+// message before the application sees it, because that call may never return.
+func (e *Endpoint) deliverFirst() bool {
+	a := e.ready.Front()
+	if a.kind != wire.Packed || len(a.body) == 0 {
+		return e.deliverOther(a)
+	}
+	body, first := a.body, a.next
+	e.inCallback = true
+	for a.next < len(body) && e.unpaused() && (e.turn.Spend() || e.extendTurn()) {
+		var message []byte
+		message, a.next = wire.RecordAt(body, a.next)
+		e.small--
+		e.OnMessage(message)
+	}
+	e.inCallback = false
+	if a.next > first {
+		e.noteIntake()
+	}
+	if a.next < len(body) {
+		return false
+	}
+	e.dropFirst(a)
+	return true
+}
+
+func (e *Endpoint) deliverOther(a *arrival) bool {
+	switch {
+	case a.delivered:
+	case a.kind == wire.Packed:
+		a.delivered = true
+		e.closeRequested()
+	case a.kind == wire.Fin:
+		a.delivered = true
+		e.peerClosed()
+	case e.unpaused() && (e.turn.Spend() || e.extendTurn()):
+		e.noteIntake()
+		a.delivered, e.inCallback = true, true
+		e.OnMessage(a.large.buffer.Bytes[:a.large.size:a.large.size])
+		e.inCallback = false
+	default:
+		return false
+	}
+	e.dropFirst(a)
+	return true
+}
+
+// dropFirst removes the head of ready.
+func (e *Endpoint) dropFirst(a *arrival) {
+	switch {
+	case a.large != nil:
+		e.dropLarge(a.large)
+	case a.pin != nil:
+		a.pin.unref()
+	default:
+		e.release(a.buffer)
+	}
+	e.ready.Drop()
+}
+
+func (e *Endpoint) release(buffer path.Buffer) {
+	if e.layer != nil {
+		e.layer.Release(buffer)
+	} else {
+		e.qp.Release(buffer)
+	}
+}
+
+// takeInFirst moves the oldest frame on, unless it is part of a large message that must
+// wait for memory.
+func (e *Endpoint) takeInFirst() bool {
+	taken, err := e.takeIn(e.arrived.Front())
+	if err != nil {
+		e.Failed(cause.Protocol(e.violation(err)))
+	}
+	return taken
+}
+
+func (e *Endpoint) takeIn(a *arrival) (taken bool, err error) {
+	if (a.kind == wire.More) != (e.filling != nil) {
+		return false, errFragment
+	}
+	switch a.kind {
+	case wire.Packed, wire.Fin:
+		if a.kind == wire.Packed {
+			err = e.countRecords(a.body)
+		}
+		if err == nil {
+			e.ready.Push(e.arrived.Pop())
+		}
+		return err == nil, err
+	case wire.More:
+		taken, err = e.fill(e.filling, a.body)
+	default:
+		taken, err = e.beginLarge(a)
+	}
+	if taken {
+		e.release(e.arrived.Pop().buffer)
+	}
+	return taken, err
+}
+
+// dropUndelivered comes when the device has let go of all memory.
+func (e *Endpoint) dropUndelivered() {
+	for e.ready.Len() > 0 {
+		e.dropFirst(e.ready.Front())
+	}
+	for e.arrived.Len() > 0 {
+		e.release(e.arrived.Pop().buffer)
+	}
+	e.cancelStart()
+	e.unfinished, e.filling = nil, nil
+}

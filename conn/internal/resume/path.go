@@ -1,0 +1,228 @@
+// Package resume is a path that outlives its links. It keeps each data frame until
+// the peer has acknowledged it, and sends the rest again on the next link. It does
+// no I/O. Everything here is for the loop alone.
+package resume
+
+import (
+	"errors"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
+	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/path"
+	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+)
+
+// Shared is what the paths of one loop have in common. The zero value is ready for use.
+type Shared struct {
+	routes map[Route]*route
+	// logged is the size of all the replay logs.
+	logged int
+}
+
+// Config describes one end.
+type Config struct {
+	Shared    *Shared
+	Buffers   *bulk.Cache
+	FrameBody int
+	// Limit is the number of unacknowledged bytes at which sending waits.
+	Limit int
+	// Timeout is the least time without a sign of the peer that counts as a break.
+	Timeout time.Duration
+	// Dialled marks the end that disconnects when both have ended.
+	Dialled bool
+	Now     func() time.Time
+}
+
+// Path implements path.Path. Its owner's Failed hears of a link's failure, and is to
+// answer with Detach unless the link is only silent.
+type Path struct {
+	cfg    Config
+	events path.Events
+	log    replayLog
+	live   liveness
+	rest
+	// supervisor is nil until the connection is open.
+	supervisor Supervisor
+	patience   Patience
+
+	// leg is the current link, and nil during a break. holder is the one whose frames
+	// the owner has, which no later link's may join.
+	leg, holder *Leg
+	// status is ours, and peerStatus the peer's latest.
+	status, peerStatus path.Status
+	// received counts the frames that the owner has had, and told copies it as of the
+	// last trailer.
+	received, told uint32
+	// everSent is the number of the frame after the last that any link was given.
+	everSent uint32
+	// synced means that the peer has said on this link where to go on.
+	synced, ended, leaving bool
+	peer                   wire.Trailer
+}
+
+// New returns a path without a link.
+func New(cfg Config) *Path {
+	return &Path{
+		cfg:  cfg,
+		log:  replayLog{buffers: cfg.Buffers, frameBody: cfg.FrameBody, limit: min(cfg.Limit, maxLog), total: &cfg.Shared.logged},
+		live: liveness{base: cfg.Timeout, peerTimeout: MinTimeout, lastTick: cfg.Now()},
+	}
+}
+
+// Notify names the owner.
+func (p *Path) Notify(events path.Events) { p.events = events }
+
+// Attach goes on over a new link, whose events must go to the result.
+func (p *Path) Attach(carrier Carrier, on Route, first bool) *Leg {
+	p.leg, p.synced = &Leg{path: p, carrier: carrier}, first
+	p.live.linkTimes = linkTimes{proven: first}
+	p.peer.Last, p.peer.Resting = false, false
+	if p.cfg.Dialled {
+		p.joinRoute(on)
+	}
+	carrier.Announce(p.status)
+	carrier.SendControl()
+	return p.leg
+}
+
+// Detach gives up the current link for good.
+func (p *Path) Detach() {
+	p.raiseAlarm()
+	p.leaveRoute()
+	p.leg, p.synced, p.log.sent, p.live.proven = nil, false, 0, false
+}
+
+// Leave tells the peer not to wait for another link, and reports whether it could try.
+func (p *Path) Leave() bool {
+	p.leaving = true
+	if p.leg == nil || !p.leg.carrier.Sending() {
+		return false
+	}
+	p.leg.carrier.SendControl()
+	p.leg.carrier.Flush(path.Hints{Closing: true})
+	return true
+}
+
+// Flowing reports whether there is a link on which the peer is heard, and has said where to go on.
+func (p *Path) Flowing() bool { return p.synced && !p.live.silent }
+
+// End says that the owner needs nothing more from the peer.
+func (p *Path) End() {
+	if !p.ended && p.leg != nil {
+		p.leg.carrier.SendControl()
+	}
+	p.ended = true
+}
+
+// MayLeave reports whether the peer can do without us, once we have ended. Only the
+// dialler can come back, so it stays until the listener has ended too.
+func (p *Path) MayLeave() bool { return p.peer.Ended || !p.cfg.Dialled }
+
+// Reserve implements path.Path.
+func (p *Path) Reserve(size int) []byte {
+	p.send()
+	if !p.synced || !p.log.allSent() || p.log.full() {
+		return nil
+	}
+	return p.log.reserve(min(size, p.cfg.FrameBody))
+}
+
+// Commit implements path.Path.
+func (p *Path) Commit(kind wire.Kind, body []byte) {
+	p.wake()
+	p.log.commit(kind, body)
+	p.send()
+}
+
+// Cancel implements path.Path.
+func (p *Path) Cancel() { p.log.reserved = false }
+
+// send gives the link the frames that it has not had.
+func (p *Path) send() {
+	for l := &p.log; p.synced && !l.allSent() && p.leg.carrier.Sending(); l.sent++ {
+		f := l.frames.At(l.sent)
+		body := p.leg.carrier.Reserve(len(f.body))
+		if body == nil {
+			return
+		}
+		p.leg.carrier.Commit(f.kind, append(body, f.body...))
+		p.live.sentData = true
+		if l.acked+uint32(l.sent) == p.everSent {
+			p.everSent++
+		}
+	}
+}
+
+// Announce implements path.Path.
+func (p *Path) Announce(status path.Status) {
+	p.status = status
+	if p.leg != nil {
+		p.leg.carrier.Announce(status)
+	}
+}
+
+// Flush implements path.Path.
+func (p *Path) Flush(hints path.Hints) (idle bool) {
+	leg := p.leg
+	if leg == nil {
+		return false
+	}
+	err := leg.passWaiting()
+	if err != nil {
+		p.events.Failed(cause.Protocol(err))
+		return false
+	}
+	p.send()
+	if p.received-p.told >= ackFrames {
+		leg.carrier.SendControl()
+	}
+	// The peer's next control frame waits for our reply to its last.
+	hints.Waiting = hints.Waiting || hints.Closing || p.log.full() || !p.active
+	hints.Behind = hints.Behind || leg.waiting.Len() > 0
+	leg.carrier.Flush(hints)
+	return p.cfg.Dialled && p.MayLeave()
+}
+
+// Release implements path.Path.
+func (p *Path) Release(buffer path.Buffer) {
+	leg := p.holder
+	leg.carrier.Release(buffer)
+	leg.held--
+	if leg.held > 0 || leg.current() {
+		return
+	}
+	p.events.Writable()
+	if leg.released != nil {
+		leg.released()
+	}
+}
+
+// Close gives back all frames, once the last link is gone.
+func (p *Path) Close() {
+	p.leaveRoute()
+	if p.leg != nil {
+		p.leg.Close(func() {})
+	}
+	p.log.drop(p.log.frames.Len())
+	p.log.dropTail()
+}
+
+func (p *Path) clock() uint32 { return uint32(p.cfg.Now().UnixMilli()) }
+
+var errCount = errors.New("acknowledged frames that were not sent, or took back an acknowledgement")
+
+func (p *Path) noteTrailer(body []byte) error {
+	t, err := wire.ParseTrailer(body)
+	if err != nil {
+		return err
+	}
+	n := t.Received - p.log.acked
+	if n > p.everSent-p.log.acked || (p.synced && n > uint32(p.log.sent)) {
+		return errCount
+	}
+	p.log.drop(int(n))
+	p.peer, p.synced = t, true
+	p.live.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
+	return nil
+}
