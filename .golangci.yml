@@ -220,6 +220,17 @@ linters:
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn
           deny: *outside
+        valkey: # the public API alone
+          list-mode: strict
+          files:
+            - "!$test"
+            - ${config-path}/conn/valkey/**
+          allow:
+            - $gostd
+            - github.com/rdmareactor/rdmareactor/verbs$
+            - github.com/rdmareactor/rdmareactor/fsm
+            - github.com/rdmareactor/rdmareactor/reactor
+            - github.com/rdmareactor/rdmareactor/conn$
         rdmagrpc:
           list-mode: lax
           files:
