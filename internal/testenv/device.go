@@ -40,7 +40,8 @@ func RemoveDevice(t testing.TB) (wait func()) {
 	}
 	t.Cleanup(func() {
 		wait()
-		if _, err := os.Stat("/sys/class/infiniband/" + Device()); err != nil {
+		_, err := os.Stat("/sys/class/infiniband/" + Device())
+		if err != nil {
 			AddDevice(t)
 		}
 	})
@@ -52,7 +53,8 @@ func AddDevice(t testing.TB) {
 	t.Helper()
 	driver := strings.TrimRight(Device(), "0123456789")
 	cmd := rdmaLink(t, "add", Device(), "type", driver, "netdev", Netdev())
-	if output, err := cmd.CombinedOutput(); err != nil {
+	output, err := cmd.CombinedOutput()
+	if err != nil {
 		t.Fatalf("%v: %v: %s", cmd, err, output)
 	}
 }

@@ -18,9 +18,11 @@ var examples sync.Map
 // itself if that begins with "cmd/".
 func Example(t testing.TB, name string) string {
 	t.Helper()
-	if dir := os.Getenv("RDMAREACTOR_TEST_BIN"); dir != "" {
+	dir := os.Getenv("RDMAREACTOR_TEST_BIN")
+	if dir != "" {
 		path := filepath.Join(dir, filepath.Base(name))
-		if _, err := os.Stat(path); err != nil {
+		_, err := os.Stat(path)
+		if err != nil {
 			t.Fatalf("example %s was not built: %v", name, err)
 		}
 		return path

@@ -50,7 +50,8 @@ func descriptors() map[string]int {
 	open := map[string]int{}
 	links, _ := filepath.Glob("/proc/self/fd/*")
 	for _, link := range links {
-		if target, err := os.Readlink(link); err == nil {
+		target, err := os.Readlink(link)
+		if err == nil {
 			open[target]++
 		}
 	}

@@ -25,7 +25,8 @@ func patience() time.Duration {
 
 // Provider is the provider under test.
 func Provider() verbs.Provider {
-	switch name := os.Getenv("RDMAREACTOR_TEST_PROVIDER"); name {
+	name := os.Getenv("RDMAREACTOR_TEST_PROVIDER")
+	switch name {
 	case "ibv":
 		return ibv.Provider{}
 	case "", "iwarp":
@@ -37,7 +38,8 @@ func Provider() verbs.Provider {
 
 // Addr is the local address that tests listen on and dial.
 func Addr() netip.Addr {
-	if addr := os.Getenv("RDMAREACTOR_TEST_ADDR"); addr != "" {
+	addr := os.Getenv("RDMAREACTOR_TEST_ADDR")
+	if addr != "" {
 		return netip.MustParseAddr(addr)
 	}
 	return netip.AddrFrom4([4]byte{127, 0, 0, 1})

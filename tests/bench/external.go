@@ -28,7 +28,8 @@ const (
 // runTool runs a stock program as server and client, and returns the fields of
 // the last line of the client's output that starts with a number.
 func runTool(ctx context.Context, name, debianPackage string, env []string, args ...string) ([]string, error) {
-	if _, err := exec.LookPath(name); err != nil {
+	_, err := exec.LookPath(name)
+	if err != nil {
 		return nil, fmt.Errorf("the peer, %s, is not installed; get it with: apt-get install %s", name, debianPackage)
 	}
 	vacant, err := net.Listen("tcp", "127.0.0.1:0")
@@ -45,17 +46,20 @@ func runTool(ctx context.Context, name, debianPackage string, env []string, args
 		return cmd
 	}
 	server := command()
-	if err := server.Start(); err != nil {
+	err = server.Start()
+	if err != nil {
 		return nil, err
 	}
 	defer func() { cancel(); _ = server.Wait() }()
-	if err := awaitListener(ctx, port); err != nil {
+	err = awaitListener(ctx, port)
+	if err != nil {
 		return nil, fmt.Errorf("the %s server did not listen: %w", name, err)
 	}
 	output, err := command("127.0.0.1").CombinedOutput()
 	var last []string
 	for line := range strings.Lines(string(output)) {
-		if fields := strings.Fields(strings.ReplaceAll(line, ",", " ")); len(fields) >= 6 && fields[0][0] >= '0' && fields[0][0] <= '9' {
+		fields := strings.Fields(strings.ReplaceAll(line, ",", " "))
+		if len(fields) >= 6 && fields[0][0] >= '0' && fields[0][0] <= '9' {
 			last = fields
 		}
 	}
@@ -72,7 +76,8 @@ func awaitListener(ctx context.Context, port int) error {
 		v6, _ := os.ReadFile("/proc/net/tcp6")
 		for line := range strings.Lines(string(v4) + string(v6)) {
 			const listening = "0A"
-			if f := strings.Fields(line); len(f) > 3 && f[3] == listening && strings.HasSuffix(f[1], fmt.Sprintf(":%04X", port)) {
+			f := strings.Fields(line)
+			if len(f) > 3 && f[3] == listening && strings.HasSuffix(f[1], fmt.Sprintf(":%04X", port)) {
 				return nil
 			}
 		}
@@ -123,11 +128,13 @@ func runInGuest(ctx context.Context, withRelease bool, args ...string) ([]byte, 
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	if _, err := tree.Run(ctx, "tests/vm/guest", "-prepare"); err != nil {
+	_, err = tree.Run(ctx, "tests/vm/guest", "-prepare")
+	if err != nil {
 		return nil, fmt.Errorf("the guest needs Debian 12, and root once to install QEMU and perftest: %w", err)
 	}
 	program, old := filepath.Join(dir, "bench"), ""
-	if err = build(ctx, tree, program, "ibverbs"); err == nil && withRelease {
+	err = build(ctx, tree, program, "ibverbs")
+	if err == nil && withRelease {
 		old, err = buildRelease(ctx, dir, "ibverbs")
 	}
 	if err != nil {
@@ -137,7 +144,8 @@ func runInGuest(ctx context.Context, withRelease bool, args ...string) ([]byte, 
 	var output bytes.Buffer
 	cmd := exec.CommandContext(ctx, "tests/vm/guest", append([]string{"env", guestVariable + "=1", releaseVariable + "=" + old, program}, args...)...)
 	cmd.Dir, cmd.Stderr, cmd.Stdout = string(tree), os.Stderr, progress{&output}
-	if err := cmd.Run(); err != nil {
+	err = cmd.Run()
+	if err != nil {
 		return nil, fmt.Errorf("the run in the guest failed: %w", err)
 	}
 	return output.Bytes(), nil

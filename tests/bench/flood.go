@@ -14,7 +14,8 @@ const floodStep = 1024
 func serveFlood(j job) (string, error) {
 	received := 0
 	return j.listen(func(c *conn.Conn, _ conn.Message) {
-		if received++; received%floodStep == 0 {
+		received++
+		if received%floodStep == 0 {
 			_ = c.Send(nil)
 		}
 	})
@@ -41,10 +42,11 @@ func driveFlood(j job) (outcome, error) {
 			m.check(errors.Join(errors.New("a message was refused"), err))
 		}
 	}
-	if _, err := j.dial(r, m, func(c *conn.Conn) { send(c, j.Width*floodStep) }, func(c *conn.Conn, _ conn.Message) {
+	_, err = j.dial(r, m, func(c *conn.Conn) { send(c, j.Width*floodStep) }, func(c *conn.Conn, _ conn.Message) {
 		m.done.Add(floodStep)
 		send(c, floodStep)
-	}); err != nil {
+	})
+	if err != nil {
 		return outcome{}, err
 	}
 	return m.measure(j)

@@ -29,7 +29,8 @@ func driveIdle(j job) (outcome, error) {
 	message, echoed := make([]byte, j.Size), make(chan struct{}, 1)
 	onOpen, onMessage := func(c *conn.Conn) { m.check(c.Send(message)) }, func(*conn.Conn, conn.Message) { echoed <- struct{}{} }
 	for range j.Idle {
-		if _, err := j.dial(r, m, onOpen, onMessage); err != nil {
+		_, err := j.dial(r, m, onOpen, onMessage)
+		if err != nil {
 			return outcome{}, err
 		}
 		<-echoed
@@ -39,7 +40,8 @@ func driveIdle(j job) (outcome, error) {
 	}
 	got := outcome{Connect: time.Since(start), Goroutines: runtime.NumGoroutine() - goroutines}
 	before := cpuTime(os.Getpid())
-	if err := m.wait(j.Length); err != nil {
+	err = m.wait(j.Length)
+	if err != nil {
 		return got, err
 	}
 	got.CPU = (cpuTime(os.Getpid()) - before).Seconds() / j.Length.Seconds()
@@ -56,7 +58,8 @@ func (j job) timeRoundTrips(r *reactor.Reactor, m *meter) (outcome, error) {
 	if j.Flood {
 		flood := j
 		flood.Width = floodWidth
-		if err := flood.startEchoes(r, &meter{failed: m.failed}); err != nil {
+		err := flood.startEchoes(r, &meter{failed: m.failed})
+		if err != nil {
 			return outcome{}, err
 		}
 	}
@@ -70,19 +73,21 @@ func (j job) timeRoundTrips(r *reactor.Reactor, m *meter) (outcome, error) {
 		sent = time.Now()
 		m.check(c.Send(message))
 	}
-	if _, err := j.dial(r, m, send, func(c *conn.Conn, _ conn.Message) {
+	_, err := j.dial(r, m, send, func(c *conn.Conn, _ conn.Message) {
 		mu.Lock()
 		times = append(times, time.Since(sent))
 		mu.Unlock()
 		m.done.Add(1)
 		send(c)
-	}); err != nil {
+	})
+	if err != nil {
 		return outcome{}, err
 	}
 	got, err := m.measure(j)
 	mu.Lock()
 	defer mu.Unlock()
-	if slices.Sort(times); len(times) > 0 {
+	slices.Sort(times)
+	if len(times) > 0 {
 		got.P99 = times[len(times)*99/100]
 	}
 	return got, err

@@ -92,7 +92,8 @@ func driveEcho(j job) (outcome, error) {
 		return outcome{}, err
 	}
 	m := newMeter()
-	if err := j.startEchoes(r, m); err != nil {
+	err = j.startEchoes(r, m)
+	if err != nil {
 		return outcome{}, err
 	}
 	return m.measure(j)
@@ -143,10 +144,11 @@ func driveBulk(j job) (outcome, error) {
 			m.check(err)
 		}
 	}
-	if _, err := j.dial(r, m, fill, func(c *conn.Conn, _ conn.Message) {
+	_, err = j.dial(r, m, fill, func(c *conn.Conn, _ conn.Message) {
 		m.done.Add(1)
 		fill(c)
-	}); err != nil {
+	})
+	if err != nil {
 		return outcome{}, err
 	}
 	return m.measure(j)
@@ -167,7 +169,8 @@ func driveConnect(j job) (outcome, error) {
 		if err != nil {
 			return err
 		}
-		if err := c.Send(message); err != nil {
+		err = c.Send(message)
+		if err != nil {
 			return err
 		}
 		return errors.Join(<-echoed, c.Close())

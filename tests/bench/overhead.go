@@ -19,7 +19,8 @@ func driveOverhead(j job) (outcome, error) {
 	const step = 256
 	m, messages := newMeter(), 0
 	echo := func(c *conn.Conn, message conn.Message) {
-		if messages++; messages%step == 0 {
+		messages++
+		if messages%step == 0 {
 			m.done.Add(step)
 		}
 		m.check(c.Send(message.Bytes()))
@@ -29,7 +30,8 @@ func driveOverhead(j job) (outcome, error) {
 		return outcome{}, err
 	}
 	j.Addr = ln.Addr().String()
-	if _, err := j.dial(r, m, func(c *conn.Conn) { m.check(c.Send(make([]byte, j.Size))) }, echo); err != nil {
+	_, err = j.dial(r, m, func(c *conn.Conn) { m.check(c.Send(make([]byte, j.Size))) }, echo)
+	if err != nil {
 		return outcome{}, err
 	}
 	return m.measure(j)

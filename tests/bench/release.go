@@ -25,7 +25,8 @@ const (
 func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []row, err error) {
 	program := os.Getenv(releaseVariable)
 	if program == "" {
-		if program, err = buildRelease(ctx, dir, buildTags()); err != nil {
+		program, err = buildRelease(ctx, dir, buildTags())
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -76,7 +77,8 @@ func build(ctx context.Context, tree release.Tree, program, tags string) error {
 
 // buildTags returns those that this program was built with.
 func buildTags() string {
-	if info, ok := debug.ReadBuildInfo(); ok {
+	info, ok := debug.ReadBuildInfo()
+	if ok {
 		for _, setting := range info.Settings {
 			if setting.Key == "-tags" {
 				return setting.Value

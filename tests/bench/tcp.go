@@ -39,14 +39,17 @@ func echoBatched(c net.Conn, m *meter, size, first int) error {
 	}
 	for {
 		if in.Buffered() < len(message) {
-			if err := out.Flush(); err != nil {
+			err := out.Flush()
+			if err != nil {
 				return err
 			}
 		}
-		if _, err := io.ReadFull(in, message[:prefix]); err != nil {
+		_, err := io.ReadFull(in, message[:prefix])
+		if err != nil {
 			return err
 		}
-		if _, err := io.ReadFull(in, message[prefix:][:binary.BigEndian.Uint16(message)]); err != nil {
+		_, err = io.ReadFull(in, message[prefix:][:binary.BigEndian.Uint16(message)])
+		if err != nil {
 			return err
 		}
 		m.done.Add(1)
@@ -77,7 +80,8 @@ func bounce(c net.Conn, m *meter, first []byte) error {
 	defer file.Close()
 	// Go's own poller must not watch the socket too.
 	fd, err := unix.Dup(int(file.Fd()))
-	if err := errors.Join(err, c.Close(), file.Close(), unix.SetNonblock(fd, true)); err != nil {
+	err = errors.Join(err, c.Close(), file.Close(), unix.SetNonblock(fd, true))
+	if err != nil {
 		return err
 	}
 	poller, err := netpoll.OpenPoller()
@@ -86,7 +90,8 @@ func bounce(c net.Conn, m *meter, first []byte) error {
 	}
 	buffer := make([]byte, 4096)
 	attachment := &netpoll.PollAttachment{FD: fd, Callback: func(int, netpoll.IOEvent, netpoll.IOFlags) error {
-		if n, _ := unix.Read(fd, buffer); n > 0 {
+		n, _ := unix.Read(fd, buffer)
+		if n > 0 {
 			_, err := unix.Write(fd, buffer[:n])
 			m.done.Add(1)
 			m.check(err)
@@ -94,7 +99,8 @@ func bounce(c net.Conn, m *meter, first []byte) error {
 		return nil
 	}}
 	_, err = unix.Write(fd, first)
-	if err := errors.Join(err, poller.AddRead(attachment, false)); err != nil {
+	err = errors.Join(err, poller.AddRead(attachment, false))
+	if err != nil {
 		return err
 	}
 	return poll(poller, attachment)

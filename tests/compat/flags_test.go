@@ -108,7 +108,8 @@ func help(t *testing.T, dir, program string, args ...string) string {
 func parseFlags(help string) map[string]flagHelp {
 	flags, last := map[string]flagHelp{}, ""
 	for line := range strings.Lines(help) {
-		if match := flagLine.FindStringSubmatch(line); match != nil {
+		match := flagLine.FindStringSubmatch(line)
+		if match != nil {
 			value := strings.TrimSpace(match[2])
 			f := flagHelp{takesValue: value != ""}
 			if slices.Contains([]string{"int", "uint", "float", "string", "duration"}, value) {
@@ -116,7 +117,8 @@ func parseFlags(help string) map[string]flagHelp {
 			}
 			last, flags[match[1]] = match[1], f
 		}
-		if match := defaultValue.FindStringSubmatch(line); match != nil && last != "" {
+		match = defaultValue.FindStringSubmatch(line)
+		if match != nil && last != "" {
 			f := flags[last]
 			f.defaultValue = match[1]
 			flags[last] = f

@@ -93,7 +93,8 @@ func makeCalls(e *end) {
 	for method, want := range map[string]error{"fail": errRefused, "late": context.DeadlineExceeded, "panic": rpc.ErrHandlerPanic, "none": rpc.ErrUnknownMethod} {
 		_, err := client.Call(e.ctx, method, nil)
 		expectError(err, want)
-		if remote, ok := errors.AsType[*rpc.RemoteError](err); ok {
+		remote, ok := errors.AsType[*rpc.RemoteError](err)
+		if ok {
 			expect(remote.Message == errRefused.Message, "the error says %q", remote.Message)
 		}
 	}

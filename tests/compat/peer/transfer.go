@@ -1,6 +1,8 @@
 package main
 
 import (
+	"slices"
+
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 )
@@ -9,7 +11,7 @@ import (
 func transfers(e *end) {
 	const half = 3<<20 + 1
 	memory := payload(1, 2*half)
-	swapped := append(payload(1, 2*half)[half:], memory[:half]...)
+	swapped := slices.Concat(memory[half:], memory[:half])
 	if e.isServer() {
 		notices := make(chan string, 1)
 		server, err := transfer.Listen(e.reactor, []string{listenAddr}, transfer.ServerConfig{

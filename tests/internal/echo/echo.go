@@ -18,11 +18,12 @@ type Func func([]byte) ([]byte, error)
 
 // Stream writes the bytes, and reads as many.
 func Stream(c io.ReadWriter, b []byte) ([]byte, error) {
-	if _, err := c.Write(b); err != nil {
+	_, err := c.Write(b)
+	if err != nil {
 		return nil, err
 	}
 	got := make([]byte, len(b))
-	_, err := io.ReadFull(c, got)
+	_, err = io.ReadFull(c, got)
 	return got, err
 }
 

@@ -64,7 +64,8 @@ func run(t testing.TB, format string, args ...any) {
 		t.Fatal("links can be changed only inside netns.Run")
 	}
 	words := strings.Fields(fmt.Sprintf(format, args...))
-	if output, err := exec.Command(words[0], words[1:]...).CombinedOutput(); err != nil {
+	output, err := exec.Command(words[0], words[1:]...).CombinedOutput()
+	if err != nil {
 		t.Fatalf("%s: %v: %s", words, err, output)
 	}
 }

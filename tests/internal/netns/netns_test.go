@@ -29,14 +29,16 @@ func TestLimitAndCut(t *testing.T) {
 		go func() { _, _ = client.Write(make([]byte, size)) }()
 		_, err = io.ReadFull(server, make([]byte, size))
 		bed.Must(t, err)
-		if took, least := time.Since(start), size*8*time.Second/rate; took < least*9/10 {
+		took, least := time.Since(start), size*8*time.Second/rate
+		if took < least*9/10 {
 			t.Errorf("the bytes took %v, and the rate allows no less than %v", took, least)
 		}
 
 		Cut(t)
 		_, err = client.Write([]byte{1})
 		bed.Must(t, errors.Join(err, server.SetReadDeadline(time.Now().Add(100*time.Millisecond))))
-		if _, err := server.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
+		_, err = server.Read(make([]byte, 1))
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("a read on the cut link gave %v", err)
 		}
 	})
@@ -50,7 +52,8 @@ func TestHostIsReachedOverTheLink(t *testing.T) {
 		far.Command("bash", "-c", "echo >/dev/tcp/"+NearAddr+"/7471").Start().Succeeds()
 		c, err := ln.Accept()
 		bed.Must(t, err)
-		if from := c.RemoteAddr().String(); !strings.HasPrefix(from, FarAddr+":") {
+		from := c.RemoteAddr().String()
+		if !strings.HasPrefix(from, FarAddr+":") {
 			t.Errorf("the host connected from %s", from)
 		}
 	})

@@ -80,7 +80,8 @@ func (p *Process) Await(from *Output, marker string) (rest string) {
 	bed.Until(p.t, "the program prints "+marker, func() (found bool) {
 		exited := p.Exited()
 		_, rest, _ = strings.Cut(from.String(), marker)
-		if rest, _, found = strings.Cut(rest, "\n"); !found && exited {
+		rest, _, found = strings.Cut(rest, "\n")
+		if !found && exited {
 			p.t.Fatalf("%v ended without printing %q", p.Cmd, marker)
 		}
 		return found

@@ -47,16 +47,19 @@ func (t Tree) Extract(ctx context.Context, dir string, programs ...string) (Tree
 	if err != nil {
 		return "", fmt.Errorf("the release is not in this checkout's git history: %w", err)
 	}
-	if err := untar(dir, archive); err != nil {
+	err = untar(dir, archive)
+	if err != nil {
 		return "", err
 	}
 	// In a subfolder of another repository, git archives only that subfolder.
-	if _, err := os.Stat(filepath.Join(dir, "go.mod")); err != nil {
+	_, err = os.Stat(filepath.Join(dir, "go.mod"))
+	if err != nil {
 		return "", fmt.Errorf("the release is not in this checkout's git history: %w", err)
 	}
 	for _, program := range programs {
 		to := filepath.Join(dir, program)
-		if err := errors.Join(os.RemoveAll(to), os.CopyFS(to, os.DirFS(filepath.Join(string(t), program)))); err != nil {
+		err := errors.Join(os.RemoveAll(to), os.CopyFS(to, os.DirFS(filepath.Join(string(t), program))))
+		if err != nil {
 			return "", err
 		}
 	}
@@ -76,7 +79,8 @@ func untar(dir string, archive []byte) error {
 		}
 		path := filepath.Join(dir, header.Name)
 		content, err := io.ReadAll(files)
-		if err := errors.Join(err, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, content, 0o644)); err != nil {
+		err = errors.Join(err, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, content, 0o644))
+		if err != nil {
 			return err
 		}
 	}
