@@ -11,8 +11,10 @@ import (
 	"slices"
 	"sync"
 	"time"
+	"weak"
 
 	"github.com/cenkalti/backoff/v4"
+	lru "github.com/hashicorp/golang-lru/v2"
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -38,6 +40,10 @@ type Client struct {
 	bytes     metric.Int64Counter
 	links     []*link
 	member    *member
+	// fileBacked remembers which local regions may be mapped files, and loaders wait for
+	// their pages.
+	fileBacked *lru.Cache[weak.Pointer[conn.Region], bool]
+	loaders    workers
 	// changed tells Dial that a link has come up or failed.
 	changed chan struct{}
 	done    chan struct{}
@@ -107,7 +113,7 @@ func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client,
 	switch {
 	case err != nil:
 		return nil, err
-	case telemetryOf(r).onLoop():
+	case inCallback():
 		return nil, errInCallback
 	case cfg.Conn.Spread != nil:
 		return nil, invalid("Spread is for a server")
@@ -131,6 +137,9 @@ func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client,
 		remotes: map[*Remote]struct{}{}, opening: map[*binding]struct{}{}, transfers: map[*Transfer]struct{}{},
 	}
 	_, _ = rand.Read(c.token[:])
+	c.loaders.limit = maxCopiers
+	// It fails only for a size below 1.
+	c.fileBacked, _ = lru.New[weak.Pointer[conn.Region], bool](maxBatches)
 	for i, addr := range addrs {
 		c.links = append(c.links, newLink(c, i, addr))
 	}

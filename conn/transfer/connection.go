@@ -39,7 +39,7 @@ type connection struct {
 
 	slices map[uint64]*slice
 	quota  quota
-	// loading is the cost of the slices that wait for the server's disk, and so not for the link.
+	// loading is the cost of the slices that wait for a disk, and so not for the link.
 	loading int
 	// reading counts the slices whose RDMA Reads are unfinished.
 	reading int

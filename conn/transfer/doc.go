@@ -7,6 +7,6 @@
 // work of a link that dies or falls behind moves to the others. No Write lands after
 // its batch has completed.
 //
-// Every method may be called from any goroutine. In a callback of their reactor, those
+// Every method may be called from any goroutine. In a callback of any reactor, those
 // that would wait return an error that wraps conn.ErrInvalid.
 package transfer

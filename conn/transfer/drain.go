@@ -25,7 +25,7 @@ func (c *Client) refusal() error {
 // mayCall tells why an Open or a List cannot start. Once a server that shuts down has
 // gone, they wait for its successor.
 func (c *Client) mayCall(ctx context.Context) error {
-	if c.telemetry.onLoop() {
+	if inCallback() {
 		return errInCallback
 	}
 	err := cmp.Or(ctx.Err(), c.refusal())

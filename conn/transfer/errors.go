@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
 // The errors of this package. It also uses conn.ErrInvalid for a bad argument,
@@ -41,9 +42,12 @@ var (
 	errFault         = errors.New("memory cannot be accessed; it may be a mapping that is read-only, or whose file was truncated")
 	errCallback      = fmt.Errorf("at the server, %w", conn.ErrPanic)
 	errShuttingDown  = fmt.Errorf("%w: the server is shutting down", ErrWithdrawn)
-	errInCallback    = invalid("a call that waits would stop the reactor's loop; make it on another goroutine")
+	errInCallback    = invalid("a call that waits would stop a reactor's loop; make it on another goroutine")
 	errNoNotices     = fmt.Errorf("the server has no OnNotice: %w", errors.ErrUnsupported)
 )
+
+// inCallback reports whether the caller must not wait.
+func inCallback() bool { return loop.OnAnyLoop() }
 
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", conn.ErrInvalid, fmt.Sprintf(format, args...))

@@ -54,7 +54,7 @@ func (k *connection) checkLate() {
 	var oldest *slice
 	for _, s := range k.slices {
 		s.age += tickPeriod
-		if !s.abandoned && !s.transfer.rescued && (oldest == nil || s.age > oldest.age) {
+		if !s.abandoned && !s.transfer.rescued && (s.awaitsAck || !s.loading) && (oldest == nil || s.age > oldest.age) {
 			oldest = s
 		}
 	}

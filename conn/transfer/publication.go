@@ -237,7 +237,7 @@ func (p *Publication) Done() <-chan struct{} { return p.done }
 
 // Withdraw is Close, and then waits for Done.
 func (p *Publication) Withdraw(ctx context.Context) error {
-	if p.server.inCallback() {
+	if inCallback() {
 		return errInCallback
 	}
 	_ = p.Close()

@@ -118,7 +118,7 @@ func (k *connection) prepare(t *Transfer) readiness {
 	case k.wantsKeys(t, way) && k.makeRoom(keysFor(t.binding.size)):
 		k.lend(way)
 		return notReady
-	case way.loadFirst && k.loading >= k.quota.limit:
+	case (way.loadFirst || k.loadsLocally(t)) && k.loading >= k.quota.limit:
 		return notReady
 	}
 	return ready

@@ -61,7 +61,7 @@ type Server struct {
 func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, error) {
 	connCfg, err := connConfig(cfg.Conn, addrs)
 	switch {
-	case telemetryOf(r).onLoop():
+	case inCallback():
 		err = errInCallback
 	case cfg.GoneTimeout < 0 || cfg.ReplaceTimeout < 0:
 		err = invalid("GoneTimeout or ReplaceTimeout is negative")
@@ -129,15 +129,6 @@ func (s *Server) admit(r *conn.Request) {
 	}
 }
 
-func (s *Server) inCallback() bool {
-	for r := range s.shards {
-		if telemetryOf(r).onLoop() {
-			return true
-		}
-	}
-	return false
-}
-
 func (s *Server) nextSerial() uint64 {
 	s.serial++
 	return s.serial
@@ -157,7 +148,7 @@ func (s *Server) Addrs() []netip.AddrPort {
 // same. Nil means that every client finished and closed its links. If ctx ends first,
 // Shutdown calls Close and returns ctx's error.
 func (s *Server) Shutdown(ctx context.Context) error {
-	if s.inCallback() {
+	if inCallback() {
 		return errInCallback
 	}
 	s.mu.Lock()

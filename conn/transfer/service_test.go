@@ -97,6 +97,7 @@ func TestWaitingInACallbackIsAnError(t *testing.T) {
 	b := newBed(t, setup{})
 	p := b.publish("region", b.memory(1, 100), transfer.RegionConfig{})
 	remote, local, ctx := b.open("region"), b.region(2, 100), testbed.Context(t)
+	other := b.region(3, 100)
 	errs := make(chan []error, 1)
 	var read *transfer.Transfer
 	testbed.Must(t, b.clientSide.Post(func() {
@@ -108,7 +109,9 @@ func TestWaitingInACallbackIsAnError(t *testing.T) {
 		errs <- []error{read.Wait(), dialErr, listenErr, openErr, listErr}
 	}))
 	all := testbed.Receive(t, errs)
-	testbed.Must(t, b.serverSide.Post(func() { errs <- []error{p.Withdraw(ctx), b.server.Shutdown(ctx)} }))
+	testbed.Must(t, b.serverSide.Post(func() {
+		errs <- []error{p.Withdraw(ctx), b.server.Shutdown(ctx), remote.Read(ctx, whole(other)).Wait()}
+	}))
 	for _, err := range append(all, testbed.Receive(t, errs)...) {
 		wantError(t, err, conn.ErrInvalid, "another goroutine")
 	}

@@ -22,7 +22,8 @@ type slice struct {
 	started  time.Time
 	// copied means that it travels as a message.
 	copied bool
-	// loading means that the server is bringing its pages into memory first.
+	// loading means that its pages are being brought into memory first: ours, and then
+	// with awaitsAck the server's.
 	loading bool
 	// abandoned means that its ranges have been given to another slice.
 	abandoned bool
@@ -54,13 +55,11 @@ func (k *connection) start(t *Transfer) {
 	if way.lent != nil {
 		k.lent.MoveToBack(way.lent)
 	}
-	if s.copied || !way.loadFirst {
-		k.transmit(s)
-		return
-	}
-	s.loading, s.awaitsAck = true, true
+	s.loading = true
 	k.loading += s.cost()
-	k.sendEncoded(s.request(kindLoad, nil))
+	if !k.loadsLocally(t) || !k.loadLocally(s) {
+		k.loadRemotely(s)
+	}
 }
 
 func (k *connection) transmit(s *slice) {
@@ -177,10 +176,7 @@ func (k *connection) acknowledged(m message) error {
 		return nil
 	case s == nil || !s.awaitsAck:
 		return violation("an Ack of no slice")
-	case s.abandoned:
-		k.remove(s)
-		return nil
-	case s.loading:
+	case s.loading || s.abandoned:
 		k.loaded(s)
 		return nil
 	}
@@ -194,18 +190,6 @@ func (k *connection) acknowledged(m message) error {
 	s.awaitsAck, s.err = false, cmp.Or(s.err, err)
 	k.settle(s)
 	return nil
-}
-
-func (k *connection) loaded(s *slice) {
-	t := s.transfer
-	if t.err != nil {
-		k.remove(s)
-		t.advance()
-		return
-	}
-	s.loading, s.awaitsAck, s.age = false, false, 0
-	k.loading -= s.cost()
-	k.transmit(s)
 }
 
 func (s *slice) scatter(data []byte) error {

@@ -44,6 +44,35 @@ func newSlowFile(b *bed, size int) *slowFile {
 	return f
 }
 
+func (f *slowFile) awaitFaults(t *testing.T, count int) {
+	const eventSize = 32
+	testbed.Until(t, "pages are waited for", func() bool {
+		n, _ := unix.Read(f.faults, make([]byte, eventSize))
+		count -= max(0, n) / eventSize
+		return count <= 0
+	})
+}
+
+func TestSlowLocalFileHoldsUpNoOtherBatch(t *testing.T) {
+	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
+		const size = 1 << 20
+		b := newBed(t, setup{})
+		slow := newSlowFile(b, size)
+		defer slow.release()
+		target := b.memory(1, size)
+		b.publish("target", target, cfg)
+		write := b.open("target").Write(t.Context(), whole(b.register(slow.mem, 0)))
+		slow.awaitFaults(t, 1)
+
+		mem := b.memory(2, size)
+		roundTrip(b, b.share(mem, cfg), mem, b.region(3, size))
+		b.client.BreakLink(0)
+		slow.release()
+		succeeds(t, write)
+		same(t, "what was written", target, make([]byte, size))
+	})
+}
+
 func TestSlowFileHoldsUpNoOtherClient(t *testing.T) {
 	bothWays(t, func(t *testing.T, cfg transfer.RegionConfig) {
 		const size, readers = 1 << 20, 8
@@ -58,12 +87,7 @@ func TestSlowFileHoldsUpNoOtherClient(t *testing.T) {
 			testbed.Must(t, err)
 			waiting = append(waiting, remote.Read(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Remote: i * size, Length: size}}}))
 		}
-		stuck := 0
-		testbed.Until(t, "the server waits for pages", func() bool {
-			n, _ := unix.Read(slow.faults, make([]byte, 32))
-			stuck += max(0, n) / 32
-			return stuck >= readers
-		})
+		slow.awaitFaults(t, readers)
 
 		mem := b.memory(2, size)
 		roundTrip(b, b.share(mem, cfg), mem, b.region(3, size))

@@ -22,9 +22,6 @@ func telemetryOf(r *reactor.Reactor) telemetry { return telemetry{(*engine.Engin
 
 func (t telemetry) logger() *slog.Logger { return t.engine.Loop().Logger() }
 
-// onLoop reports whether the caller is a callback of the reactor.
-func (t telemetry) onLoop() bool { return t.engine.Loop().OnLoop() }
-
 func (t telemetry) clients() *status.TransferClients { return status.Clients(t.engine) }
 
 // isolate runs a callback off the loop. It logs a panic, and returns it as an error.

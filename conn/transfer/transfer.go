@@ -23,6 +23,8 @@ type Transfer struct {
 	local  *conn.Region
 	write  bool
 	total  int64
+	// fileBacked means that the local region may be a mapped file.
+	fileBacked bool
 	// ranges counts them after merging.
 	ranges int
 	// furthest is the range that needs most of the remote region, and wanted is Batch.Version.
@@ -80,7 +82,7 @@ func (t *Transfer) Done() <-chan struct{} { return t.done }
 // Wait waits for Done, and returns the batch's error. A batch that failed may have
 // moved any of its bytes. Unless the error wraps ErrInDoubt, it moves no more.
 //
-// A callback of the reactor cannot wait. There the error for an unfinished batch wraps
+// A callback of a reactor cannot wait. There the error for an unfinished batch wraps
 // conn.ErrInvalid and ErrInDoubt, and the batch goes on until Done.
 func (t *Transfer) Wait() error {
 	select {
@@ -88,7 +90,7 @@ func (t *Transfer) Wait() error {
 		return t.result
 	default:
 	}
-	if t.remote.client.telemetry.onLoop() {
+	if inCallback() {
 		return fmt.Errorf("%w; %w: the batch goes on", errInCallback, ErrInDoubt)
 	}
 	<-t.done
@@ -109,6 +111,7 @@ func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 	var err error
 	t.plan, t.total, err = newPlan(b, write)
 	t.ranges = len(t.plan)
+	t.fileBacked = t.total > 0 && c.isFileBacked(b.Local)
 	if b.Notice != nil && err == nil {
 		t.notice = &notice{transfer: t, data: bytes.Clone(b.Notice)}
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"runtime"
+	"sync"
 )
 
 // ErrClosed is returned for work that an ended loop will never do.
@@ -42,6 +43,16 @@ func CallAsync[T any](ctx context.Context, l *Loop, start func(finish func(T, er
 // it always is. It may be called anywhere, and takes microseconds.
 func (l *Loop) OnLoop() bool {
 	return l.cfg.Simulator != nil || l.goroutine.Load() == goroutineNumber()
+}
+
+// loopGoroutines has the numbers of those that run a loop.
+var loopGoroutines sync.Map
+
+// OnAnyLoop reports whether the caller is the goroutine of some loop, and so must not
+// wait. It takes microseconds.
+func OnAnyLoop() bool {
+	_, found := loopGoroutines.Load(goroutineNumber())
+	return found
 }
 
 // goroutineNumber reads the start of a stack trace, "goroutine 12 [running]:".

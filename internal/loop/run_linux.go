@@ -47,7 +47,10 @@ func (p *poller) serve() {
 			go p.restart()
 		}
 	}()
-	p.loop.goroutine.Store(goroutineNumber())
+	number := goroutineNumber()
+	p.loop.goroutine.Store(number)
+	loopGoroutines.Store(number, nil)
+	defer loopGoroutines.Delete(number)
 	// A truncated file mapping must fail one operation, not the process.
 	debug.SetPanicOnFault(true)
 	p.run()

@@ -24,11 +24,7 @@ func (j job) regionNames() (names []string) {
 }
 
 func serveRegions(j job) (string, error) {
-	r, err := j.reactor()
-	if err != nil {
-		return "", err
-	}
-	server, err := transfer.Listen(r, []string{j.listenAddr()}, transfer.ServerConfig{})
+	server, err := j.transferServer()
 	if err != nil {
 		return "", err
 	}
@@ -44,11 +40,7 @@ func serveRegions(j job) (string, error) {
 // driveOpens times the opening of all the regions, and not their closing.
 func driveOpens(j job) (outcome, error) {
 	ctx := context.Background()
-	r, err := j.reactor()
-	if err != nil {
-		return outcome{}, err
-	}
-	client, err := transfer.Dial(ctx, r, []string{j.Addr}, transfer.ClientConfig{})
+	client, err := j.transferClient(ctx)
 	if err != nil {
 		return outcome{}, err
 	}

@@ -46,12 +46,24 @@ func (j job) timeBatches(move func([]transfer.Range) error) (outcome, error) {
 	return moveFor(j.Length)
 }
 
-func serveTransfer(j job) (string, error) {
+func (j job) transferServer() (*transfer.Server, error) {
 	r, err := j.reactor()
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	server, err := transfer.Listen(r, []string{j.listenAddr()}, transfer.ServerConfig{})
+	return transfer.Listen(r, []string{j.listenAddr()}, transfer.ServerConfig{})
+}
+
+func (j job) transferClient(ctx context.Context) (*transfer.Client, error) {
+	r, err := j.reactor()
+	if err != nil {
+		return nil, err
+	}
+	return transfer.Dial(ctx, r, []string{j.Addr}, transfer.ClientConfig{})
+}
+
+func serveTransfer(j job) (string, error) {
+	server, err := j.transferServer()
 	if err != nil {
 		return "", err
 	}
@@ -61,15 +73,11 @@ func serveTransfer(j job) (string, error) {
 
 func driveTransfer(j job) (outcome, error) {
 	ctx := context.Background()
-	r, err := j.reactor()
-	if err != nil {
-		return outcome{}, err
-	}
 	local, err := conn.Register(j.transferBuffer(), conn.LocalWrite)
 	if err != nil {
 		return outcome{}, err
 	}
-	client, err := transfer.Dial(ctx, r, []string{j.Addr}, transfer.ClientConfig{})
+	client, err := j.transferClient(ctx)
 	if err != nil {
 		return outcome{}, err
 	}
