@@ -96,7 +96,7 @@ func (r *resumption) lost(why error) bool {
 		c.fire(fsm.Fail, forgotten(cmp.Or(r.gone, errLastLink), why))
 	default:
 		r.suspend(why)
-		if r.redialler != nil && !r.expired() {
+		if r.redialler != nil && !r.expiredFor(0) {
 			r.redialler.Lost()
 		}
 	}
@@ -155,20 +155,20 @@ func (r *resumption) leave() {
 	c.shared.loop.NewTimer(r.endLingering).Reset(lastWordTime)
 }
 
-// expired reports whether the time for finding another link is over.
-func (r *resumption) expired() bool {
+// expiredFor reports whether the time for finding another link has been over for so long.
+func (r *resumption) expiredFor(d time.Duration) bool {
 	limit := r.conn.cfg.Resume
-	return r.links.Outage() >= limit+min(limit, lastAttempt)
+	return r.links.Outage() >= limit+min(limit, lastAttempt)+d
 }
 
 // Broken implements resume.Supervisor. It ends no link sooner than an ordinary connection would.
 func (r *resumption) Broken() {
 	c := r.conn
 	kept, patience := c.link != nil, c.cfg.HeartbeatTimeout
-	over := r.expired() || r.links.Last() && (!kept || patience > 0)
+	over := r.expiredFor(0) || r.links.Last() && (!kept || patience > 0)
 	switch {
 	case !c.current.In(fsm.Suspended):
-	case over && (!kept || r.links.Silence() >= patience):
+	case over && (!kept || r.links.Silence() >= patience), r.expiredFor(patience):
 		c.fire(fsm.Timeout, r.failure())
 	case r.redialler == nil:
 	case over:
@@ -228,7 +228,7 @@ func (c *Conn) newSuccessor(request *connect.Request) *Conn {
 // handOver ends a successor whose link is established.
 func (c *Conn) handOver(step tracing.Step) {
 	l, r := c.link, c.resumes.resumption
-	wanted := r != nil && c.resumes.current.In(fsm.Established, fsm.Draining, fsm.Suspended) && l.Ticket.Epoch > r.epoch && !r.expired()
+	wanted := r != nil && c.resumes.current.In(fsm.Established, fsm.Draining, fsm.Suspended) && l.Ticket.Epoch > r.epoch
 	c.history.End(step, nil)
 	if c.dial != nil {
 		c.dial.began = time.Time{}

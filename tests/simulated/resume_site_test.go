@@ -43,6 +43,7 @@ type site struct {
 	t              *testing.T
 	client, server host
 	tracers        trace.TracerProvider
+	maxReassembly  int
 	log            bytes.Buffer
 	reactors       []*reactor.Reactor
 	listener       *conn.Listener
@@ -85,7 +86,7 @@ func (s *site) start(h host) *reactor.Reactor {
 		provider = reactor.Any{RDMA: h.faulty, Fallback: h.fallback.Provider()}
 	}
 	r, err := reactor.New(reactor.Config{
-		Provider: provider, Pool: pool.Config{BufferSize: 1024, SlabSize: 32 << 10}, TracerProvider: s.tracers,
+		Provider: provider, Pool: pool.Config{BufferSize: 1024, SlabSize: 32 << 10}, TracerProvider: s.tracers, MaxReassembly: s.maxReassembly,
 		Logger: slog.New(slog.NewTextHandler(&s.log, nil)),
 	})
 	bed.Must(s.t, err)

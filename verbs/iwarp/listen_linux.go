@@ -39,6 +39,8 @@ type listener struct {
 	// reserve is a descriptor to give up in order to refuse a connection when
 	// the process has no other.
 	reserve sock.FD
+	// behind means that acceptMore is due in the next round of the loop.
+	behind bool
 }
 
 func backlogOrDefault(backlog int) int {
@@ -75,27 +77,46 @@ func reserveDescriptor() sock.FD {
 	return sock.FD(fd)
 }
 
-func (l *listener) accept() {
+// accept takes a slice of the kernel's queue. On a busy loop the socket's next turn comes
+// only after that of every connection, so the rest follow one in each round, beside theirs.
+func (l *listener) accept(budget int) {
+	if l.take(budget) && !l.behind {
+		l.behind = true
+		l.id.stack.host.Defer(l.acceptMore)
+	}
+}
+
+func (l *listener) acceptMore() {
+	l.behind = false
+	if l.id.state == listening && l.id.watch != nil {
+		l.accept(1)
+		l.id.stack.deliver()
+	}
+}
+
+// take reports whether more connections may be waiting.
+func (l *listener) take(budget int) (more bool) {
 	if l.reserve == sock.None {
 		l.reserve = reserveDescriptor()
 	}
-	for range acceptBudget {
+	for range budget {
 		fd, remote, err := l.id.fd.Accept()
 		switch {
 		case err == nil:
 			l.admit(fd, remote)
 		case errors.Is(err, syscall.EAGAIN):
-			return
+			return false
 		case errors.Is(err, syscall.ECONNABORTED), errors.Is(err, syscall.EINTR):
 		case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
 			if !l.shed() {
-				return
+				return false
 			}
 		default:
 			l.pause(err)
-			return
+			return false
 		}
 	}
+	return true
 }
 
 // shed deals with one connection while there are no descriptors, and reports

@@ -108,7 +108,7 @@ func (id *streamID) ready(ready verbs.Readiness) {
 			id.qp.resume()
 		}
 	case listening:
-		id.listener.accept()
+		id.listener.accept(acceptBudget)
 	case arriving:
 		id.readRequest()
 	case dialling:

@@ -46,6 +46,26 @@ func (f *Fabric) Cut(a, b *Node) { f.inner.SetCut(a.inner, b.inner, true) }
 // Mend undoes Cut. What has not timed out meanwhile arrives.
 func (f *Fabric) Mend(a, b *Node) { f.inner.SetCut(a.inner, b.inner, false) }
 
+// Conditions describe a bad link. The zero value is a good one.
+type Conditions struct {
+	// Delay is added each way.
+	Delay time.Duration
+	// Loss is the chance, below 1, that a request or an answer has to be sent again. That
+	// takes 200 ms and doubles each time, and holds up what follows on its connection.
+	Loss float64
+	// BlackHole, if not zero, is the largest payload that gets through. A larger one holds up
+	// its connection, as on a path whose MTU is smaller than its ends believe.
+	BlackHole int
+}
+
+// SetConditions makes the link between two nodes worse, or better again.
+func (f *Fabric) SetConditions(a, b *Node, c Conditions) {
+	if c.Loss >= 1 {
+		panic("verbstest: Loss must be below 1; use Cut")
+	}
+	f.inner.SetConditions(a.inner, b.inner, fabric.Conditions(c))
+}
+
 // Resources counts what is open on a fabric. All are zero once every reactor has
 // ended.
 type Resources struct {

@@ -63,14 +63,27 @@ func (e *Endpoint) tick(elapsed time.Duration) {
 	case e.raw:
 		_, err = e.qp.checkSends(elapsed)
 	case e.resume != nil && !e.resume.Flowing():
-		// No other timeout counts the time of a break.
-		_, err = e.resume.Tick(elapsed)
+		err = e.checkBreak(elapsed)
 	default:
 		err = e.checkPeer(elapsed)
 	}
 	if err != nil {
 		e.owner.Fire(fsm.Timeout, err)
 	}
+}
+
+// checkBreak stands in for the other timeouts while there is no link. A message that is half
+// here makes way for others, and where it cannot, gets as long as on an ordinary connection.
+func (e *Endpoint) checkBreak(elapsed time.Duration) error {
+	_, err := e.resume.Tick(elapsed)
+	if err != nil || len(e.unfinished) == 0 || !e.shared.reassembly.Contended() || e.unfinished[0].claim.Park() {
+		return err
+	}
+	e.sinceGain += elapsed
+	if e.sinceGain >= e.cfg.StallTimeout {
+		return e.stalled("others need the memory of a large message that has been waiting for a link")
+	}
+	return nil
 }
 
 // checkPeer sends the heartbeats. An error is a timeout that ends the connection.

@@ -11,10 +11,13 @@ const firstStep = 32 << 10
 // grows as its bytes come, so that a slow sender holds little. Growing messages
 // could deadlock, each with a part of what it needs, so a reserve is kept back
 // from them. It goes out in whole messages, in order, and one can always finish.
+//
+// A message whose connection is waiting to resume can be parked. It then counts
+// against a second limit of the same size, and holds up no other.
 type Reassembly struct {
 	limit int
 	// shared is held outside the reserve, and reserved within it.
-	shared, reserved int
+	shared, reserved, parked int
 	// largest is the size of the largest message since there were none.
 	largest, claims int
 	// Those who hold memory go first, because the others may be waiting for it.
@@ -32,7 +35,9 @@ type Claim struct {
 	held   int
 	// inReserve means that held is part of the reserve.
 	inReserve bool
-	place     *list.Element
+	// parked is what the message has outside the budget, until it needs more.
+	parked int
+	place  *list.Element
 }
 
 // Begin starts a claim for a message of size bytes, which is at most the limit.
@@ -71,18 +76,18 @@ func (b *Reassembly) wakeFirst() {
 func (c *Claim) Waiting() bool { return c.place != nil }
 
 // Held returns the claim's bytes.
-func (c *Claim) Held() int { return c.held }
+func (c *Claim) Held() int { return max(c.held, c.parked) }
 
 // Grow reports whether the claim now holds at least need bytes, which is at most
 // its size. If not, it keeps its place in line until it succeeds or ends.
 func (c *Claim) Grow(need int) bool {
-	if need <= c.held {
+	if need <= c.Held() {
 		return true
 	}
 	b := c.budget
 	reserve := max(b.largest, b.limit/4)
 	room := min(b.limit-reserve, b.limit-b.reserved) - b.shared
-	step := min(c.size, max(need, firstStep, 2*c.held))
+	step := min(c.size, max(need, firstStep, 2*c.Held()))
 	if 3*(b.shared-c.held+c.size) <= b.limit-reserve {
 		step = c.size
 	}
@@ -103,8 +108,30 @@ func (c *Claim) Grow(need int) bool {
 		c.place = b.starting.PushBack(c)
 		return false
 	}
+	b.parked, c.parked = b.parked-c.parked, 0
 	c.leaveLine()
 	return true
+}
+
+// Park makes way for the messages that wait, and reports false if there is no room for that.
+func (c *Claim) Park() bool {
+	b := c.budget
+	if b.parked+c.held > b.limit {
+		return false
+	}
+	b.parked, c.parked = b.parked+c.held, c.parked+c.held
+	c.giveBack()
+	return true
+}
+
+func (c *Claim) giveBack() {
+	if c.inReserve {
+		c.budget.reserved -= c.held
+	} else {
+		c.budget.shared -= c.held
+	}
+	c.held, c.inReserve = 0, false
+	c.leaveLine()
 }
 
 func (c *Claim) leaveLine() {
@@ -124,15 +151,11 @@ func (c *Claim) End() {
 	if b == nil {
 		return
 	}
-	if c.inReserve {
-		b.reserved -= c.held
-	} else {
-		b.shared -= c.held
-	}
+	b.parked -= c.parked
 	b.claims--
 	if b.claims == 0 {
 		b.largest = 0
 	}
-	c.leaveLine()
+	c.giveBack()
 	*c = Claim{}
 }

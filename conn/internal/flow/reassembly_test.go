@@ -94,3 +94,18 @@ func TestEveryMessageFinishesWithinTheLimit(t *testing.T) {
 		}
 	}
 }
+
+func TestParkedMessagesMakeWayWithinALimitOfTheirOwn(t *testing.T) {
+	b := NewReassembly(100)
+	first, second, third := begin(b, 100), begin(b, 100), begin(b, 100)
+	if !first.Grow(100) || second.Grow(100) || !first.Park() || !second.woken || !second.Grow(100) {
+		t.Fatal("a parked message holds up another")
+	}
+	if !first.Grow(100) || first.Held() != 100 || second.Park() {
+		t.Fatal("a parked message has lost its memory, or does not count")
+	}
+	first.End()
+	if !second.Park() || !third.Grow(100) {
+		t.Fatal("a parked message still counts after its end")
+	}
+}

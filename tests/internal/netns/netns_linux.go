@@ -88,6 +88,12 @@ func Cut(t testing.TB) {
 	run(t, "tc qdisc replace dev lo root pfifo limit 0")
 }
 
+// Mend undoes Cut.
+func Mend(t testing.TB) {
+	t.Helper()
+	run(t, "tc qdisc delete dev lo root")
+}
+
 // The two ends of the link that NewHost makes.
 const (
 	NearAddr   = "192.168.77.1"

@@ -41,10 +41,11 @@ type Fabric struct {
 	watches   []*watch
 	stepping  bool
 
-	devices []*device
-	cuts    map[[2]*Node]bool
-	stalled []*pipe
-	misuses []error
+	devices    []*device
+	cuts       map[[2]*Node]bool
+	conditions map[[2]*Node]Conditions
+	stalled    []*pipe
+	misuses    []error
 }
 
 type attached struct {
@@ -61,9 +62,10 @@ type watch struct {
 // New returns an empty fabric.
 func New(seed uint64) *Fabric {
 	return &Fabric{
-		random: rand.New(rand.NewPCG(seed, 0)),
-		now:    time.Date(2000, time.January, 1, 0, 0, 0, 0, time.UTC),
-		cuts:   map[[2]*Node]bool{},
+		random:     rand.New(rand.NewPCG(seed, 0)),
+		now:        time.Date(2000, time.January, 1, 0, 0, 0, 0, time.UTC),
+		cuts:       map[[2]*Node]bool{},
+		conditions: map[[2]*Node]Conditions{},
 	}
 }
 

@@ -26,6 +26,14 @@ func (r *request) fetches() bool {
 	return r.Op == verbs.OpRead || r.Op == verbs.OpFetchAdd || r.Op == verbs.OpCompareSwap
 }
 
+// outgoing is the size of the payload that travels with the request.
+func (r *request) outgoing() int {
+	if r.fetches() {
+		return 0
+	}
+	return r.size
+}
+
 func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	if err := q.takesWork("PostSend"); err != nil {
 		return 0, err
@@ -117,14 +125,14 @@ func (q *qp) start(r *request) {
 		if !r.copied {
 			r.data, r.copied = bytes.Clone(gather(r.Segments)), true
 		}
-		q.out.offer(func() bool { return q.id.peer.qp.serve(q, r) })
+		q.out.carry(r.size, func() bool { return q.id.peer.qp.serve(q, r) })
 		q.finish(r, verbs.StatusOK)
 	default:
 		if r.fetches() {
 			q.reads++
 		}
 		// The source is read as late as can be, which shows up its early reuse.
-		q.out.offer(func() bool { return !q.working() || q.id.peer.qp.serve(q, r) })
+		q.out.carry(r.outgoing(), func() bool { return !q.working() || q.id.peer.qp.serve(q, r) })
 		q.watch()
 	}
 }

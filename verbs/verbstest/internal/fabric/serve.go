@@ -30,7 +30,10 @@ func (q *qp) serve(from *qp, r *request) bool {
 	default:
 		status = q.place(r, gather(r.Segments))
 	}
-	q.back.send(func() { from.answered(r, status, fetched) })
+	q.back.carry(len(fetched), func() bool {
+		from.answered(r, status, fetched)
+		return true
+	})
 	if status == verbs.StatusRemoteAccess {
 		q.failWith(verbs.QPAccessError)
 	} else if status != verbs.StatusOK {
