@@ -5,6 +5,7 @@ package rdmagrpc_test
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -18,6 +19,8 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/peer"
 
@@ -106,8 +109,11 @@ func TestCallsAvoidABusyServer(t *testing.T) {
 	}
 }
 
-// resolverOf answers every question for an IPv4 address from a list of last bytes.
-func resolverOf(hosts *atomic.Pointer[[]byte]) *net.Resolver {
+func resolverOf(hosts *atomic.Pointer[[]byte]) *net.Resolver { return newResolver(hosts, nil) }
+
+// newResolver answers every question for an IPv4 address from a list of last bytes. One for
+// an IPv6 address gets no answer until silence, if not nil, is closed.
+func newResolver(hosts *atomic.Pointer[[]byte], silence <-chan struct{}) *net.Resolver {
 	answer := func(c net.Conn) {
 		defer c.Close()
 		var size uint16
@@ -116,6 +122,9 @@ func resolverOf(hosts *atomic.Pointer[[]byte]) *net.Resolver {
 		var m dnsmessage.Message
 		if _, err := io.ReadFull(c, query); err != nil || m.Unpack(query) != nil {
 			return
+		}
+		if silence != nil && m.Questions[0].Type == dnsmessage.TypeAAAA {
+			<-silence
 		}
 		m.Response, m.Authoritative, m.Additionals = true, true, nil
 		last := *hosts.Load()
@@ -149,7 +158,7 @@ func TestClientFollowsItsNameAndItsList(t *testing.T) {
 	var hosts atomic.Pointer[[]byte]
 	hosts.Store(&[]byte{})
 	name, cfg := fmt.Sprintf("Fleet.Test.:%d", port), rdmagrpc.ClientConfig{Refresh: 10 * time.Millisecond, Conn: conn.Config{Resolver: resolverOf(&hosts)}}
-	if _, err := rdmagrpc.Dial(patient(t), r, name, cfg); err == nil || !strings.Contains(err.Error(), "no such host") {
+	if _, err := rdmagrpc.Dial(patient(t), r, name, cfg); !errors.As(err, new(*net.DNSError)) || !strings.Contains(err.Error(), "no such host") {
 		t.Fatalf("a dial of an unknown name gave %v", err)
 	}
 	channel := connect(t, r, name, cfg)
@@ -178,4 +187,44 @@ func TestClientFollowsItsNameAndItsList(t *testing.T) {
 	if must(t, unaryError(patient(t), client, grpc.Peer(&p))); p.Addr.String() != at(21) {
 		t.Errorf("%v answered after the list had changed", p.Addr)
 	}
+}
+
+func TestClientNeedsNoAnswerForIPv6AndFollowsAServerThatMoves(t *testing.T) {
+	r := newReactor(t, reactor.Config{})
+	old := serve(t, r, "127.0.0.31:0", rdmagrpc.ServerConfig{}, service{}.register)
+	port := old.Addr().Port()
+	var hosts atomic.Pointer[[]byte]
+	hosts.Store(&[]byte{31})
+	// No timeout and no regular lookup comes to the rescue within the test's patience.
+	cfg := rdmagrpc.ClientConfig{Refresh: time.Hour, Conn: conn.Config{Resolver: newResolver(&hosts, t.Context().Done()), HandshakeTimeout: time.Hour}}
+	client := pb.NewTestServiceClient(connect(t, r, fmt.Sprint("dns:///fleet.test.:", port), cfg))
+	must(t, unaryError(patient(t), client))
+
+	// The record changes only after the lookup that the loss of the server has brought.
+	old.GracefulStop()
+	time.AfterFunc(1500*time.Millisecond, func() { hosts.Store(&[]byte{32}) })
+	serve(t, r, fmt.Sprint("127.0.0.32:", port), rdmagrpc.ServerConfig{}, service{}.register)
+	must(t, unaryError(patient(t), client, grpc.WaitForReady(true)))
+}
+
+func TestClientFollowsTheHealthService(t *testing.T) {
+	r, checks := newReactor(t, reactor.Config{}), health.NewServer()
+	checks.SetServingStatus("store", healthpb.HealthCheckResponse_NOT_SERVING)
+	checked := serve(t, r, anyPort, rdmagrpc.ServerConfig{}, func(s grpc.ServiceRegistrar) {
+		service{}.register(s)
+		healthpb.RegisterHealthServer(s, checks)
+	})
+	unchecked := serve(t, r, anyPort, rdmagrpc.ServerConfig{}, service{}.register).Addr().String()
+	channel := connect(t, r, checked.Addr().String(), rdmagrpc.ClientConfig{HealthCheck: true, HealthService: "store"})
+	client := pb.NewTestServiceClient(channel)
+	expectStatus(t, unaryError(patient(t), client), codes.Unavailable, "NOT_SERVING")
+	checks.SetServingStatus("store", healthpb.HealthCheckResponse_SERVING)
+	must(t, unaryError(patient(t), client, grpc.WaitForReady(true)))
+
+	must(t, channel.Update("passthrough:///"+checked.Addr().String()+","+unchecked))
+	until(t, "both are ready", func() bool { return len(channel.Ready()) == 2 })
+	checks.SetServingStatus("store", healthpb.HealthCheckResponse_NOT_SERVING)
+	until(t, "only the other is ready", func() bool { return slices.Equal(channel.Ready(), []string{unchecked}) })
+	// The client's own Watch does not hold the server up.
+	must(t, checked.Shutdown(patient(t)))
 }

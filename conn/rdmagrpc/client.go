@@ -13,7 +13,6 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
-	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -27,8 +26,9 @@ type Client struct {
 	cc       *grpc.ClientConn
 	// authority names the service to handlers and per-call credentials.
 	authority string
+	target    target
 	codec     codec
-	metrics   *callmetrics.Recorder
+	telemetry telemetry
 	invoker   grpc.UnaryInvoker
 	streamer  grpc.Streamer
 	// lifetime ends with the balancer.
@@ -45,33 +45,22 @@ func Dial(ctx context.Context, r *reactor.Reactor, addrs string, cfg ClientConfi
 	if err != nil {
 		return nil, err
 	}
-	if err := c.balancer.WaitReady(ctx); err != nil {
+	err = c.balancer.WaitReady(ctx)
+	if err != nil {
 		return nil, errors.Join(fmt.Errorf("dial %s: %w", addrs, err), c.Close())
 	}
 	return c, nil
 }
 
-// NewClient starts to connect to addrs, which is HOST:PORT or a list of them with commas.
-// A name stands for all its addresses. It does not wait, and may be called anywhere.
+// NewClient starts to connect to addrs, which is HOST:PORT or a list of them with commas,
+// alone or after dns:/// or passthrough:///. A name stands for all its addresses. It does
+// not wait, and may be called anywhere.
 func NewClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, error) {
-	targets, clean, err := address.ParseRemotes(addrs)
-	if err = errors.Join(err, cfg.check()); err != nil {
+	c, err := newClient(r, addrs, cfg)
+	if err != nil {
 		return nil, fmt.Errorf("dial %s: %w", addrs, err)
 	}
-	cfg.CallOptions = slices.Clone(cfg.CallOptions)
-	authority := cfg.resolveAuthority(targets[0].String())
-	c := &Client{cfg: cfg, authority: authority, codec: defaultCodec(), done: make(chan struct{})}
-	if err := c.newCall("").apply(cfg.CallOptions); err != nil {
-		return nil, fmt.Errorf("dial %s: %w", addrs, invalid("CallOptions: %v", err))
-	}
-	c.metrics = callmetrics.NewClient((*engine.Engine)(r).Config().Meters, system, clean)
-	c.invoker, c.streamer = chainUnaryClient(cfg.UnaryInterceptors, c.invoke), chainStreamClient(cfg.StreamInterceptors, c.newStream)
-	if c.cc, err = c.newClientConn(clean); err != nil {
-		return nil, fmt.Errorf("dial %s: %w", addrs, err)
-	}
-	c.balancer, err = rpc.NewBalancer(r, addrs, rpc.BalancerConfig{
-		Client: rpc.ClientConfig{MaxCalls: cfg.MaxCalls, NoMetrics: true, Direct: true, Conn: cfg.Conn}, Refresh: cfg.Refresh,
-	})
+	c.balancer, err = rpc.NewBalancer(r, c.target.addrs, c.balancerConfig())
 	if err != nil {
 		return nil, errors.Join(err, c.cc.Close())
 	}
@@ -84,6 +73,48 @@ func NewClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, err
 		close(c.done)
 	}()
 	return c, nil
+}
+
+func newClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, error) {
+	t, err := parseTarget(addrs)
+	err = errors.Join(err, cfg.check())
+	if err != nil {
+		return nil, err
+	}
+	if t.nameServer != "" {
+		cfg.Conn.Resolver = t.resolver()
+	}
+	cfg.CallOptions = slices.Clone(cfg.CallOptions)
+	authority := cfg.resolveAuthority(t.authority)
+	c := &Client{cfg: cfg, target: t, authority: authority, codec: defaultCodec(), done: make(chan struct{})}
+	trial := c.newCall(context.Background(), "")
+	err = trial.apply(cfg.CallOptions)
+	switch {
+	case err != nil:
+		return nil, invalid("CallOptions: %v", err)
+	case trial.bulk != nil:
+		return nil, invalid("a Bulk is for one call, and not for CallOptions")
+	case len(cfg.StatsHandlers) == 0:
+		e := (*engine.Engine)(r)
+		c.telemetry = telemetry{e.Tracer(), callmetrics.NewClient(e.Config().Meters, system, t.addrs)}
+	}
+	c.invoker, c.streamer = chainUnaryClient(cfg.UnaryInterceptors, c.invoke), chainStreamClient(cfg.StreamInterceptors, c.newStream)
+	c.cc, err = c.newClientConn(t.addrs)
+	return c, err
+}
+
+func (c *Client) balancerConfig() rpc.BalancerConfig {
+	cfg := rpc.BalancerConfig{Refresh: c.cfg.Refresh, Client: rpc.ClientConfig{
+		MaxCalls: c.cfg.MaxCalls, Metadata: rpc.Metadata{keyAuthority: {c.authority}}, NoMetrics: true, NoTracing: true, Conn: c.cfg.Conn,
+		// Only OnOpen lets the application reach a connection while it is open.
+		Direct: c.cfg.Conn.OnOpen == nil,
+	}}
+	conns := &connStats{handlers: c.cfg.StatsHandlers, client: true}
+	conns.watch(&cfg.Client.Conn)
+	if c.cfg.HealthCheck {
+		cfg.Health = c.followHealth
+	}
+	return cfg
 }
 
 // newClientConn returns a channel that has no addresses, and whose interceptors hand
@@ -123,7 +154,16 @@ func (c *Client) withDefaults(options []grpc.CallOption) []grpc.CallOption {
 }
 
 // Update replaces the list of servers. One that is no longer on it finishes its calls.
-func (c *Client) Update(addrs string) error { return c.balancer.Update(addrs) }
+func (c *Client) Update(addrs string) error {
+	t, err := parseTarget(addrs)
+	if err != nil {
+		return err
+	}
+	if t.nameServer != "" && t.nameServer != c.target.nameServer {
+		return invalid("Update cannot change the name server")
+	}
+	return c.balancer.Update(t.addrs)
+}
 
 // Ready returns the addresses of the servers that would be sent calls now.
 func (c *Client) Ready() []string { return c.balancer.Ready() }

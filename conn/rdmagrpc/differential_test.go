@@ -25,6 +25,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/stats"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
@@ -46,7 +47,7 @@ func init() { encoding.RegisterCodec(jsonCodec{}) }
 
 func TestSameAsStockGRPC(t *testing.T) {
 	t.Run("plain", func(t *testing.T) { compareWithStock(t, nil, nil, nil, 0) })
-	t.Run("TLS and credentials", func(t *testing.T) {
+	t.Run("TLS, credentials and stats", func(t *testing.T) {
 		client, server := testbed.MutualTLS(t, "fleet.test", "alias.test")
 		client.ServerName = "fleet.test:8443"
 		tokens := []credentials.PerRPCCredentials{constant{"Token": "overridden", "first": "1"}, token{key: "token", secure: true}}
@@ -57,6 +58,10 @@ func TestSameAsStockGRPC(t *testing.T) {
 func compareWithStock(t *testing.T, clientTLS, serverTLS *tls.Config, tokens []credentials.PerRPCCredentials, firstSeed int) {
 	var runs sync.Map
 	desc := scriptService(&runs)
+	var watching []stats.Handler
+	if clientTLS != nil {
+		watching = append(watching, scriptStats{&runs})
+	}
 	transport := func(config *tls.Config) credentials.TransportCredentials {
 		if config == nil {
 			return insecure.NewCredentials()
@@ -65,16 +70,20 @@ func compareWithStock(t *testing.T, clientTLS, serverTLS *tls.Config, tokens []c
 	}
 
 	r := newReactor(t, reactor.Config{})
-	cfg := rdmagrpc.ServerConfig{MaxRecvMsgSize: scriptMaxRecv, MaxSendMsgSize: scriptMaxSend, Conn: conn.Config{TLS: serverTLS}}
+	cfg := rdmagrpc.ServerConfig{MaxRecvMsgSize: scriptMaxRecv, MaxSendMsgSize: scriptMaxSend, StatsHandlers: watching, Conn: conn.Config{TLS: serverTLS}}
 	port := serve(t, r, anyPort, cfg, func(s grpc.ServiceRegistrar) { s.RegisterService(desc, nil) }).Addr().Port()
 	var hosts atomic.Pointer[[]byte]
 	hosts.Store(&[]byte{1})
 	name := fmt.Sprint("fleet.test.:", port)
-	ours := connect(t, r, name, rdmagrpc.ClientConfig{Credentials: tokens, Conn: conn.Config{TLS: clientTLS, Resolver: resolverOf(&hosts)}})
+	ours := connect(t, r, name, rdmagrpc.ClientConfig{Credentials: tokens, StatsHandlers: watching, Conn: conn.Config{TLS: clientTLS, Resolver: resolverOf(&hosts)}})
 
 	ln, err := net.Listen("tcp", anyPort)
 	must(t, err)
-	server := grpc.NewServer(grpc.MaxRecvMsgSize(scriptMaxRecv), grpc.MaxSendMsgSize(scriptMaxSend), grpc.Creds(transport(serverTLS)))
+	serverOptions := []grpc.ServerOption{grpc.MaxRecvMsgSize(scriptMaxRecv), grpc.MaxSendMsgSize(scriptMaxSend), grpc.Creds(transport(serverTLS))}
+	for _, each := range watching {
+		serverOptions = append(serverOptions, grpc.StatsHandler(each))
+	}
+	server := grpc.NewServer(serverOptions...)
 	server.RegisterService(desc, nil)
 	go func() { _ = server.Serve(ln) }()
 	defer server.Stop()
@@ -82,6 +91,9 @@ func compareWithStock(t *testing.T, clientTLS, serverTLS *tls.Config, tokens []c
 	options := []grpc.DialOption{
 		grpc.WithTransportCredentials(transport(clientTLS)),
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return net.Dial("tcp", ln.Addr().String()) }),
+	}
+	for _, each := range watching {
+		options = append(options, grpc.WithStatsHandler(each))
 	}
 	for _, each := range tokens {
 		options = append(options, grpc.WithPerRPCCredentials(each))
@@ -115,8 +127,9 @@ type run struct {
 	// waiting is closed when the handler has done its steps.
 	waiting chan struct{}
 	// started is used by a handler that will report to handled, or else by the client.
-	started sync.Once
-	handled chan []string
+	started                    sync.Once
+	handled                    chan []string
+	clientEvents, serverEvents eventLog
 }
 
 func describeBody(m *wrapperspb.BytesValue) string {
@@ -173,7 +186,12 @@ func (r *run) call(t *testing.T, channel grpc.ClientConnInterface, id string) st
 	lines = append(lines, fmt.Sprint("header ", header != nil, " ", describeMetadata(header, "grpc-accept-encoding")),
 		"trailer "+describeMetadata(trailer, "content-type"))
 	r.started.Do(func() { r.handled <- nil })
-	return strings.Join(append(lines, receive(t, r.handled)...), "\n")
+	lines = append(lines, receive(t, r.handled)...)
+	if r.sameStats {
+		until(t, "the stats handlers have seen the end", func() bool { return r.clientEvents.settled() && r.serverEvents.settled() })
+		lines = append(lines, r.clientEvents.String(), r.serverEvents.String())
+	}
+	return strings.Join(lines, "\n")
 }
 
 func (r *run) exchange(t *testing.T, stream grpc.ClientStream, cancel context.CancelFunc) (lines []string, err error) {

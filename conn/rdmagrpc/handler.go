@@ -1,17 +1,21 @@
 package rdmagrpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/stats"
 	"google.golang.org/grpc/status"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -23,11 +27,17 @@ import (
 // of method, since a proxy treats every method as a stream.
 type serverCall struct {
 	ctx     context.Context
+	values  callContext
 	request rpc.Request
 	// stream is nil if the client made a unary call.
 	stream *rpc.ServerStream
 	method *method
 	format
+	observation
+	// stats is nil until its handlers have been told of the call, and began zero until
+	// they have been told that it runs.
+	stats statsHandlers
+	began time.Time
 	// received belongs to the goroutine that receives.
 	received bool
 
@@ -38,7 +48,8 @@ type serverCall struct {
 	reply           *buffer
 	headerSent      bool
 	finished        bool
-	code            codes.Code
+	// result is the status error of a call that has finished.
+	result error
 }
 
 var (
@@ -47,13 +58,13 @@ var (
 	errNoReply     = status.Error(codes.Internal, "cardinality violation: the call takes one reply, and there was none")
 	errManyReplies = status.Error(codes.Internal, "cardinality violation: the call takes one reply, and there were more")
 	errHeaderSent  = status.Error(codes.Internal, "the header has been sent already")
+	errPanicked    = status.Error(codes.Internal, "the handler panicked")
 	errFinished    = status.Error(codes.Canceled, "the call has ended")
 )
 
 func (s *Server) serve(request rpc.Request, m *method) {
-	// The code stays Internal if the handler panics.
-	c := &serverCall{request: request, stream: request.Stream(), method: m, code: codes.Internal}
-	defer c.close(s.metrics.Start())
+	c := &serverCall{request: request, stream: request.Stream(), method: m, result: errPanicked}
+	defer c.close()
 	err := c.prepare(s)
 	switch {
 	case err != nil:
@@ -61,45 +72,77 @@ func (s *Server) serve(request rpc.Request, m *method) {
 		err = m.stream(m.service, c)
 	default:
 		var reply any
-		if reply, err = m.unary(m.service, c.ctx, c.receive, s.unary); err == nil {
+		reply, err = m.unary(m.service, c.ctx, c.receive, s.unary)
+		if err == nil {
 			err = c.send(reply)
 		}
 	}
 	c.finish(err)
 }
 
-// prepare makes the context and the format from the call's metadata.
+// prepare makes the context and the format from the call's metadata, and starts its telemetry.
 func (c *serverCall) prepare(s *Server) error {
-	c.ctx = grpc.NewContextWithServerTransportStream(c.request.Context(), transportStream{c})
+	ctx, md := c.request.Context(), c.request.Metadata()
+	shared, compressor := connectionOf(ctx, &c.request), first(md, keyEncoding)
 	c.format = format{codec: s.codec, maxSend: s.cfg.MaxSendMsgSize, maxRecv: s.cfg.MaxRecvMsgSize}
-	md := c.request.Metadata()
-	if md == nil {
-		return nil
+	err := shared.err
+	if md != nil && err == nil {
+		ctx, err = c.takeMetadata(ctx, s, md, shared)
 	}
-	compressor := first(md, keyEncoding)
-	err := cleanRequest(md)
-	if err != nil {
+	ctx, c.observation = s.telemetry.start(ctx, c.method.label, callmetrics.ServerSpan)
+	if c.span != nil {
+		callmetrics.Describe(c.span, system, c.method.label, "client", shared.peer.Addr.String())
+	}
+	if err == nil && len(s.cfg.StatsHandlers) > 0 && strings.Contains(c.method.FullMethod[1:], "/") {
+		ctx = c.beginStats(ctx, s.cfg.StatsHandlers, shared.peer, compressor)
+	}
+	c.values = callContext{ctx, c}
+	c.ctx = grpc.NewContextWithServerTransportStream(&c.values, transportStream{c})
+	err = cmp.Or(err, c.method.refusal)
+	if err != nil || compressor == "" {
 		return err
 	}
-	if subtype, ok := strings.CutPrefix(first(md, keyContentType), contentType+"+"); ok && s.cfg.Codec == nil {
-		// As in gRPC, an unknown name means protobuf.
-		if named := registeredCodec(subtype); named != nil {
-			c.codec = named
-		}
+	c.compressor = encoding.GetCompressor(compressor)
+	if c.compressor == nil {
+		return status.Errorf(codes.Unimplemented, "the server has no compressor %q", compressor)
 	}
-	if compressor != "" {
-		c.compressor = encoding.GetCompressor(compressor)
-		if c.compressor == nil {
-			return status.Errorf(codes.Unimplemented, "the server has no compressor %q", compressor)
-		}
-	}
-	for _, key := range [...]string{keyAuthority, keyContentType} {
-		if md[key] == nil {
-			md[key] = metadata.ValueFromIncomingContext(c.ctx, key)
-		}
-	}
-	c.ctx = metadata.NewIncomingContext(c.ctx, metadata.MD(md))
 	return nil
+}
+
+func (c *serverCall) takeMetadata(ctx context.Context, s *Server, md rpc.Metadata, shared *connection) (context.Context, error) {
+	err := cleanRequest(md)
+	if err != nil {
+		return ctx, err
+	}
+	subtype, named := strings.CutPrefix(first(md, keyContentType), contentType+"+")
+	if named && s.cfg.Codec == nil {
+		// As in gRPC, an unknown name means protobuf.
+		registered := registeredCodec(subtype)
+		if registered != nil {
+			c.codec = registered
+		}
+	}
+	for key, values := range shared.md {
+		if md[key] == nil {
+			md[key] = values
+		}
+	}
+	if s.telemetry.tracer != nil {
+		ctx = w3c.Extract(ctx, &carrier{md})
+	}
+	return metadata.NewIncomingContext(ctx, metadata.MD(md)), nil
+}
+
+func (c *serverCall) beginStats(ctx context.Context, all statsHandlers, p *peer.Peer, compressor string) context.Context {
+	m := c.method
+	md, _ := metadata.FromIncomingContext(ctx)
+	c.stats, ctx = all, all.tag(ctx, &stats.RPCTagInfo{FullMethodName: m.FullMethod})
+	all.handle(ctx, &stats.InHeader{FullMethod: m.FullMethod, RemoteAddr: p.Addr, LocalAddr: p.LocalAddr, Compression: compressor, Header: md})
+	if m.refusal == nil {
+		c.began = time.Now()
+		all.handle(ctx, &stats.Begin{BeginTime: c.began, IsClientStream: m.IsClientStream, IsServerStream: m.IsServerStream})
+	}
+	return ctx
 }
 
 func (c *serverCall) Context() context.Context { return c.ctx }
@@ -118,7 +161,11 @@ func (c *serverCall) failOn(err error) error {
 
 func (c *serverCall) receive(message any) error {
 	if c.stream == nil {
-		return c.receiveBody(message)
+		size, err := c.receiveBody(message)
+		if err == nil {
+			c.stats.received(c.ctx, false, message, size)
+		}
+		return err
 	}
 	data, err := c.stream.Recv()
 	switch {
@@ -131,10 +178,16 @@ func (c *serverCall) receive(message any) error {
 		return errNoRequest
 	}
 	c.received = true
-	if err := c.decode(data, message); err != nil || c.method.IsClientStream || c.method.unary != nil {
+	size, err := c.decode(data, message)
+	if err != nil {
 		return err
 	}
-	switch _, err = c.stream.Recv(); {
+	c.stats.received(c.ctx, false, message, size)
+	if c.method.IsClientStream || c.method.unary != nil {
+		return nil
+	}
+	_, err = c.stream.Recv()
+	switch {
 	case err == nil:
 		return errManyRequest
 	case errors.Is(err, io.EOF):
@@ -145,29 +198,32 @@ func (c *serverCall) receive(message any) error {
 
 // receiveBody holds the lock because the body is valid only until the handler returns, and
 // a goroutine of the handler's may outlive it.
-func (c *serverCall) receiveBody(message any) error {
+func (c *serverCall) receiveBody(message any) (sizes, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.received:
-		return io.EOF
+		return sizes{}, io.EOF
 	case c.finished:
-		return errFinished
+		return sizes{}, errFinished
 	}
 	c.received = true
 	return c.decode(c.request.Body(), message)
 }
 
 func (c *serverCall) send(message any) error {
-	b, err := c.encode(message)
-	if err != nil {
-		return err
+	b, size, err := c.encode(message)
+	if err == nil {
+		err = c.beforeMessage(b)
 	}
-	if err := c.beforeMessage(b); err != nil || c.stream == nil {
-		return err
+	if err == nil && c.stream != nil {
+		err = streamStatus(c.stream.Send(b.bytes))
+		b.free()
 	}
-	defer b.free()
-	return streamStatus(c.stream.Send(b.bytes))
+	if err == nil {
+		c.stats.sent(c.ctx, false, message, size, c.stats.now())
+	}
+	return err
 }
 
 // beforeMessage sends the header, if there is one, and keeps a unary call's reply.
@@ -182,27 +238,35 @@ func (c *serverCall) beforeMessage(b *buffer) error {
 	case c.stream == nil:
 		c.reply = b
 	}
-	if !c.headerSent && c.header != nil {
-		return c.sendHeaderLocked()
+	if c.headerSent {
+		return nil
 	}
-	c.headerSent = true
-	return nil
+	return c.sendHeaderLocked()
 }
 
+// sendHeaderLocked leaves a header that was never set for the first message to imply.
 func (c *serverCall) sendHeaderLocked() error {
 	c.headerSent = true
+	if c.stats != nil {
+		c.stats.handle(c.ctx, &stats.OutHeader{Header: metadata.MD(c.header).Copy(), Compression: c.compression()})
+	}
+	if c.header == nil {
+		return nil
+	}
 	return streamStatus(c.request.SendHeader(c.header))
 }
 
 func (c *serverCall) SetHeader(md metadata.MD) error {
-	if err := validate(md); err != nil {
+	err := validate(md)
+	if err != nil {
 		return err
 	}
 	return transportStream{c}.SetHeader(md)
 }
 
 func (c *serverCall) SendHeader(md metadata.MD) error {
-	if err := validate(md); err != nil {
+	err := validate(md)
+	if err != nil {
 		return err
 	}
 	return transportStream{c}.SendHeader(md)
@@ -219,64 +283,76 @@ func (c *serverCall) finish(err error) {
 	}
 	c.finished = true
 	if !c.headerSent && c.header != nil {
-		if failure := c.sendHeaderLocked(); err == nil {
-			err = failure
-		}
+		err = cmp.Or(err, c.sendHeaderLocked())
 	}
 	if err == nil && c.stream == nil && c.reply == nil {
 		err = errNoReply
 	}
+	var trailer metadata.MD
+	if c.stats != nil {
+		trailer = trailerOf(c.trailer)
+	}
 	if err == nil {
 		err = c.succeedLocked()
 	}
-	if c.code = codes.OK; err != nil {
+	c.result = nil
+	if err != nil {
 		c.failLocked(handlerStatus(err))
+	}
+	if c.stats != nil {
+		c.stats.handle(c.ctx, &stats.OutTrailer{Trailer: trailer})
 	}
 }
 
 func (c *serverCall) succeedLocked() error {
-	if trailer := c.trailer; trailer != nil {
+	trailer := c.trailer
+	if trailer != nil {
 		c.trailer = nil
-		if err := c.request.SendTrailer(trailer); err != nil {
+		err := c.request.SendTrailer(trailer)
+		if err != nil {
 			return streamStatus(err)
 		}
 	}
 	if c.reply == nil {
 		return streamStatus(c.request.Reply(nil))
 	}
-	return streamStatus(c.request.Reply(c.reply.bytes))
+	return streamStatus(c.request.ReplyWait(c.reply.bytes))
 }
 
 func (c *serverCall) failLocked(st *status.Status) {
-	c.code = st.Code()
+	c.result = st.Err()
 	if c.reply != nil && c.header == nil {
 		// The reply is dropped, and would have implied a header.
 		_ = c.request.SendHeader(nil)
 	}
 	failure, trailer := encodeStatus(st, c.trailer)
 	if trailer != nil {
-		if err := c.request.SendTrailer(trailer); errors.Is(err, conn.ErrMessageSize) {
+		err := c.request.SendTrailer(trailer)
+		if errors.Is(err, conn.ErrMessageSize) {
 			failure.Message = fmt.Sprintf("(the trailer and details were lost: %v) %s", err, failure.Message)
 		}
 	}
-	if err := c.request.Fail(failure); err != nil && !errors.Is(err, rpc.ErrAnswered) {
+	err := c.request.Fail(failure)
+	if err != nil && !errors.Is(err, rpc.ErrAnswered) {
 		// The client has gone.
-		c.code = status.Code(streamStatus(err))
+		c.result = streamStatus(err)
 	}
 }
 
 // close runs however the handler has ended.
-func (c *serverCall) close(timing callmetrics.Timing) {
+func (c *serverCall) close() {
 	c.mu.Lock()
-	code := c.code
-	if c.finished = true; c.reply != nil {
+	result := c.result
+	c.finished = true
+	if c.reply != nil {
 		c.reply.free()
 		c.reply = nil
 	}
 	c.mu.Unlock()
-	if timing.Active() {
-		timing.End(callmetrics.Outcome{Method: c.method.label, Status: codeName(code), Failed: serverFault(code)})
+	if !c.began.IsZero() {
+		c.stats.handle(c.ctx, &stats.End{BeginTime: c.began, EndTime: time.Now(), Error: result})
 	}
+	c.observation.end(c.method.label, result, serverFault)
 }
 
 // transportStream is what grpc.SetHeader and its like find in a handler's context.
@@ -296,7 +372,8 @@ func (t transportStream) SetHeader(md metadata.MD) error {
 func (t transportStream) SendHeader(md metadata.MD) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := t.addHeaderLocked(md); err != nil {
+	err := t.addHeaderLocked(md)
+	if err != nil {
 		return err
 	}
 	return t.sendHeaderLocked()

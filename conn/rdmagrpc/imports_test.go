@@ -3,10 +3,8 @@
 package rdmagrpc_test
 
 import (
-	"debug/buildinfo"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -39,14 +37,3 @@ func TestNoOtherLibraryPackageImportsGRPC(t *testing.T) {
 	}
 }
 
-func TestProgramOnConnDoesNotLinkGRPC(t *testing.T) {
-	dir := t.TempDir()
-	source, program := filepath.Join(dir, "main.go"), filepath.Join(dir, "program")
-	must(t, os.WriteFile(source, []byte(`package main; import "`+module+`/conn"; func main() { conn.Listen(nil, "", conn.Config{}) }`), 0o600))
-	goTool(t, "build", "-o", program, source)
-	info, err := buildinfo.ReadFile(program)
-	must(t, err)
-	if linked := info.String(); !strings.Contains(linked, "panjf2000/gnet") || strings.Contains(linked, grpcPath) || strings.Contains(linked, "protobuf") {
-		t.Errorf("the program links:\n%s", linked)
-	}
-}

@@ -22,12 +22,19 @@ func chainUnaryServer(all []grpc.UnaryServerInterceptor) grpc.UnaryServerInterce
 	}
 }
 
-func chainStreamServer(all []grpc.StreamServerInterceptor, info *grpc.StreamServerInfo, handler grpc.StreamHandler) grpc.StreamHandler {
-	for _, outer := range slices.Backward(all) {
-		inner := handler
-		handler = func(service any, stream grpc.ServerStream) error { return outer(service, stream, info, inner) }
+// chainStreamServer gives each call a copy of info, which an interceptor may change.
+func chainStreamServer(all []grpc.StreamServerInterceptor, info grpc.StreamServerInfo, handler grpc.StreamHandler) grpc.StreamHandler {
+	if len(all) == 0 {
+		return handler
 	}
-	return handler
+	return func(service any, stream grpc.ServerStream) error {
+		own, next := info, handler
+		for _, outer := range slices.Backward(all) {
+			inner := next
+			next = func(service any, stream grpc.ServerStream) error { return outer(service, stream, &own, inner) }
+		}
+		return next(service, stream)
+	}
 }
 
 func chainUnaryClient(all []grpc.UnaryClientInterceptor, invoker grpc.UnaryInvoker) grpc.UnaryInvoker {

@@ -38,7 +38,8 @@ func reserved(key string) bool {
 // merge adds an application's metadata to what is to be sent, which may be nil.
 func merge(into rpc.Metadata, md metadata.MD) rpc.Metadata {
 	for key, values := range md {
-		if key = strings.ToLower(key); !reserved(key) {
+		key = strings.ToLower(key)
+		if !reserved(key) {
 			into = with(into, key, values...)
 		}
 	}
@@ -54,7 +55,8 @@ func with(m rpc.Metadata, key string, values ...string) rpc.Metadata {
 }
 
 func first(m rpc.Metadata, key string) string {
-	if values := m[key]; len(values) > 0 {
+	values := m[key]
+	if len(values) > 0 {
 		return values[0]
 	}
 	return ""

@@ -21,6 +21,8 @@ func (k *clientCall) apply(options []grpc.CallOption) error {
 			grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption:
 		case grpc.MaxRetryRPCBufferSizeCallOption:
 			// A stream keeps no messages to send again, so it is within any limit.
+		case *Bulk:
+			k.bulk = o
 		case grpc.FailFastCallOption:
 			k.waitForReady = !o.FailFast
 		case grpc.MaxRecvMsgSizeCallOption:
@@ -53,12 +55,14 @@ func (k *clientCall) apply(options []grpc.CallOption) error {
 	case k.subtype == "":
 		k.codec = k.client.codec
 	default:
-		if k.codec = registeredCodec(k.subtype); k.codec == nil {
+		k.codec = registeredCodec(k.subtype)
+		if k.codec == nil {
 			return status.Errorf(codes.Internal, "no codec is registered for the content subtype %q", k.subtype)
 		}
 	}
 	if compressorName != "" && compressorName != encoding.Identity {
-		if k.compressor = encoding.GetCompressor(compressorName); k.compressor == nil {
+		k.compressor = encoding.GetCompressor(compressorName)
+		if k.compressor == nil {
 			return status.Errorf(codes.Internal, "no compressor %q is registered", compressorName)
 		}
 	}

@@ -23,8 +23,10 @@ func authInfo(state *tls.ConnectionState) credentials.AuthInfo {
 	}
 	info := credentials.TLSInfo{State: *state, CommonAuthInfo: credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}}
 	// A SPIFFE id must be the certificate's only URI.
-	if certs := state.PeerCertificates; len(certs) > 0 && len(certs[0].URIs) == 1 {
-		if id := certs[0].URIs[0]; id.Scheme == "spiffe" && id.User == nil && id.Host != "" && id.Path != "" {
+	certs := state.PeerCertificates
+	if len(certs) > 0 && len(certs[0].URIs) == 1 {
+		id := certs[0].URIs[0]
+		if id.Scheme == "spiffe" && id.User == nil && id.Host != "" && id.Path != "" {
 			info.SPIFFEID = id
 		}
 	}

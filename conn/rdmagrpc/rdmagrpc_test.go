@@ -3,15 +3,18 @@
 package rdmagrpc_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"net"
 	"runtime"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -334,5 +337,57 @@ func TestUnknownServiceHandlerTakesUnaryCalls(t *testing.T) {
 	}}, func(grpc.ServiceRegistrar) {}).Addr().String(), rdmagrpc.ClientConfig{})
 	if got, err := pb.NewTestServiceClient(channel).UnaryCall(patient(t), &pb.SimpleRequest{}); got.GetUsername() != pb.TestService_UnaryCall_FullMethodName {
 		t.Errorf("got %v, %v", got, err)
+	}
+}
+
+func TestUnknownServiceHandlerGetsNoMalformedName(t *testing.T) {
+	r := newReactor(t, reactor.Config{})
+	cfg := rdmagrpc.ServerConfig{UnknownServiceHandler: func(any, grpc.ServerStream) error { return errors.New("reached") }}
+	channel := connect(t, r, serve(t, r, anyPort, cfg, func(grpc.ServiceRegistrar) {}).Addr().String(), rdmagrpc.ClientConfig{})
+	expectStatus(t, channel.Invoke(patient(t), "/noslash", nil, nil), codes.Unimplemented, "malformed")
+}
+
+func TestAnInterceptorChangesOnlyItsOwnCallsInfo(t *testing.T) {
+	rename := func(_ any, _ grpc.ServerStream, info *grpc.StreamServerInfo, _ grpc.StreamHandler) error {
+		name := info.FullMethod
+		info.FullMethod = "changed"
+		return status.Error(codes.Aborted, name)
+	}
+	c := pair(t, rdmagrpc.ServerConfig{StreamInterceptors: []grpc.StreamServerInterceptor{rename}}, rdmagrpc.ClientConfig{}, service{})
+	for range 2 {
+		stream, err := c.FullDuplexCall(patient(t))
+		must(t, err)
+		_, err = stream.Recv()
+		expectStatus(t, err, codes.Aborted, "FullDuplexCall")
+	}
+}
+
+func TestCallsBeyondTheLimitWait(t *testing.T) {
+	const calls, limit = 50, 2
+	var running atomic.Int32
+	c := pair(t, rdmagrpc.ServerConfig{MaxCalls: limit}, rdmagrpc.ClientConfig{}, service{unary: func(context.Context, *pb.SimpleRequest) (*pb.SimpleResponse, error) {
+		defer running.Add(-1)
+		if running.Add(1) > limit {
+			return nil, errors.New("too many calls run")
+		}
+		runtime.Gosched()
+		return &pb.SimpleResponse{}, nil
+	}})
+	results := make(chan error, calls)
+	for range calls {
+		go func() { results <- unaryError(patient(t), c) }()
+	}
+	for range calls {
+		must(t, receive(t, results))
+	}
+}
+
+func TestMessagesAreAsLargeAsTheReceiverAllows(t *testing.T) {
+	const size = 70 << 20
+	c := pair(t, rdmagrpc.ServerConfig{MaxRecvMsgSize: math.MaxInt32}, rdmagrpc.ClientConfig{}, service{})
+	request := &pb.SimpleRequest{Payload: &pb.Payload{Body: bytes.Repeat([]byte("1234567"), size/7)}}
+	got, err := c.UnaryCall(patient(t), request, grpc.MaxCallRecvMsgSize(math.MaxInt32))
+	if err != nil || !bytes.Equal(got.GetPayload().GetBody(), request.GetPayload().GetBody()) {
+		t.Errorf("got %d bytes, %v", len(got.GetPayload().GetBody()), err)
 	}
 }

@@ -36,6 +36,9 @@ type script struct {
 	// racy means that the client stops the call part of the way, so that it is open how far
 	// the handler gets and whether its trailer arrives.
 	racy bool
+	// sameStats means that the handler ends the call, so that it is not open what a stats
+	// handler sees of it.
+	sameStats bool
 }
 
 type step struct {
@@ -143,6 +146,8 @@ func newScript(seed int) *script {
 	}
 	// Of two faults in one call, it is open which is reported.
 	if !s.cancel && !s.racy && s.method != "malformed" {
+		// Here the server knows that a streaming handler has a unary caller, and holds it to one reply.
+		s.sameStats = s.method == "/test.Script/"+shape.StreamName && (s.caller != nil || unary)
 		g.addTrouble(s)
 	}
 	return s
@@ -174,7 +179,10 @@ func (g generator) steps(unary bool, requests, replies int) (steps []step) {
 }
 
 func (g generator) addTrouble(s *script) {
-	switch g.IntN(30) {
+	trouble := g.IntN(30)
+	// Where the transport refuses a call, each implementation has its own point of doing so.
+	s.sameStats = s.sameStats && trouble != 2 && trouble != 6 && trouble != 7
+	switch trouble {
 	case 0:
 		s.options, s.result, s.racy = append(s.options, grpc.MaxCallRecvMsgSize(100)), nil, true
 	case 1:

@@ -24,9 +24,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-// system names gRPC in metrics.
-const system = "grpc"
-
 // Server serves gRPC services. Register them, and then call Listen. Its methods may be
 // called from any goroutine, but those that wait not in a callback or a handler.
 type Server struct {
@@ -34,11 +31,12 @@ type Server struct {
 	done chan struct{}
 
 	// These do not change once the server listens.
-	services map[string]grpc.ServiceInfo
-	methods  map[string]*method
-	unary    grpc.UnaryServerInterceptor
-	codec    codec
-	metrics  *callmetrics.Recorder
+	services  map[string]grpc.ServiceInfo
+	methods   map[string]*method
+	unary     grpc.UnaryServerInterceptor
+	codec     codec
+	telemetry telemetry
+	conns     connStats
 
 	mu sync.Mutex
 	// err collects the mistakes that Listen reports.
@@ -57,6 +55,8 @@ type method struct {
 	service any
 	unary   grpc.MethodHandler
 	stream  grpc.StreamHandler
+	// refusal, if not nil, is the status of a method that nothing serves.
+	refusal error
 }
 
 // NewServer returns a server that has no services and does not listen.
@@ -74,10 +74,12 @@ func (s *Server) RegisterService(desc *grpc.ServiceDesc, service any) {
 	if s.inner != nil {
 		panic("rdmagrpc: service " + desc.ServiceName + " is registered after Listen")
 	}
-	if _, twice := s.services[desc.ServiceName]; twice {
+	_, twice := s.services[desc.ServiceName]
+	if twice {
 		s.err = errors.Join(s.err, invalid("service %s is registered twice", desc.ServiceName))
 	}
-	if want := reflect.TypeOf(desc.HandlerType); service != nil && want != nil && !reflect.TypeOf(service).Implements(want.Elem()) {
+	want := reflect.TypeOf(desc.HandlerType)
+	if service != nil && want != nil && !reflect.TypeOf(service).Implements(want.Elem()) {
 		s.err = errors.Join(s.err, invalid("a %T does not implement %v", service, want.Elem()))
 	}
 	info := grpc.ServiceInfo{Metadata: desc.Metadata}
@@ -92,7 +94,7 @@ func (s *Server) RegisterService(desc *grpc.ServiceDesc, service any) {
 	}
 	for _, d := range desc.Streams {
 		m := add(grpc.MethodInfo{Name: d.StreamName, IsClientStream: d.ClientStreams, IsServerStream: d.ServerStreams})
-		m.stream = chainStreamServer(s.cfg.StreamInterceptors, &m.StreamServerInfo, d.Handler)
+		m.stream = chainStreamServer(s.cfg.StreamInterceptors, m.StreamServerInfo, d.Handler)
 	}
 	s.services[desc.ServiceName] = info
 }
@@ -123,16 +125,22 @@ func (s *Server) Listen(r *reactor.Reactor, addr string) error {
 		return fmt.Errorf("listen %s: %w", addr, invalid("the server listens at %v already", s.inner.Addr()))
 	}
 	s.unary = chainUnaryServer(s.cfg.UnaryInterceptors)
-	if s.codec = adapt(s.cfg.Codec); s.codec == nil {
+	s.codec = adapt(s.cfg.Codec)
+	if s.codec == nil {
 		s.codec = defaultCodec()
 	}
-	s.metrics = callmetrics.NewServer((*engine.Engine)(r).Config().Meters, system)
+	if len(s.cfg.StatsHandlers) == 0 {
+		e := (*engine.Engine)(r)
+		s.telemetry = telemetry{e.Tracer(), callmetrics.NewServer(e.Config().Meters, system)}
+	}
 	cfg := rpc.ServerConfig{
-		Methods: make(map[string]rpc.Handler), Fallback: rpc.OnGoroutine(s.serveUnknown), ConnContext: connContext,
+		Methods: make(map[string]rpc.Handler), Fallback: rpc.OnGoroutine(s.serveUnknown), ConnContext: s.connContext,
 		MaxRequestSize: s.cfg.MaxRecvMsgSize, MaxCalls: s.cfg.MaxCalls, MaxHeld: s.cfg.MaxHeld, NoMetrics: true, Conn: s.cfg.Conn,
 		// Only OnOpen lets the application reach a connection while it is open.
 		Direct: s.cfg.Conn.OnOpen == nil,
 	}
+	s.conns.handlers = s.cfg.StatsHandlers
+	s.conns.watch(&cfg.Conn)
 	for name, m := range s.methods {
 		cfg.Methods[name] = rpc.OnGoroutine(func(request rpc.Request) { s.serve(request, m) })
 	}
@@ -148,33 +156,54 @@ func (s *Server) Listen(r *reactor.Reactor, addr string) error {
 	return nil
 }
 
-// connContext also has the metadata of the calls that send none.
-func connContext(c *conn.Conn) context.Context {
-	p := peerOf(c)
-	return metadata.NewIncomingContext(peer.NewContext(context.Background(), p),
-		metadata.MD{keyAuthority: {p.LocalAddr.String()}, keyContentType: {contentType}})
+// connection is what the calls of one connection share.
+type connection struct {
+	peer *peer.Peer
+	// md is the metadata of the calls that send none. The first call completes it, and sets
+	// err if the client's part is malformed.
+	md       metadata.MD
+	complete sync.Once
+	err      error
+}
+
+type connectionKey struct{}
+
+func (s *Server) connContext(c *conn.Conn) context.Context {
+	shared := &connection{peer: peerOf(c)}
+	shared.md = metadata.MD{keyAuthority: {shared.peer.LocalAddr.String()}, keyContentType: {contentType}}
+	ctx := s.conns.begin(peer.NewContext(context.Background(), shared.peer), c)
+	return context.WithValue(metadata.NewIncomingContext(ctx, shared.md), connectionKey{}, shared)
+}
+
+func connectionOf(ctx context.Context, request *rpc.Request) *connection {
+	shared := ctx.Value(connectionKey{}).(*connection)
+	shared.complete.Do(func() {
+		authority := first(request.ConnMetadata(), keyAuthority)
+		shared.err = checkReceived(request.ConnMetadata())
+		if authority != "" && shared.err == nil {
+			shared.md[keyAuthority] = []string{authority}
+		}
+	})
+	return shared
 }
 
 func (s *Server) serveUnknown(request rpc.Request) {
-	m := &method{label: callmetrics.Other}
-	m.FullMethod, m.IsClientStream, m.IsServerStream = "/"+request.Method(), true, true
-	if s.cfg.UnknownServiceHandler != nil {
-		m.stream = chainStreamServer(s.cfg.StreamInterceptors, &m.StreamServerInfo, s.cfg.UnknownServiceHandler)
-	} else {
-		m.stream = func(any, grpc.ServerStream) error { return s.unimplemented(request.Method()) }
+	m, name := &method{label: callmetrics.Other}, request.Method()
+	m.FullMethod, m.IsClientStream, m.IsServerStream = "/"+name, true, true
+	slash := strings.LastIndexByte(name, '/')
+	service := name[:max(0, slash)]
+	_, known := s.services[service]
+	switch {
+	case slash < 0:
+		m.refusal = status.Errorf(codes.Unimplemented, "malformed method name: %q", m.FullMethod)
+	case s.cfg.UnknownServiceHandler != nil:
+		m.stream = chainStreamServer(s.cfg.StreamInterceptors, m.StreamServerInfo, s.cfg.UnknownServiceHandler)
+	case known:
+		m.refusal = status.Errorf(codes.Unimplemented, "unknown method %s for service %s", name[slash+1:], service)
+	default:
+		m.refusal = status.Errorf(codes.Unimplemented, "unknown service %s", service)
 	}
 	s.serve(request, m)
-}
-
-func (s *Server) unimplemented(name string) error {
-	slash := strings.LastIndexByte(name, '/')
-	if slash < 0 {
-		return status.Errorf(codes.Unimplemented, "malformed method name: %q", "/"+name)
-	}
-	if _, known := s.services[name[:slash]]; known {
-		return status.Errorf(codes.Unimplemented, "unknown method %s for service %s", name[slash+1:], name[:slash])
-	}
-	return status.Errorf(codes.Unimplemented, "unknown service %s", name[:slash])
 }
 
 // Addr returns the address listened on, with the port that was picked.
@@ -190,7 +219,8 @@ func (s *Server) Addr() netip.AddrPort {
 // Shutdown stops listening, tells the clients to start no more calls, and waits until
 // the others have finished. If ctx ends first, it calls Stop and returns ctx's error.
 func (s *Server) Shutdown(ctx context.Context) error {
-	if inner := s.stop(); inner != nil {
+	inner := s.stop()
+	if inner != nil {
 		err := inner.Shutdown(ctx)
 		if err != nil {
 			return err
@@ -203,10 +233,11 @@ func (s *Server) Shutdown(ctx context.Context) error {
 // GracefulStop is Shutdown without a limit.
 func (s *Server) GracefulStop() { _ = s.Shutdown(context.Background()) }
 
-// Stop stops listening and aborts every connection, which cancels its calls. It does not
-// wait. Closing the reactor does the same.
+// Stop stops listening and aborts every connection, which cancels its calls. It waits only
+// until the port is free. Closing the reactor does the same.
 func (s *Server) Stop() {
-	if inner := s.stop(); inner != nil {
+	inner := s.stop()
+	if inner != nil {
 		_ = inner.Close()
 	}
 }

@@ -1,6 +1,7 @@
 package rdmagrpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -20,7 +21,8 @@ const maxText = 4096
 
 // handlerStatus is the status of what a handler returned.
 func handlerStatus(err error) *status.Status {
-	if st, ok := status.FromError(err); ok {
+	st, ok := status.FromError(err)
+	if ok {
 		return st
 	}
 	return status.FromContextError(err)
@@ -32,7 +34,8 @@ func encodeStatus(st *status.Status, trailer rpc.Metadata) (*rpc.RemoteError, rp
 	// This replaces each byte that is not UTF-8.
 	p.Message = string([]rune(p.GetMessage()))
 	if len(p.GetDetails()) > 0 {
-		if details, err := proto.Marshal(p); err == nil {
+		details, err := proto.Marshal(p)
+		if err == nil {
 			delete(trailer, keyDetails)
 			trailer = with(trailer, keyDetails, string(details))
 		}
@@ -50,7 +53,8 @@ func (e refusedError) Error() string { return e.status.Error() }
 // callStatus returns the status error of a call that failed.
 func callStatus(err error, trailer rpc.Metadata) error {
 	cause := err
-	if failure, ok := errors.AsType[*rpc.CallError](err); ok {
+	failure, ok := errors.AsType[*rpc.CallError](err)
+	if ok {
 		cause = failure.Err
 	}
 	refused, ok := errors.AsType[refusedError](cause)
@@ -65,16 +69,14 @@ func callStatus(err error, trailer rpc.Metadata) error {
 	if c == codes.OK {
 		c = codes.Unknown
 	}
-	if details := first(trailer, keyDetails); details != "" {
+	details := first(trailer, keyDetails)
+	if details != "" {
 		var p spb.Status
 		if proto.Unmarshal([]byte(details), &p) == nil && codes.Code(p.GetCode()) == c {
 			return status.ErrorProto(&p)
 		}
 	}
-	if long := first(trailer, keyMessage); long != "" {
-		message = long
-	}
-	return status.Error(c, message)
+	return status.Error(c, cmp.Or(first(trailer, keyMessage), message))
 }
 
 // codeOf classifies what a client's transport reports.
@@ -89,7 +91,7 @@ func codeOf(err error) codes.Code {
 		return codes.Canceled
 	case errors.Is(err, rpc.ErrOverloaded), errors.Is(err, conn.ErrMessageSize):
 		return codes.ResourceExhausted
-	case errors.Is(err, rpc.ErrUnknownMethod), errors.Is(err, errors.ErrUnsupported):
+	case errors.Is(err, rpc.ErrUnknownMethod):
 		return codes.Unimplemented
 	case errors.Is(err, net.ErrClosed):
 		return codes.Unavailable

@@ -1,62 +1,229 @@
 package rpc
 
 import (
+	"context"
+	"errors"
 	"fmt"
 
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
-func (l *link) replied(h wire.Header, rest []byte) error {
-	written, body, err := wire.ParseReply(h, rest)
-	if err != nil {
-		return err
-	}
-	return l.answered(h.ID, answer{body: body, written: written})
-}
-
-func (l *link) failed(h wire.Header, rest []byte) error {
-	failure, err := wire.ParseFailure(h, rest)
-	if err != nil {
-		return err
-	}
-	return l.answered(h.ID, answer{err: errorOf(failure), refused: failure.Status.Refused()})
-}
-
-// answer is the Reply or Failure that ends a call.
+// answer is how a call ended.
 type answer struct {
-	body    []byte
-	written uint64
-	err     error
-	refused bool
+	// buffer, if not nil, takes the place of body.
+	body   []byte
+	buffer *mux.Buffer
+	err    error
 }
 
-// answered returns an error if the server broke the protocol.
-func (l *link) answered(id uint64, a answer) error {
-	c := l.client
-	c.mu.Lock()
-	k := l.calls[id]
-	if d := &l.direct; !d.guest.Stopped() {
-		d.note(k != nil && k == d.alone && len(a.body) <= smallCall)
-		d.alone = nil
-		d.guest.Signal()
+// own makes the answer outlive the frame that brought it.
+func (a *answer) own() {
+	if a.buffer == nil && len(a.body) > 0 {
+		a.buffer = mux.Copy(a.body)
+	}
+}
+
+// takeBody returns the reply of Do, which has been appended to into unless it has a buffer.
+func (a *answer) takeBody(into []byte) []byte {
+	if a.buffer == nil {
+		return into
+	}
+	a.buffer.Join()
+	if len(into) == 0 {
+		return a.buffer.Bytes
+	}
+	defer a.buffer.Free()
+	return append(into, a.buffer.Bytes...)
+}
+
+// receivedLocked takes a message of the server's, and returns an error if that broke the
+// protocol. It reports whether the call's callback is to be called.
+func (k *call) receivedLocked(a *mux.Arrival) (callback bool, err error) {
+	if !k.mayHaveRun && a.Kind != wire.KindFailure {
+		return false, errors.New("a call was answered before it had all been sent")
+	}
+	switch a.Kind {
+	case wire.KindReply, wire.KindData:
+		if a.Kind == wire.KindData && k.stream == nil {
+			return false, misplaced(a.Header)
+		}
+		err = checkBody("reply", a.Size, k.maxReply)
+		if err != nil {
+			k.refuseLocked(a, err)
+			return false, nil
+		}
+	case wire.KindFailure, wire.KindHeader, wire.KindTrailer, wire.KindWritten, wire.KindPull, wire.KindBulk:
+		if a.Size > wire.MaxHead && a.Partial {
+			return false, fmt.Errorf("a message of kind %d has %d bytes", a.Kind, a.Size)
+		}
+	default:
+		return false, misplaced(a.Header)
 	}
 	switch {
-	case k == nil:
-		// The caller has given up.
-		c.mu.Unlock()
+	case a.Partial && a.Kind == wire.KindReply && k.loan == nil:
+		k.link.mux.Assemble(a, k.into)
+	case a.Partial:
+		k.link.mux.Assemble(a, nil)
+	case a.Kind == wire.KindReply || a.Kind == wire.KindFailure:
+		return k.answeredLocked(a)
+	case a.Kind == wire.KindData:
+		k.stream.pipe.storeLocked(a)
+	case a.Kind == wire.KindHeader || a.Kind == wire.KindTrailer:
+		err = k.metadataLocked(a)
+	case k.loan == nil:
+		err = misplaced(a.Header)
+	default:
+		err = k.loan.receivedLocked(a)
+	}
+	return false, err
+}
+
+// refuseLocked fails a call whose reply is too large, without waiting for the rest of it.
+func (k *call) refuseLocked(a *mux.Arrival, cause error) {
+	if k.reply.Header == nil && !k.finished {
+		// A message implies a header.
+		k.reply.Header = Metadata{}
+	}
+	k.abandonLocked(cause)
+	if k.link != nil && a.Kind == wire.KindReply {
+		// The server has finished with the call's memory.
+		k.loan.endLocked()
+	}
+}
+
+func (k *call) metadataLocked(a *mux.Arrival) error {
+	if k.finished {
 		return nil
-	case a.written > 0 && (k.loan == nil || a.written > uint64(k.loan.slice.Len())):
-		c.mu.Unlock()
-		return fmt.Errorf("a reply claims to have written %d bytes, more than its call's buffer", a.written)
-	case k.loan != nil:
-		return k.loan.answeredAndUnlock(a)
 	}
-	k.finished, k.mayHaveRun = true, !a.refused
-	k.detachLocked()
+	into := &k.reply.Trailer
+	if a.Kind == wire.KindHeader {
+		into = &k.reply.Header
+	}
+	if *into != nil || a.Kind == wire.KindHeader && k.stream != nil && k.stream.pipe.received {
+		return errors.New("a header or a trailer came twice, or late")
+	}
+	m, _, err := wire.ParseMetadata(a.Body)
+	*into = Metadata(m)
 	if k.stream != nil {
-		k.stream.endLocked(a.body, a.err)
+		k.stream.pipe.wakeLocked(&k.stream.pipe.readable)
 	}
-	c.mu.Unlock()
-	k.finish(&a)
-	return nil
+	return err
+}
+
+// answeredLocked takes a whole Reply or Failure.
+func (k *call) answeredLocked(a *mux.Arrival) (callback bool, err error) {
+	got, refused := answer{body: a.Body}, false
+	if a.Kind == wire.KindFailure {
+		failure, err := wire.ParseFailure(a.Header, a.Body)
+		if err != nil {
+			return false, err
+		}
+		got, refused = answer{err: errorOf(failure)}, failure.Status.Refused()
+	} else if k.stream == nil {
+		got.buffer, a.Buffer = a.Buffer, nil
+	} else if a.Size > 0 {
+		k.stream.pipe.storeLocked(a)
+		got.body = nil
+	}
+	k.link.noteAnswerLocked(k, a.Size)
+	if k.loan != nil {
+		k.loan.answeredLocked(got, refused)
+		return false, nil
+	}
+	k.finished, k.mayHaveRun, k.answer = true, k.mayHaveRun && !refused, got
+	k.detachLocked()
+	if k.done == nil || k.stream != nil || k.client.host.Loop().HasGuest() {
+		k.reportLocked()
+		return false, nil
+	}
+	return true, nil
+}
+
+// abandonLocked fails a call that has no answer, unless it has finished.
+func (k *call) abandonLocked(cause error) {
+	if k.finished || k.loan != nil && k.loan.answered {
+		return
+	}
+	k.finished = true
+	k.unwatchLocked()
+	if k.directOn != nil {
+		k.directOn.direct.guest.Signal()
+	}
+	if k.link != nil {
+		k.link.mux.Drop(&k.flow)
+	}
+	if k.link != nil && k.flow.Started() {
+		cancel := wire.Header{Kind: wire.KindCancel, ID: k.flow.ID}
+		if errors.Is(cause, context.DeadlineExceeded) {
+			cancel.Flags = wire.Expired
+		}
+		k.link.mux.SendNow(cancel, nil)
+	}
+	if k.loan != nil {
+		cause = k.loan.abandonLocked(cause)
+	} else {
+		k.detachLocked()
+	}
+	k.answer = answer{err: cause}
+	k.reportLocked()
+}
+
+// reportLocked gives the caller the answer of a call that has finished.
+func (k *call) reportLocked() {
+	c := k.client
+	if k.done == nil {
+		if k.answer.buffer == nil && k.answer.err == nil {
+			k.into = append(k.into, k.answer.body...)
+		}
+		k.signal <- struct{}{}
+		c.host.Loop().Yield()
+		return
+	}
+	if k.stream != nil {
+		k.stream.endLocked()
+	}
+	// The application's code, or its tracer's, must not run under the lock.
+	k.answer.own()
+	c.conns.Add(1)
+	c.host.later(func() {
+		defer c.conns.Done()
+		k.callBack()
+	})
+}
+
+// callBack tells the caller of Go, on the loop or within host.later.
+func (k *call) callBack() {
+	err := k.conclude(k.answer.err)
+	if k.stream != nil {
+		return
+	}
+	h, done, reply, buffer := k.client.host, k.done, k.reply, k.answer.buffer
+	if buffer != nil {
+		defer buffer.Free()
+		buffer.Join()
+		k.answer.body = buffer.Bytes
+	}
+	if err == nil {
+		reply.Body = k.answer.body
+		k.recycle()
+	}
+	h.callback(func() { done(reply, err) })
+}
+
+func (k *call) failure(cause error) error {
+	return &CallError{Method: k.method, MayHaveRun: k.mayHaveRun, Err: cause}
+}
+
+// conclude ends the span and the measurement, and gives an error its final form.
+func (k *call) conclude(err error) error {
+	recordCalled(k.timing, k.method, err)
+	if k.client.backend != nil {
+		k.client.backend.record(err)
+	}
+	if err != nil {
+		err = k.failure(err)
+	}
+	endSpan(k.span, err)
+	return err
 }

@@ -1,8 +1,10 @@
 package rpc
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"sync/atomic"
 
@@ -14,9 +16,18 @@ import (
 type backend struct {
 	balancer *Balancer
 	client   *Client
-	// ready and load copy the client's link for new calls and its unfinished ones.
-	ready atomic.Pointer[link]
-	load  atomic.Int64
+	// ready, load and status copy the client's link for new calls, the number of its
+	// unfinished ones, and why there is no such link.
+	ready  atomic.Pointer[link]
+	load   atomic.Int64
+	status atomic.Pointer[status]
+	// failures is the recent share of its calls that failed, out of allFailed.
+	failures atomic.Int32
+
+	// Client.mu guards these. watched is the link whose health is being followed.
+	watched      *link
+	stopWatching context.CancelFunc
+	unhealthy    error
 }
 
 // endpoint is an address, with the host that it was listed as.
@@ -29,12 +40,18 @@ type endpoint struct {
 type outlook uint8
 
 const (
-	// connecting means that no attempt has failed yet.
+	// connecting means that an attempt is worth waiting for.
 	connecting outlook = iota
 	retrying
 	// failed means that waiting is unlikely to help.
 	failed
+	outlooks
 )
+
+type status struct {
+	outlook outlook
+	why     error
+}
 
 func (b *Balancer) newBackend(at endpoint) *backend {
 	each, cfg := &backend{balancer: b}, b.cfg.Client
@@ -43,57 +60,111 @@ func (b *Balancer) newBackend(at endpoint) *backend {
 		cfg.Conn.TLS = cfg.Conn.TLS.Clone()
 		cfg.Conn.TLS.ServerName = at.host
 	}
-	each.client = newClient(b.reactor, at.addr.String(), cfg, each)
 	// A failure ends the client, and so shows in its outlook.
-	_ = each.client.connect()
+	_ = newClient(b.reactor, at.addr.String(), cfg, each).connect()
 	return each
 }
 
 // usable returns the link that takes calls now, if there is one and it is not in a break.
 func (b *backend) usable() *link {
 	l := b.ready.Load()
-	if l != nil && l.resumable && l.out.conn.State() != fsm.Established {
+	if l != nil && l.resumable && l.conn.State() != fsm.Established {
 		return nil
 	}
 	return l
 }
 
 // changedLocked runs under the client's lock.
-func (b *backend) changedLocked(c *Client) {
+func (b *backend) changedLocked() {
+	c := b.client
 	l := c.ready
 	if c.draining {
 		l = nil
 	}
-	if b.ready.Swap(l) != nil && l == nil {
-		// A server that has gone is the first sign that its name has changed.
+	b.watchHealthLocked(l)
+	if b.unhealthy != nil {
+		l = nil
+	}
+	now := b.statusLocked()
+	b.status.Store(&now)
+	lost := b.ready.Swap(l) != nil && l == nil
+	if lost || c.ready == nil && c.dialError != nil && c.ended == nil {
+		// A server that is not there is the first sign that its name has changed.
 		b.balancer.servers.refreshSoon()
 	}
 	b.balancer.announce()
 }
 
-// outlook also tells why the server is not ready. That is text alone, as in the errors of
-// a client, unless the cause is TLS.
-func (b *backend) outlook() (outlook, error) {
+func (b *backend) statusLocked() status {
 	c := b.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	var lastAttempt error
-	if c.dialling != nil {
-		lastAttempt = c.dialling.LastDialError()
-	}
 	switch {
-	case errors.Is(c.ended, conn.ErrTLS):
-		return failed, c.ended
 	case c.ended != nil:
-		return failed, errors.New(c.ended.Error())
+		return status{failed, c.ended}
 	case c.draining:
-		return failed, errors.New("the reactor is being drained")
+		return status{failed, errors.New("the reactor is being drained")}
+	case errors.Is(b.unhealthy, errUnchecked):
+		return status{connecting, fmt.Errorf("%s: %w", c.addr, b.unhealthy)}
+	case b.unhealthy != nil:
+		return status{retrying, fmt.Errorf("%s is not healthy: %w", c.addr, b.unhealthy)}
 	case c.ready != nil:
-		return connecting, errors.New("the connection to " + c.addr + " is broken")
-	case errors.Is(lastAttempt, conn.ErrTLS):
-		return failed, fmt.Errorf("connecting to %s: %w", c.addr, lastAttempt)
-	case c.failing, lastAttempt != nil:
-		return retrying, errors.New(c.whyNotReadyLocked())
+		return status{connecting, errors.New("the connection to " + c.addr + " is broken")}
+	case c.hurrying, !c.failing && c.dialError == nil:
+		return status{connecting, c.whyNotReadyLocked()}
+	case errors.Is(c.dialError, conn.ErrTLS), c.cfg.Conn.NoRetry:
+		return status{failed, c.whyNotReadyLocked()}
 	}
-	return connecting, errors.New(c.whyNotReadyLocked())
+	return status{retrying, c.whyNotReadyLocked()}
+}
+
+var errUnchecked = errors.New("its health is not known yet")
+
+// watchHealthLocked has the application follow the link that would take calls, which may be nil.
+func (b *backend) watchHealthLocked(l *link) {
+	c, watch := b.client, b.balancer.cfg.Health
+	if watch == nil || l == b.watched {
+		return
+	}
+	if b.watched != nil {
+		b.stopWatching()
+	}
+	b.watched, b.unhealthy = l, nil
+	if l == nil {
+		return
+	}
+	var ctx context.Context
+	ctx, b.stopWatching = context.WithCancel(context.Background())
+	b.unhealthy = errUnchecked
+	report := func(unhealthy error) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if b.watched == l {
+			b.unhealthy = unhealthy
+			b.changedLocked()
+		}
+	}
+	c.conns.Go(func() {
+		c.host.Loop().GuardOffLoop("a balancer's Health", func() { watch(ctx, c, report) }, report)
+	})
+}
+
+const (
+	allFailed = 1 << 16
+	// failureMemory is about how many calls the share of failures is taken over.
+	failureMemory = 8
+)
+
+// record counts a call's result for or against the server, unless its caller was the cause.
+func (b *backend) record(err error) {
+	old, target := b.failures.Load(), int32(allFailed)
+	switch {
+	case err == nil && old < failureMemory:
+		return
+	case err == nil:
+		target = 0
+	case errors.Is(err, context.Canceled), errors.Is(err, conn.ErrInvalid), errors.Is(err, conn.ErrMessageSize), errors.Is(err, ErrNotReady), errors.Is(err, net.ErrClosed):
+		// A lost connection takes the server out by itself.
+		return
+	}
+	// Of two results that race, one may go uncounted.
+	b.failures.Store(old + (target-old)/failureMemory)
 }

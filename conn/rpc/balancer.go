@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,16 +16,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-const (
-	// maxCompared is how many ready servers a call chooses among.
-	maxCompared = 16
-	// maxConnectWait is how long a call without WaitForReady waits for a connection.
-	maxConnectWait = 20 * time.Second
-	// No event marks a failed attempt to connect or the end of a break, so a call that
-	// waits looks again at intervals that double between these.
-	firstLook, lastLook = 2 * time.Millisecond, 250 * time.Millisecond
-)
-
 // BalancerConfig describes a balancer. The zero value of every field is a good default.
 type BalancerConfig struct {
 	// Client describes the client of each server. Its Conn.Resolver looks up the names.
@@ -35,12 +23,16 @@ type BalancerConfig struct {
 	// Refresh is how often the names are looked up, and a server that has refused us for
 	// good is tried again. Zero means 30 s.
 	Refresh time.Duration
+	// Health, if not nil, follows the health of a server, on a goroutine for each connection,
+	// until ctx ends. It may call the server through c. Other calls go there only while its
+	// last report was nil.
+	Health func(ctx context.Context, c *Client, report func(unhealthy error))
 }
 
 // Balancer is a client of several servers. It sends each call to the ready server that
-// has the fewest of its calls unfinished. It repeats a call on another only if that call
-// cannot have run. Its methods may be called from any goroutine, but those that take a
-// context wait, and so not in a callback.
+// has the fewest of its calls unfinished, and avoids one that fails more than the others.
+// It repeats a call on another only if that call cannot have run. Its methods may be called
+// from any goroutine, but those that take a context wait, and so not in a callback.
 type Balancer struct {
 	reactor *reactor.Reactor
 	cfg     BalancerConfig
@@ -50,12 +42,14 @@ type Balancer struct {
 	end      context.CancelCauseFunc
 	done     chan struct{}
 	// current is what calls choose from. It is replaced, never modified.
-	current atomic.Pointer[[]*backend]
+	current atomic.Pointer[fleet]
+	turn    atomic.Uint64
 	servers servers
 
-	// mu guards changed alone, which clients fire under their own locks.
+	// mu guards changed alone, which clients fire under their own locks. It has an event for
+	// the waiters of each patience.
 	mu      sync.Mutex
-	changed event
+	changed [outlooks]event
 }
 
 // NewBalancer starts to connect to addrs, a list such as "A:PORT,B:PORT" in which a name
@@ -65,7 +59,8 @@ func NewBalancer(r *reactor.Reactor, addrs string, cfg BalancerConfig) (*Balance
 	if err == nil {
 		err = cfg.Client.resolve()
 	}
-	if cfg.Refresh = cmp.Or(cfg.Refresh, 30*time.Second); cfg.Refresh < 0 {
+	cfg.Refresh = cmp.Or(cfg.Refresh, 30*time.Second)
+	if cfg.Refresh < 0 {
 		err = invalid("Refresh is %v; use a positive time, or 0 for the default", cfg.Refresh)
 	}
 	if err != nil {
@@ -89,7 +84,7 @@ func (b *Balancer) Update(addrs string) error {
 
 // Ready returns the addresses of the servers that would be sent calls now.
 func (b *Balancer) Ready() (addrs []string) {
-	for _, each := range *b.current.Load() {
+	for _, each := range b.current.Load().backends {
 		if each.usable() != nil {
 			addrs = append(addrs, each.client.addr)
 		}
@@ -99,7 +94,8 @@ func (b *Balancer) Ready() (addrs []string) {
 
 // WaitReady waits until a server is ready or ctx ends. It fails at once if the balancer
 // has ended, or if every name is unknown and every server has refused it for good or
-// failed its TLS handshake.
+// failed its TLS handshake. With Conn.NoRetry it also fails when every server has once.
+// The error wraps that of the lookup or the dial.
 func (b *Balancer) WaitReady(ctx context.Context) error {
 	_, err := b.await(ctx, nil, retrying)
 	return err
@@ -152,83 +148,26 @@ func balance[T any](ctx context.Context, b *Balancer, call Call, try func(*Clien
 		}
 		if l == nil {
 			timing := b.metrics.Start()
-			if l, err = b.await(ctx, tried, patience); err != nil {
+			l, err = b.await(ctx, tried, patience)
+			if err != nil {
 				recordCalled(timing, call.Method, err)
 				return result, &CallError{Method: call.Method, Err: err}
 			}
 		}
-		if result, err = try(l.client, ctx, call); err == nil {
+		result, err = try(l.client, ctx, call)
+		if err == nil {
 			return result, nil
 		}
-		switch failure, _ := errors.AsType[*CallError](err); {
-		case failure.MayHaveRun:
+		failure, _ := errors.AsType[*CallError](err)
+		_, inFlight := errors.AsType[*conn.InFlightError](err)
+		switch {
+		case failure.MayHaveRun, inFlight:
 			return result, err
-		case errors.Is(err, ErrOverloaded), errors.Is(err, errors.ErrUnsupported):
+		case errors.Is(err, ErrOverloaded):
 			refusal = err
 		case !errors.Is(err, ErrNotReady) && !errors.Is(err, net.ErrClosed):
 			return result, err
 		}
 		tried = append(tried, l)
-	}
-}
-
-// pick returns the least loaded of the ready links that have not been tried, or nil.
-func (b *Balancer) pick(tried []*link) (best *link) {
-	all, start := *b.current.Load(), 0
-	if len(all) > 1 {
-		start = rand.IntN(len(all))
-	}
-	var least int64
-	for i, compared := 0, 0; i < len(all) && compared < maxCompared; i++ {
-		each := all[(start+i)%len(all)]
-		l := each.usable()
-		if l == nil || slices.Contains(tried, l) {
-			continue
-		}
-		if load := each.load.Load(); best == nil || load < least {
-			best, least = l, load
-		}
-		if compared++; least == 0 {
-			break
-		}
-	}
-	return best
-}
-
-// await waits for a link while the outlook is no worse than patience.
-func (b *Balancer) await(ctx context.Context, tried []*link, patience outlook) (*link, error) {
-	began, look := time.Now(), time.NewTimer(firstLook)
-	defer look.Stop()
-	for interval := firstLook; ; interval = min(2*interval, lastLook) {
-		b.mu.Lock()
-		changed := b.changed.next()
-		b.mu.Unlock()
-		if err := context.Cause(b.lifetime); err != nil {
-			return nil, err
-		}
-		if l := b.pick(tried); l != nil {
-			return l, nil
-		}
-		switch outlook, why := b.servers.outlook(); {
-		case ctx.Err() != nil:
-			return nil, fmt.Errorf("%w while no server was ready: %w", ctx.Err(), why)
-		case outlook > patience, patience == connecting && time.Since(began) > maxConnectWait:
-			return nil, fmt.Errorf("%w: %w", ErrNotReady, why)
-		}
-		look.Reset(interval)
-		select {
-		case <-changed:
-		case <-look.C:
-		case <-ctx.Done():
-		case <-b.lifetime.Done():
-		}
-	}
-}
-
-func (b *Balancer) announce() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.changed.fire() {
-		b.reactor.Yield()
 	}
 }

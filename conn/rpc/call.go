@@ -1,21 +1,27 @@
 package rpc
 
 import (
+	"cmp"
+	"container/list"
 	"context"
+	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/baggage"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
 // Call describes a call. Only Method is needed.
 type Call struct {
 	Method string
-	// Body is copied before Do or Go returns.
+	// Body is not used after Do, Go or Open has returned.
 	Body []byte
-	// Metadata is for the handler, and is copied too.
+	// Metadata is for the handler, and is copied.
 	Metadata Metadata
 	// Prepare, if not nil, is shown the connection that is to carry the call, and returns
 	// what replaces Metadata, or an error that fails the call. It runs on the caller's
@@ -23,14 +29,15 @@ type Call struct {
 	Prepare func(*conn.Conn) (Metadata, error)
 	// ReplyInto is what Do appends the reply to, so that it need not allocate.
 	ReplyInto []byte
-	// Buffer, if not empty, is lent to the server for this call, and its handler
-	// may Write into it. Its region needs LocalWrite. On a device without windows
-	// it needs RemoteWrite, which leaves the whole region open to every peer that
-	// has or guesses its key, until the region is released.
+	// MaxReplySize, if not zero, replaces the client's.
+	MaxReplySize int
+	// Buffer is memory that the handler may Push into, and its region needs LocalWrite.
+	// Source is memory that it may Pull from. Either may be empty, and neither is open to
+	// anybody but that server, during that call.
 	//
-	// It is free again when the call ends, unless the error wraps a
+	// They are free again when the call ends, unless the error wraps a
 	// *conn.InFlightError, whose Done then tells when.
-	Buffer conn.Slice
+	Buffer, Source conn.Slice
 	// WaitForReady makes the call wait for a connection, until its context ends,
 	// where it would fail with ErrNotReady.
 	WaitForReady bool
@@ -41,7 +48,7 @@ type Call struct {
 type Reply struct {
 	// Body belongs to the caller of Do. With Go it is valid until done returns.
 	Body []byte
-	// Written is how many bytes the handler put at the start of Call.Buffer.
+	// Written is how far the handler has filled Call.Buffer.
 	Written int
 	// Conn carried the call, and so is the one on which a descriptor in Body is
 	// valid. Its messages belong to this package.
@@ -67,30 +74,36 @@ func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
 }
 
 func (c *Client) do(ctx context.Context, call *Call, on *link, hidesConn bool) (Reply, error) {
-	k := c.newCall(call, nil)
+	k := c.newCall(ctx, call, nil)
 	k.pinned, k.hidesConn = on, hidesConn
-	err := k.begin(ctx, call)
+	err := k.begin(call)
 	if err != nil {
 		return Reply{}, err
 	}
 	if k.directOn != nil {
 		k.directOn.awaitDirectly(ctx, k)
 	}
-	if ended := ctx.Done(); ended == nil {
-		<-k.signal
-	} else {
-		select {
-		case <-k.signal:
-		case <-ended:
-			k.cancel(ctx.Err())
-			<-k.signal
-		}
-	}
-	reply, err := k.reply, k.conclude(k.err)
+	k.await()
+	reply, err := k.reply, k.conclude(k.answer.err)
 	if err == nil {
+		reply.Body = k.answer.takeBody(k.into)
 		k.recycle()
 	}
 	return reply, err
+}
+
+func (k *call) await() {
+	ended := k.ctx.Done()
+	if ended == nil {
+		<-k.signal
+		return
+	}
+	select {
+	case <-k.signal:
+	case <-ended:
+		k.cancel()
+		<-k.signal
+	}
 }
 
 // Go is Do without the wait. Unless it returns an error, done gets the result
@@ -99,62 +112,148 @@ func (c *Client) Go(ctx context.Context, call Call, done func(Reply, error)) err
 	if done == nil || call.Prepare != nil {
 		return &CallError{Method: call.Method, Err: invalid("Go needs a callback, and takes no Prepare")}
 	}
-	return c.newCall(&call, done).begin(ctx, &call)
+	call.ReplyInto = nil
+	return c.newCall(ctx, &call, done).begin(&call)
 }
 
-func (c *Client) newCall(given *Call, done func(Reply, error)) *call {
+// call is a call on its way through a client: in the queue, then on a link.
+type call struct {
+	// signal tells Do that reply and answer are set.
+	signal chan struct{}
+	// small is a buffer that stays with the call, which saves a visit to the pool.
+	small *mux.Buffer
+
+	client       *Client
+	ctx          context.Context
+	method       string
+	deadline     time.Time
+	waitForReady bool
+	// pinned, if not nil, is the only link that the call may take.
+	pinned   *link
+	into     []byte
+	maxReply int
+	span     trace.Span
+	timing   callmetrics.Timing
+	loan     *loan
+	stream   *ClientStream
+	// directOn is the link that Do may read itself, and entered means that it has yet to
+	// leave the loop.
+	directOn *link
+	entered  bool
+	// hidesConn means that the caller never sees Reply.Conn.
+	hidesConn bool
+	// done is nil for Do.
+	done func(Reply, error)
+
+	// Client.mu guards the rest. Until the call has been sent, encoded holds its head, and
+	// for Go its body too, of which copied counts the bytes.
+	encoded    *mux.Buffer
+	head, body []byte
+	flags      uint8
+	copied     int
+	place      *list.Element
+	link       *link
+	flow       mux.Call
+	watch      *contextWatch
+	watchPlace *list.Element
+	// Whoever sets finished reports the result.
+	mayHaveRun, finished bool
+	reply                Reply
+	answer               answer
+}
+
+const smallBuffer = 256
+
+var calls = sync.Pool{New: func() any { return &call{signal: make(chan struct{}, 1), small: mux.NewBuffer(smallBuffer)} }}
+
+func (c *Client) newCall(ctx context.Context, given *Call, done func(Reply, error)) *call {
 	k := calls.Get().(*call)
-	k.client, k.id, k.method, k.done = c, c.lastID.Add(1), given.Method, done
-	k.into, k.waitForReady, k.bodySize = given.ReplyInto, given.WaitForReady, len(given.Body)
+	k.client, k.ctx, k.method, k.done = c, ctx, given.Method, done
+	k.into, k.waitForReady, k.maxReply = given.ReplyInto, given.WaitForReady, min(cmp.Or(given.MaxReplySize, c.cfg.MaxReplySize), wire.MaxBody)
 	k.timing = c.metrics.Start()
 	return k
 }
 
-func (k *call) begin(ctx context.Context, given *Call) error {
-	err := k.encode(ctx, given)
+// recycle is for a call that succeeded, and whose caller has been told.
+func (k *call) recycle() {
+	if k.loan == nil && k.stream == nil {
+		*k = call{signal: k.signal, small: k.small}
+		calls.Put(k)
+	}
+}
+
+func (k *call) begin(given *Call) error {
+	err := k.encode(given)
 	if err == nil {
 		// A call of Go may be gone once it is submitted.
 		waits := k.done == nil
-		if err = k.client.submit(ctx, k); waits && k.entered {
+		err = k.client.submit(k)
+		if waits && k.entered {
 			k.directOn.direct.guest.Leave()
 		}
 	}
+	if err == nil {
+		return nil
+	}
+	if k.loan != nil {
+		k.loan.memory.release()
+	}
+	return k.conclude(err)
+}
+
+func (k *call) encode(given *Call) error {
+	metadataSize, err := given.Metadata.size()
+	err = cmp.Or(checkMethod(given.Method), err)
 	if err != nil {
-		k.dropFrame()
-		return k.conclude(err)
+		return err
+	}
+	head := wire.Call{Metadata: wire.Metadata(given.Metadata), Stream: k.stream != nil}
+	if !k.client.cfg.NoTracing {
+		k.trace(&head)
+	}
+	err = k.ctx.Err()
+	if err != nil {
+		return err
+	}
+	deadline, limited := k.ctx.Deadline()
+	if limited {
+		k.deadline, head.Timeout = deadline, time.Until(deadline)
+		if head.Timeout <= 0 {
+			return context.DeadlineExceeded
+		}
+	}
+	if given.Buffer.Len() != 0 || given.Source.Len() != 0 {
+		k.loan, err = newLoan(k, given.Buffer, given.Source)
+		if err != nil {
+			return err
+		}
+		head.Buffer, head.Source = k.loan.buffer, k.loan.source
+	}
+	if k.done != nil && k.stream == nil {
+		k.copied = len(given.Body)
+	}
+	const fieldsRoom = 96
+	size := fieldsRoom + len(head.Baggage) + metadataSize + len(given.Method) + k.copied
+	k.encoded = k.small
+	if size > smallBuffer {
+		k.encoded = mux.NewBuffer(size)
+	}
+	k.head, k.flags = head.Append(k.encoded.Bytes[:0], given.Method)
+	k.body = given.Body
+	if k.copied > 0 {
+		k.body = append(k.head, given.Body...)[len(k.head):]
 	}
 	return nil
 }
 
-func (k *call) encode(ctx context.Context, given *Call) error {
-	if err := checkMethod(given.Method); err != nil {
-		return err
+func (k *call) trace(head *wire.Call) {
+	head.Trace = trace.SpanContextFromContext(k.ctx)
+	if head.Trace.IsSampled() {
+		k.span = k.client.host.startSpan(k.ctx, callmetrics.ClientSpan, k.method, "server", k.client.addr)
+		head.Trace = k.span.SpanContext()
 	}
-	metadataSize, err := given.Metadata.size()
-	if err != nil {
-		return err
+	members := baggage.FromContext(k.ctx)
+	if members.Len() > 0 {
+		head.Baggage = members.String()
 	}
-	header := wire.Call{ID: k.id, Trace: trace.SpanContextFromContext(ctx), Metadata: wire.Metadata(given.Metadata), Stream: k.stream != nil}
-	if header.Trace.IsSampled() {
-		k.span = k.client.host.startSpan(ctx, trace.SpanKindClient, k.method, k.client.addr)
-		header.Trace = k.span.SpanContext()
-	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if deadline, ok := ctx.Deadline(); ok {
-		if k.deadline, header.Timeout = deadline, time.Until(deadline); header.Timeout <= 0 {
-			return context.DeadlineExceeded
-		}
-	}
-	if given.Buffer.Len() != 0 {
-		// The descriptor is filled in when there is one.
-		k.loan, header.Buffer.Length = &loan{call: k, slice: given.Buffer, free: make(chan struct{})}, 1
-	}
-	k.frame = k.small
-	if size := headerRoom + metadataSize + len(given.Method) + len(given.Body); size > smallFrame {
-		k.frame = newFrame(size)
-	}
-	k.frame.bytes = header.Append(k.frame.bytes[:0], given.Method, given.Body)
-	return nil
 }

@@ -148,14 +148,14 @@ func TestDeadlineReachesTheHandler(t *testing.T) {
 func TestBadCallsFailAlone(t *testing.T) {
 	logged := &logLines{}
 	b := newBedOn(t, reactor.Config{Logger: logged.errors()}, rpc.ServerConfig{
-		MaxRequestSize: 1000, Workers: 1, Conn: conn.Config{MaxMessageSize: 10_000},
+		MaxRequestSize: 1000, Workers: 1,
 		Methods: map[string]rpc.Handler{
 			"panic":        rpc.OnLoop(func(rpc.Request) { panic("secret") }),
 			"worker panic": rpc.OnWorker(func(rpc.Request) { panic("secret") }),
 			"exit":         rpc.OnWorker(func(rpc.Request) { runtime.Goexit() }),
 			"work":         rpc.OnWorker(echo),
 		},
-	}, rpc.ClientConfig{})
+	}, rpc.ClientConfig{MaxReplySize: 10_000})
 	ctx := testbed.Context(t)
 	bystander := start(ctx, b.client, rpc.Call{Method: "hold"})
 	waiting := testbed.Receive(t, b.held)
@@ -176,9 +176,11 @@ func TestBadCallsFailAlone(t *testing.T) {
 		}
 		testbed.Must(t, try("work", 1000))
 
-		pending := form(ctx, b.client, rpc.Call{Method: "hold"})
-		expectError(t, testbed.Receive(t, b.held).Reply(make([]byte, 10_000)), conn.ErrMessageSize)
-		expectFailure(t, testbed.Receive(t, pending).err, conn.ErrMessageSize, mayHaveRun, "MaxMessageSize")
+		for _, size := range []int{10_001, 1 << 20} {
+			pending := form(ctx, b.client, rpc.Call{Method: "hold"})
+			testbed.Must(t, testbed.Receive(t, b.held).Reply(make([]byte, size)))
+			expectFailure(t, testbed.Receive(t, pending).err, conn.ErrMessageSize, mayHaveRun, "the limit is 10000")
+		}
 	}
 	testbed.Must(t, b.client.Go(ctx, rpc.Call{Method: "echo"}, func(rpc.Reply, error) { panic("in the callback") }))
 	works(t, b.client)

@@ -14,12 +14,12 @@ type contextWatch struct {
 	calls list.List
 }
 
-func (k *call) watchLocked(ctx context.Context) {
-	c := k.client
+func (k *call) watchLocked() {
+	c, ctx := k.client, k.ctx
 	w := c.watches[ctx.Done()]
 	if w == nil {
 		w = &contextWatch{done: ctx.Done()}
-		w.stop = context.AfterFunc(ctx, func() { c.cancelAll(w, ctx.Err()) })
+		w.stop = context.AfterFunc(ctx, func() { c.cancelAll(w) })
 		c.watches[w.done] = w
 	}
 	k.watch, k.watchPlace = w, w.calls.PushBack(k)
@@ -31,36 +31,42 @@ func (k *call) unwatchLocked() {
 		return
 	}
 	k.watch = nil
-	if w.calls.Remove(k.watchPlace); w.calls.Len() == 0 {
+	w.calls.Remove(k.watchPlace)
+	if w.calls.Len() == 0 {
 		w.stop()
 		delete(k.client.watches, w.done)
 	}
 }
 
-func (c *Client) cancelAll(w *contextWatch, cause error) {
+func (c *Client) cancelAll(w *contextWatch) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.sweepLocked(w.calls.Len(), func(step func()) {
-		for ; w.calls.Len() > 0; step() {
-			w.calls.Front().Value.(*call).cancelLocked(cause)
+		for w.calls.Len() > 0 {
+			k := w.calls.Front().Value.(*call)
+			k.unwatchLocked()
+			k.cancelLocked()
+			step()
 		}
 	})
 }
 
-func (k *call) cancel(cause error) {
+func (k *call) cancel() {
 	c := k.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	k.cancelLocked(cause)
+	k.cancelLocked()
 }
 
-// cancelLocked fails a call whose context has ended.
-func (k *call) cancelLocked(cause error) {
-	if c := k.client; k.place != nil && c.ready == nil {
-		cause = fmt.Errorf("%w while the client was not ready: %s", cause, c.whyNotReadyLocked())
+// cancelLocked fails a call whose context has ended. Contexts that end for different reasons
+// can share one Done channel, so the error is the call's own.
+func (k *call) cancelLocked() {
+	c, cause := k.client, k.ctx.Err()
+	if k.place != nil && c.ready == nil {
+		cause = fmt.Errorf("%w while the client was not ready: %s", cause, c.whyNotReadyLocked().Error())
 	}
-	if k.stream != nil && !k.finished {
-		k.stream.pipe.discardLocked()
+	if k.stream != nil && k.link != nil {
+		k.link.mux.Discard(&k.flow)
 	}
 	k.abandonLocked(cause)
 }

@@ -1,8 +1,6 @@
 package rpc
 
 import (
-	"runtime"
-
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -25,68 +23,32 @@ func (c *Client) end(cause error) {
 	}
 	c.ended, c.ready = cause, nil
 	c.unwatch()
-	c.stopRedial()
+	c.host.Loop().Post(c.redialTimer.Stop)
+	if c.dialling != nil {
+		_ = c.dialling.Close()
+	}
 	c.announceLocked()
 	for l := range c.links {
 		l.markRetiredLocked()
 	}
 	c.sweepLocked(c.unfinished, func(step func()) {
-		for ; c.queue.Len() > 0; step() {
-			c.queue.Front().Value.(*call).abandonLocked(cause)
-		}
+		c.emptyQueuesLocked(cause, step)
 		for l := range c.links {
-			for _, k := range l.calls {
-				k.abandonLocked(cause)
+			for flow := range l.mux.Calls() {
+				flow.Owner.(*call).abandonLocked(cause)
 				step()
 			}
-			_ = l.out.conn.Close()
+			_ = l.conn.Close()
 		}
 	})
 	go func() {
 		c.conns.Wait()
-		// The callbacks of the calls above come first.
-		c.host.post(func() { close(c.done) })
+		close(c.done)
 		c.host.Loop().Post(c.member.leave)
 	}()
 }
 
-// sweepLocked runs work, which fails up to n calls and calls step after each. More
-// than a few are left to a goroutine, in which step releases the lock at intervals.
-func (c *Client) sweepLocked(n int, work func(step func())) {
-	if n <= stepSize {
-		work(func() {})
-		return
-	}
-	c.conns.Go(func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		steps := 0
-		work(func() {
-			if steps++; steps%stepSize == 0 {
-				c.mu.Unlock()
-				runtime.Gosched()
-				c.mu.Lock()
-			}
-		})
-	})
-}
-
-// failQueueLocked fails the queued calls that do not wait for the next link.
-func (c *Client) failQueueLocked() {
-	cause := c.notReadyLocked()
-	c.sweepLocked(c.queue.Len(), func(step func()) {
-		for k := range c.failFast {
-			if c.ready != nil {
-				return
-			}
-			k.abandonLocked(cause)
-			step()
-		}
-		for ; c.draining && c.ready == nil && c.queue.Len() > 0; step() {
-			c.queue.Front().Value.(*call).abandonLocked(reactor.ErrClosed)
-		}
-	})
-}
+func (c *Client) sweepLocked(n int, work func(step func())) { sweepLocked(&c.mu, &c.conns, n, work) }
 
 // drain takes no new calls, and ends the client when the others have finished.
 func (c *Client) drain() {

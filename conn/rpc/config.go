@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"math"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
 // Handler serves a method. Make one with [OnLoop], [OnWorker] or [OnGoroutine].
@@ -42,14 +45,15 @@ type ServerConfig struct {
 	// Fallback, if set, serves every other name.
 	Fallback Handler
 	// MaxRequestSize is the largest body of a request, and the largest message that a
-	// stream receives. Zero means 4 MiB.
+	// stream receives, up to 2 GiB. Zero means 4 MiB.
 	MaxRequestSize int
 	// MaxCalls is how many calls one connection may have unanswered, and how many
-	// streams beside them; more are refused with ErrOverloaded. Zero means 4096.
+	// streams beside them; more wait at the client. Zero means 4096.
 	MaxCalls int
-	// MaxHeld is how many bytes the OnGoroutine handlers of all connections may hold, as
-	// requests and unread messages; more calls are refused with ErrOverloaded. Zero means
-	// 1 GiB, or four times MaxRequestSize if that is more.
+	// MaxHeld is how many bytes the server holds for all its clients, as requests, unread
+	// messages and unsent answers. From half of it large messages wait, and beyond it calls
+	// fail with ErrOverloaded. It is at least four times MaxRequestSize, and zero means
+	// that or 1 GiB.
 	MaxHeld int
 	// Workers is how many OnWorker handlers run at a time. Zero means 64.
 	Workers int
@@ -75,17 +79,27 @@ type ServerConfig struct {
 
 // ClientConfig describes a client. The zero value of every field is a good default.
 type ClientConfig struct {
-	// MaxCalls is how many calls may be unfinished, sent or not, and how many streams
-	// beside them; more fail with ErrOverloaded. Zero means 65,536.
+	// MaxCalls is how many calls may be sent and unanswered, and how many streams beside
+	// them; more wait their turn. Go fails with ErrOverloaded when that many are
+	// unfinished. Zero means 65,536.
 	MaxCalls int
+	// MaxReplySize is the largest reply, and the largest message that a stream receives,
+	// up to 2 GiB. Zero means 64 MiB.
+	MaxReplySize int
+	// Metadata, of up to 4 KiB, is sent once on each connection, and is every handler's
+	// Request.ConnMetadata.
+	Metadata Metadata
 	// NoMetrics leaves the measuring of calls to a layer above.
 	NoMetrics bool
+	// NoTracing leaves their spans to it, and sends neither trace nor baggage.
+	NoTracing bool
 	// Direct shortens calls of Do that come one at a time, by letting the caller's
 	// goroutine read and write the connection. The application must start no operations
 	// of its own on Reply.Conn.
 	Direct bool
 	// Conn describes each connection. PrivateData, Raw and the callbacks other than
-	// OnResume may not be set. The client always reconnects; NoRetry concerns Dial alone.
+	// OnOpen, OnResume and OnClose may not be set. The client always reconnects; NoRetry
+	// concerns Dial alone.
 	Conn conn.Config
 }
 
@@ -93,15 +107,28 @@ type ClientConfig struct {
 // Client.Go that wait to be sent.
 const maxQueuedBytes = 256 << 20
 
+const (
+	defaultMaxHeld  = 1 << 30
+	maxConnMetadata = 4 << 10
+	// The multiplexer keeps a connection's backlog short, so these need only stay out of its way.
+	defaultMaxBacklog = 4 * mux.MaxFlight
+	defaultMaxWindow  = 4096
+)
+
 func (c *ServerConfig) resolve() error {
 	errs := []error{
 		count("MaxRequestSize", &c.MaxRequestSize, 4<<20), count("MaxCalls", &c.MaxCalls, 4096),
-		count("Workers", &c.Workers, 64), checkConn(&c.Conn),
+		count("Workers", &c.Workers, 64), resolveConn(&c.Conn),
 	}
-	errs = append(errs, count("MaxHeld", &c.MaxHeld, max(1<<30, 4*min(c.MaxRequestSize, math.MaxInt/4))))
-	c.MaxQueue = max(0, cmp.Or(c.MaxQueue, 1024))
+	c.MaxRequestSize, c.MaxQueue = min(c.MaxRequestSize, wire.MaxBody), max(0, cmp.Or(c.MaxQueue, 1024))
+	least := 4 * min(c.MaxRequestSize, math.MaxInt/4)
+	c.MaxHeld = cmp.Or(c.MaxHeld, max(least, defaultMaxHeld))
+	if c.MaxHeld < least {
+		errs = append(errs, invalid("MaxHeld is %d; use at least four times MaxRequestSize, which is %d", c.MaxHeld, least))
+	}
 	for name, handler := range c.Methods {
-		if errs = append(errs, checkMethod(name)); handler.serve == nil {
+		errs = append(errs, checkMethod(name))
+		if handler.serve == nil {
 			errs = append(errs, invalid("method %q has no handler; use OnLoop, OnWorker or OnGoroutine", name))
 		} else if c.Direct && handler.place != onGoroutine {
 			errs = append(errs, invalid("Direct needs OnGoroutine handlers, and method %q has another", name))
@@ -114,10 +141,15 @@ func (c *ServerConfig) resolve() error {
 }
 
 func (c *ClientConfig) resolve() error {
-	if c.Conn.OnOpen != nil || c.Conn.OnClose != nil || c.Conn.OnRequest != nil {
-		return invalid("a client's Conn takes no callbacks but OnResume; use Ready or WaitReady")
+	if c.Conn.OnRequest != nil {
+		return invalid("a client's Conn takes no callbacks but OnOpen, OnResume and OnClose")
 	}
-	return errors.Join(count("MaxCalls", &c.MaxCalls, 1<<16), checkConn(&c.Conn))
+	size, err := c.Metadata.size()
+	if size > maxConnMetadata {
+		err = invalid("Metadata has %d bytes, and a connection takes %d", size, maxConnMetadata)
+	}
+	c.Metadata = maps.Clone(c.Metadata)
+	return errors.Join(err, count("MaxCalls", &c.MaxCalls, 1<<16), count("MaxReplySize", &c.MaxReplySize, 64<<20), resolveConn(&c.Conn))
 }
 
 func count(name string, value *int, byDefault int) error {
@@ -128,10 +160,11 @@ func count(name string, value *int, byDefault int) error {
 	return nil
 }
 
-// minMessageSize leaves room for any frame but a call's or a reply's body.
+// minMessageSize leaves room for the frames that are never split.
 const minMessageSize = 8 << 10
 
-func checkConn(c *conn.Config) error {
+func resolveConn(c *conn.Config) error {
+	c.MaxBacklog, c.MaxWindow = cmp.Or(c.MaxBacklog, defaultMaxBacklog), cmp.Or(c.MaxWindow, defaultMaxWindow)
 	switch {
 	case c.OnMessage != nil || c.OnWritable != nil || c.OnPeerClose != nil || c.OnPeerDrain != nil || c.OnDialError != nil:
 		return invalid("Conn's OnMessage, OnWritable, OnPeerClose, OnPeerDrain and OnDialError belong to package rpc")

@@ -20,12 +20,14 @@ import (
 )
 
 func TestCallsDoNotAllocate(t *testing.T) {
+	if testenv.Race {
+		t.Skip("the race detector makes sync.Pool drop things")
+	}
 	b := newBedOn(t, reactor.Config{TracerProvider: sdktrace.NewTracerProvider()}, rpc.ServerConfig{}, rpc.ClientConfig{})
 	call := rpc.Call{Method: "echo", Body: make([]byte, 64), ReplyInto: make([]byte, 0, 64)}
 	check := func(name string, once func() error) {
 		allocs := testbed.AllocsPerRun(func() { testbed.Must(t, once()) })
-		// The race detector makes sync.Pool drop things.
-		if allocs > 0 && !testenv.Race {
+		if allocs > 0 {
 			t.Errorf("%s: %v allocations a call, over both ends", name, allocs)
 		}
 	}

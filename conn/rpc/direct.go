@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"sync/atomic"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -31,7 +30,8 @@ type streak struct {
 
 // note is for the delivery of a message.
 func (s *streak) note(alone bool) {
-	if s.count = min(s.count+1, directStreak); !alone {
+	s.count = min(s.count+1, directStreak)
+	if !alone {
 		s.count = 0
 	}
 	s.guest.Delivered(alone)
@@ -52,10 +52,12 @@ type directLink struct {
 // approachLocked comes before a call is sent.
 func (l *link) approachLocked(k *call) {
 	d := &l.direct
-	if l.exposeLocked(k); d.guest.Stopped() {
+	l.exposeLocked(k)
+	if d.guest.Stopped() {
 		return
 	}
-	if d.alone = nil; l.client.unfinished == 0 && k.done == nil && k.loan == nil && k.bodySize <= smallCall && !d.waiting {
+	d.alone = nil
+	if l.client.unfinished == 0 && k.done == nil && k.loan == nil && len(k.body) <= smallCall && !d.waiting {
 		d.alone = k
 	}
 	if d.alone == nil || !d.long() {
@@ -68,7 +70,8 @@ func (l *link) approachLocked(k *call) {
 // exposeLocked ends direct calls if k gives the application the connection, on which it
 // may then start operations.
 func (l *link) exposeLocked(k *call) {
-	if g := &l.direct.guest; !k.hidesConn && !l.client.cfg.Direct && !g.Stopped() {
+	g := &l.direct.guest
+	if !k.hidesConn && !l.client.cfg.Direct && !g.Stopped() {
 		g.Stop()
 		g.Signal()
 		g.Recall()
@@ -84,7 +87,8 @@ func (l *link) awaitDirectly(ctx context.Context, k *call) {
 	if k.finished || d.alone != k {
 		return
 	}
-	if done := ctx.Done(); done != nil && done != d.watched {
+	done := ctx.Done()
+	if done != nil && done != d.watched {
 		d.stopWatching()
 		d.watched, d.unwatch = done, context.AfterFunc(ctx, l.signal)
 	}
@@ -92,7 +96,8 @@ func (l *link) awaitDirectly(ctx context.Context, k *call) {
 	for more := true; more && !k.finished && ctx.Err() == nil && !d.guest.Stopped(); {
 		more = d.guest.Wait(&c.mu)
 	}
-	if d.waiting = false; c.unfinished > 0 || c.ready != l {
+	d.waiting = false
+	if c.unfinished > 0 || c.ready != l {
 		d.guest.Recall()
 	}
 }
@@ -113,57 +118,56 @@ func (d *directLink) stopWatching() {
 // directSession is a session's part.
 type directSession struct {
 	streak
-	// on copies long, so that other calls need not take the lock.
-	on       atomic.Bool
 	lastCall time.Time
 	// next is the call that the waiting goroutine is to serve.
-	next job
+	next *job
 }
 
 // noteLocked is for a call that has just been admitted.
-func (s *session) noteLocked(r *Request) {
-	d := &s.direct
-	alone := len(s.tasks) == 1 && r.pipe == nil && len(r.body) <= smallCall
+func (s *session) noteLocked(j *job) {
+	d, t := &s.direct, j.task
+	alone := s.mux.Len() == 1 && !t.stream && j.size <= smallCall && t.buffer.Length == 0 && t.source.Length == 0
 	if alone {
 		now := time.Now()
 		alone, d.lastCall = now.Sub(d.lastCall) < maxCallInterval, now
 	}
-	if d.note(alone); d.on.Load() != d.long() {
-		d.on.Store(d.long())
-	}
+	d.note(alone)
+}
+
+// endDirectLocked gives the connection back to the loop.
+func (s *session) endDirectLocked() {
+	s.direct.count = 0
+	s.direct.guest.Recall()
 }
 
 // handOver reports whether a goroutine that waits on the connection has taken the job.
 func (s *session) handOver(j *job) bool {
-	d := &s.direct
-	if !d.on.Load() {
+	if !s.server.cfg.Direct {
 		return false
 	}
+	d := &s.direct
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !d.waiting || d.next.task != nil {
+	if !d.waiting || d.next != nil {
 		return false
 	}
-	d.next = *j
+	d.next = j
 	d.guest.Signal()
 	return true
 }
 
 // awaitDirectly reads the connection until it brings a job, or the loop wants it back.
-func (s *session) awaitDirectly(j *job) bool {
+func (s *session) awaitDirectly() (j *job) {
 	d := &s.direct
-	if !d.on.Load() {
-		return false
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if d.waiting {
-		return false
+		return nil
 	}
 	d.waiting = true
-	for more := true; more && d.next.task == nil; {
+	for more := true; more && d.next == nil; {
 		more = d.guest.Wait(&s.mu)
 	}
-	*j, d.next, d.waiting = d.next, job{}, false
-	return j.task != nil
+	j, d.next, d.waiting = d.next, nil, false
+	return j
 }

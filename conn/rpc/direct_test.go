@@ -4,6 +4,8 @@ package rpc_test
 
 import (
 	"context"
+	"runtime"
+	"strings"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -117,4 +119,35 @@ func TestDirectCallsGiveWayToEverythingElse(t *testing.T) {
 	cfg.Fallback = rpc.OnLoop(echo)
 	_, err := rpc.Listen(serverSide, testenv.HostPort(0), cfg)
 	expectError(t, err, conn.ErrInvalid, "Direct")
+}
+
+func TestLoneCallsAreDirect(t *testing.T) {
+	if testenv.InGuest() {
+		t.Skip("only the embedded provider has a socket to read")
+	}
+	cfg := reactor.Config{SharedMemory: reactor.SharedMemoryOff}
+	clientSide, serverSide := testbed.Reactor(t, cfg), testbed.Reactor(t, cfg)
+	stopped := make(chan struct{})
+	c := dial(t, clientSide, listen(t, serverSide, testenv.HostPort(0), rpc.ServerConfig{Direct: true, Fallback: rpc.OnGoroutine(echo)}), rpc.ClientConfig{Direct: true})
+	ctx, stop := context.WithCancel(testbed.Context(t))
+	defer stop()
+	go func() {
+		for ctx.Err() == nil {
+			_, _ = c.Do(context.Background(), rpc.Call{Method: "echo"})
+		}
+		close(stopped)
+	}()
+	stacks := make([]byte, 1<<20)
+	for _, waiter := range []string{"(*link).awaitDirectly", "(*session).awaitDirectly"} {
+		testbed.Until(t, waiter+" waits on the socket", func() bool {
+			for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
+				if strings.Contains(stack, waiter) && strings.Contains(stack, "poll.(*FD).RawRead") {
+					return true
+				}
+			}
+			return false
+		})
+	}
+	stop()
+	testbed.Receive(t, stopped)
 }

@@ -15,7 +15,7 @@ import (
 var (
 	// ErrNotReady means that the client had no connection to send the call on.
 	ErrNotReady = errors.New("the client is not ready")
-	// ErrOverloaded means that the server or the client had too many calls.
+	// ErrOverloaded means that the server or the client had too many calls, or held too much.
 	ErrOverloaded = errors.New("overloaded")
 	// ErrUnknownMethod means that the server has no handler of that name.
 	ErrUnknownMethod = errors.New("unknown method")
@@ -38,7 +38,8 @@ type CallError struct {
 
 func (e *CallError) Error() string {
 	outcome := "did not run"
-	if _, answered := e.Err.(*RemoteError); answered { //nolint:errorlint // Only the direct cause comes from this call's handler.
+	_, answered := e.Err.(*RemoteError) //nolint:errorlint // Only the direct cause comes from this call's handler.
+	if answered {
 		outcome = "failed"
 	} else if e.MayHaveRun {
 		outcome = "may have run"
@@ -74,11 +75,12 @@ func (e *RemoteError) Is(target error) bool {
 // failureOf never gives a refusal: a handler that passes on the ErrOverloaded of
 // a call of its own has run all the same.
 func failureOf(err error) wire.Failure {
-	if remote, ok := errors.AsType[*RemoteError](err); ok {
+	remote, ok := errors.AsType[*RemoteError](err)
+	if ok {
 		return wire.Failure{Status: wire.Failed, Code: remote.Code, Text: remote.Message}
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		return wire.Failure{Status: wire.Expired}
+		return wire.Failure{Status: wire.DeadlinePassed}
 	}
 	return wire.Failure{Status: wire.Failed, Text: err.Error()}
 }
@@ -90,11 +92,11 @@ func errorOf(f wire.Failure) error {
 		return &RemoteError{Code: f.Code, Message: f.Text}
 	case wire.Panicked:
 		cause = ErrHandlerPanic
-	case wire.ReplyTooLarge, wire.RequestTooLarge:
+	case wire.TooLarge, wire.RequestTooLarge:
 		cause = conn.ErrMessageSize
 	case wire.Cancelled:
 		cause = context.Canceled
-	case wire.Expired, wire.ExpiredInQueue:
+	case wire.DeadlinePassed, wire.ExpiredInQueue:
 		cause = context.DeadlineExceeded
 	case wire.UnknownMethod:
 		cause = ErrUnknownMethod
@@ -120,4 +122,16 @@ func checkMethod(name string) error {
 		return invalid("a method's name has 1 to %d bytes, not %d", wire.MaxMethod, len(name))
 	}
 	return nil
+}
+
+func checkBody(what string, size, limit int) error {
+	if size > limit {
+		return fmt.Errorf("%w: the %s has %d bytes, and the limit is %d", conn.ErrMessageSize, what, size, limit)
+	}
+	return nil
+}
+
+// misplaced is the violation of a peer that sends a message where none of its kind belongs.
+func misplaced(h wire.Header) error {
+	return fmt.Errorf("a message of kind %d is out of place", h.Kind)
 }

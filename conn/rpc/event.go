@@ -21,3 +21,5 @@ func (e *event) fire() bool {
 	e.c = nil
 	return true
 }
+
+func (e event) awaited() bool { return e.c != nil }

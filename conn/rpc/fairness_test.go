@@ -17,55 +17,41 @@ import (
 )
 
 func TestAClientThatDoesNotReadHasFewRepliesKept(t *testing.T) {
-	const workers, size, backlog = 4, 256 << 10, 512 << 10
-	calls := testbed.Scale(200, 16)
-	// The client's window holds at most one more.
-	const most = backlog/size + 1 + workers + 1
-	for name, on := range map[string]func(func(rpc.Request)) rpc.Handler{"OnWorker": rpc.OnWorker, "OnLoop": rpc.OnLoop} {
+	const workers, size, backlog, calls = 4, 256 << 10, 1 << 20, 100
+	for _, name := range []string{"OnWorker", "OnLoop"} {
 		t.Run(name, func(t *testing.T) {
 			var answered atomic.Int64
-			reply, proceed := make([]byte, size), make(chan struct{})
-			b := newBed(t, rpc.ServerConfig{
-				Workers: workers, MaxQueue: calls, Conn: conn.Config{MaxBacklog: backlog, ReadThreshold: -1},
-				Methods: map[string]rpc.Handler{
-					"work": rpc.OnWorker(echo),
-					"large": on(func(r rpc.Request) {
-						if name == "OnWorker" {
-							<-proceed
-						}
-						answered.Add(1)
-						_ = r.Reply(reply)
-					}),
-				},
-			}, rpc.ClientConfig{})
-
-			// This client takes one message for each Resume.
-			received := make(chan struct{}, 1)
-			slow, err := conn.Dial(testbed.Context(t), b.clientSide, b.server.Addr().String(), conn.Config{
-				PrivateData: []byte(greeting), MaxWindow: 16,
-				OnMessage: func(c *conn.Conn, _ conn.Message) { c.Pause(); received <- struct{}{} },
-			})
-			testbed.Must(t, err)
-			defer slow.Abort()
-			testbed.Receive(t, received)
+			reply := make([]byte, size)
+			b := newBed(t, rpc.ServerConfig{Workers: workers, Conn: conn.Config{MaxBacklog: backlog}, Methods: map[string]rpc.Handler{
+				"work": rpc.OnWorker(echo),
+				"large": places[name](func(r rpc.Request) {
+					answered.Add(1)
+					_ = r.Reply(reply)
+				}),
+			}}, rpc.ClientConfig{})
+			slow := b.mockClient(t, greeting)
 			for id := range uint64(calls) {
-				testbed.Must(t, slow.Send((&wire.Call{ID: id}).Append(nil, "large", nil)))
+				testbed.Must(t, slow.Send(callFrame(id, "large")))
 			}
-			if name == "OnWorker" {
-				testbed.Must(t, slow.Send((&wire.Call{ID: uint64(calls)}).Append(nil, "hold", nil)))
-				testbed.Receive(t, b.held)
+			// Its refusal shows that the server has seen them all.
+			testbed.Must(t, slow.Send(append(wire.Header{Kind: wire.KindCall, ID: calls}.AppendSplit(nil, wire.MaxBody), 1, 'm')))
+			for wire.Kind(testbed.Receive(t, slow.Messages)[0]) != wire.KindFailure {
 			}
-			close(proceed)
-			for read := range int64(calls) {
-				// Another client is served meanwhile, which also lets the server run ahead.
-				if _, err := b.client.Call(testbed.Context(t), "work", nil); err != nil {
-					t.Fatal(err)
-				}
-				if kept := answered.Load() - read; kept > most {
-					t.Fatalf("the server holds %d replies, and may hold %d", kept, most)
-				}
-				slow.Resume()
-				testbed.Receive(t, received)
+			for range calls {
+				_, err := b.client.Call(testbed.Context(t), "work", nil)
+				testbed.Must(t, err)
+			}
+			if answered.Load() > backlog/size+workers {
+				t.Fatalf("the server holds %d replies", answered.Load())
+			}
+
+			// One that does read gets them all, however many it asks for at once.
+			var all []<-chan result
+			for range testbed.Scale(calls, 16) {
+				all = append(all, start(testbed.Context(t), b.client, rpc.Call{Method: "large"}))
+			}
+			for _, pending := range all {
+				expectReply(t, pending, reply)
 			}
 		})
 	}
@@ -89,7 +75,7 @@ func TestAClientThatDoesNotReadGivesUpItsRoomInTheQueue(t *testing.T) {
 		if id >= queue {
 			method = "hold"
 		}
-		testbed.Must(t, stuck.Send((&wire.Call{ID: id}).Append(nil, method, nil)))
+		testbed.Must(t, stuck.Send(callFrame(id, method)))
 	}
 	held := []rpc.Request{testbed.Receive(t, b.held), testbed.Receive(t, b.held), testbed.Receive(t, b.held)}
 	for _, r := range held {

@@ -9,7 +9,6 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
-	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
@@ -54,7 +53,7 @@ func TestGoexitInTheDoneOfAnUnsentResponseLosesNoOther(t *testing.T) {
 	stuck.Pause()
 	requests := make([]rpc.Request, 5)
 	for id := range requests {
-		testbed.Must(t, stuck.Send((&wire.Call{ID: uint64(id)}).Append(nil, "hold", nil)))
+		testbed.Must(t, stuck.Send(callFrame(uint64(id), "hold")))
 		requests[id] = testbed.Receive(t, b.held)
 	}
 	done := make(chan error, len(requests))

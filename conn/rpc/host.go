@@ -2,13 +2,8 @@ package rpc
 
 import (
 	"container/list"
-	"context"
-	"net"
-	"strconv"
-
-	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
-	"go.opentelemetry.io/otel/trace"
+	"runtime"
+	"sync"
 
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -19,8 +14,46 @@ type host struct{ *engine.Engine }
 
 func hostOf(r *reactor.Reactor) host { return host{(*engine.Engine)(r)} }
 
+// later runs fn on the loop, or on a goroutine if that has ended. The caller may hold locks.
+func (h host) later(fn func()) {
+	if !h.Loop().Post(fn) {
+		go fn()
+	}
+}
+
+// callback runs the application's code from within later.
+func (h host) callback(fn func()) {
+	if h.Closed() && !h.Loop().OnLoop() {
+		h.Loop().GuardOffLoop("a call's callback", fn, nil)
+	} else {
+		h.Loop().Guard("a call's callback", fn, nil)
+	}
+}
+
 // stepSize is how many calls or frames are handled before the loop does other work.
 const stepSize = 256
+
+// sweepLocked runs work, which ends up to n calls and calls step after each. More than a
+// few are left to a goroutine of the group, in which step releases the lock at intervals.
+func sweepLocked(mu *sync.Mutex, group *sync.WaitGroup, n int, work func(step func())) {
+	if n <= stepSize {
+		work(func() {})
+		return
+	}
+	group.Go(func() {
+		mu.Lock()
+		defer mu.Unlock()
+		steps := 0
+		work(func() {
+			steps++
+			if steps%stepSize == 0 {
+				mu.Unlock()
+				runtime.Gosched()
+				mu.Lock()
+			}
+		})
+	})
+}
 
 // member lets a reactor's drain wait for a server, a session or a client. It is
 // for the loop alone.
@@ -33,7 +66,8 @@ type member struct {
 // join calls drain when the reactor is drained, which may be at once.
 func (m *member) join(h host, stage engine.Stage, drain func()) {
 	m.engine, m.drain = h.Engine, drain
-	if m.place = h.JoinAt(stage, m); m.place == nil {
+	m.place = h.JoinAt(stage, m)
+	if m.place == nil {
 		drain()
 	}
 }
@@ -51,35 +85,3 @@ func (m *member) Drain() { m.drain() }
 // Evict implements engine.Member. A reactor that is closed waits for no handler;
 // servers and clients end with its Lifetime.
 func (m *member) Evict() { m.leave() }
-
-// startSpan starts a child of ctx's span. The peer is the other end's HOST:PORT.
-func (h host) startSpan(ctx context.Context, kind trace.SpanKind, method, peer string) trace.Span {
-	role := "server"
-	if kind == trace.SpanKindServer {
-		role = "client"
-	}
-	// The address has been connected to or checked, so it parses.
-	name, portText, _ := net.SplitHostPort(peer)
-	port, _ := strconv.Atoi(portText)
-	_, span := h.Tracer().Start(ctx, method, trace.WithSpanKind(kind), trace.WithAttributes(
-		attribute.String("rpc.system", system), attribute.String("rpc.method", method),
-		attribute.String(role+".address", name), attribute.Int(role+".port", port)))
-	return span
-}
-
-// post runs fn on the loop, or here if that has ended.
-func (h host) post(fn func()) {
-	if !h.Loop().Post(fn) {
-		fn()
-	}
-}
-
-func endSpan(span trace.Span, err error) {
-	if span == nil {
-		return
-	}
-	if err != nil {
-		span.SetStatus(codes.Error, err.Error())
-	}
-	span.End()
-}

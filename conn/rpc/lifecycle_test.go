@@ -189,6 +189,7 @@ func TestBadConfigs(t *testing.T) {
 	r := testbed.Reactor(t, reactor.Config{})
 	for word, cfg := range map[string]rpc.ServerConfig{
 		"Workers":        {Workers: -1},
+		"MaxHeld":        {MaxHeld: 1 << 20},
 		"no handler":     {Methods: map[string]rpc.Handler{"m": {}}},
 		"name":           {Methods: map[string]rpc.Handler{"": rpc.OnLoop(echo)}},
 		"OnMessage":      {Conn: conn.Config{OnMessage: testbed.Echo}},
@@ -198,7 +199,7 @@ func TestBadConfigs(t *testing.T) {
 		_, err := rpc.Listen(r, testenv.HostPort(0), cfg)
 		expectError(t, err, conn.ErrInvalid, word)
 	}
-	_, err := rpc.Start(r, testbed.VacantAddr(t, r), rpc.ClientConfig{Conn: conn.Config{OnOpen: func(*conn.Conn) {}}})
+	_, err := rpc.Start(r, testbed.VacantAddr(t, r), rpc.ClientConfig{Conn: conn.Config{OnRequest: func(*conn.Request) {}}})
 	expectError(t, err, conn.ErrInvalid, "callbacks")
 }
 
@@ -262,4 +263,13 @@ func TestDrainLetsAHandlerCallOut(t *testing.T) {
 	close(proceed)
 	expectReply(t, relayed, []byte("hello"))
 	testbed.Must(t, testbed.Receive(t, drained))
+}
+
+func TestThePortIsFreeWhenCloseReturns(t *testing.T) {
+	reactors, addr := []*reactor.Reactor{testbed.Reactor(t, reactor.Config{}), testbed.Reactor(t, reactor.Config{})}, testenv.HostPort(0)
+	for i := range testbed.Scale(100, 10) {
+		s := listen(t, reactors[i%2], addr, rpc.ServerConfig{})
+		addr = s.Addr().String()
+		testbed.Must(t, s.Close())
+	}
 }

@@ -6,8 +6,8 @@ import (
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
-	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
 // link is a client's side of one connection. A lost one is replaced, never
@@ -15,8 +15,11 @@ import (
 // Client.mu guards it.
 type link struct {
 	client *Client
-	out    outbox
-	calls  map[uint64]*call
+	// The transport is zero until the connection is open.
+	transport
+	lastID uint64
+	// active counts its calls in each lane.
+	active [lanes]int
 	// fromDial means that Dial reports the failure to connect.
 	fromDial bool
 	// retired means that the link takes no new calls, and has a successor.
@@ -24,9 +27,9 @@ type link struct {
 	direct  directLink
 
 	// The loop alone writes these.
-	gotReady                      bool
-	maxRequest, maxMessage        int
-	windows, resumable, encrypted bool
+	gotReady             bool
+	maxRequest, maxCalls int
+	windows, resumable   bool
 	// failure is why we aborted the connection.
 	failure error
 }
@@ -34,24 +37,21 @@ type link struct {
 var errGoingAway = errors.New("the server is shutting down")
 
 func (c *Client) newLink() *link {
-	l := &link{client: c, calls: make(map[uint64]*call)}
+	l := &link{client: c}
 	l.direct.guest.Init(c.host.Loop())
 	return l
 }
 
-// config with reconnect set also waits for a name, an address or a device to appear.
-func (l *link) config(reconnect bool) conn.Config {
+func (l *link) config() conn.Config {
 	cfg := l.client.cfg.Conn
-	cfg.PrivateData, cfg.Reconnect, cfg.NoRetry = []byte(wire.Hello), reconnect, cfg.NoRetry && !reconnect
-	cfg.OnOpen, cfg.OnMessage, cfg.OnWritable = l.opened, l.receive, l.writable
-	cfg.OnClose, cfg.OnDialError = l.closed, l.dialFailed
-	// A server that drains sends GoAway, and the link closes when its calls have finished.
+	cfg.PrivateData, cfg.Reconnect = []byte(wire.Greeting), false
+	cfg.OnOpen, cfg.OnMessage, cfg.OnClose, cfg.OnResume = l.opened, l.receive, l.closed, l.resumed
+	cfg.OnWritable = func(*conn.Conn) { l.Wake() }
 	cfg.OnPeerDrain = func(*conn.Conn) { l.retire(errGoingAway) }
+	if !l.fromDial {
+		cfg.NoRetry, cfg.OnDialError = true, l.client.dialFailed
+	}
 	return cfg
-}
-
-func (l *link) adoptLocked(nc *conn.Conn) {
-	l.out.conn, l.client.links[l] = nc, struct{}{}
 }
 
 func (l *link) markRetiredLocked() {
@@ -60,92 +60,116 @@ func (l *link) markRetiredLocked() {
 		l.direct.stopWatching()
 		l.direct.guest.Recall()
 		// No callback marks the very end of a connection.
-		l.client.conns.Go(func() { <-l.out.conn.Done() })
+		l.client.conns.Go(func() { <-l.conn.Done() })
 	}
 }
 
 func (l *link) opened(nc *conn.Conn) {
 	c, info := l.client, nc.Info()
-	err := wire.CheckWelcome(info.PeerData)
+	err := wire.CheckGreeting(info.PeerData, "server")
 	c.mu.Lock()
-	l.maxMessage, l.windows = info.MaxMessageSize, info.Capabilities.Windows
-	l.resumable, l.encrypted = info.Resumable, info.TLS != nil
-	if c.ended != nil {
+	l.init(nc, &c.mu, c.budget, &c.cfg.Conn, c.pumpLocked)
+	l.windows, l.resumable, c.dialling = info.Capabilities.Windows, info.Resumable, nil
+	if c.ended != nil || err != nil {
 		l.retired = true
-		nc.Abort()
-	} else if l.out.conn == nil {
-		l.adoptLocked(nc)
+		_ = nc.Close()
+	} else {
+		c.links[l] = struct{}{}
+	}
+	if !l.retired && len(c.cfg.Metadata) > 0 {
+		l.mux.SendNow(wire.Header{Kind: wire.KindHello}, wire.Metadata(c.cfg.Metadata).Append(nil))
 	}
 	c.mu.Unlock()
 	if err != nil {
-		nc.Abort()
 		c.end(violation(err))
+	}
+	if c.cfg.Conn.OnOpen != nil {
+		c.cfg.Conn.OnOpen(nc)
 	}
 }
 
-func (l *link) dialFailed(_ *conn.Conn, err *conn.DialError) {
-	if !l.fromDial {
-		l.client.end(err)
+func (l *link) resumed(nc *conn.Conn, b conn.Break) {
+	c := l.client
+	c.mu.Lock()
+	c.announceLocked()
+	c.mu.Unlock()
+	if c.cfg.Conn.OnResume != nil {
+		c.cfg.Conn.OnResume(nc, b)
 	}
 }
 
 func (l *link) receive(_ *conn.Conn, m conn.Message) {
-	h, rest, err := wire.Parse(m.Bytes())
+	var a mux.Arrival
+	finished, err := l.take(m.Bytes(), &a)
 	switch {
 	case err != nil:
-	case l.gotReady == (h.Kind == wire.KindReady):
-		err = errors.New("a server must send Ready first, and once")
-	case h.Kind == wire.KindReply:
-		err = l.replied(h, rest)
-	case h.Kind == wire.KindFailure:
-		err = l.failed(h, rest)
-	case h.Kind == wire.KindData || h.Kind == wire.KindCredit || h.Kind == wire.KindHeader || h.Kind == wire.KindTrailer:
-		err = l.continued(h, rest)
-	case h.Kind == wire.KindReady:
-		l.becomeReady(int(min(h.ID, uint64(l.maxMessage))))
-	case h.Kind == wire.KindGoAway:
-		l.retire(errGoingAway)
-	case h.Kind == wire.KindFatal:
-		err = fmt.Errorf("the server ended the connection, saying %q", wire.Text(rest))
-	default:
-		err = fmt.Errorf("a server sent a frame of kind %d", h.Kind)
-	}
-	if err != nil {
 		l.abort(violation(err))
+	case finished != nil:
+		finished.callBack()
+	case a.Kind == wire.KindGoAway:
+		l.retire(errGoingAway)
+	}
+}
+
+// take returns the call of Go that a frame finishes, if any. An error means that the server
+// has broken the protocol.
+func (l *link) take(frame []byte, a *mux.Arrival) (finished *call, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	err = l.mux.Receive(frame, a)
+	switch {
+	case err != nil, a.Kind == 0:
+	case l.gotReady == (a.Kind == wire.KindReady):
+		err = errors.New("a server must send Ready first, and once")
+	case a.Call != nil:
+		k := a.Call.Owner.(*call)
+		var callback bool
+		callback, err = k.receivedLocked(a)
+		if callback {
+			finished = k
+		}
+	case a.Kind == wire.KindReady:
+		err = l.becomeReadyLocked(a)
+	case a.Kind == wire.KindFatal:
+		err = fmt.Errorf("the server ended the connection, saying %q", wire.Text(a.Body))
+	case a.Kind != wire.KindGoAway:
+		err = misplaced(a.Header)
+	}
+	a.Buffer.Free()
+	return finished, err
+}
+
+// noteAnswerLocked tells the goroutine that reads the connection itself, if there is one.
+func (l *link) noteAnswerLocked(k *call, size int) {
+	d := &l.direct
+	if !d.guest.Stopped() {
+		d.note(k == d.alone && size <= smallCall)
+		d.alone = nil
+		d.guest.Signal()
 	}
 }
 
 // abort is for the loop.
 func (l *link) abort(cause error) {
 	l.failure = cmp.Or[error](l.failure, &conn.ClosedError{Cause: cause})
-	l.out.conn.Abort()
+	l.conn.Abort()
 	l.retire(cause)
 }
 
-func (l *link) becomeReady(maxRequest int) {
+func (l *link) becomeReadyLocked(a *mux.Arrival) error {
 	c := l.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if l.gotReady, l.maxRequest = true, maxRequest; !l.retired {
+	maxCalls, _, err := wire.CutNumber(a.Body)
+	if err != nil || maxCalls == 0 {
+		return errors.New("a Ready allows no calls")
+	}
+	l.gotReady, l.maxRequest, l.maxCalls = true, int(min(a.ID, wire.MaxBody)), int(min(maxCalls, int64(c.cfg.MaxCalls)))
+	if !l.retired {
 		c.delays.Connected()
-		c.ready, c.dialling, c.failing = l, nil, false
+		c.ready, c.failing, c.hurrying, c.dialError = l, false, false, nil
 		c.announceLocked()
 		c.pumpLocked()
 	}
-}
-
-func (l *link) writable(nc *conn.Conn) {
-	c := l.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for range stepSize {
-		// A client's frames have no Done.
-		if moved, _, _ := l.out.postNext(); !moved {
-			c.pumpLocked()
-			return
-		}
-	}
-	c.host.Loop().Post(func() { l.writable(nc) })
+	return nil
 }
 
 // retire stops new calls and starts the successor. Closing once the old calls are
@@ -158,7 +182,7 @@ func (l *link) retire(why error) {
 		return
 	}
 	l.markRetiredLocked()
-	c.ready, c.dialling, c.lost, c.failing = nil, nil, why, !l.gotReady
+	c.ready, c.lost, c.failing, c.hurrying = nil, why, !l.gotReady, false
 	c.announceLocked()
 	l.closeIfDrainedLocked()
 	c.failQueueLocked()
@@ -167,28 +191,37 @@ func (l *link) retire(why error) {
 }
 
 func (l *link) closeIfDrainedLocked() {
-	if l.retired && len(l.calls) == 0 {
-		_ = l.out.conn.Close()
+	if l.retired && l.mux.Len() == 0 {
+		_ = l.conn.Close()
 	}
 }
 
 func (l *link) closed(nc *conn.Conn, err error) {
-	_ = nc.Close()
 	c := l.client
-	err = cmp.Or[error](l.failure, err, &conn.ClosedError{Cause: errors.New("the server closed the connection")})
-	l.retire(err)
+	cause := cmp.Or[error](l.failure, err, &conn.ClosedError{Cause: errors.New("the server closed the connection")})
+	l.retire(cause)
+	l.failCalls(cause)
+	if c.cfg.Conn.OnClose != nil {
+		c.cfg.Conn.OnClose(nc, cmp.Or(l.failure, err))
+	}
+}
+
+func (l *link) failCalls(cause error) {
+	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.links, l)
 	l.direct.stopWatching()
-	l.out.held = fifo.Queue[conn.Op]{}
-	c.sweepLocked(len(l.calls), func(step func()) {
-		for _, k := range l.calls {
+	l.broken = cause
+	l.Wake()
+	c.sweepLocked(l.mux.Len(), func(step func()) {
+		for flow := range l.mux.Calls() {
+			k := flow.Owner.(*call)
 			if k.loan != nil {
 				k.loan.releaseLocked()
 			}
 			k.detachLocked()
-			k.abandonLocked(err)
+			k.abandonLocked(cause)
 			step()
 		}
 	})

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"sync"
 	"testing"
@@ -55,18 +56,78 @@ func TestWorkersAreBounded(t *testing.T) {
 	}
 }
 
-func TestCallsAreBounded(t *testing.T) {
+func TestCallsBeyondTheLimitWaitTheirTurn(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{MaxCalls: 2}, rpc.ClientConfig{})
 	ctx := testbed.Context(t)
-	modest := dial(t, b.clientSide, b.server, rpc.ClientConfig{MaxCalls: 1})
-	for _, c := range []*rpc.Client{b.client, b.client, modest} {
-		start(ctx, c, rpc.Call{Method: "hold"})
+	var all []<-chan result
+	for i := range 6 {
+		all = append(all, start(ctx, b.client, rpc.Call{Method: "hold", Metadata: rpc.Metadata{"n": {fmt.Sprint(i)}}}))
 	}
-	_, err := b.client.Call(ctx, "echo", nil)
-	expectFailure(t, err, rpc.ErrOverloaded, didNotRun, "2 calls unanswered")
-	_, err = modest.Call(ctx, "echo", nil)
-	expectFailure(t, err, rpc.ErrOverloaded, didNotRun, "the client has 1")
-	works(t, dial(t, b.clientSide, b.server, rpc.ClientConfig{}))
+	impatient, cancel := context.WithCancel(ctx)
+	withdrawn := start(impatient, b.client, rpc.Call{Method: "hold"})
+	cancel()
+	expectFailure(t, testbed.Receive(t, withdrawn).err, context.Canceled, didNotRun)
+	for i, pending := range all {
+		r := testbed.Receive(t, b.held)
+		if r.Metadata()["n"][0] != fmt.Sprint(i) || len(b.held) > 1 {
+			t.Fatalf("call %v came in place %d, beside %d others", r.Metadata(), i, len(b.held))
+		}
+		testbed.Must(t, r.Reply(nil))
+		expectReply(t, pending, nil)
+	}
+
+	modest := dial(t, b.clientSide, b.server, rpc.ClientConfig{MaxCalls: 1})
+	start(ctx, modest, rpc.Call{Method: "hold"})
+	expectFailure(t, testbed.Receive(t, start(ctx, modest, rpc.Call{Method: "echo"})).err, rpc.ErrOverloaded, didNotRun, "the client has 1")
+	waiting := doAside(ctx, modest, rpc.Call{Method: "echo"})
+	testbed.Must(t, testbed.Receive(t, b.held).Reply(nil))
+	expectReply(t, waiting, nil)
+
+	mock := b.mockClient(t, greeting)
+	for id := range uint64(3) {
+		testbed.Must(t, mock.Send(callFrame(id, "hold")))
+	}
+	mock.Expect(t, append(unhex(t, "04 82 0000000000000002 00000000"), "this connection has 2 such calls unanswered"...))
+}
+
+// A server with little memory takes its large requests one by one, and fails none.
+func TestLargeRequestsWaitForMemory(t *testing.T) {
+	const size = 1 << 20
+	b := newBed(t, rpc.ServerConfig{MaxRequestSize: size, MaxHeld: 64 * size, Fallback: rpc.OnGoroutine(func(r rpc.Request) {
+		_ = r.Reply(r.Body()[size-8:])
+	})}, rpc.ClientConfig{})
+	body := testbed.Payload(1, size)
+	var all []<-chan result
+	for range testbed.Scale(200, 20) {
+		all = append(all, doAside(testbed.Context(t), b.client, rpc.Call{Method: "take", Body: body}))
+	}
+	for _, pending := range all {
+		expectReply(t, pending, body[size-8:])
+	}
+}
+
+func TestASmallCallPassesALargeOne(t *testing.T) {
+	size := testbed.Scale(70<<20, 4<<20)
+	large, replied := bytes.Repeat(testbed.Payload(1, 1<<20), size>>20), make(chan struct{})
+	b := newBed(t, rpc.ServerConfig{MaxRequestSize: size, Fallback: rpc.OnGoroutine(func(r rpc.Request) {
+		close(replied)
+		_ = r.ReplyWait(r.Body())
+	})}, rpc.ClientConfig{MaxReplySize: size})
+	link := works(t, b.client).Conn
+	pending := start(testbed.Context(t), b.client, rpc.Call{Method: "large", Body: large})
+	// Each callback runs on the loop, and so sees how much had moved when its call was answered.
+	passes := func(moved func(conn.Stats) uint64) {
+		t.Helper()
+		seen := make(chan uint64, 1)
+		testbed.Must(t, b.client.Go(testbed.Context(t), rpc.Call{Method: "echo"}, func(rpc.Reply, error) { seen <- moved(link.Stats()) }))
+		if testbed.Receive(t, seen) >= uint64(size) {
+			t.Error("the small call waited for all of the large one")
+		}
+	}
+	passes(func(s conn.Stats) uint64 { return s.BytesSent })
+	testbed.Receive(t, replied)
+	passes(func(s conn.Stats) uint64 { return s.BytesReceived })
+	expectReply(t, pending, large)
 }
 
 func TestFullBacklogsLoseNothing(t *testing.T) {
@@ -78,10 +139,12 @@ func TestFullBacklogsLoseNothing(t *testing.T) {
 		requests []rpc.Request
 	)
 	for i := range calls {
-		results = append(results, start(testbed.Context(t), b.client, rpc.Call{Method: "hold", Body: testbed.Payload(i, size)}))
+		results = append(results, start(testbed.Context(t), b.client, rpc.Call{Method: "hold", Body: testbed.Payload(i, size), Metadata: rpc.Metadata{"n": {string(rune(i))}}}))
 	}
+	requests = make([]rpc.Request, calls)
 	for range calls {
-		requests = append(requests, testbed.Receive(t, b.held))
+		r := testbed.Receive(t, b.held)
+		requests[r.Metadata()["n"][0][0]] = r
 	}
 	// In one task, so that the loop sends nothing meanwhile.
 	testbed.Must(t, b.serverSide.Post(func() {

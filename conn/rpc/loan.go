@@ -1,141 +1,213 @@
 package rpc
 
 import (
-	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// loan is a call's Buffer. Taking it back under a Write would end the connection,
-// so its call stays on the link, even if abandoned, until the server answers.
+// loan is a call's Buffer and Source. Each gets a memory window if it can, and otherwise
+// its bytes travel as messages. Revoking a window under an operation would end the
+// connection, so the call stays on its link, even if abandoned, until the server answers.
 // Client.mu guards it.
 type loan struct {
-	call  *call
-	slice conn.Slice
-	// window is nil on a device that has none.
-	window *conn.Window
-	// free is closed when the server can no longer write.
+	call *call
+	// memory holds the regions of into and from, which buffer and source describe.
+	memory         heldMemory
+	into, from     conn.Slice
+	buffer, source wire.Memory
+	windows        []*conn.Window
+	// busy counts the windows that are being bound or revoked, and the sends from the source.
+	busy int
+	// over means that the server has finished with the memory, and answered that the
+	// caller is to get its answer when the memory is free.
+	over, answered bool
 	free           chan struct{}
-	sent, answered bool
-	// stallTimer limits how long the server may keep the buffer of an abandoned call.
-	stallTimer verbs.Timer
+	released       bool
+	// stallTimer limits how long the server may keep the memory of an abandoned call.
+	stallTimer *time.Timer
 }
 
-func (n *loan) beginLocked(l *link) error {
-	if size := len(n.call.frame.bytes); size > l.maxMessage {
-		return fmt.Errorf("%w: the request has %d bytes with its header, and the connection takes %d", conn.ErrMessageSize, size, l.maxMessage)
+func newLoan(k *call, buffer, source conn.Slice) (*loan, error) {
+	n := &loan{call: k, into: buffer, from: source, free: make(chan struct{})}
+	var err error
+	if buffer.Len() != 0 {
+		err = n.memory.hold(buffer, conn.LocalWrite)
 	}
-	if l.encrypted || l.resumable {
-		return fmt.Errorf("%w: a Buffer is filled by RDMA Write, which a connection with TLS or Resume does not have", errors.ErrUnsupported)
+	if source.Len() != 0 && err == nil {
+		err = n.memory.hold(source, 0)
 	}
-	if l.windows {
-		return l.out.conn.LendFunc(n.slice, conn.RemoteWrite, func(w *conn.Window, err error) {
-			var descriptor conn.Descriptor
-			if err == nil {
-				descriptor = w.Descriptor()
-			}
-			n.lent(w, descriptor, err)
-		})
+	if err != nil {
+		n.memory.release()
+		return nil, err
 	}
-	err := l.out.conn.DescribeFunc(n.slice, func(d conn.Descriptor, err error) { n.lent(nil, d, err) })
-	if errors.Is(err, conn.ErrInvalid) {
-		err = fmt.Errorf("%s has no memory windows, so a Buffer needs RemoteWrite: %w", l.out.conn.Info().Device, err)
-	}
-	return err
+	n.buffer.Length, n.source.Length = uint64(buffer.Len()), uint64(source.Len())
+	return n, nil
 }
 
-// lent sends the call, even on a retired link: the server serves until we close.
-func (n *loan) lent(window *conn.Window, descriptor conn.Descriptor, err error) {
+// lendLocked sends the call once its windows are bound.
+func (n *loan) lendLocked() {
+	l := n.call.link
+	if l.keyed && l.windows {
+		n.bindLocked(n.into, conn.RemoteWrite, &n.buffer)
+		n.bindLocked(n.from, conn.RemoteRead, &n.source)
+	}
+	if n.busy == 0 {
+		n.call.sendLocked()
+	}
+}
+
+// bindLocked leaves memory that cannot be lent, for whatever reason, to go by messages.
+func (n *loan) bindLocked(s conn.Slice, access conn.Access, described *wire.Memory) {
+	if s.Len() == 0 {
+		return
+	}
 	k := n.call
-	k.client.mu.Lock()
-	if k.link == nil {
-		k.client.mu.Unlock()
-		return
+	err := k.link.conn.LendFunc(s, access, func(w *conn.Window, err error) {
+		k.client.mu.Lock()
+		defer k.client.mu.Unlock()
+		n.busy--
+		if err == nil {
+			*described, n.windows = wire.Memory{Descriptor: w.Descriptor(), Keyed: true}, append(n.windows, w)
+		}
+		if n.over {
+			n.endLocked()
+		} else if n.busy == 0 {
+			// A retired link will do: the server serves until we close.
+			wire.SetMemory(k.head, k.flags, n.buffer, n.source)
+			k.refreshTimeout()
+			k.sendLocked()
+		}
+	})
+	if err == nil {
+		n.busy++
 	}
-	if n.window = window; err == nil && !k.finished {
-		wire.SetBuffer(k.frame.bytes, descriptor)
-		k.refreshTimeout()
-		err = k.link.out.send(k.frame.bytes)
-		n.sent, k.mayHaveRun = err == nil, err == nil
-		k.dropFrame()
-	}
-	if n.sent {
-		k.client.mu.Unlock()
-		return
-	}
-	n.takeBackAndUnlock(answer{err: err, refused: true})
 }
 
-func (n *loan) answeredAndUnlock(a answer) error {
-	if !n.sent || n.answered {
-		n.call.client.mu.Unlock()
-		return errors.New("an answer came for a call that awaits none")
+// receivedLocked takes a Written, a Pull or a Bulk, each of which starts with an offset.
+func (n *loan) receivedLocked(a *mux.Arrival) error {
+	number, rest, err := wire.CutNumber(a.Body)
+	switch {
+	case err != nil, n.call.finished, n.over:
+		return err
+	case a.Kind == wire.KindPull:
+		return n.sendSourceLocked(number, rest)
+	case number+int64(len(rest)) > int64(n.into.Len()):
+		return fmt.Errorf("the server claims to have written %d bytes, more than its call's buffer", number+int64(len(rest)))
+	case a.Kind == wire.KindWritten:
+		n.call.reply.Written = int(number)
+	case len(rest) > 0:
+		copy(n.into.Bytes()[number:], rest)
 	}
-	a.body = bytes.Clone(a.body)
-	n.takeBackAndUnlock(a)
 	return nil
 }
 
-// takeBackAndUnlock ends the loan, and then the call unless that has finished.
-func (n *loan) takeBackAndUnlock(a answer) {
-	k, window := n.call, n.window
-	n.answered = true
-	k.client.mu.Unlock()
-	settle := func() {
-		k.client.mu.Lock()
-		l, tell := k.link, !k.finished
-		if l != nil {
-			n.releaseLocked()
-			k.detachLocked()
-		}
-		if tell {
-			k.finished, k.mayHaveRun = true, !a.refused
-		}
-		k.client.mu.Unlock()
-		if tell {
-			k.finish(&a)
-		}
+func (n *loan) sendSourceLocked(offset int64, rest []byte) error {
+	k := n.call
+	size, _, err := wire.CutNumber(rest)
+	if err != nil || size == 0 || offset+size > int64(n.from.Len()) || k.flow.Sending() {
+		return errors.New("a Pull is outside its call's source, or came during another")
 	}
-	if window == nil {
-		settle()
+	part := heldMemory{slices: []conn.Slice{n.from.Sub(int(offset), int(size))}, size: int(size)}
+	o := &outflow{transport: &k.link.transport, call: &k.flow, memory: part, offset: int(offset)}
+	o.done = func(err error) {
+		k.client.mu.Lock()
+		defer k.client.mu.Unlock()
+		if err != nil {
+			k.abandonLocked(fmt.Errorf("the Source could not be sent: %w", err))
+		}
+		n.busy--
+		n.settleLocked()
+	}
+	n.busy++
+	k.link.mux.Send(&k.flow, o.bulk())
+	return nil
+}
+
+func (n *loan) answeredLocked(got answer, refused bool) {
+	k := n.call
+	if k.finished {
+		got.buffer.Free()
 	} else {
-		window.RevokeFunc(settle)
+		got.own()
+		n.answered, k.mayHaveRun, k.answer = true, k.mayHaveRun && !refused, got
+	}
+	n.endLocked()
+}
+
+// endLocked takes the memory back from a server that has finished with it, or never had it.
+func (n *loan) endLocked() {
+	k, c := n.call, n.call.client
+	n.over = true
+	if k.link != nil {
+		k.link.mux.Drop(&k.flow)
+		k.link.mux.StopReceiving(&k.flow)
+	}
+	for _, w := range n.windows {
+		n.busy++
+		// RevokeFunc may call back at once, and so is not for under the lock.
+		c.host.later(func() {
+			w.RevokeFunc(func() {
+				c.mu.Lock()
+				defer c.mu.Unlock()
+				n.busy--
+				n.settleLocked()
+			})
+		})
+	}
+	n.windows = nil
+	n.settleLocked()
+}
+
+func (n *loan) settleLocked() {
+	if n.over && n.busy == 0 {
+		n.releaseLocked()
 	}
 }
 
+// releaseLocked also serves when the connection has ended, and with it every use of the memory.
 func (n *loan) releaseLocked() {
+	k := n.call
+	if n.released {
+		return
+	}
+	n.over, n.released, n.windows = true, true, nil
+	n.memory.release()
 	close(n.free)
 	if n.stallTimer != nil {
-		n.call.client.host.Loop().Post(n.stallTimer.Stop)
+		n.stallTimer.Stop()
+	}
+	k.detachLocked()
+	if n.answered {
+		k.finished = true
+		k.reportLocked()
 	}
 }
 
-// abandonLocked returns the error of a call that ends before its loan. A server
-// that keeps the buffer for StallTimeout loses its connection.
+// abandonLocked returns the error of a call that ends without an answer. A server that
+// keeps its windows for StallTimeout loses the connection.
 func (n *loan) abandonLocked(cause error) error {
-	c, l := n.call.client, n.call.link
-	limit := cmp.Or(c.cfg.Conn.StallTimeout, 30*time.Second)
-	c.host.Loop().Post(func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if n.call.link == nil {
-			return
-		}
-		n.stallTimer = c.host.Loop().NewTimer(func() {
-			c.mu.Lock()
-			kept := n.call.link != nil
-			c.mu.Unlock()
-			if kept {
-				l.abort(fmt.Errorf("%w: the server kept a cancelled call's buffer for %v", conn.ErrStalled, limit))
-			}
+	k, c := n.call, n.call.client
+	if n.over || !k.mayHaveRun || len(n.windows) == 0 {
+		n.endLocked()
+	} else {
+		l, limit := k.link, stallTimeout(&c.cfg.Conn)
+		n.stallTimer = time.AfterFunc(limit, func() {
+			c.host.Loop().Post(func() {
+				select {
+				case <-n.free:
+				default:
+					l.abort(fmt.Errorf("%w: the server kept a cancelled call's memory for %v", conn.ErrStalled, limit))
+				}
+			})
 		})
-		n.stallTimer.Reset(limit)
-	})
+	}
+	if n.released {
+		return cause
+	}
 	return &conn.InFlightError{Err: cause, Done: n.free}
 }

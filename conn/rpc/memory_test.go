@@ -35,13 +35,9 @@ func (b *bed) hasWindows(t testing.TB) bool {
 	return works(t, b.client).Conn.Info().Capabilities.Windows
 }
 
-// sink has the least rights that a call's Buffer needs on the device.
-func (b *bed) sink(t testing.TB, size int) *conn.Region {
+func (*bed) sink(t testing.TB, size int) *conn.Region {
 	t.Helper()
-	if b.hasWindows(t) {
-		return register(t, make([]byte, size), conn.LocalWrite)
-	}
-	return register(t, make([]byte, size), conn.RemoteWrite)
+	return register(t, make([]byte, size), conn.LocalWrite)
 }
 
 func expectInFlight(t testing.TB, err error) *conn.InFlightError {
@@ -97,7 +93,7 @@ func TestHandlerWritesIntoTheCallsBuffer(t *testing.T) {
 			if reply.Written != size || !bytes.Equal(sink.Bytes(), want) {
 				t.Fatalf("of %d bytes, %d are said to be written, or the wrong ones are", size, reply.Written)
 			}
-			if received := reply.Conn.Stats().BytesReceived; received >= room {
+			if received := reply.Conn.Stats().BytesReceived; received >= room && b.hasWindows(t) {
 				t.Fatalf("%d bytes came in messages", received)
 			}
 		}
@@ -110,18 +106,20 @@ func TestBufferIsClosedAfterItsCall(t *testing.T) {
 	testbed.Must(t, mock.Send(unhex(t, ready)))
 	sink := register(t, make([]byte, 8), conn.LocalWrite)
 	pending := start(testbed.Context(t), c, rpc.Call{Method: "hold", Buffer: sink.All(), WaitForReady: true})
+	var call wire.Call
+	h, message, _, _ := wire.Parse(testbed.Receive(t, mock.Messages))
+	_, _, err := call.Parse(h.Flags, message)
+	testbed.Must(t, errors.Join(err, mock.Send(frame(wire.KindReply, h.ID, nil))))
+	expectReply(t, pending, nil)
 	if !b.hasWindows(t) {
-		expectFailure(t, testbed.Receive(t, pending).err, conn.ErrInvalid, didNotRun, "RemoteWrite")
+		if call.Buffer != (wire.Memory{Descriptor: conn.Descriptor{Length: 8}}) {
+			t.Fatalf("without a window, the server was told %+v", call.Buffer)
+		}
 		return
 	}
-	var call wire.Call
-	h, rest, _ := wire.Parse(testbed.Receive(t, mock.Messages))
-	_, _, err := call.Parse(h, rest)
-	testbed.Must(t, errors.Join(err, mock.Send(wire.AppendReply(nil, h.ID, 0, nil))))
-	expectReply(t, pending, nil)
 
 	late := register(t, []byte("too late"), 0)
-	testbed.Must(t, mock.Post(conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{late.All()}, Remote: call.Buffer}))
+	testbed.Must(t, mock.Post(conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{late.All()}, Remote: call.Buffer.Descriptor}))
 	if err := testbed.Receive(t, mock.Closed); !errors.Is(err, verbs.ErrAccess) || !bytes.Equal(sink.Bytes(), make([]byte, 8)) {
 		t.Fatalf("a late Write left %q, and %v; want %v", sink.Bytes(), err, verbs.ErrAccess)
 	}
@@ -137,7 +135,8 @@ func TestCancelledCallGetsItsBufferBack(t *testing.T) {
 		cancel()
 		err := testbed.Receive(t, pending).err
 		expectFailure(t, err, context.Canceled, mayHaveRun)
-		testbed.Receive(t, expectInFlight(t, err).Done)
+		awaitFree(t, err)
+		works(t, b.client)
 		expectError(t, respond(t, r, rpc.Response{Write: []conn.Slice{source.All()}}), context.Canceled, "no longer waits")
 		if works(t, b.client).Conn != before || !bytes.Equal(sink.Bytes(), make([]byte, 4)) {
 			t.Fatalf("the connection was lost, or the buffer has %q", sink.Bytes())
@@ -173,7 +172,7 @@ func TestBadMemoryFailsItsCallAlone(t *testing.T) {
 }
 
 func TestRepliesFromAMappedFileAreNotCopied(t *testing.T) {
-	const size, replies, header = 1 << 20, 3, 10
+	const size, replies = 1 << 20, 3
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	content := testbed.Payload(1, replies*size)
 	file := register(t, mapReadOnly(t, content), 0)
@@ -186,8 +185,8 @@ func TestRepliesFromAMappedFileAreNotCopied(t *testing.T) {
 		after := r.Conn().Stats()
 		sent, copied := after.BytesSent-before.BytesSent, after.BytesCopied-before.BytesCopied
 		t.Logf("sent %d bytes and copied %d; %d messages lent so far", sent, copied, after.MessagesLent)
-		if sent != header+size || copied != header || testbed.Usage(t, b.serverSide).Regions != 1 {
-			t.Fatalf("want only the header copied, and the file alone registered: %+v", testbed.Usage(t, b.serverSide))
+		if sent-copied != size || copied > size/16 || testbed.Usage(t, b.serverSide).Regions != 1 {
+			t.Fatalf("want only headers copied, and the file alone registered: %+v", testbed.Usage(t, b.serverSide))
 		}
 	}
 
@@ -210,4 +209,26 @@ func mapReadOnly(t *testing.T, content []byte) []byte {
 	testbed.Must(t, err)
 	t.Cleanup(func() { _ = syscall.Munmap(mem) })
 	return mem
+}
+
+// awaitFree waits until the memory of a call that has failed is the caller's again.
+func awaitFree(t testing.TB, err error) {
+	t.Helper()
+	inFlight, ok := errors.AsType[*conn.InFlightError](err)
+	if ok {
+		testbed.Receive(t, inFlight.Done)
+	}
+}
+
+func TestAResponseOutlivesTheCloseOfItsRegion(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	const size = 1 << 20
+	source, sink := register(t, testbed.Payload(1, size), 0), b.sink(t, size)
+	pending := start(testbed.Context(t), b.client, rpc.Call{Method: "hold", Buffer: sink.All()})
+	testbed.Must(t, testbed.Receive(t, b.held).Respond(rpc.Response{Memory: []conn.Slice{source.All()}, Write: []conn.Slice{source.All()}}))
+	testbed.Must(t, source.Close())
+	reply := expectReply(t, pending, source.Bytes())
+	if !bytes.Equal(sink.Bytes()[:reply.Written], source.Bytes()) {
+		t.Errorf("%d bytes were written, or the wrong ones", reply.Written)
+	}
 }

@@ -1,10 +1,10 @@
 package rpc
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
@@ -27,6 +27,9 @@ func (m Metadata) size() (int, error) {
 // Metadata returns the caller's Call.Metadata, or nil. It belongs to the handler.
 func (r Request) Metadata() Metadata { return r.metadata }
 
+// ConnMetadata returns the caller's ClientConfig.Metadata, or nil. It must not be modified.
+func (r Request) ConnMetadata() Metadata { return r.task.session.metadata }
+
 // SendHeader sends metadata ahead of the answer, at most once and before any message of
 // a stream.
 func (r Request) SendHeader(header Metadata) error { return r.sendMetadata(wire.KindHeader, header) }
@@ -37,23 +40,19 @@ func (r Request) SendTrailer(trailer Metadata) error {
 }
 
 func (r Request) sendMetadata(kind wire.Kind, m Metadata) error {
-	s := r.task.session
 	size, err := m.size()
 	if err != nil {
 		return err
 	}
-	f := newFrame(headerRoom + size)
-	defer f.free()
-	f.bytes = wire.AppendMetadata(f.bytes, kind, r.id, wire.Metadata(m))
-	if err := r.checkSize(len(f.bytes)); err != nil {
-		return err
-	}
+	b := mux.NewBuffer(2 + size)
+	b.Bytes = wire.Metadata(m).Append(b.Bytes)
+	t, s := r.task, r.task.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := r.checkLocked(); err != nil {
+	err = r.checkLocked()
+	if err != nil {
 		return err
 	}
-	t := r.task
 	sent := &t.sentTrailer
 	if kind == wire.KindHeader {
 		sent = &t.sentHeader
@@ -62,22 +61,8 @@ func (r Request) sendMetadata(kind wire.Kind, m Metadata) error {
 		return invalid("a call has one header, before its messages, and one trailer")
 	}
 	*sent = true
-	return s.out.send(f.bytes)
-}
-
-// metadataLocked takes a Header or a Trailer, and returns an error if the server broke
-// the protocol.
-func (k *call) metadataLocked(kind wire.Kind, rest []byte) error {
-	into := &k.trailer
-	if kind == wire.KindHeader {
-		into = &k.header
+	if !s.mux.Send(&t.flow, &mux.Message{Kind: kind, Body: b.Bytes, Buffer: b}) {
+		t.holdUnsentLocked(size)
 	}
-	if *into != nil || kind == wire.KindHeader && k.stream != nil && k.stream.pipe.received {
-		return errors.New("a header or a trailer came twice, or late")
-	}
-	m, _, err := wire.ParseMetadata(rest)
-	if *into = Metadata(m); k.stream != nil {
-		k.stream.pipe.wakeLocked(&k.stream.pipe.readable)
-	}
-	return err
+	return s.broken
 }

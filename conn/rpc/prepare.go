@@ -13,7 +13,7 @@ func prepared[T any](ctx context.Context, c *Client, call Call, try func(*Call, 
 	for {
 		l, err := c.readyLink(ctx, wait)
 		if err == nil {
-			call.Metadata, err = call.Prepare(l.out.conn)
+			call.Metadata, err = call.Prepare(l.conn)
 		}
 		if err != nil {
 			return none, &CallError{Method: call.Method, Err: err}

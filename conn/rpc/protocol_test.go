@@ -20,10 +20,33 @@ import (
 
 // The frames here are spelled out, so that they do not follow the encoder.
 const (
-	greeting = "rpc\x02"
-	ready    = "05 00 0000000000400000"
+	greeting = "rpc\x03"
+	ready    = "10 00 0000000000400000 0000000000001000"
 	holdOne  = "01 00 0000000000000001 04 686f6c64"
 )
+
+func frame(kind wire.Kind, id uint64, body []byte) []byte {
+	return append(wire.Header{Kind: kind, ID: id}.Append(nil), body...)
+}
+
+func callFrame(id uint64, method string) []byte {
+	head, _ := new(wire.Call).Append(nil, method)
+	return frame(wire.KindCall, id, head)
+}
+
+// newMock records the messages of calls. It leaves out the multiplexer's own frames, and
+// answers none of them, so that little more is sent to it.
+func newMock(cfg *conn.Config) testbed.End {
+	mock := testbed.End{Recorder: testbed.Record(cfg)}
+	record := cfg.OnMessage
+	cfg.OnMessage = func(c *conn.Conn, m conn.Message) {
+		kind := wire.Kind(m.Bytes()[0])
+		if kind < wire.KindCredit || kind > wire.KindPong {
+			record(c, m)
+		}
+	}
+	return mock
+}
 
 func unhex(t testing.TB, text string) []byte {
 	t.Helper()
@@ -36,7 +59,7 @@ func unhex(t testing.TB, text string) []byte {
 func (b *bed) mockClient(t testing.TB, hello string) testbed.End {
 	t.Helper()
 	cfg := conn.Config{PrivateData: []byte(hello)}
-	mock := testbed.End{Recorder: testbed.Record(&cfg)}
+	mock := newMock(&cfg)
 	var err error
 	mock.Conn, err = conn.Dial(testbed.Context(t), b.clientSide, b.server.Addr().String(), cfg)
 	testbed.Must(t, err)
@@ -54,7 +77,7 @@ func (b *bed) mockServer(t testing.TB, client rpc.ClientConfig) (testbed.End, *r
 func (b *bed) mockServerAt(t testing.TB, host netip.Addr, welcome string, client rpc.ClientConfig) (testbed.End, *rpc.Client) {
 	t.Helper()
 	cfg := conn.Config{PrivateData: []byte(welcome)}
-	mock := testbed.End{Recorder: testbed.Record(&cfg)}
+	mock := newMock(&cfg)
 	ln, err := conn.Listen(b.serverSide, netip.AddrPortFrom(host, 0).String(), cfg)
 	testbed.Must(t, err)
 	c, err := rpc.Start(b.clientSide, ln.Addr().String(), client)
@@ -75,22 +98,16 @@ func called(ctx context.Context, t testing.TB, mock testbed.End, c *rpc.Client, 
 	return pending
 }
 
-func TestVersionsAreNegotiated(t *testing.T) {
+func TestAnOlderPeerIsToldBothVersions(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
-	newer := b.mockClient(t, "rpc\x09more")
-	if welcome := newer.Info().PeerData; string(welcome) != "rpc\x01\x02" {
-		t.Errorf("a newer client is welcomed with %q", welcome)
-	}
-	testbed.Must(t, newer.Send(unhex(t, "01 00 0000000000000007 04 6563686f 6869")))
-	newer.Expect(t, unhex(t, "03 00 0000000000000007 6869"))
+	_, err := conn.Dial(testbed.Context(t), b.clientSide, b.server.Addr().String(), conn.Config{PrivateData: []byte("rpc\x02")})
+	rejected, _ := errors.AsType[*conn.RejectedError](err)
+	expectError(t, err, rejected, "client speaks version 2", "version 3")
 
-	if mock, _ := b.mockServer(t, rpc.ClientConfig{}); string(mock.Info().PeerData) != greeting {
-		t.Errorf("the hello is %q", mock.Info().PeerData)
-	}
-	ln := testbed.Listen(t, b.serverSide, conn.Config{PrivateData: []byte("rpc\x03")})
+	ln := testbed.Listen(t, b.serverSide, conn.Config{PrivateData: []byte("rpc\x01\x02")})
 	defer ln.Close()
-	_, err := rpc.Dial(testbed.Context(t), b.clientSide, ln.Addr().String(), rpc.ClientConfig{})
-	expectError(t, err, conn.ErrProtocol, "version 3")
+	_, err = rpc.Dial(testbed.Context(t), b.clientSide, ln.Addr().String(), rpc.ClientConfig{})
+	expectError(t, err, conn.ErrProtocol, "server speaks version 2", "version 3")
 }
 
 func TestMalformedFrameEndsOnlyThatClient(t *testing.T) {
@@ -106,8 +123,13 @@ func TestMalformedFrameEndsOnlyThatClient(t *testing.T) {
 		holdOne:                        "two calls have the id 1",
 		"03 00 0000000000000001":       "kind 3",
 		"63 00 0000000000000001":       "kind 99",
-		"01 01 0000000000000002 ffffffffffffffff 01 61":                           "timeout",
-		"01 02 0000000000000002 0000000000001000 0000000000000000 00000001 01 61": "buffer is empty",
+		"01 01 0000000000000002 ffffffffffffffff 01 61": "timeout",
+		"81 00 0000000000000002 00000001 61":            "marked as split",
+		"20 00 0000000000000001 61":                     "past the end",
+		"13 00 0000000000000000 0000":                   "kind 19",
+		"0b 00 0000000000000001 0000000000000000":       "kind 11",
+		"22 00 0000000000000001":                        "out of range",
+		"25 00 0000000000000009":                        "answers no Ping",
 	} {
 		mock := b.mockClient(t, greeting)
 		testbed.Must(t, errors.Join(mock.Send(unhex(t, holdOne)), mock.Send(unhex(t, frame))))
@@ -126,14 +148,14 @@ func TestMalformedFrameEndsOnlyThatServer(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	bystander := start(testbed.Context(t), b.client, rpc.Call{Method: "hold"})
 	for frame, why := range map[string]string{
-		"03":                          "cut short",
-		"03 01 0000000000000001 00":   "cut short",
-		"04 01 0000000000000001 00":   "cut short",
-		"03 02 0000000000000001":      "unknown flags",
-		ready:                         "once",
-		holdOne:                       "kind 1",
-		"07 00 0000000000000000 1b0a": `saying "\x1b\n"`,
-		"03 01 0000000000000001 0000000000000001": "more than its call's buffer",
+		"03":                                      "cut short",
+		"04 01 0000000000000001 00":               "cut short",
+		"05 00 0000000000000001":                  "kind 5",
+		"87 00 0000000000000001 7fffffff":         "2147483647 bytes",
+		ready:                                     "once",
+		"01 00 0000000000000002 01 61":            "kind 1",
+		"12 00 0000000000000000 1b0a":             `saying "\x1b\n"`,
+		"09 00 0000000000000001 0000000000000001": "kind 9",
 	} {
 		mock, c := b.mockServer(t, rpc.ClientConfig{})
 		pending := called(testbed.Context(t), t, mock, c, conn.Slice{})
@@ -150,7 +172,7 @@ func TestMalformedFrameEndsOnlyThatServer(t *testing.T) {
 func TestServerRefusesAnOversizedRequest(t *testing.T) {
 	mock := newBed(t, rpc.ServerConfig{MaxRequestSize: 2}, rpc.ClientConfig{}).mockClient(t, greeting)
 	testbed.Must(t, mock.Send(unhex(t, "01 00 0000000000000001 04 6563686f 616263")))
-	mock.Expect(t, append(unhex(t, "04 81 0000000000000001 00000000"), "the request has 3 bytes, and the server's MaxRequestSize is 2"...))
+	mock.Expect(t, append(unhex(t, "04 81 0000000000000001 00000000"), "the request has 3 bytes or more, and the server's MaxRequestSize is 2"...))
 	testbed.Must(t, mock.Send(unhex(t, "01 00 0000000000000001 04 6563686f 6162")))
 	mock.Expect(t, unhex(t, "03 00 0000000000000001 6162"))
 }
@@ -169,6 +191,9 @@ func TestUnknownStatusStillTellsWhetherTheCallRan(t *testing.T) {
 func TestServerThatKeepsACancelledBufferIsDropped(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	stall := time.Duration(testbed.Scale(500, 2000)) * time.Millisecond
+	if !b.hasWindows(t) {
+		t.Skip("without a window the server has no key to keep")
+	}
 	mock, c := b.mockServer(t, rpc.ClientConfig{Conn: conn.Config{StallTimeout: stall}})
 	ctx, cancel := context.WithCancel(context.Background())
 	pending := called(ctx, t, mock, c, b.sink(t, 100).All())
@@ -176,5 +201,41 @@ func TestServerThatKeepsACancelledBufferIsDropped(t *testing.T) {
 	mock.Expect(t, unhex(t, "02 00 0000000000000001"))
 	testbed.Receive(t, expectInFlight(t, testbed.Receive(t, pending).err).Done)
 	_ = testbed.Receive(t, mock.Closed)
-	expectError(t, c.WaitReady(ctx), rpc.ErrNotReady, "kept a cancelled call's buffer")
+	expectError(t, c.WaitReady(ctx), rpc.ErrNotReady, "kept a cancelled call's memory")
+}
+
+func TestAServerCannotReachBeyondACallsMemory(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	for frame, why := range map[string]string{
+		"09 00 0000000000000001 0000000000000005":                  "more than its call's buffer",
+		"0b 00 0000000000000001 0000000000000003 6869":             "more than its call's buffer",
+		"0b 00 0000000000000001 ffffffffffffffff 6869":             "more than its call's buffer",
+		"0a 00 0000000000000001 0000000000000000 0000000000000001": "outside its call's source",
+		"0a 00 0000000000000001 ffffffffffffffff ffffffffffffffff": "outside its call's source",
+	} {
+		mock, c := b.mockServer(t, rpc.ClientConfig{})
+		sink := b.sink(t, 8)
+		pending := called(testbed.Context(t), t, mock, c, sink.Slice(0, 4))
+		testbed.Must(t, mock.Send(unhex(t, frame)))
+		expectFailure(t, testbed.Receive(t, pending).err, conn.ErrProtocol, mayHaveRun, why)
+		if string(sink.Bytes()) != string(make([]byte, 8)) {
+			t.Errorf("%s left %q", frame, sink.Bytes())
+		}
+		testbed.Must(t, c.Close())
+	}
+}
+
+func TestAClientThatStallsInTheReserveLosesItsCall(t *testing.T) {
+	const size = 1 << 20
+	b := newBed(t, rpc.ServerConfig{MaxRequestSize: size, MaxHeld: 4 * size, Conn: conn.Config{StallTimeout: 500 * time.Millisecond}}, rpc.ClientConfig{})
+	mock := b.mockClient(t, greeting)
+	for id := range uint64(6) {
+		testbed.Must(t, mock.Send(append(wire.Header{Kind: wire.KindCall, ID: id}.AppendSplit(nil, size), make([]byte, 200_000)...)))
+	}
+	h, text, _, err := wire.Parse(testbed.Receive(t, mock.Messages))
+	if err != nil || h.Kind != wire.KindFailure || !strings.Contains(string(text), "MaxHeld") {
+		t.Fatalf("got %+v with %q, %v", h, text, err)
+	}
+	large := testbed.Payload(1, size)
+	expectReply(t, start(testbed.Context(t), b.client, rpc.Call{Method: "echo", Body: large}), large)
 }

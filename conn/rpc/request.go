@@ -4,25 +4,24 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"math"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
-// Request is a call as its handler sees it. It is answered once, by Reply, Fail
-// or Respond, before or after the handler returns. Its methods may be called from
-// any goroutine, on any copy, and none waits.
+// Request is a call as its handler sees it. It is answered once, by Reply, ReplyWait, Fail
+// or Respond, before or after the handler returns. Its methods may be called from any
+// goroutine, on any copy. Only ReplyWait, Push and Pull wait, and so not on the loop.
 //
 // A second answer returns ErrAnswered. One that comes after the caller gave up or
 // the connection ended is dropped, with an error that wraps the reason; such a
 // call needs no answer. An answer that cannot be sent fails the call.
 type Request struct {
 	task     *task
-	use, id  uint64
+	use      uint64
 	method   *method
 	body     []byte
 	metadata Metadata
@@ -38,9 +37,9 @@ func (r Request) Body() []byte { return r.body }
 
 // Conn returns the connection, for its Info, Stats and Value and for lending
 // memory to the caller. Its messages belong to this package.
-func (r Request) Conn() *conn.Conn { return r.task.session.out.conn }
+func (r Request) Conn() *conn.Conn { return r.task.session.conn }
 
-// Context has the caller's deadline and trace. It ends when the call is answered
+// Context has the caller's deadline, trace and baggage. It ends when the call is answered
 // or cancelled or its connection ends; context.Cause tells which.
 func (r Request) Context() context.Context {
 	s := r.task.session
@@ -52,27 +51,21 @@ func (r Request) Context() context.Context {
 	return r.task.contextLocked()
 }
 
-// BufferSize returns the length of the caller's Call.Buffer, which Response.Write
-// can fill. It is zero if there is none, and once the call is answered.
-func (r Request) BufferSize() int {
-	s := r.task.session
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if r.task.use != r.use {
-		return 0
-	}
-	return int(min(r.task.buffer.Length, math.MaxInt))
-}
-
 // Reply answers with a copy of body.
 func (r Request) Reply(body []byte) error {
-	f := newFrame(headerRoom + len(body))
-	defer f.free()
-	f.bytes = wire.AppendReply(f.bytes, r.id, 0, body)
-	if err := r.checkSize(len(f.bytes)); err != nil {
+	err := checkBody("reply", len(body), wire.MaxBody)
+	if err != nil {
 		return r.failToSend(err)
 	}
-	return r.answer(f.bytes, nil)
+	return r.answer(&mux.Message{Kind: wire.KindReply, Body: body}, nil, false)
+}
+
+// ReplyWait is Reply without the copy. It waits until body has left, or the call has ended.
+func (r Request) ReplyWait(body []byte) error {
+	if len(body) <= mux.MaxInline || len(body) > wire.MaxBody {
+		return r.Reply(body)
+	}
+	return r.answer(&mux.Message{Kind: wire.KindReply, Body: body}, nil, true)
 }
 
 // Fail answers with an error. The caller gets the *RemoteError that err is or
@@ -86,7 +79,7 @@ func (r Request) Fail(err error) error {
 }
 
 func (r Request) fail(failure wire.Failure) error {
-	return r.answer(failure.Append(nil, r.id), errorOf(failure))
+	return r.answer(&mux.Message{Kind: wire.KindFailure, Flags: uint8(failure.Status), Body: failure.Append(nil)}, errorOf(failure), false)
 }
 
 // failToSend tells both the caller and the handler why an answer did not go.
@@ -94,36 +87,60 @@ func (r Request) failToSend(err error) error { return cmp.Or(r.fail(sendFailure(
 
 func sendFailure(err error) wire.Failure {
 	if errors.Is(err, conn.ErrMessageSize) {
-		return wire.Failure{Status: wire.ReplyTooLarge, Text: err.Error()}
+		return wire.Failure{Status: wire.TooLarge, Text: err.Error()}
 	}
 	return wire.Failure{Status: wire.Failed, Text: "the reply could not be sent: " + err.Error()}
 }
 
-func (r *Request) checkSize(size int) error {
-	if limit := r.task.session.maxMessage; size > limit {
-		return fmt.Errorf("%w: the reply has %d bytes with its header, and the connection's MaxMessageSize is %d", conn.ErrMessageSize, size, limit)
+// answer keeps the message's body only if it waits.
+func (r *Request) answer(msg *mux.Message, outcome error, wait bool) error {
+	t, s := r.task, r.task.session
+	if !wait && len(msg.Body) > mux.MaxInline {
+		msg.Own()
 	}
-	return nil
-}
-
-func (r *Request) answer(message []byte, outcome error) error {
-	s := r.task.session
 	s.mu.Lock()
-	if err := r.checkLocked(); err != nil {
+	err := r.checkLocked()
+	if err != nil {
 		s.mu.Unlock()
 		return err
 	}
-	end := r.retireLocked()
-	entered := s.direct.long() && len(message) <= smallCall && s.direct.guest.Enter()
-	err := s.out.send(message)
-	if s.mu.Unlock(); entered {
+	end := t.retireLocked()
+	entered := s.direct.long() && len(msg.Body) <= smallCall && s.direct.guest.Enter()
+	if t.written > 0 && msg.Kind == wire.KindReply {
+		t.sendWrittenLocked()
+	}
+	if s.mux.TrySend(&t.flow, msg) {
+		t.leaveLocked()
+	} else {
+		if !wait {
+			msg.Own()
+		}
+		t.answerLocked(msg)
+	}
+	if wait && !t.left {
+		err = t.awaitLeavingLocked()
+	} else {
+		t.recycleLocked()
+	}
+	err = cmp.Or(err, s.broken)
+	s.mu.Unlock()
+	if entered {
 		s.direct.guest.Leave()
 	}
-	if err != nil {
-		outcome = err
-	}
-	end.finish(outcome)
+	end.finish(cmp.Or(err, outcome))
 	return err
+}
+
+// awaitLeavingLocked releases the lock until the answer has left or been dropped.
+func (t *task) awaitLeavingLocked() error {
+	t.replied = make(chan struct{})
+	t.session.mu.Unlock()
+	<-t.replied
+	t.session.mu.Lock()
+	if t.interrupted != nil {
+		return t.abandonedLocked()
+	}
+	return nil
 }
 
 func (r *Request) serve() {
@@ -139,7 +156,7 @@ func (r *Request) serve() {
 }
 
 // serveIfWanted is serve for a request that has waited.
-func (r Request) serveIfWanted() {
+func (r *Request) serveIfWanted() {
 	s := r.task.session
 	s.mu.Lock()
 	interrupted, deadline := r.task.interruptionLocked(), r.task.deadline

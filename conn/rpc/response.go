@@ -1,10 +1,13 @@
 package rpc
 
 import (
+	"bytes"
+	"cmp"
+	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
@@ -14,8 +17,8 @@ type Response struct {
 	Body []byte
 	// Memory follows Body in the reply, and is not copied.
 	Memory []conn.Slice
-	// Write goes to the start of the caller's Call.Buffer, by RDMA Write, before
-	// the reply. It must fit Request.BufferSize.
+	// Write goes to the start of the caller's Call.Buffer before the reply, as by
+	// Request.Push. It must fit Request.BufferSize.
 	Write []conn.Slice
 	// Done, if not nil, is called once, on the loop, when Memory and Write are
 	// free again: also on failure, but not if Respond returns an error.
@@ -24,88 +27,119 @@ type Response struct {
 
 // Respond answers with a Response.
 func (r Request) Respond(response Response) error {
-	s, written := r.task.session, length(response.Write)
-	x := &transfer{
-		session: s, id: r.id, header: wire.AppendReply(nil, r.id, uint64(written), response.Body),
-		memory: slices.Clone(response.Memory), done: response.Done,
-	}
-	err := r.checkSize(len(x.header) + length(x.memory))
-	if room := r.BufferSize(); err == nil && written > room {
-		err = fmt.Errorf("%w: %d bytes to write, and the call's Buffer has %d", conn.ErrMessageSize, written, room)
+	memory, memoryErr := holdMemory(response.Memory, 0)
+	write, writeErr := holdMemory(response.Write, 0)
+	x := &responding{task: r.task, body: bytes.Clone(response.Body), memory: memory, done: response.Done}
+	err := cmp.Or(memoryErr, writeErr, checkBody("reply", len(x.body)+memory.size, wire.MaxBody), checkRange("Buffer", 0, write.size, r.BufferSize()))
+	if err != nil {
+		err = r.failToSend(err)
+	} else {
+		err = x.begin(&r, write)
 	}
 	if err != nil {
-		return r.failToSend(err)
-	}
-
-	s.mu.Lock()
-	if err := r.checkLocked(); err != nil {
-		s.mu.Unlock()
-		return err
-	}
-	first := x.reply()
-	if written != 0 {
-		first = conn.Op{Kind: conn.OpWrite, Local: slices.Clone(response.Write), Remote: r.task.buffer, Done: x.written}
-	}
-	end := r.retireLocked()
-	// The span and the measurement last as long as the transfer.
-	x.end.observation, end.observation = end.observation, observation{}
-	err = s.out.post(first)
-	s.mu.Unlock()
-	end.finish(nil)
-	if err != nil {
-		x.conclude(err)
+		memory.release()
+		write.release()
 	}
 	return err
 }
 
-func length(all []conn.Slice) (total int) {
-	for _, s := range all {
-		total += s.Len()
-	}
-	return total
+// responding is a Response on its way. The reply waits for the Write to finish, because
+// memory that cannot be registered fails alone.
+type responding struct {
+	task   *task
+	body   []byte
+	memory heldMemory
+	done   func(error)
+	// The span and the measurement last until the memory is free.
+	observation observation
 }
 
-// transfer is a Response on its way. The reply waits for the Write to finish,
-// because a Write whose memory cannot be registered fails alone.
-type transfer struct {
-	session *session
-	id      uint64
-	header  []byte
-	memory  []conn.Slice
-	done    func(error)
-	end     ending
-}
-
-func (x *transfer) reply() conn.Op {
-	return conn.Op{Kind: conn.OpSend, Header: x.header, Local: x.memory, Done: x.sent}
-}
-
-func (x *transfer) written(err error) {
-	if s := x.session; err == nil {
-		s.mu.Lock()
-		err = s.out.post(x.reply())
-		s.mu.Unlock()
-	}
+func (x *responding) begin(r *Request, write heldMemory) error {
+	t, s := x.task, x.task.session
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	err := r.checkLocked()
 	if err != nil {
+		return err
+	}
+	end := t.retireLocked()
+	x.observation = end.observation
+	if end.cancel != nil {
+		end.cancel(ErrAnswered)
+	}
+	s.server.running.Add(1)
+	if write.size > 0 {
+		t.pushLocked(0, write, x.written)
+	} else {
+		write.release()
+		x.replyLocked()
+	}
+	return nil
+}
+
+func (x *responding) written(err error) {
+	t, s := x.task, x.task.session
+	s.mu.Lock()
+	if err == nil && t.interruptionLocked() != nil {
+		err = errDropped
+	}
+	if err == nil {
+		x.replyLocked()
+	}
+	s.mu.Unlock()
+	if err != nil {
+		x.memory.release()
 		x.sent(err)
 	}
 }
 
-func (x *transfer) sent(err error) {
-	if l := x.session.host.Loop(); l.HasGuest() {
-		// The callback must run on the loop's own goroutine.
-		l.Post(func() { x.sent(err) })
-		return
+func (x *responding) replyLocked() {
+	t, s := x.task, x.task.session
+	if t.written > 0 {
+		t.sendWrittenLocked()
 	}
-	x.conclude(err)
+	tail := &outflow{transport: &s.transport, call: &t.flow, memory: x.memory, done: x.sent}
+	t.answerLocked(&mux.Message{Kind: wire.KindReply, Body: x.body, Tail: tail, TailSize: x.memory.size})
+}
+
+// sent runs within host.later.
+func (x *responding) sent(err error) {
+	t, s := x.task, x.task.session
+	defer s.server.running.Done()
+	if err != nil {
+		s.mu.Lock()
+		err = t.failMemoryLocked(err)
+		s.mu.Unlock()
+	}
+	x.observation.end(err)
 	if x.done != nil {
-		x.session.host.Loop().Guard("a call's callback", func() { x.done(err) }, nil)
+		s.host.callback(func() { x.done(err) })
 	}
 }
 
-func (x *transfer) conclude(err error) {
-	if err != nil {
-		x.session.send(sendFailure(err).Append(nil, x.id))
+// failMemoryLocked tells the caller that the memory of its reply could not be sent, and
+// returns what to tell the handler.
+func (t *task) failMemoryLocked(err error) error {
+	if t.interruptionLocked() != nil {
+		return t.explainLocked(err)
 	}
-	x.end.finish(err)
+	// A reply that has lost a piece never completes, although the task may have left.
+	t.interruptLocked(err)
+	t.sendFailureNowLocked(sendFailure(err))
+	return err
+}
+
+// explainLocked gives the reason why memory was dropped.
+func (t *task) explainLocked(err error) error {
+	if errors.Is(err, errDropped) && t.interruptionLocked() != nil {
+		return t.abandonedLocked()
+	}
+	return err
+}
+
+func checkRange(memory string, offset, size, length int) error {
+	if offset < 0 || size > length-offset {
+		return fmt.Errorf("%w: %d bytes at offset %d, and the call's %s has %d", conn.ErrMessageSize, size, offset, memory, length)
+	}
+	return nil
 }

@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/reactor"
@@ -27,8 +27,9 @@ type Server struct {
 	// application.
 	sessions sync.Map
 	open     sync.WaitGroup
-	// held counts the bytes of all sessions.
-	held atomic.Int64
+	budget   *mux.Budget
+	// running counts the handlers off the loop, and the callbacks that are yet to be called.
+	running sync.WaitGroup
 	// aborted ends with Close.
 	aborted context.Context
 	abort   context.CancelFunc
@@ -62,27 +63,29 @@ func (s *Server) lookUp(name []byte) *method {
 // Listen starts serving at addr, which is as for conn.Listen. It waits for the
 // loop, so it must not be called in a callback.
 func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) {
-	if err := cfg.resolve(); err != nil {
+	err := cfg.resolve()
+	if err != nil {
 		return nil, fmt.Errorf("listen %s: %w", addr, err)
 	}
 	s := &Server{host: hostOf(r), cfg: cfg, methods: make(map[string]*method), done: make(chan struct{})}
 	for name, handler := range cfg.Methods {
 		s.methods[name] = &method{name: name, Handler: handler}
 	}
-	s.workers.limit, s.workers.maxQueue = cfg.Workers, cfg.MaxQueue
+	s.budget = mux.NewBudget(cfg.MaxHeld, true)
+	s.workers.limit, s.workers.maxQueue, s.workers.running = cfg.Workers, cfg.MaxQueue, &s.running
 	if !cfg.NoMetrics {
 		s.metrics = callmetrics.NewServer(s.host.Config().Meters, system)
 	}
 
 	inner := cfg.Conn
-	inner.PrivateData = []byte(wire.Welcome)
+	inner.PrivateData = []byte(wire.Greeting)
 	inner.OnRequest, inner.OnOpen, inner.OnClose = s.requested, s.opened, s.closed
 	inner.OnMessage = func(c *conn.Conn, m conn.Message) { s.sessionOf(c).receive(m.Bytes()) }
-	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).flushing.Schedule() }
+	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).Wake() }
 	inner.OnPeerClose = func(c *conn.Conn) { s.sessionOf(c).close(conn.ErrClosed) }
 	s.aborted, s.abort = context.WithCancel(context.Background())
-	var err error
-	if s.listener, err = conn.Listen(r, addr, inner); err != nil {
+	s.listener, err = conn.Listen(r, addr, inner)
+	if err != nil {
 		s.abort()
 		return nil, err
 	}
@@ -112,11 +115,15 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	}
 }
 
-// Close stops listening and aborts every connection, which cancels its calls. It
-// does not wait. Closing the listener's reactor does the same.
+// Close stops listening and aborts every connection, which cancels its calls. Except on
+// the listener's own loop, the port is free when it returns. It waits for nothing else.
+// Closing the listener's reactor does the same.
 func (s *Server) Close() error {
 	s.abort()
 	s.drain()
+	if !s.host.Loop().OnLoop() {
+		<-s.listener.Done()
+	}
 	return nil
 }
 
@@ -142,7 +149,7 @@ func (s *Server) finish() {
 	}
 	stop := context.AfterFunc(s.aborted, func() {
 		for _, each := range s.sessions.Range {
-			each.(*session).out.conn.Abort()
+			each.(*session).conn.Abort()
 		}
 	})
 	s.open.Wait()
@@ -150,7 +157,7 @@ func (s *Server) finish() {
 	// What is left was in its handshake, and has not been told Ready.
 	_ = s.listener.Shutdown(s.aborted)
 	<-s.listener.Done()
-	s.workers.running.Wait()
+	s.running.Wait()
 	s.abort()
 	close(s.done)
 	s.host.Loop().Post(s.member.leave)
@@ -158,7 +165,7 @@ func (s *Server) finish() {
 
 func (s *Server) requested(r *conn.Request) {
 	// An answer fails only if the request has timed out.
-	err := wire.CheckHello(r.PrivateData())
+	err := wire.CheckGreeting(r.PrivateData(), "client")
 	if err != nil {
 		_ = r.Reject(err.Error())
 	} else if s.cfg.Conn.OnRequest != nil {
@@ -172,9 +179,10 @@ func (s *Server) opened(c *conn.Conn) {
 	session := newSession(s, c)
 	s.mu.Lock()
 	s.sessions.Store(c, session)
-	if session.counted = !s.draining; session.counted {
+	session.counted = !s.draining
+	if session.counted {
 		s.open.Add(1)
-		session.send(wire.AppendReady(nil, s.cfg.MaxRequestSize))
+		session.sendReady()
 	}
 	s.mu.Unlock()
 	if session.counted {
@@ -202,14 +210,16 @@ func (s *Server) closed(c *conn.Conn, err error) {
 		s.lost = fmt.Errorf("the connection of %s did not close cleanly: %w", session.remote, err)
 	}
 	s.mu.Unlock()
-	// This is deferred because a Response.Done may call runtime.Goexit.
-	defer func() {
-		session.ended = true
-		if s.cfg.Conn.OnClose != nil {
-			s.cfg.Conn.OnClose(c, err)
-		}
-	}()
 	session.close(cmp.Or(err, conn.ErrClosed))
+	if session.counted {
+		// What the close has posted comes first. This is deferred because OnClose may call
+		// runtime.Goexit.
+		defer session.host.Loop().Post(session.member.leave)
+		defer s.open.Done()
+	}
+	if s.cfg.Conn.OnClose != nil {
+		s.cfg.Conn.OnClose(c, err)
+	}
 }
 
 func (s *Server) sessionOf(c *conn.Conn) *session {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -35,15 +36,46 @@ type servers struct {
 	clients map[*Client]struct{}
 }
 
-// name is a host name on the list. It keeps its addresses when a lookup fails.
-type name struct {
-	addrs   []netip.Addr
-	err     error
-	looking bool
+// name is a host name on the list. As for a dial, it has a query for each family of
+// addresses, and either's answer is used without the other.
+type name [len(families)]query
+
+var families = [...]string{"ip6", "ip4"}
+
+// query keeps its addresses when a lookup fails, unless the other family then has some.
+type query struct {
+	addrs             []netip.Addr
+	err               error
+	looking, answered bool
+}
+
+// fleet is what calls choose from.
+type fleet struct {
+	backends []*backend
+	// names has the status of each name without an address.
+	names []status
+}
+
+// best returns the best outlook of any server or name.
+func (f *fleet) best() status {
+	best := status{outlooks, errors.New("there are no servers yet")}
+	for _, each := range f.backends {
+		s := each.status.Load()
+		if s.outlook < best.outlook {
+			best = *s
+		}
+	}
+	for _, s := range f.names {
+		if s.outlook < best.outlook {
+			best = s
+		}
+	}
+	return best
 }
 
 func (s *servers) start(b *Balancer, targets []address.Target) {
 	s.balancer, s.stale, s.clients = b, make(chan struct{}, 1), make(map[*Client]struct{})
+	b.current.Store(new(fleet))
 	s.replace(targets)
 	go s.maintain()
 }
@@ -60,16 +92,18 @@ func (s *servers) maintain() {
 	b := s.balancer
 	unwatch := context.AfterFunc(hostOf(b.reactor).Lifetime(), func() { b.end(reactor.ErrClosed) })
 	defer unwatch()
-	timer := time.NewTimer(b.cfg.Refresh)
-	defer timer.Stop()
+	regular, soon := time.NewTicker(b.cfg.Refresh), time.NewTimer(b.cfg.Refresh)
+	defer regular.Stop()
+	soon.Stop()
 	for last := time.Now(); b.lifetime.Err() == nil; {
 		select {
 		case <-b.lifetime.Done():
 		case <-s.stale:
-			timer.Reset(time.Until(last.Add(min(minRefresh, b.cfg.Refresh))))
-		case last = <-timer.C:
-			timer.Reset(b.cfg.Refresh)
-			s.refresh()
+			soon.Reset(time.Until(last.Add(minRefresh)))
+		case last = <-soon.C:
+			s.refresh(false)
+		case last = <-regular.C:
+			s.refresh(true)
 		}
 	}
 	s.close(context.Cause(b.lifetime))
@@ -79,6 +113,7 @@ func (s *servers) maintain() {
 
 // close follows the end of the balancer's lifetime, after which nothing is started.
 func (s *servers) close(cause error) {
+	s.balancer.announce()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for c := range s.clients {
@@ -101,7 +136,9 @@ func (s *servers) replace(targets []address.Target) {
 	s.applyLocked()
 }
 
-func (s *servers) refresh() {
+// refresh looks up the names. A slow one, which Refresh has timed, also starts again on the
+// servers that have failed for good.
+func (s *servers) refresh(slow bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.balancer.lifetime.Err() != nil {
@@ -110,8 +147,11 @@ func (s *servers) refresh() {
 	for host := range s.names {
 		s.lookUpLocked(host)
 	}
+	if !slow {
+		return
+	}
 	for at, each := range s.listed {
-		if outlook, _ := each.outlook(); outlook == failed {
+		if each.status.Load().outlook == failed {
 			delete(s.listed, at)
 			each.client.drain()
 		}
@@ -121,23 +161,59 @@ func (s *servers) refresh() {
 
 func (s *servers) lookUpLocked(host string) {
 	b, n := s.balancer, s.names[host]
-	if n.looking || b.lifetime.Err() != nil {
-		return
-	}
-	n.looking = true
-	s.running.Go(func() {
-		ctx, cancel := context.WithTimeout(b.lifetime, lookupTimeout)
-		defer cancel()
-		addrs, err := address.Lookup(ctx, cmp.Or(b.cfg.Client.Conn.Resolver, net.DefaultResolver), "ip", host)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if n.looking, n.err = false, err; err == nil {
-			n.addrs = addrs
-		} else if len(n.addrs) == 0 {
-			s.refreshSoon()
+	for i, family := range families {
+		q := &n[i]
+		if q.looking || b.lifetime.Err() != nil {
+			continue
 		}
-		s.applyLocked()
-	})
+		q.looking = true
+		s.running.Go(func() {
+			ctx, cancel := context.WithTimeout(b.lifetime, cmp.Or(b.cfg.Client.Conn.HandshakeTimeout, lookupTimeout))
+			defer cancel()
+			addrs, err := address.Lookup(ctx, cmp.Or(b.cfg.Client.Conn.Resolver, net.DefaultResolver), family, host)
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			q.looking, q.answered, q.err = false, true, err
+			if err == nil {
+				q.addrs = addrs
+			}
+			n.forgetAbsent()
+			s.applyLocked()
+		})
+	}
+}
+
+// forgetAbsent drops the addresses of a family that a name no longer has.
+func (n *name) forgetAbsent() {
+	for i := range n {
+		other := &n[1-i]
+		if isAbsent(n[i].err) && other.answered && other.err == nil {
+			n[i].addrs = nil
+		}
+	}
+}
+
+// isAbsent tells an answer without addresses from no answer.
+func isAbsent(err error) bool {
+	dns, isDNS := errors.AsType[*net.DNSError](err)
+	return err != nil && (!isDNS || dns.IsNotFound) && !errors.Is(err, context.DeadlineExceeded)
+}
+
+// status is for a name that has no address.
+func (n *name) status(host string) status {
+	best := status{outlook: outlooks}
+	for _, q := range n {
+		s := status{retrying, q.err}
+		if !q.answered {
+			s = status{connecting, errors.New("looking up " + host)}
+		} else if isAbsent(q.err) {
+			s.outlook = failed
+		}
+		if s.outlook <= best.outlook {
+			best = s
+		}
+	}
+	return best
 }
 
 // applyLocked starts a client for each new address, and drains those that have gone.
@@ -146,27 +222,33 @@ func (s *servers) applyLocked() {
 	if b.lifetime.Err() != nil {
 		return
 	}
-	var all []*backend
+	now := new(fleet)
 	s.listed = make(map[endpoint]*backend)
 	for _, t := range s.targets {
 		addrs := []netip.Addr{t.IP}
 		if !t.IP.IsValid() {
-			addrs = s.names[t.Host].addrs
+			n := s.names[t.Host]
+			addrs = slices.Concat(n[0].addrs, n[1].addrs)
+			if len(addrs) == 0 {
+				now.names = append(now.names, n.status(t.Host))
+				s.refreshSoon()
+			}
 		}
 		for _, addr := range addrs {
 			at := endpoint{t.Host, netip.AddrPortFrom(addr, t.Port)}
-			if s.listed[at] != nil || len(all) == maxServers {
+			if s.listed[at] != nil || len(now.backends) == maxServers {
 				continue
 			}
 			each := old[at]
-			if delete(old, at); each == nil {
+			delete(old, at)
+			if each == nil {
 				each = b.newBackend(at)
 				s.trackLocked(each.client)
 			}
-			s.listed[at], all = each, append(all, each)
+			s.listed[at], now.backends = each, append(now.backends, each)
 		}
 	}
-	b.current.Store(&all)
+	b.current.Store(now)
 	for _, each := range old {
 		each.client.drain()
 	}
@@ -181,32 +263,4 @@ func (s *servers) trackLocked(c *Client) {
 		defer s.mu.Unlock()
 		delete(s.clients, c)
 	})
-}
-
-// outlook returns the best of any server or name, and why that one is not ready.
-func (s *servers) outlook() (best outlook, why error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	consider := func(o outlook, cause error) {
-		if why == nil || o < best {
-			best, why = o, cause
-		}
-	}
-	for _, each := range *s.balancer.current.Load() {
-		if consider(each.outlook()); best == connecting {
-			return best, why
-		}
-	}
-	for host, n := range s.names {
-		switch dns, _ := errors.AsType[*net.DNSError](n.err); {
-		case len(n.addrs) > 0:
-		case n.err == nil:
-			consider(connecting, errors.New("looking up "+host))
-		case dns != nil && dns.IsNotFound:
-			consider(failed, errors.New(n.err.Error()))
-		default:
-			consider(retrying, errors.New(n.err.Error()))
-		}
-	}
-	return best, why
 }

@@ -2,288 +2,232 @@ package rpc
 
 import (
 	"cmp"
+	"container/list"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"go.opentelemetry.io/otel/trace"
-
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
-	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
-
-// maxSpareTasks bounds what a connection keeps after a burst.
-const maxSpareTasks = 64
-
-// handlersPerCall bounds a connection's OnGoroutine handlers, which a client could
-// otherwise pile up by cancelling. Beside the calls and the streams that MaxCalls allows,
-// as many again may be on their way out.
-const handlersPerCall = 4
 
 // session is a server's side of one connection.
 type session struct {
-	server     *Server
-	host       host
-	remote     string
-	maxMessage int
-	// base is what the contexts of calls derive from.
-	base context.Context
-	// handlers counts the running OnGoroutine handlers, and held the bytes of their
-	// requests and unread messages.
-	handlers atomic.Int32
-	held     atomic.Int64
+	server *Server
+	remote string
+	// base is what the contexts of calls derive from, and metadata is the client's own.
+	// Neither changes once there has been a call.
+	base     context.Context
+	metadata Metadata
 
-	// The loop alone uses these. counted means that the server's shutdown waits
-	// for the session, and ended that OnClose has run.
-	counted, ended bool
-	violation      error
-	member         member
-	flushing       loop.Job
+	// The loop alone uses these. counted means that the server's shutdown waits for the session.
+	counted   bool
+	violation error
+	member    member
 
 	// workers.mu guards queue.
 	queue jobQueue
 
-	mu     sync.Mutex
-	out    outbox
-	tasks  map[uint64]*task
-	spare  []*task
-	direct directSession
-	// streams counts those among the tasks.
-	streams int
-	// closed is why the session takes no more calls. Only the loop sets it.
+	mu sync.Mutex
+	transport
+	spare []*task
+	// calls and streams count the tasks, and handlers the running OnGoroutine handlers.
+	calls, streams, handlers int
+	called                   bool
+	// unsent weighs the answers that wait for their turns. Too many make the session blocked.
+	unsent  int
+	blocked bool
+	// waiting holds each *job that may not start yet.
+	waiting  list.List
+	starting bool
+	pulls    pulls
+	direct   directSession
+	// stallTimer is set while a call holds the server's reserve of memory.
+	stallTimer *time.Timer
+	// closed is why the session takes no more calls.
 	closed     error
 	sentGoAway bool
 }
 
 func newSession(server *Server, c *conn.Conn) *session {
-	info := c.Info()
-	s := &session{
-		server: server, host: hostOf(c.Reactor()), remote: info.Remote.String(), maxMessage: info.MaxMessageSize,
-		tasks: make(map[uint64]*task), base: context.Background(),
-	}
+	s := &session{server: server, remote: c.Info().Remote.String(), base: context.Background()}
+	s.init(c, &s.mu, server.budget, &server.cfg.Conn, s.watchReserveLocked)
 	s.direct.guest.Init(s.host.Loop())
-	s.out = outbox{conn: c, holding: s.setBlocked}
-	s.flushing.Init(s.host.Loop(), loop.Poll, s.flush)
+	// A client that does not read what it must be told is not listened to either.
+	s.holding = func(full bool) {
+		if full {
+			c.Pause()
+		} else {
+			c.Resume()
+		}
+	}
 	return s
 }
 
-// setBlocked starts no more handlers while replies are waiting behind a full
-// backlog, which bounds them.
-func (s *session) setBlocked(blocked bool) {
-	if blocked {
-		s.out.conn.Pause()
-	} else {
-		s.out.conn.Resume()
-	}
-	s.server.workers.setBlocked(&s.queue, blocked)
-}
-
-func (s *session) receive(message []byte) {
-	if s.closed != nil || s.server.aborted.Err() != nil {
-		return
-	}
-	h, rest, err := wire.Parse(message)
-	switch {
-	case err != nil:
-	case h.Kind == wire.KindCall:
-		err = s.called(h, rest)
-	case h.Kind == wire.KindCancel:
-		s.cancelled(h)
-	case h.Kind == wire.KindData || h.Kind == wire.KindEnd || h.Kind == wire.KindCredit:
-		err = s.continued(h, rest)
-	default:
-		err = fmt.Errorf("a client sent a frame of kind %d", h.Kind)
-	}
-	if err != nil {
-		s.violation = violation(err)
-		s.host.Loop().Logger().Warn("closing a connection", "remote", s.remote, "error", s.violation)
-		s.send(wire.AppendFatal(nil, err.Error()))
-		s.close(&conn.ClosedError{Cause: s.violation})
-	}
-}
-
-func (s *session) called(h wire.Header, rest []byte) error {
-	var call wire.Call
-	name, body, err := call.Parse(h, rest)
-	if err != nil {
-		return err
-	}
-	m, timing := s.server.lookUp(name), s.server.metrics.Start()
+func (s *session) sendReady() {
 	s.mu.Lock()
-	if s.tasks[h.ID] != nil {
-		s.mu.Unlock()
-		return fmt.Errorf("two calls have the id %d", h.ID)
-	}
-	if refusal := s.refusalLocked(&call, m, len(body)); refusal.Status != 0 {
-		_ = s.out.send(refusal.Append(nil, h.ID))
-		s.mu.Unlock()
-		recordServed(timing, m, errorOf(refusal))
-		return nil
-	}
-	t := s.admitLocked(&call)
-	t.timing, t.method = timing, m
-	request := Request{task: t, use: t.use, id: call.ID, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
-	if s.server.cfg.Direct {
-		s.noteLocked(&request)
-	}
-	s.mu.Unlock()
-	s.dispatch(&request, &call)
-	return nil
-}
-
-// refusalLocked returns the zero Failure for a call that may run. Streams are counted
-// apart, so that however many stay open, other calls go on.
-func (s *session) refusalLocked(call *wire.Call, m *method, size int) wire.Failure {
-	overloaded := func(format string, n int) wire.Failure {
-		return wire.Failure{Status: wire.Overloaded, Text: fmt.Sprintf(format, n)}
-	}
-	switch cfg := &s.server.cfg; {
-	case m == nil:
-		return wire.Failure{Status: wire.UnknownMethod}
-	case call.Stream && m.place != onGoroutine:
-		return wire.Failure{Status: wire.UnknownMethod, Text: "its handler takes no streams"}
-	case size > cfg.MaxRequestSize:
-		return wire.Failure{Status: wire.RequestTooLarge, Text: requestTooLarge(size, cfg.MaxRequestSize)}
-	case call.Stream && s.streams >= cfg.MaxCalls:
-		return overloaded("this connection has %d streams open", s.streams)
-	case !call.Stream && len(s.tasks)-s.streams >= cfg.MaxCalls:
-		return overloaded("this connection has %d calls unanswered", cfg.MaxCalls)
-	case m.place != onGoroutine:
-	case int(s.handlers.Load())/handlersPerCall >= cfg.MaxCalls:
-		return overloaded("this connection has %d handlers running", handlersPerCall*cfg.MaxCalls)
-	case !s.hasRoomFor(size):
-		return wire.Failure{Status: wire.Overloaded, Text: tooMuchHeld}
-	}
-	return wire.Failure{}
-}
-
-func requestTooLarge(size, limit int) string {
-	return fmt.Sprintf("the request has %d bytes, and the server's MaxRequestSize is %d", size, limit)
-}
-
-func (s *session) admitLocked(call *wire.Call) *task {
-	var t *task
-	if last := len(s.spare) - 1; last >= 0 {
-		t, s.spare = s.spare[last], s.spare[:last]
-	} else {
-		t = &task{session: s}
-	}
-	t.buffer, t.trace = call.Buffer, call.Trace
-	if call.Timeout > 0 {
-		t.deadline = time.Now().Add(call.Timeout)
-	}
-	if call.Stream {
-		t.pipe = s.newPipeLocked(call.ID)
-	}
-	s.tasks[call.ID] = t
-	return t
-}
-
-func (s *session) dispatch(r *Request, call *wire.Call) {
-	if call.Trace.IsSampled() {
-		// Nobody else can reach the task before its handler starts.
-		r.task.span = s.host.startSpan(trace.ContextWithSpanContext(context.Background(), call.Trace), trace.SpanKindServer, r.method.label(), s.remote)
-	}
-	switch r.method.place {
-	case onLoop:
-		r.serve()
-	case onWorker:
-		s.server.workers.submit(*r)
-	case onGoroutine:
-		s.startGoroutine(*r)
-	}
-}
-
-// cancelled confirms a Cancel, unless the answer is on its way. Either tells the
-// client that nothing more will be written into the call's buffer.
-func (s *session) cancelled(h wire.Header) {
-	cause, status := context.Canceled, wire.Cancelled
-	if h.Expired() {
-		cause, status = context.DeadlineExceeded, wire.Expired
-	}
-	s.cutShort(h.ID, wire.Failure{Status: status}, cause)
-}
-
-// cutShort answers a call in its handler's place, if it is still unanswered.
-func (s *session) cutShort(id uint64, failure wire.Failure, cause error) {
-	s.mu.Lock()
-	t := s.tasks[id]
-	if t == nil {
-		s.mu.Unlock()
-		return
-	}
-	delete(s.tasks, id)
-	t.interrupted = cause
-	t.endStreamLocked(cause)
-	s.mu.Unlock()
-	s.send(failure.Append(nil, id))
-	t.interrupt(cause)
-}
-
-// close interrupts the unanswered calls, and ends our direction.
-func (s *session) close(cause error) {
-	s.mu.Lock()
-	tasks := s.tasks
-	s.tasks, s.closed = nil, cmp.Or(s.closed, cause)
-	s.mu.Unlock()
-	_ = s.out.conn.Close()
-	s.server.workers.discard(&s.queue)
-	interrupt := func() {
-		for _, t := range tasks {
-			t.interrupt(cause)
-		}
-	}
-	if len(tasks) > stepSize {
-		s.server.workers.running.Go(interrupt)
-	} else {
-		interrupt()
-	}
-	// The job finishes the flush if a Response.Done calls runtime.Goexit.
-	s.flushing.Schedule()
-	s.flush()
+	defer s.mu.Unlock()
+	cfg := &s.server.cfg
+	s.mux.SendNow(wire.Header{Kind: wire.KindReady, ID: uint64(cfg.MaxRequestSize)}, wire.AppendNumber(nil, int64(cfg.MaxCalls)))
 }
 
 // goAway tells the client to send no more calls.
 func (s *session) goAway() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.sentGoAway {
+	if !s.sentGoAway && s.closed == nil {
 		s.sentGoAway = true
-		_ = s.out.send(wire.AppendGoAway(nil))
+		s.mux.SendNow(wire.Header{Kind: wire.KindGoAway}, nil)
 	}
 }
 
-// send is for frames that can fail only if the connection is ending.
-func (s *session) send(message []byte) {
+func (s *session) receive(frame []byte) {
+	if s.server.aborted.Err() != nil {
+		return
+	}
+	var admitted admission
+	err := s.take(frame, &admitted)
+	if err != nil {
+		s.violation = violation(err)
+		s.host.Loop().Logger().Warn("closing a connection", "remote", s.remote, "error", s.violation)
+		s.mu.Lock()
+		s.mux.SendNow(wire.Header{Kind: wire.KindFatal}, wire.AppendText(nil, err.Error()))
+		s.mu.Unlock()
+		s.close(&conn.ClosedError{Cause: s.violation})
+	} else if admitted.task != nil {
+		s.dispatch(&admitted)
+	}
+}
+
+// take fills in the admission if a frame completes a call. An error means that the client
+// has broken the protocol.
+func (s *session) take(frame []byte, admitted *admission) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_ = s.out.send(message)
+	if s.closed != nil {
+		return nil
+	}
+	var a mux.Arrival
+	err := s.mux.Receive(frame, &a)
+	switch {
+	case err != nil, a.Kind == 0:
+	case a.Exhausted:
+		a.Call.Owner.(*task).exhaustLocked()
+	case a.Kind == wire.KindCall:
+		err = s.calledLocked(&a, admitted)
+	case a.Call != nil:
+		err = a.Call.Owner.(*task).receivedLocked(&a)
+	case a.Kind == wire.KindHello && !s.called && s.metadata == nil:
+		var m wire.Metadata
+		m, _, err = wire.ParseMetadata(a.Body)
+		s.metadata = Metadata(m)
+	default:
+		err = misplaced(a.Header)
+	}
+	a.Buffer.Free()
+	s.watchReserveLocked()
+	return err
 }
 
-// flush empties the outbox as far as it can, and then releases a session that has
-// ended. It is for the loop.
-func (s *session) flush() {
-	for range stepSize {
+// receivedLocked takes a message that follows a call's first.
+func (t *task) receivedLocked(a *mux.Arrival) error {
+	s := t.session
+	switch {
+	case a.Kind == wire.KindData && t.pipe != nil:
+		return t.receivedDataLocked(a)
+	case a.Partial:
+	case a.Kind == wire.KindCancel && a.Flags&wire.Expired != 0:
+		t.cutShortLocked(wire.Failure{Status: wire.DeadlinePassed}, context.DeadlineExceeded)
+		return nil
+	case a.Kind == wire.KindCancel:
+		t.cutShortLocked(wire.Failure{Status: wire.Cancelled}, context.Canceled)
+		return nil
+	case a.Kind == wire.KindEnd && t.pipe != nil:
+		t.pipe.recvErr = cmp.Or(t.pipe.recvErr, io.EOF)
+		t.pipe.wakeLocked(&t.pipe.readable)
+		return nil
+	case a.Kind == wire.KindBulk && t.pull != nil:
+		return s.pulledLocked(t.pull, a.Body)
+	case a.Kind == wire.KindBulk && t.usedMemory:
+		// The pull has been given up.
+		return nil
+	}
+	return misplaced(a.Header)
+}
+
+func (t *task) receivedDataLocked(a *mux.Arrival) error {
+	s := t.session
+	err := checkBody("message", a.Size, s.server.cfg.MaxRequestSize)
+	switch {
+	case t.pipe.recvErr == io.EOF: //nolint:errorlint // Only an End sets this very value.
+		return errors.New("a message came after the end of its stream")
+	case err != nil:
+		t.cutShortLocked(wire.Failure{Status: wire.TooLarge, Text: err.Error()}, err)
+	case a.Partial:
+		s.mux.Assemble(a, nil)
+	case !t.pipe.storeLocked(a):
+		t.exhaustLocked()
+	}
+	return nil
+}
+
+// watchReserveLocked ends a call that keeps the reserve, for which the large messages of
+// other clients wait, and sends nothing for StallTimeout.
+func (s *session) watchReserveLocked() {
+	c, idle := s.mux.Reserved()
+	if c == nil || s.stallTimer != nil {
+		return
+	}
+	limit := stallTimeout(&s.server.cfg.Conn)
+	if idle >= limit {
+		c.Owner.(*task).exhaustLocked()
+		return
+	}
+	s.stallTimer = time.AfterFunc(limit-idle, func() {
 		s.mu.Lock()
-		moved, done, err := s.out.postNext()
-		s.mu.Unlock()
-		if done != nil {
-			done(err)
-		} else if !moved {
-			s.releaseIfEnded()
-			return
-		}
-	}
-	s.flushing.Schedule()
+		defer s.mu.Unlock()
+		s.stallTimer = nil
+		s.watchReserveLocked()
+	})
 }
 
-func (s *session) releaseIfEnded() {
-	if s.ended && s.counted {
-		s.counted = false
-		s.member.leave()
-		s.server.open.Done()
+func stallTimeout(cfg *conn.Config) time.Duration { return cmp.Or(cfg.StallTimeout, 30*time.Second) }
+
+// close interrupts the unanswered calls, and ends our direction.
+func (s *session) close(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed != nil {
+		return
 	}
+	s.closed = cause
+	_ = s.conn.Close()
+	s.Wake()
+	if s.stallTimer != nil {
+		s.stallTimer.Stop()
+	}
+	s.server.workers.discard(&s.queue)
+	sweepLocked(&s.mu, &s.server.running, s.mux.Len(), func(step func()) {
+		for c := range s.mux.Calls() {
+			c.Owner.(*task).interruptLocked(cause)
+			step()
+		}
+	})
+}
+
+// laterCounted is host.later for what the server's Done waits for.
+func (s *session) laterCounted(fn func()) {
+	s.server.running.Add(1)
+	s.host.later(func() {
+		defer s.server.running.Done()
+		fn()
+	})
+}
+
+func overloaded(format string, n int) wire.Failure {
+	return wire.Failure{Status: wire.Overloaded, Text: fmt.Sprintf(format, n)}
 }

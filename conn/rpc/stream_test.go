@@ -5,24 +5,28 @@ package rpc_test
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"io"
 	"reflect"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
 const (
-	openOne   = "01 10 0000000000000001 06 73747265616d"
-	dataOne   = "08 00 0000000000000001 6869"
-	endOne    = "09 00 0000000000000001"
-	creditOne = "0a 00 0000000000000001 00000001"
+	openOne   = "01 20 0000000000000001 06 73747265616d"
+	dataOne   = "05 00 0000000000000001 6869"
+	endOne    = "06 00 0000000000000001"
+	creditOne = "21 00 0000000000000001 0000000000000001"
 )
 
 func echoStream(r rpc.Request) {
@@ -69,7 +73,7 @@ func recvError(recv func() ([]byte, error)) error {
 func TestStreamsCarryMessagesOfEverySizeThroughFullBacklogs(t *testing.T) {
 	small := conn.Config{MaxBacklog: 8 << 10}
 	b := streamBed(t, rpc.ServerConfig{Conn: small}, rpc.ClientConfig{Conn: small})
-	sizes, rounds := []int{0, 1, 251, 252, 253, 4000, 16 << 10, 70_000, wire.Window + 1}, testbed.Scale(8, 2)
+	sizes, rounds := []int{0, 1, 251, 252, 253, 4000, 16 << 10, 70_000, mux.InitialWindow + 1}, testbed.Scale(8, 2)
 	var all []*rpc.ClientStream
 	for range 3 {
 		s, err := b.client.Open(testbed.Context(t), rpc.Call{Method: "echoes", Body: []byte("last")})
@@ -91,35 +95,42 @@ func TestStreamsCarryMessagesOfEverySizeThroughFullBacklogs(t *testing.T) {
 	}
 }
 
+// flood sends until that fails, and counts the bytes.
+func flood(send func([]byte) error, size int, sent *atomic.Int64) error {
+	message := make([]byte, size)
+	for {
+		err := send(message)
+		if err != nil {
+			return err
+		}
+		sent.Add(int64(size))
+	}
+}
+
 func TestStalledStreamStopsNoOther(t *testing.T) {
-	b := streamBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	// This limit keeps the server's windows at the size that they start with.
+	const size, limit = 64 << 10, 32 * mux.InitialWindow
+	b := streamBed(t, rpc.ServerConfig{MaxRequestSize: size, MaxHeld: limit}, rpc.ClientConfig{})
 	client := open(testbed.Context(t), t, b.client, "stream")
 	server := testbed.Receive(t, b.held).Stream()
-	const size = 64<<10 - wire.MessageCost
-	const fit = wire.Window / (size + wire.MessageCost)
+	var up, down atomic.Int64
+	go flood(client.Send, size, &up)   //nolint:errcheck // It ends with the test.
+	go flood(server.Send, size, &down) //nolint:errcheck // So does this.
+	other := open(testbed.Context(t), t, b.client, "echoes")
+	for range testbed.Scale(200, 20) {
+		testbed.Must(t, other.Send(make([]byte, size)))
+		expectMessage(t, other.Recv, make([]byte, size))
+	}
+	if up.Load() > mux.InitialWindow+size || down.Load() > mux.MaxWindow+size {
+		t.Fatalf("%d and %d bytes were sent without being read", up.Load(), down.Load())
+	}
 	for _, way := range []struct {
-		send func([]byte) error
 		recv func() ([]byte, error)
-	}{{client.Send, server.Recv}, {server.Send, client.Recv}} {
-		for range fit {
-			testbed.Must(t, way.send(make([]byte, size)))
-		}
-		sent := make(chan error, 1)
-		go func() { sent <- way.send([]byte("late")) }()
-
-		other := open(testbed.Context(t), t, b.client, "echoes")
-		for range 2 * fit {
-			testbed.Must(t, other.Send(make([]byte, size)))
-			expectMessage(t, other.Recv, make([]byte, size))
-		}
-		if works(t, b.client); len(sent) > 0 {
-			t.Fatal("a message was sent without credit")
-		}
-		for range fit {
+		sent int64
+	}{{server.Recv, up.Load()}, {client.Recv, down.Load()}} {
+		for range way.sent/size + 3 {
 			expectMessage(t, way.recv, make([]byte, size))
 		}
-		expectMessage(t, way.recv, []byte("late"))
-		testbed.Must(t, testbed.Receive(t, sent))
 	}
 }
 
@@ -152,9 +163,10 @@ func TestEveryEndOfAStreamWakesBothSides(t *testing.T) {
 				r := testbed.Receive(t, b.held)
 				server := r.Stream()
 				if requests = append(requests, r); sending {
-					testbed.Must(t, errors.Join(client.Send(make([]byte, wire.Window)), server.Send(make([]byte, wire.Window))))
-					wait(io.EOF, func() error { return client.Send(nil) })
-					wait(c.atServer, func() error { return server.Send(nil) })
+					var up, down atomic.Int64
+					wait(io.EOF, func() error { return flood(client.Send, 300_000, &up) })
+					wait(c.atServer, func() error { return flood(server.Send, 300_000, &down) })
+					testbed.Until(t, "both are sending", func() bool { return up.Load() > 0 && down.Load() > 0 })
 				} else {
 					wait(c.atClient, func() error { return recvError(client.Recv) })
 					wait(c.atServer, func() error { return recvError(server.Recv) })
@@ -213,19 +225,34 @@ func TestStreamsAndCallsHaveLimitsOfTheirOwn(t *testing.T) {
 	b := streamBed(t, rpc.ServerConfig{MaxCalls: 1, MaxRequestSize: 5}, rpc.ClientConfig{MaxCalls: 2})
 	ctx := testbed.Context(t)
 	first := open(ctx, t, b.client, "echoes")
-	expectFailure(t, recvError(open(ctx, t, b.client, "echoes").Recv), rpc.ErrOverloaded, didNotRun, "1 streams")
+	second := make(chan error, 1)
+	go func() {
+		s, err := b.client.Open(ctx, rpc.Call{Method: "echoes"})
+		if err == nil {
+			s.CloseSend()
+			err = recvError(s.Recv)
+		}
+		second <- err
+	}()
 	works(t, b.client)
+	if len(second) > 0 {
+		t.Fatalf("a stream beyond the limit did not wait: %v", <-second)
+	}
 	expectError(t, first.Send([]byte("larger")), conn.ErrMessageSize)
 	first.CloseSend()
 	expectError(t, first.Send(nil), conn.ErrInvalid)
 	expectError(t, recvError(first.Recv), io.EOF)
+	expectError(t, testbed.Receive(t, second), io.EOF)
 	expectFailure(t, recvError(open(ctx, t, b.client, "echo").Recv), rpc.ErrUnknownMethod, didNotRun, "no streams")
 }
 
 func TestCancellingCannotPileUpHandlers(t *testing.T) {
 	started, release := make(chan struct{}), make(chan struct{})
 	defer close(release)
-	b := newBed(t, rpc.ServerConfig{MaxCalls: 1, Fallback: rpc.OnGoroutine(func(rpc.Request) { started <- struct{}{}; <-release })}, rpc.ClientConfig{})
+	b := newBed(t, rpc.ServerConfig{MaxCalls: 1, Fallback: rpc.OnGoroutine(func(rpc.Request) {
+		started <- struct{}{}
+		<-release
+	})}, rpc.ClientConfig{})
 	for range 4 {
 		ctx, cancel := context.WithCancel(context.Background())
 		pending := start(ctx, b.client, rpc.Call{Method: "any"})
@@ -233,18 +260,24 @@ func TestCancellingCannotPileUpHandlers(t *testing.T) {
 		cancel()
 		testbed.Receive(t, pending)
 	}
-	_, err := b.client.Call(testbed.Context(t), "any", nil)
-	expectFailure(t, err, rpc.ErrOverloaded, didNotRun, "4 handlers")
+	start(testbed.Context(t), b.client, rpc.Call{Method: "any"})
+	// A stream has a lane of its own, and its refusal shows that the call has arrived.
+	expectError(t, recvError(open(testbed.Context(t), t, b.client, "echo").Recv), rpc.ErrUnknownMethod)
+	select {
+	case <-started:
+		t.Fatal("a fifth handler runs")
+	case release <- struct{}{}:
+	}
+	testbed.Receive(t, started)
 }
 
 func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 	b := streamBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
-	wholeWindow := wire.AppendData(nil, 1, make([]byte, wire.Window))
+	wholeWindow := frame(wire.KindData, 1, make([]byte, mux.InitialWindow))
 	for why, frames := range map[string][][]byte{
 		"without credit": {unhex(t, openOne), wholeWindow, unhex(t, dataOne)},
-		"more credit":    {unhex(t, openOne), unhex(t, creditOne)},
 		"after the end":  {unhex(t, openOne), unhex(t, endOne), unhex(t, dataOne)},
-		"not a stream":   {unhex(t, holdOne), unhex(t, dataOne)},
+		"kind 5":         {unhex(t, holdOne), unhex(t, dataOne)},
 	} {
 		mock := b.mockClient(t, greeting)
 		for _, frame := range frames {
@@ -256,9 +289,8 @@ func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 	}
 	for why, frames := range map[string][][]byte{
 		"without credit": {wholeWindow, unhex(t, dataOne)},
-		"more credit":    {unhex(t, creditOne)},
-		"late":           {unhex(t, dataOne), unhex(t, "0b 00 0000000000000001 0000")},
-		"kind 9":         {unhex(t, endOne)},
+		"late":           {unhex(t, dataOne), unhex(t, "07 00 0000000000000001 0000")},
+		"kind 6":         {unhex(t, endOne)},
 	} {
 		mock, c := b.mockServerAt(t, testenv.Addr(), greeting, rpc.ClientConfig{})
 		testbed.Must(t, mock.Send(unhex(t, ready)))
@@ -274,4 +306,80 @@ func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 		testbed.Must(t, c.Close())
 	}
 	works(t, b.client)
+}
+
+// Contexts that had ended before anybody asked share one Done channel.
+func TestAStreamThatEndsWhileItOpensGetsItsOwnError(t *testing.T) {
+	b := streamBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	var all sync.WaitGroup
+	for _, cause := range []error{context.Canceled, context.DeadlineExceeded} {
+		all.Go(func() {
+			for range testbed.Scale(500, 50) {
+				s, err := b.client.Open(&endsAtOnce{Context: context.Background(), cause: cause}, rpc.Call{Method: "echoes"})
+				if err == nil {
+					err = recvError(s.Recv)
+				}
+				if !errors.Is(err, cause) {
+					t.Errorf("got %v; want %v", err, cause)
+					return
+				}
+			}
+		})
+	}
+	all.Wait()
+}
+
+// endsAtOnce is a context that ends between the first look at its error and the next.
+type endsAtOnce struct {
+	context.Context
+	cause  error
+	looked atomic.Bool
+}
+
+var sharedDone = func() chan struct{} {
+	c := make(chan struct{})
+	close(c)
+	return c
+}()
+
+func (*endsAtOnce) Done() <-chan struct{} { return sharedDone }
+
+func (c *endsAtOnce) Err() error {
+	if !c.looked.Swap(true) {
+		return nil
+	}
+	return c.cause
+}
+
+func TestEveryOneOfManyStreamsGetsItsShare(t *testing.T) {
+	streams, each := testbed.Scale(5000, 200), int64(testbed.Scale(200, 50))
+	counts, total, enough := make([]atomic.Int64, streams), new(atomic.Int64), make(chan struct{})
+	b := newBed(t, rpc.ServerConfig{MaxCalls: streams, Fallback: rpc.OnGoroutine(func(r rpc.Request) {
+		s, count := r.Stream(), &counts[binary.BigEndian.Uint32(r.Body())]
+		for recvError(s.Recv) == nil {
+			count.Add(1)
+			if total.Add(1) == each*int64(streams) {
+				close(enough)
+			}
+		}
+	})}, rpc.ClientConfig{})
+	ctx, cancel := context.WithCancel(testbed.Context(t))
+	defer cancel()
+	begin := make(chan struct{})
+	for i := range uint32(streams) {
+		s, err := b.client.Open(ctx, rpc.Call{Method: "count", Body: binary.BigEndian.AppendUint32(nil, i)})
+		testbed.Must(t, err)
+		go func() {
+			<-begin
+			_ = flood(s.Send, 200, new(atomic.Int64))
+		}()
+	}
+	close(begin)
+	testbed.Receive(t, enough)
+	cancel()
+	for i := range counts {
+		if 2*counts[i].Load() < each {
+			t.Fatalf("stream %d has sent %d messages, and the mean is %d", i, counts[i].Load(), each)
+		}
+	}
 }

@@ -1,64 +1,84 @@
 package rpc
 
 import (
+	"container/list"
 	"context"
 	"fmt"
 	"time"
 
+	"go.opentelemetry.io/otel/baggage"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
 // deadlineSkew is how much later than the client's our deadline is expected to be.
 const deadlineSkew = time.Second
 
-// task is an unanswered call on a server. It is used again once answered, and
-// never after an interruption. session.mu guards it.
+// task is a call on a server, from its first byte until its answer has left. A plain one
+// whose answer leaves at once is used again. session.mu guards it.
 type task struct {
 	session *session
 	// use counts the answers, so that an old Request cannot reach a new call.
-	use uint64
+	use  uint64
+	flow mux.Call
 	taskState
 }
 
 type taskState struct {
-	deadline time.Time
-	buffer   conn.Descriptor
-	trace    trace.SpanContext
+	// admitted means that the call has arrived whole, and left that it is over.
+	stream, admitted, left bool
+	began, deadline        time.Time
+	trace                  trace.SpanContext
+	baggage                string
 	observation
-	// pipe is nil unless the call is a stream that goes on.
+	// waiting is its place among the session's jobs that may not start yet.
+	waiting *list.Element
+	// pipe is nil unless the call is a stream.
 	pipe                    *pipe
 	sentHeader, sentTrailer bool
+
+	buffer, source wire.Memory
+	// written is how far the buffer has been filled.
+	written int
+	pull    *pull
+	// usedMemory means that operations refer to the task.
+	usedMemory bool
+
 	// ctx is made when it is first asked for.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	// interrupted is why nobody waits for an answer any more.
 	interrupted error
+	// unsent counts the bytes of its metadata and answer that had to wait for their turns.
+	unsent int
+	// replied, if not nil, is closed when the call is over.
+	replied chan struct{}
 }
 
-// observation is a call's telemetry.
-type observation struct {
-	span   trace.Span
-	timing callmetrics.Timing
-	method *method
-}
-
-func (o *observation) end(err error) {
-	recordServed(o.timing, o.method, err)
-	endSpan(o.span, err)
+func (t *task) counter() *int {
+	if t.stream {
+		return &t.session.streams
+	}
+	return &t.session.calls
 }
 
 // checkLocked tells why the request cannot be answered, if it cannot.
 func (r *Request) checkLocked() error {
-	switch t := r.task; {
+	t := r.task
+	switch {
 	case t.use != r.use:
 		return ErrAnswered
 	case t.interruptionLocked() != nil:
-		return fmt.Errorf("the caller of %q no longer waits: %w", r.method.name, t.interruptionLocked())
+		return t.abandonedLocked()
 	}
 	return nil
+}
+
+func (t *task) abandonedLocked() error {
+	return fmt.Errorf("the caller of %q no longer waits: %w", t.method.label(), t.interruptionLocked())
 }
 
 // interruptionLocked also covers a task that its session's close has yet to reach.
@@ -75,24 +95,128 @@ type ending struct {
 	cancel context.CancelCauseFunc
 }
 
-// retireLocked marks a request that passed checkLocked as answered.
-func (r *Request) retireLocked() ending {
-	t, s := r.task, r.task.session
-	e := ending{t.observation, t.cancel}
-	t.endStreamLocked(ErrAnswered)
-	delete(s.tasks, r.id)
-	t.use, t.taskState = t.use+1, taskState{}
-	if len(s.spare) < maxSpareTasks {
-		s.spare = append(s.spare, t)
-	}
-	return e
-}
-
-func (e ending) finish(err error) {
+func (e *ending) finish(err error) {
 	if e.cancel != nil {
 		e.cancel(ErrAnswered)
 	}
 	e.end(err)
+}
+
+// retireLocked marks a task as answered. Its answer is yet to be sent.
+func (t *task) retireLocked() ending {
+	e := ending{t.observation, t.cancel}
+	t.use++
+	t.span, t.timing, t.cancel = nil, callmetrics.Timing{}, nil
+	t.stopWorkLocked(ErrAnswered)
+	return e
+}
+
+// stopWorkLocked ends what the handler is waiting for.
+func (t *task) stopWorkLocked(cause error) {
+	if t.pipe != nil {
+		t.session.mux.Discard(&t.flow)
+		t.pipe.endLocked(cause, cause)
+	}
+	if t.pull != nil {
+		t.session.stopPullLocked(t.pull, cause)
+	}
+}
+
+// answerLocked sends the call's last message, whose memory it may borrow until the task has left.
+func (t *task) answerLocked(msg *mux.Message) {
+	s := t.session
+	if s.mux.Send(&t.flow, msg) {
+		t.leaveLocked()
+		return
+	}
+	s.mux.StopReceiving(&t.flow)
+	t.holdUnsentLocked(len(msg.Body))
+	// The rest waits for the client's confirmations, which somebody must read.
+	s.endDirectLocked()
+}
+
+func (t *task) holdUnsentLocked(bytes int) {
+	t.session.mux.Account.Hold(bytes)
+	t.session.weighUnsentLocked(t.unsent, t.unsent+bytes)
+	t.unsent += bytes
+}
+
+// Sent implements mux.Owner.
+func (t *task) Sent(kind wire.Kind) {
+	switch kind {
+	case wire.KindData:
+		t.pipe.sentLocked()
+	case wire.KindReply, wire.KindFailure:
+		t.leaveLocked()
+	default:
+	}
+}
+
+// leaveLocked takes a task off its connection.
+func (t *task) leaveLocked() {
+	if t.left {
+		return
+	}
+	t.left = true
+	t.session.mux.Close(&t.flow)
+	*t.counter()--
+	if t.unsent > 0 {
+		t.holdUnsentLocked(-t.unsent)
+	}
+	if t.replied != nil {
+		close(t.replied)
+		t.session.host.Loop().Yield()
+	}
+}
+
+// recycleLocked is for a task that has just been answered.
+func (t *task) recycleLocked() {
+	s := t.session
+	if t.left && t.pipe == nil && !t.usedMemory && len(s.spare) < maxSpareTasks {
+		t.taskState = taskState{}
+		s.spare = append(s.spare, t)
+	}
+}
+
+// cutShortLocked answers in the handler's place, or in that of an answer that has not all
+// left. The connection sends this after what has been written into the call's memory or
+// read from it, so the client then knows that no byte will move.
+func (t *task) cutShortLocked(failure wire.Failure, cause error) {
+	if !t.left {
+		t.interruptLocked(cause)
+		t.sendFailureNowLocked(failure)
+	}
+}
+
+func (t *task) sendFailureNowLocked(failure wire.Failure) {
+	t.session.mux.SendNow(wire.Header{Kind: wire.KindFailure, Flags: uint8(failure.Status), ID: t.flow.ID}, failure.Append(nil))
+}
+
+// exhaustLocked ends a call for which there is no memory.
+func (t *task) exhaustLocked() {
+	failure := wire.Failure{Status: wire.Overloaded, Text: tooMuchHeld}
+	if t.admitted {
+		failure.Status = wire.Exhausted
+	}
+	t.cutShortLocked(failure, errorOf(failure))
+}
+
+func (t *task) interruptLocked(cause error) {
+	s := t.session
+	t.interrupted = cause
+	t.stopWorkLocked(cause)
+	t.leaveLocked()
+	if t.waiting != nil {
+		s.waiting.Remove(t.waiting).(*job).release()
+		t.waiting = nil
+	}
+	if t.cancel != nil && !t.aboutToExpire() {
+		t.cancel(cause)
+	}
+	if t.observation.active() {
+		observed := t.observation
+		s.laterCounted(func() { observed.end(cause) })
+	}
 }
 
 // contextLocked makes the context, if need be.
@@ -100,28 +224,33 @@ func (t *task) contextLocked() context.Context {
 	if t.ctx != nil {
 		return t.ctx
 	}
+	ctx, cancel := context.WithCancelCause(t.values())
+	t.ctx, t.cancel = ctx, cancel
+	if !t.deadline.IsZero() {
+		var stop context.CancelFunc
+		t.ctx, stop = context.WithDeadline(ctx, t.deadline)
+		t.cancel = func(cause error) {
+			cancel(cause)
+			stop()
+		}
+	}
+	if t.interrupted != nil && !t.aboutToExpire() {
+		t.cancel(t.interrupted)
+	}
+	return t.ctx
+}
+
+func (t *task) values() context.Context {
 	ctx := t.session.base
 	if t.span != nil {
 		ctx = trace.ContextWithSpan(ctx, t.span)
 	} else if t.trace.IsValid() {
 		ctx = trace.ContextWithSpanContext(ctx, t.trace)
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	t.ctx, t.cancel = ctx, cancel
-	if t.deadline.IsZero() {
-		if t.interrupted != nil {
-			cancel(t.interrupted)
-		}
-		return ctx
-	}
-	ctx, stop := context.WithDeadline(ctx, t.deadline)
-	t.ctx = ctx
-	t.cancel = func(cause error) {
-		cancel(cause)
-		stop()
-	}
-	if t.interrupted != nil && !t.aboutToExpire() {
-		cancel(t.interrupted)
+	if t.baggage != "" {
+		// As in W3C Baggage, what makes no sense is dropped.
+		members, _ := baggage.Parse(t.baggage)
+		ctx = baggage.ContextWithBaggage(ctx, members)
 	}
 	return ctx
 }
@@ -131,19 +260,6 @@ func (t *task) contextLocked() context.Context {
 // context.DeadlineExceeded and not context.Canceled.
 func (t *task) aboutToExpire() bool {
 	return t.interrupted == context.DeadlineExceeded && !t.deadline.IsZero() && time.Until(t.deadline) < deadlineSkew //nolint:errorlint // Only a Cancel sets this very value.
-}
-
-// interrupt ends a task that has been taken out of its session's table.
-func (t *task) interrupt(cause error) {
-	t.session.mu.Lock()
-	t.interrupted = cause
-	t.endStreamLocked(cause)
-	cancel := t.cancel
-	t.session.mu.Unlock()
-	if cancel != nil && !t.aboutToExpire() {
-		cancel(t.interrupted)
-	}
-	t.end(t.interrupted)
 }
 
 // answeredContext is the context of every call that has been answered.

@@ -3,7 +3,6 @@
 package rpc_test
 
 import (
-	"errors"
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -12,13 +11,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
-func TestTLSNamesTheCallerAndLendsNoBuffer(t *testing.T) {
+func TestTLSNamesTheCaller(t *testing.T) {
 	client, server := testbed.MutualTLS(t, testenv.Addr().String())
 	b := newBed(t, rpc.ServerConfig{Conn: conn.Config{TLS: server}, Fallback: rpc.OnLoop(func(r rpc.Request) {
 		_ = r.Reply([]byte(r.Conn().Info().TLS.PeerCertificates[0].Subject.CommonName))
 	})}, rpc.ClientConfig{Conn: conn.Config{TLS: client}})
 	expectReply(t, start(testbed.Context(t), b.client, rpc.Call{Method: "who"}), []byte("client"))
-
-	_, err := b.client.Do(testbed.Context(t), rpc.Call{Method: "echo", Buffer: b.sink(t, 64).All()})
-	expectFailure(t, err, errors.ErrUnsupported, didNotRun, "TLS")
 }

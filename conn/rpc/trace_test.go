@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/baggage"
 	"go.opentelemetry.io/otel/codes"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
@@ -75,7 +76,7 @@ func TestSpansJoinTheCallersTrace(t *testing.T) {
 			if !handlers.Equal(server.SpanContext()) || handlers.TraceState().Get("vendor") != "1" {
 				t.Errorf("the handler is in %v, and the server's span is %v", handlers, server.SpanContext())
 			}
-			if !slices.Contains(client.Attributes(), attribute.Int("server.port", int(b.server.Addr().Port()))) {
+			if !slices.Contains(client.Attributes(), attribute.Int("server.port", int(b.server.Addr().Port()))) || !slices.Contains(client.Attributes(), attribute.String("rpc.system.name", "rdmareactor")) {
 				t.Errorf("the client's span has %v", client.Attributes())
 			}
 		}
@@ -93,5 +94,16 @@ func TestOnlySampledCallsHaveSpans(t *testing.T) {
 	}
 	if slices.ContainsFunc(spans.Started(), func(s sdktrace.ReadWriteSpan) bool { return s.Name() == "hold" }) {
 		t.Error("a call has a span")
+	}
+}
+
+func TestBaggageReachesTheHandler(t *testing.T) {
+	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
+	sent, err := baggage.Parse("tenant=a%20b")
+	testbed.Must(t, err)
+	start(baggage.ContextWithBaggage(testbed.Context(t), sent), b.client, rpc.Call{Method: "hold"})
+	got := baggage.FromContext(testbed.Receive(t, b.held).Context())
+	if got.Member("tenant").Value() != "a b" {
+		t.Errorf("the handler got %v", got)
 	}
 }

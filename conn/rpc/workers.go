@@ -14,7 +14,7 @@ import (
 // replies gets no turn, so at most one more reply for each worker is kept for it.
 type workers struct {
 	limit, maxQueue int
-	running         sync.WaitGroup
+	running         *sync.WaitGroup
 
 	mu   sync.Mutex
 	busy int
@@ -25,29 +25,16 @@ type workers struct {
 
 // jobQueue is one connection's calls that wait for a worker. workers.mu guards it.
 type jobQueue struct {
-	jobs    fifo.Queue[job]
+	jobs    fifo.Queue[*job]
 	bytes   int
 	blocked bool
 	place   *list.Element
 }
 
-// job is a request with the copy of its body.
-type job struct {
-	Request
-	copied *frame
-}
-
-func newJob(r Request) job {
-	j := job{r, newFrame(len(r.body))}
-	j.copied.bytes = append(j.copied.bytes, r.body...)
-	j.body = j.copied.bytes
-	return j
-}
-
 // submit runs, queues or refuses a request. It is called on the request's loop.
-func (w *workers) submit(r Request) {
-	j, s := newJob(r), r.task.session
-	var refused []job
+func (w *workers) submit(j *job) {
+	s := j.task.session
+	var refused []*job
 	w.mu.Lock()
 	if w.busy < w.limit && s.queue.jobs.Len() == 0 {
 		w.startLocked(j)
@@ -57,21 +44,21 @@ func (w *workers) submit(r Request) {
 	}
 	w.mu.Unlock()
 	for _, j := range refused {
-		j.copied.free()
 		_ = j.fail(wire.Failure{Status: wire.Overloaded, Text: "every worker is busy and their queue is full"})
+		j.release()
 	}
 }
 
 // enqueueLocked makes room, if need be, at the expense of blocked connections.
-func (w *workers) enqueueLocked(q *jobQueue, j job) (refused []job) {
-	for w.queued >= w.maxQueue || w.queuedBytes+len(j.body) > maxQueuedBytes {
+func (w *workers) enqueueLocked(q *jobQueue, j *job) (refused []*job) {
+	for w.queued >= w.maxQueue || w.queuedBytes+j.size > maxQueuedBytes {
 		if w.blocked.Len() == 0 || q.blocked || len(refused) == stepSize {
 			return append(refused, j)
 		}
 		refused = append(refused, w.popLocked(&w.blocked))
 	}
 	q.jobs.Push(j)
-	w.countLocked(q, 1, len(j.body))
+	w.countLocked(q, 1, j.size)
 	if q.place == nil {
 		q.place = w.listOf(q).PushBack(q)
 	}
@@ -79,10 +66,10 @@ func (w *workers) enqueueLocked(q *jobQueue, j job) (refused []job) {
 }
 
 // popLocked takes a job from the first queue of a list, which then goes last.
-func (w *workers) popLocked(from *list.List) job {
+func (w *workers) popLocked(from *list.List) *job {
 	q := from.Front().Value.(*jobQueue)
 	j := q.jobs.Pop()
-	w.countLocked(q, -1, -len(j.body))
+	w.countLocked(q, -1, -j.size)
 	if q.jobs.Len() > 0 {
 		from.MoveToBack(q.place)
 	} else {
@@ -111,7 +98,8 @@ func (w *workers) setBlocked(q *jobQueue, blocked bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	before := w.listOf(q)
-	if q.blocked = blocked; q.place != nil {
+	q.blocked = blocked
+	if q.place != nil {
 		before.Remove(q.place)
 		q.place = w.listOf(q).PushBack(q)
 	}
@@ -127,11 +115,14 @@ func (w *workers) discard(q *jobQueue) {
 	if q.place != nil {
 		w.listOf(q).Remove(q.place)
 		w.countLocked(q, -q.jobs.Len(), -q.bytes)
-		q.jobs, q.place = fifo.Queue[job]{}, nil
+		for q.jobs.Len() > 0 {
+			q.jobs.Pop().release()
+		}
+		q.place = nil
 	}
 }
 
-func (w *workers) startLocked(j job) {
+func (w *workers) startLocked(j *job) {
 	w.busy++
 	w.running.Add(1)
 	go w.work(j)
@@ -139,11 +130,11 @@ func (w *workers) startLocked(j job) {
 
 // work serves one job. The next gets a new goroutine, in case the handler has locked and
 // changed its thread, or has called runtime.Goexit.
-func (w *workers) work(j job) {
+func (w *workers) work(j *job) {
 	defer func() {
-		j.copied.free()
-		next, more := w.next()
-		if more {
+		j.release()
+		next := w.next()
+		if next != nil {
 			go w.work(next)
 		} else {
 			w.running.Done()
@@ -153,12 +144,12 @@ func (w *workers) work(j job) {
 }
 
 // next takes a job, or else retires the worker.
-func (w *workers) next() (job, bool) {
+func (w *workers) next() *job {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.ready.Len() == 0 {
 		w.busy--
-		return job{}, false
+		return nil
 	}
-	return w.popLocked(&w.ready), true
+	return w.popLocked(&w.ready)
 }

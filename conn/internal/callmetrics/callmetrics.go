@@ -1,5 +1,5 @@
-// Package callmetrics records the durations of calls, by the OpenTelemetry conventions
-// for RPC. Every attribute value comes from a bounded set.
+// Package callmetrics records the durations and spans of calls, by the OpenTelemetry
+// conventions for RPC. Every attribute of a metric comes from a bounded set.
 package callmetrics
 
 import (
@@ -12,7 +12,6 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
-	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/tracing"
 )
 
@@ -48,11 +47,7 @@ func NewServer(provider metric.MeterProvider, system string) *Recorder {
 // NewClient returns the recorder of a client of addr, which is HOST:PORT or a list.
 func NewClient(provider metric.MeterProvider, system, addr string) *Recorder {
 	r := newRecorder(provider, system, "rpc.client.call.duration", "Time from the start of a call to its end.")
-	if target, err := address.Parse(addr); err == nil {
-		r.common = append(r.common, attribute.String("server.address", target.Host), attribute.Int("server.port", int(target.Port)))
-	} else {
-		r.common = append(r.common, attribute.String("server.address", addr))
-	}
+	r.common = append(r.common, addressAttributes("server", addr)...)
 	return r
 }
 
@@ -99,7 +94,8 @@ func (t Timing) Name(method string, confirm bool) string {
 	r.mu.RUnlock()
 	if !known && confirm {
 		r.mu.Lock()
-		if known = len(r.confirmed) < maxMethods; known {
+		known = len(r.confirmed) < maxMethods
+		if known {
 			r.confirmed[method] = true
 		}
 		r.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -11,57 +12,84 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// A call's flags say which optional fields follow its header, in this order.
+// A call's flags say which optional fields it starts with, in this order.
 const (
 	hasTimeout = 1 << iota
-	hasBuffer
+	hasMemory
 	hasTrace
+	hasBaggage
 	hasMetadata
-	// isStream has no field.
-	isStream
+	// IsStream has no field.
+	IsStream
+	allFlags = IsStream<<1 - 1
 )
 
 const (
 	timeoutSize = 8
-	// traceSize covers the trace id, span id, flags and the length of the state.
-	traceSize = 16 + 8 + 1 + 2
+	memorySize  = 1 + conn.DescriptorSize
+	// traceSize covers the trace id, the span id and the flags.
+	traceSize = 16 + 8 + 1
 )
 
-// Call is a Call frame but for its method and body. Zero fields are left out.
+// Memory is what a caller offers beside its call. Without a key only its Length counts,
+// and its bytes travel as messages.
+type Memory struct {
+	conn.Descriptor
+	Keyed bool
+}
+
+func (m Memory) append(b []byte) []byte {
+	var keyed byte
+	if m.Keyed {
+		keyed = 1
+	}
+	b, _ = m.AppendBinary(append(b, keyed))
+	return b
+}
+
+func parseMemory(b []byte) (m Memory) {
+	_ = m.UnmarshalBinary(b[1:memorySize])
+	m.Keyed, m.Length = b[0] == 1, min(m.Length, math.MaxInt)
+	return m
+}
+
+// Call is what a Call message has before its method and body. Zero fields are left out.
 type Call struct {
-	ID      uint64
-	Timeout time.Duration
-	Buffer  conn.Descriptor
-	Trace   trace.SpanContext
+	Timeout        time.Duration
+	Buffer, Source Memory
+	Trace          trace.SpanContext
+	Baggage        string
 	// The Size of Metadata has been checked.
 	Metadata Metadata
 	Stream   bool
 }
 
-// Append appends the frame. The method has 1 to MaxMethod bytes.
-func (c *Call) Append(b []byte, method string, body []byte) []byte {
-	flags := len(b) + 1
-	b = Header{Kind: KindCall, ID: c.ID}.append(b)
+// Append appends all of the message but its body. The method has 1 to MaxMethod bytes.
+func (c *Call) Append(b []byte, method string) (head []byte, flags uint8) {
 	if c.Timeout > 0 {
-		b[flags] |= hasTimeout
+		flags |= hasTimeout
 		b = binary.BigEndian.AppendUint64(b, uint64(c.Timeout))
 	}
-	if c.Buffer.Length > 0 {
-		b[flags] |= hasBuffer
-		b, _ = c.Buffer.AppendBinary(b)
+	if c.Buffer.Length > 0 || c.Source.Length > 0 {
+		flags |= hasMemory
+		b = c.Source.append(c.Buffer.append(b))
 	}
 	if c.Trace.IsValid() {
-		b[flags] |= hasTrace
+		flags |= hasTrace
 		b = appendTrace(b, c.Trace)
 	}
+	if c.Baggage != "" && len(c.Baggage) <= MaxBaggage {
+		flags |= hasBaggage
+		b = appendString(b, c.Baggage)
+	}
 	if len(c.Metadata) > 0 {
-		b[flags] |= hasMetadata
-		b = c.Metadata.append(b)
+		flags |= hasMetadata
+		b = c.Metadata.Append(b)
 	}
 	if c.Stream {
-		b[flags] |= isStream
+		flags |= IsStream
 	}
-	return append(append(append(b, byte(len(method))), method...), body...)
+	return append(append(b, byte(len(method))), method...), flags
 }
 
 func appendTrace(b []byte, span trace.SpanContext) []byte {
@@ -69,79 +97,94 @@ func appendTrace(b []byte, span trace.SpanContext) []byte {
 	if len(state) > MaxTraceState {
 		state = ""
 	}
-	b = append(append(append(b, traceID[:]...), spanID[:]...), byte(span.TraceFlags()))
-	return append(binary.BigEndian.AppendUint16(b, uint16(len(state))), state...)
+	b = append(b, traceID[:]...)
+	b = append(b, spanID[:]...)
+	return appendString(append(b, byte(span.TraceFlags())), state)
 }
 
-// SetTimeout replaces the timeout of a frame that has one.
-func SetTimeout(frame []byte, timeout time.Duration) {
-	binary.BigEndian.PutUint64(frame[HeaderSize:], uint64(max(1, timeout)))
+// SetTimeout replaces the timeout of a head that has one.
+func SetTimeout(head []byte, timeout time.Duration) {
+	binary.BigEndian.PutUint64(head, uint64(max(1, timeout)))
 }
 
-// SetBuffer replaces the buffer of a frame that has one.
-func SetBuffer(frame []byte, buffer conn.Descriptor) {
-	at := HeaderSize
-	if frame[1]&hasTimeout != 0 {
-		at += timeoutSize
+// SetMemory replaces the buffer and the source of a head that has either.
+func SetMemory(head []byte, flags uint8, buffer, source Memory) {
+	at := 0
+	if flags&hasTimeout != 0 {
+		at = timeoutSize
 	}
-	_, _ = buffer.AppendBinary(frame[:at])
+	source.append(buffer.append(head[:at]))
 }
 
-// Parse reads what follows a Call's header into a zero c.
-func (c *Call) Parse(h Header, rest []byte) (method, body []byte, err error) {
-	if h.Flags&^(hasTimeout|hasBuffer|hasTrace|hasMetadata|isStream) != 0 {
-		return nil, nil, fmt.Errorf("a call has unknown flags %#x", h.Flags)
+// Parse reads a Call message into a zero c.
+func (c *Call) Parse(flags uint8, b []byte) (method, body []byte, err error) {
+	if flags&^allFlags != 0 {
+		return nil, nil, fmt.Errorf("a call has unknown flags %#x", flags)
 	}
-	c.ID, c.Stream = h.ID, h.Flags&isStream != 0
-	if h.Flags&hasTimeout != 0 {
-		if len(rest) < timeoutSize {
-			return nil, nil, errShort
-		}
-		if c.Timeout, rest = time.Duration(binary.BigEndian.Uint64(rest)), rest[timeoutSize:]; c.Timeout <= 0 {
-			return nil, nil, errors.New("a call's timeout is not positive")
-		}
-	}
-	if h.Flags&hasBuffer != 0 {
-		if len(rest) < conn.DescriptorSize {
-			return nil, nil, errShort
-		}
-		_ = c.Buffer.UnmarshalBinary(rest[:conn.DescriptorSize])
-		if rest = rest[conn.DescriptorSize:]; c.Buffer.Length == 0 {
-			return nil, nil, errors.New("a call's buffer is empty")
-		}
-	}
-	if h.Flags&hasTrace != 0 {
-		if c.Trace, rest, err = parseTrace(rest); err != nil {
+	c.Stream = flags&IsStream != 0
+	if flags&^IsStream != 0 {
+		b, err = c.parseFields(flags, b)
+		if err != nil {
 			return nil, nil, err
 		}
 	}
-	if h.Flags&hasMetadata != 0 {
-		if c.Metadata, rest, err = ParseMetadata(rest); err != nil {
-			return nil, nil, err
-		}
-	}
-	if len(rest) == 0 || len(rest) <= int(rest[0]) {
+	if len(b) == 0 || len(b) <= int(b[0]) {
 		return nil, nil, errShort
 	}
-	end := 1 + int(rest[0])
+	end := 1 + int(b[0])
 	if end == 1 {
 		return nil, nil, errors.New("a call names no method")
 	}
-	return rest[1:end], rest[end:], nil
+	return b[1:end], b[end:], nil
+}
+
+func (c *Call) parseFields(flags uint8, b []byte) (rest []byte, err error) {
+	if flags&hasTimeout != 0 {
+		if len(b) < timeoutSize {
+			return nil, errShort
+		}
+		c.Timeout, b = time.Duration(binary.BigEndian.Uint64(b)), b[timeoutSize:]
+		if c.Timeout <= 0 {
+			return nil, errors.New("a call's timeout is not positive")
+		}
+	}
+	if flags&hasMemory != 0 {
+		if len(b) < 2*memorySize {
+			return nil, errShort
+		}
+		c.Buffer, c.Source, b = parseMemory(b), parseMemory(b[memorySize:]), b[2*memorySize:]
+	}
+	if flags&hasTrace != 0 {
+		c.Trace, b, err = parseTrace(b)
+		if err != nil {
+			return nil, err
+		}
+	}
+	if flags&hasBaggage != 0 {
+		baggage, after, ok := cut(b)
+		if !ok {
+			return nil, errShort
+		}
+		b = after
+		if len(baggage) <= MaxBaggage {
+			c.Baggage = string(baggage)
+		}
+	}
+	if flags&hasMetadata != 0 {
+		c.Metadata, b, err = ParseMetadata(b)
+	}
+	return b, err
 }
 
 func parseTrace(b []byte) (span trace.SpanContext, rest []byte, err error) {
-	if len(b) < traceSize {
+	state, rest, ok := cut(b[min(len(b), traceSize):])
+	if !ok {
 		return span, nil, errShort
 	}
 	cfg := trace.SpanContextConfig{TraceID: trace.TraceID(b), SpanID: trace.SpanID(b[16:]), TraceFlags: trace.TraceFlags(b[24]), Remote: true}
-	size, rest := int(binary.BigEndian.Uint16(b[25:])), b[traceSize:]
-	if size > len(rest) {
-		return span, nil, errShort
-	}
-	if size > 0 && size <= MaxTraceState {
+	if len(state) > 0 && len(state) <= MaxTraceState {
 		// As in W3C Trace Context, a state that makes no sense is dropped.
-		cfg.TraceState, _ = trace.ParseTraceState(string(rest[:size]))
+		cfg.TraceState, _ = trace.ParseTraceState(string(state))
 	}
-	return trace.NewSpanContext(cfg), rest[size:], nil
+	return trace.NewSpanContext(cfg), rest, nil
 }

@@ -30,8 +30,8 @@ func (m Metadata) Size() (size int, err error) {
 	return size, nil
 }
 
-// append is for metadata whose Size has been checked.
-func (m Metadata) append(b []byte) []byte {
+// Append is for metadata whose Size has been checked.
+func (m Metadata) Append(b []byte) []byte {
 	start := len(b)
 	b = append(b, 0, 0)
 	for key, values := range m {
@@ -59,7 +59,7 @@ func cut[T string | []byte](b T) (field, rest T, ok bool) {
 	return b[2:end], b[end:], true
 }
 
-// ParseMetadata reads a block, which is all that follows the header of a Header or a
+// ParseMetadata reads a block, which is all of a Hello, a Header or a
 // Trailer. The map is never nil, and does not refer to b.
 func ParseMetadata(b []byte) (m Metadata, rest []byte, err error) {
 	block, rest, ok := cut(b)
@@ -69,7 +69,8 @@ func ParseMetadata(b []byte) (m Metadata, rest []byte, err error) {
 	m = make(Metadata)
 	for text, count := string(block), 1; text != ""; count++ {
 		var key, value string
-		if key, text, ok = cut(text); ok {
+		key, text, ok = cut(text)
+		if ok {
 			value, text, ok = cut(text)
 		}
 		switch {
@@ -81,9 +82,4 @@ func ParseMetadata(b []byte) (m Metadata, rest []byte, err error) {
 		m[key] = append(m[key], value)
 	}
 	return m, rest, nil
-}
-
-// AppendMetadata appends a Header or a Trailer, whose Size has been checked.
-func AppendMetadata(b []byte, kind Kind, id uint64, m Metadata) []byte {
-	return m.append(Header{Kind: kind, ID: id}.append(b))
 }

@@ -15,81 +15,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// frame is the meaning of a frame of any kind.
-type frame struct {
-	kind         Kind
-	id, written  uint64
-	call         Call
-	method, body string
-	failure      Failure
-	expired      bool
-	credit       uint32
-	metadata     Metadata
-}
-
-func (f frame) encode() []byte {
-	switch f.kind {
-	case KindCall:
-		return f.call.Append(nil, f.method, []byte(f.body))
-	case KindCancel:
-		return AppendCancel(nil, f.id, f.expired)
-	case KindReply:
-		return AppendReply(nil, f.id, f.written, []byte(f.body))
-	case KindFailure:
-		return f.failure.Append(nil, f.id)
-	case KindReady:
-		return AppendReady(nil, int(f.id))
-	case KindGoAway:
-		return AppendGoAway(nil)
-	case KindFatal:
-		return AppendFatal(nil, f.body)
-	case KindData:
-		return AppendData(nil, f.id, []byte(f.body))
-	case KindEnd:
-		return AppendEnd(nil, f.id)
-	case KindCredit:
-		return AppendCredit(nil, f.id, f.credit)
-	case KindHeader, KindTrailer:
-		return AppendMetadata(nil, f.kind, f.id, f.metadata)
-	}
-	return Header{Kind: f.kind}.append(nil)
-}
-
-func decode(b []byte) (f frame, err error) {
-	h, rest, err := Parse(b)
-	if err != nil {
-		return f, err
-	}
-	var method, body []byte
-	switch f.kind = h.Kind; h.Kind {
-	case KindCall:
-		method, body, err = f.call.Parse(h, rest)
-	case KindCancel:
-		f.id, f.expired = h.ID, h.Expired()
-	case KindReply:
-		f.id = h.ID
-		f.written, body, err = ParseReply(h, rest)
-	case KindFailure:
-		f.id = h.ID
-		f.failure, err = ParseFailure(h, rest)
-	case KindReady, KindEnd:
-		f.id = h.ID
-	case KindData:
-		f.id, body = h.ID, rest
-	case KindCredit:
-		f.id = h.ID
-		f.credit, err = ParseCredit(rest)
-	case KindHeader, KindTrailer:
-		f.id = h.ID
-		f.metadata, _, err = ParseMetadata(rest)
-	case KindFatal:
-		body = []byte(Text(rest))
-	case KindGoAway:
-	}
-	f.method, f.body = string(method), string(body)
-	return f, err
-}
-
 func span(state string) trace.SpanContext {
 	parsed, _ := trace.ParseTraceState(state)
 	return trace.NewSpanContext(trace.SpanContextConfig{
@@ -98,114 +23,113 @@ func span(state string) trace.SpanContext {
 	})
 }
 
-var fullCall = Call{ID: 2, Timeout: time.Second, Buffer: conn.Descriptor{Addr: 0x1000, Length: 512, Key: 0xab01}, Trace: span("a=b")}
-
-var golden = []struct {
-	hex string
-	frame
-}{
-	{"01 00 0000000000000001 03 676574 6b", frame{kind: KindCall, call: Call{ID: 1}, method: "get", body: "k"}},
-	{
-		"01 07 0000000000000002 000000003b9aca00 0000000000001000 0000000000000200 0000ab01 " +
-			"aa0000000000000000000000000000ab cc000000000000cd 01 0003 613d62 03 676574",
-		frame{kind: KindCall, call: fullCall, method: "get"},
-	},
-	{"02 00 0000000000000001", frame{kind: KindCancel, id: 1}},
-	{"02 01 0000000000000002", frame{kind: KindCancel, id: 2, expired: true}},
-	{"03 00 0000000000000001 6f6b", frame{kind: KindReply, id: 1, body: "ok"}},
-	{"03 01 0000000000000002 0000000000000200 6f6b", frame{kind: KindReply, id: 2, written: 512, body: "ok"}},
-	{"04 01 0000000000000001 00000194 6e6f", frame{kind: KindFailure, id: 1, failure: Failure{Failed, 404, "no"}}},
-	{"04 80 0000000000000002 00000000", frame{kind: KindFailure, id: 2, failure: Failure{Status: UnknownMethod}}},
-	{"05 00 0000000000400000", frame{kind: KindReady, id: 4 << 20}},
-	{"06 00 0000000000000000", frame{kind: KindGoAway}},
-	{"07 00 0000000000000000 6e6f", frame{kind: KindFatal, body: "no"}},
-	{
-		"01 18 0000000000000003 000c 0001 6b 0001 76 0001 6b 0001 77 03 676574",
-		frame{kind: KindCall, call: Call{ID: 3, Metadata: Metadata{"k": {"v", "w"}}, Stream: true}, method: "get"},
-	},
-	{"08 00 0000000000000003 6869", frame{kind: KindData, id: 3, body: "hi"}},
-	{"09 00 0000000000000003", frame{kind: KindEnd, id: 3}},
-	{"0a 00 0000000000000003 00010000", frame{kind: KindCredit, id: 3, credit: 64 << 10}},
-	{"0b 00 0000000000000003 0006 0001 6b 0001 76", frame{kind: KindHeader, id: 3, metadata: Metadata{"k": {"v"}}}},
-	{"0c 00 0000000000000003 0000", frame{kind: KindTrailer, id: 3, metadata: Metadata{}}},
+var fullCall = Call{
+	Timeout: time.Second, Trace: span("a=b"), Baggage: "c=d", Metadata: Metadata{"k": {"v", "w"}},
+	Buffer: Memory{conn.Descriptor{Addr: 0x1000, Length: 512, Key: 0xab01}, true}, Source: Memory{Descriptor: conn.Descriptor{Length: 7}},
 }
 
-func unhex(t testing.TB, text string) []byte {
-	t.Helper()
-	b, err := hex.DecodeString(strings.ReplaceAll(text, " ", ""))
+func frame(kind Kind, flags uint8, id uint64, body []byte) []byte {
+	return append(Header{kind, flags, id}.Append(nil), body...)
+}
+
+func callFrame(c Call, id uint64, method, body string) []byte {
+	head, flags := c.Append(nil, method)
+	return frame(KindCall, flags, id, append(head, body...))
+}
+
+func parseCall(b []byte) (c Call, method, body string, err error) {
+	h, message, _, err := Parse(b)
 	if err != nil {
-		t.Fatal(err)
+		return c, "", "", err
 	}
-	return b
+	name, rest, err := c.Parse(h.Flags, message)
+	return c, string(name), string(rest), err
+}
+
+var golden = map[string][]byte{
+	"01 00 0000000000000001 03 676574 6b": callFrame(Call{}, 1, "get", "k"),
+	"01 1f 0000000000000002 000000003b9aca00 01 0000000000001000 0000000000000200 0000ab01 00 0000000000000000 0000000000000007 00000000 " +
+		"aa0000000000000000000000000000ab cc000000000000cd 01 0003 613d62 0003 633d64 000c 0001 6b 0001 76 0001 6b 0001 77 03 676574": callFrame(fullCall, 2, "get", ""),
+	"01 20 0000000000000003 03 676574":                         callFrame(Call{Stream: true}, 3, "get", ""),
+	"02 01 0000000000000002":                                   frame(KindCancel, Expired, 2, nil),
+	"03 00 0000000000000001 6f6b":                              frame(KindReply, 0, 1, []byte("ok")),
+	"04 01 0000000000000001 00000194 6e6f":                     frame(KindFailure, uint8(Failed), 1, Failure{Failed, 404, "no"}.Append(nil)),
+	"85 00 0000000000000003 00000005 6865":                     append(Header{KindData, 0, 3}.AppendSplit(nil, 5), "he"...),
+	"20 00 0000000000000003 6c6c6f":                            frame(KindMore, 0, 3, []byte("llo")),
+	"06 00 0000000000000003":                                   frame(KindEnd, 0, 3, nil),
+	"07 00 0000000000000003 0006 0001 6b 0001 76":              frame(KindHeader, 0, 3, Metadata{"k": {"v"}}.Append(nil)),
+	"08 00 0000000000000003 0000":                              frame(KindTrailer, 0, 3, Metadata{}.Append(nil)),
+	"09 00 0000000000000002 0000000000000200":                  frame(KindWritten, 0, 2, AppendNumber(nil, 512)),
+	"0a 00 0000000000000002 0000000000000005 0000000000000002": frame(KindPull, 0, 2, AppendNumber(AppendNumber(nil, 5), 2)),
+	"0b 00 0000000000000002 0000000000000005 6869":             frame(KindBulk, 0, 2, append(AppendNumber(nil, 5), "hi"...)),
+	"10 00 0000000000400000 0000000000001000":                  frame(KindReady, 0, 4<<20, AppendNumber(nil, 4096)),
+	"11 00 0000000000000000":                                   frame(KindGoAway, 0, 0, nil),
+	"12 00 0000000000000000 6e6f":                              frame(KindFatal, 0, 0, AppendText(nil, "no")),
+	"13 00 0000000000000000 0006 0001 6b 0001 76":              frame(KindHello, 0, 0, Metadata{"k": {"v"}}.Append(nil)),
+	"21 00 0000000000000003 0000000000010000":                  frame(KindCredit, 0, 3, AppendNumber(nil, 64<<10)),
+	"22 00 0000000000100000":                                   frame(KindWindow, 0, 1<<20, nil),
+	"23 00 0000000000080000":                                   frame(KindFlight, 0, 512<<10, nil),
+	"24 00 0000000000000001":                                   frame(KindPing, 0, 1, nil),
+	"25 00 0000000000000001":                                   frame(KindPong, 0, 1, nil),
 }
 
 func TestGoldenBytes(t *testing.T) {
-	manual, err := os.ReadFile("../../../../docs/rpc.md")
+	manual, err := os.ReadFile("../../../../docs/rpc-protocol.md")
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, g := range golden {
-		want := unhex(t, g.hex)
-		if got := g.encode(); !bytes.Equal(got, want) {
-			t.Errorf("encoded %x, not %s", got, g.hex)
+	for want, got := range golden {
+		if hex.EncodeToString(got) != strings.ReplaceAll(want, " ", "") {
+			t.Errorf("encoded %x, not %s", got, want)
 		}
-		if got, err := decode(want); err != nil || !reflect.DeepEqual(got, g.frame) {
-			t.Errorf("%s decoded as %+v, %v", g.hex, got, err)
-		}
-		if !bytes.Contains(manual, []byte(g.hex)) {
-			t.Errorf("the manual lacks %s", g.hex)
+		if !bytes.Contains(manual, []byte(want)) {
+			t.Errorf("the manual lacks %s", want)
 		}
 	}
 }
 
 func TestStatusesKeepTheirNumbers(t *testing.T) {
-	all := []Status{Failed, Panicked, ReplyTooLarge, Cancelled, Expired, Exhausted, UnknownMethod, RequestTooLarge, Overloaded, ExpiredInQueue}
+	all := []Status{Failed, Panicked, TooLarge, Cancelled, DeadlinePassed, Exhausted, UnknownMethod, RequestTooLarge, Overloaded, ExpiredInQueue}
 	if !slices.Equal(all, []Status{1, 2, 3, 4, 5, 6, 128, 129, 130, 131}) || Status(127).Refused() || !Status(255).Refused() {
 		t.Errorf("the statuses are %v", all)
 	}
 }
 
-func TestEveryCutOfACallIsRefused(t *testing.T) {
-	call := fullCall
-	call.Metadata = Metadata{"key": {"a", ""}}
-	whole := call.Append(nil, "get", nil)
+func TestOnlyAWholeCallIsAccepted(t *testing.T) {
+	whole := callFrame(fullCall, 1, "get", "")
 	for size := range whole {
-		if f, err := decode(whole[:size:size]); err == nil {
-			t.Errorf("%d of %d bytes decoded as %+v", size, len(whole), f)
+		got, _, _, err := parseCall(whole[:size:size])
+		if err == nil {
+			t.Errorf("%d of %d bytes decoded as %+v", size, len(whole), got)
 		}
+	}
+	got, method, _, err := parseCall(whole)
+	if err != nil || method != "get" || !reflect.DeepEqual(got, fullCall) {
+		t.Errorf("got %q with %+v, %v", method, got, err)
 	}
 }
 
 func TestFieldsAreReplacedInPlace(t *testing.T) {
 	for _, timeout := range []time.Duration{0, time.Hour} {
-		want := fullCall
-		want.Timeout = timeout / 2
-		draft := Call{ID: want.ID, Timeout: timeout, Buffer: conn.Descriptor{Length: 1}, Trace: want.Trace}
-		got := draft.Append(nil, "get", []byte("k"))
-		if SetBuffer(got, want.Buffer); timeout > 0 {
+		want, draft := fullCall, fullCall
+		want.Timeout, draft.Timeout, draft.Buffer = timeout/2, timeout, Memory{}
+		got, flags := draft.Append(nil, "get")
+		SetMemory(got, flags, want.Buffer, want.Source)
+		if timeout > 0 {
 			SetTimeout(got, want.Timeout)
 		}
-		if !bytes.Equal(got, want.Append(nil, "get", []byte("k"))) {
+		if !bytes.Equal(frame(KindCall, flags, 1, got), callFrame(want, 1, "get", "")) {
 			t.Errorf("with a timeout of %v, got %x", timeout, got)
 		}
 	}
 }
 
-func TestLongTraceStateIsDropped(t *testing.T) {
+func TestLongTraceStateAndBaggageAreDropped(t *testing.T) {
 	long := strings.Repeat("v", 200)
-	call := Call{Trace: span("a=" + long + ",b=" + long + ",c=" + long)}
-	got, err := decode(call.Append(nil, "get", nil))
-	if call.Trace.TraceState().Len() != 3 || err != nil || !got.call.Trace.Equal(span("")) {
-		t.Errorf("got %+v, %v", got.call.Trace, err)
-	}
-}
-
-func TestGreetings(t *testing.T) {
-	for welcome, want := range map[string]bool{"rpc\x01": false, Welcome: true, "rpc\x01\x09more": true, "rpc\x03": false, "rpc": false, "": false} {
-		err := CheckWelcome([]byte(welcome))
-		if (err == nil) != want {
-			t.Errorf("%q gave %v", welcome, err)
-		}
+	call := Call{Trace: span("a=" + long + ",b=" + long + ",c=" + long), Baggage: strings.Repeat("v", MaxBaggage+1)}
+	got, _, _, err := parseCall(callFrame(call, 1, "get", ""))
+	if call.Trace.TraceState().Len() != 3 || err != nil || !got.Trace.Equal(span("")) || got.Baggage != "" {
+		t.Errorf("got %+v, %v", got, err)
 	}
 }
 
@@ -220,37 +144,38 @@ func TestMetadataLimits(t *testing.T) {
 		{Metadata{"": make([]string, MaxValues+1)}, false},
 	} {
 		_, sizeErr := c.m.Size()
-		got, _, err := ParseMetadata(c.m.append(nil))
+		got, _, err := ParseMetadata(c.m.Append(nil))
 		if (sizeErr == nil) != c.fits || (err == nil && reflect.DeepEqual(got, c.m)) != c.fits {
 			t.Errorf("want fits = %v, and got %v and %v", c.fits, sizeErr, err)
 		}
 	}
 }
 
-func FuzzDecode(f *testing.F) {
-	for _, g := range golden {
-		f.Add(unhex(f, g.hex))
+func FuzzCall(f *testing.F) {
+	for _, frame := range golden {
+		f.Add(frame)
 	}
 	f.Fuzz(func(t *testing.T, b []byte) {
-		first, err := decode(slices.Clip(b))
+		first, method, body, err := parseCall(slices.Clip(b))
 		if err != nil {
 			return
 		}
-		if len(first.failure.Text) > MaxText || first.call.Timeout < 0 || (first.kind == KindCall && first.method == "") {
+		_, err = first.Metadata.Size()
+		if err != nil || first.Timeout < 0 || method == "" {
 			t.Fatalf("accepted %+v", first)
 		}
-		if !first.call.Trace.IsValid() {
-			first.call.Trace = trace.SpanContext{}
+		// The encoder leaves out what says nothing.
+		if !first.Trace.IsValid() {
+			first.Trace = trace.SpanContext{}
 		}
-		if len(first.call.Metadata) == 0 {
-			first.call.Metadata = nil
+		if len(first.Metadata) == 0 {
+			first.Metadata = nil
 		}
-		for _, m := range []Metadata{first.metadata, first.call.Metadata} {
-			if _, err := m.Size(); err != nil {
-				t.Fatalf("accepted what cannot be sent: %v", err)
-			}
+		if first.Buffer.Length == 0 && first.Source.Length == 0 {
+			first.Buffer, first.Source = Memory{}, Memory{}
 		}
-		if second, err := decode(first.encode()); err != nil || !reflect.DeepEqual(first, second) {
+		second, secondMethod, secondBody, err := parseCall(callFrame(first, 1, method, body))
+		if err != nil || !reflect.DeepEqual(first, second) || method != secondMethod || body != secondBody {
 			t.Fatalf("%+v came back as %+v, %v", first, second, err)
 		}
 	})

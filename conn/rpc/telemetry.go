@@ -5,6 +5,8 @@ import (
 	"errors"
 	"net"
 
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 )
@@ -26,7 +28,6 @@ var statuses = []struct {
 	{ErrHandlerPanic, "PANICKED"},
 	{conn.ErrMessageSize, "MESSAGE_SIZE"},
 	{conn.ErrInvalid, "INVALID"},
-	{errors.ErrUnsupported, "UNSUPPORTED"},
 	{net.ErrClosed, "CLOSED"},
 }
 
@@ -42,10 +43,38 @@ func outcomeOf(method string, err error) callmetrics.Outcome {
 	return callmetrics.Outcome{Method: method, Status: "FAILED", Failed: true}
 }
 
-// recordServed ends a server's measurement. m is nil if no handler was found.
-func recordServed(timing callmetrics.Timing, m *method, err error) {
-	if timing.Active() {
-		timing.End(outcomeOf(m.label(), err))
+// observation is a call's telemetry on a server. Its method is nil if no handler was found.
+type observation struct {
+	span   trace.Span
+	timing callmetrics.Timing
+	method *method
+}
+
+func (o *observation) active() bool { return o.span != nil || o.timing.Active() }
+
+func (o *observation) end(err error) {
+	if o.timing.Active() {
+		o.timing.End(outcomeOf(o.method.label(), err))
+	}
+	endSpan(o.span, err)
+}
+
+// startSpan starts a child of ctx's span. The peer is the other end's address.
+func (h host) startSpan(ctx context.Context, kind []trace.SpanStartOption, method, peerRole, peer string) trace.Span {
+	_, span := h.Tracer().Start(ctx, method, kind...)
+	if span.IsRecording() {
+		callmetrics.Describe(span, system, method, peerRole, peer)
+	}
+	return span
+}
+
+func endSpan(span trace.Span, err error) {
+	switch {
+	case span == nil:
+	case err == nil:
+		callmetrics.EndSpan(span, outcomeOf("", nil), "")
+	default:
+		callmetrics.EndSpan(span, outcomeOf("", err), err.Error())
 	}
 }
 
@@ -55,7 +84,8 @@ func recordCalled(timing callmetrics.Timing, method string, err error) {
 		return
 	}
 	_, handled := errors.AsType[*RemoteError](err)
-	if method = timing.Name(method, err == nil || handled || errors.Is(err, ErrHandlerPanic)); errors.Is(err, ErrUnknownMethod) {
+	method = timing.Name(method, err == nil || handled || errors.Is(err, ErrHandlerPanic))
+	if errors.Is(err, ErrUnknownMethod) {
 		method = callmetrics.Other
 	}
 	timing.End(outcomeOf(method, err))

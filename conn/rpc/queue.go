@@ -1,0 +1,239 @@
+package rpc
+
+import (
+	"container/list"
+	"fmt"
+	"time"
+
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
+	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/reactor"
+)
+
+// Streams have a queue and a limit of their own, so that however many stay open, other
+// calls go on.
+const (
+	unaryLane = iota
+	streamLane
+	lanes
+)
+
+func (k *call) lane() int {
+	if k.stream != nil {
+		return streamLane
+	}
+	return unaryLane
+}
+
+// submit sends or queues a call, unless it returns an error.
+func (c *Client) submit(k *call) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// Any other caller waits, which is its limit.
+	unbounded := k.done != nil && k.stream == nil
+	switch {
+	case c.ended != nil:
+		return c.ended
+	case c.draining:
+		return reactor.ErrClosed
+	case c.ready == nil && !k.waitForReady:
+		return c.notReadyLocked()
+	case unbounded && c.unfinished-c.streams >= c.cfg.MaxCalls:
+		return fmt.Errorf("%w: the client has %d calls unfinished", ErrOverloaded, c.cfg.MaxCalls)
+	case unbounded && c.copied > 0 && c.copied+k.copied > maxQueuedBytes:
+		return fmt.Errorf("%w: the client has %d bytes of calls unsent", ErrOverloaded, c.copied)
+	}
+	c.copied += k.copied
+	queue, taken := &c.queues[k.lane()], false
+	if c.ready != nil {
+		c.ready.approachLocked(k)
+	}
+	if c.ready != nil && queue.Len() == 0 {
+		var err error
+		taken, err = c.ready.takeLocked(k)
+		if err != nil {
+			k.dropRequestLocked()
+			return err
+		}
+	}
+	if !taken {
+		k.place = queue.PushBack(k)
+		if !k.waitForReady {
+			c.failFast[k] = struct{}{}
+		}
+	}
+	k.countLocked(1)
+	if k.done != nil && k.ctx.Done() != nil {
+		k.watchLocked()
+	}
+	return nil
+}
+
+func (k *call) countLocked(change int) {
+	c := k.client
+	c.unfinished += change
+	if k.stream != nil {
+		c.streams += change
+	}
+	if c.backend != nil {
+		c.backend.load.Store(int64(c.unfinished))
+	}
+}
+
+func (c *Client) queued() int { return c.queues[unaryLane].Len() + c.queues[streamLane].Len() }
+
+// pumpLocked sends queued calls, in the order of their arrival, while the link takes them.
+func (c *Client) pumpLocked() {
+	steps := 0
+	for lane := range c.queues {
+		for c.ready != nil && c.queues[lane].Len() > 0 && c.ready.takeFirstLocked(&c.queues[lane]) {
+			steps++
+			if steps == stepSize {
+				c.wakeLocked()
+				return
+			}
+		}
+	}
+}
+
+// wakeLocked has the loop pump.
+func (c *Client) wakeLocked() {
+	if c.ready != nil && c.queued() > 0 {
+		c.ready.Wake()
+	}
+}
+
+// takeFirstLocked reports whether the queue's first call has left it.
+func (l *link) takeFirstLocked(queue *list.List) bool {
+	k := queue.Front().Value.(*call)
+	k.refreshTimeout()
+	l.exposeLocked(k)
+	taken, err := l.takeLocked(k)
+	if err != nil {
+		k.abandonLocked(err)
+	} else if taken {
+		k.dequeueLocked()
+	}
+	return taken || err != nil
+}
+
+func (k *call) refreshTimeout() {
+	if !k.deadline.IsZero() {
+		wire.SetTimeout(k.head, time.Until(k.deadline))
+	}
+}
+
+func (k *call) dequeueLocked() {
+	k.client.queues[k.lane()].Remove(k.place)
+	delete(k.client.failFast, k)
+	k.place = nil
+}
+
+// takeLocked puts a call on the link, unless it must wait or never can go.
+func (l *link) takeLocked(k *call) (taken bool, err error) {
+	c := l.client
+	switch {
+	case len(k.body) > l.maxRequest:
+		return false, checkBody("request", len(k.body), l.maxRequest)
+	case k.pinned != nil && k.pinned != l:
+		return false, fmt.Errorf("%w: the connection to %s has been replaced", ErrNotReady, c.addr)
+	case l.active[k.lane()] >= l.maxCalls:
+		return false, nil
+	}
+	if l.broken == nil {
+		l.lastID++
+		l.mux.Open(&k.flow, l.lastID, k)
+		k.link = l
+		if k.loan != nil {
+			k.loan.lendLocked()
+		} else {
+			k.sendLocked()
+		}
+	}
+	if l.broken == nil || k.link != nil && k.loan != nil {
+		l.active[k.lane()]++
+		return true, nil
+	}
+	// The connection is ending, and OnClose is yet to say so.
+	l.mux.Close(&k.flow)
+	k.link = nil
+	if k.waitForReady {
+		return false, nil
+	}
+	return false, fmt.Errorf("%w: the connection to %s is ending", ErrNotReady, c.addr)
+}
+
+func (k *call) sendLocked() {
+	if k.link.mux.Send(&k.flow, &mux.Message{Kind: wire.KindCall, Flags: k.flags, Head: k.head, Body: k.body}) {
+		k.Sent(wire.KindCall)
+	}
+}
+
+// Sent implements mux.Owner.
+func (k *call) Sent(kind wire.Kind) {
+	switch {
+	case kind == wire.KindData:
+		k.stream.pipe.sentLocked()
+	case kind == wire.KindCall && k.link.broken == nil:
+		k.mayHaveRun, k.reply.Conn = true, k.link.conn
+		k.dropRequestLocked()
+		if k.stream != nil {
+			k.stream.openedLocked(k.link)
+		}
+	}
+}
+
+func (k *call) dropRequestLocked() {
+	if k.encoded != k.small {
+		k.encoded.Free()
+	}
+	k.client.copied -= k.copied
+	k.encoded, k.head, k.body, k.copied = nil, nil, nil, 0
+}
+
+// detachLocked takes a call out of the queue or off its link, if it is there.
+func (k *call) detachLocked() {
+	c, l := k.client, k.link
+	switch {
+	case k.place != nil:
+		k.dequeueLocked()
+	case l != nil:
+		l.mux.Close(&k.flow)
+		l.active[k.lane()]--
+		k.link = nil
+		l.closeIfDrainedLocked()
+		c.wakeLocked()
+	default:
+		return
+	}
+	k.unwatchLocked()
+	k.dropRequestLocked()
+	k.countLocked(-1)
+	c.endIfDrainedLocked()
+}
+
+// failQueueLocked fails the queued calls that do not wait for the next link.
+func (c *Client) failQueueLocked() {
+	cause := c.notReadyLocked()
+	c.sweepLocked(c.queued(), func(step func()) {
+		for k := range c.failFast {
+			if c.ready != nil {
+				return
+			}
+			k.abandonLocked(cause)
+			step()
+		}
+		if c.draining && c.ready == nil {
+			c.emptyQueuesLocked(reactor.ErrClosed, step)
+		}
+	})
+}
+
+func (c *Client) emptyQueuesLocked(cause error, step func()) {
+	for lane := range c.queues {
+		for c.queues[lane].Len() > 0 {
+			c.queues[lane].Front().Value.(*call).abandonLocked(cause)
+			step()
+		}
+	}
+}
