@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -19,62 +20,60 @@ func dial(ctx context.Context, r *reactor.Reactor, addr string) (client, error) 
 	return client{calls}, err
 }
 
+// put may go on reading the value for a moment after it has failed.
 func (c client) put(ctx context.Context, key string, value []byte) error {
-	if err := checkKey(key); err != nil {
+	err := checkKey(key)
+	if err != nil {
 		return err
 	}
-	_, err := c.calls.Call(ctx, methodPut, putRequest(key, value))
+	if len(value) < largeValue {
+		_, err = c.calls.Call(ctx, methodPut, putRequest(key, value))
+		return err
+	}
+	source, err := conn.Register(value, 0)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	_, err = c.calls.Do(ctx, rpc.Call{Method: methodPut, Body: putRequest(key, nil), Source: source.All()})
 	return err
 }
 
-// get also tells whether the value came by Read.
-func (c client) get(ctx context.Context, key string) (value []byte, byRead bool, err error) {
-	reply, err := c.calls.Do(ctx, rpc.Call{Method: methodGet, Body: []byte(key)})
-	switch {
-	case err != nil:
-		return nil, false, err
-	case len(reply.Body) == 0 || reply.Body[0] > replyLease:
-		return nil, false, errors.New("the server sent neither a value nor a lease")
-	case reply.Body[0] == replyValue:
-		return reply.Body[1:], false, nil
+// get also tells whether the value came beside the call. It asks again for as long as the
+// value is larger than the buffer that it has offered, which at first is none.
+func (c client) get(ctx context.Context, key string) (value []byte, beside bool, err error) {
+	var buffer []byte
+	for {
+		reply, err := c.getInto(ctx, key, buffer)
+		switch {
+		case err != nil:
+			return nil, false, err
+		case len(reply.Body) > 0 && reply.Body[0] == replyValue:
+			return reply.Body[1:], false, nil
+		case len(reply.Body) == 1 && reply.Body[0] == replyWritten:
+			return buffer[:reply.Written], true, nil
+		case len(reply.Body) != 5 || reply.Body[0] != replySize:
+			return nil, false, errors.New("the server sent neither a value nor its size")
+		}
+		size := binary.BigEndian.Uint32(reply.Body[1:])
+		if size > maxValue || int(size) <= len(buffer) {
+			return nil, false, fmt.Errorf("the server asks for a buffer of %d bytes; it had %d, and the limit is %d", size, len(buffer), maxValue)
+		}
+		buffer = make([]byte, size)
 	}
-	l, err := parseLease(reply.Body[1:])
-	if err == nil {
-		value, err = c.fetch(ctx, reply.Conn, l)
-	}
-	return value, true, err
 }
 
-// fetch Reads a leased value, on the connection that brought the lease.
-func (c client) fetch(ctx context.Context, from *conn.Conn, l lease) ([]byte, error) {
-	sink, err := conn.Register(make([]byte, l.Memory.Length), sinkAccess(from))
-	if err != nil {
-		return nil, err
+func (c client) getInto(ctx context.Context, key string, buffer []byte) (rpc.Reply, error) {
+	call := rpc.Call{Method: methodGet, Body: []byte(key)}
+	if len(buffer) > 0 {
+		region, err := conn.Register(buffer, conn.LocalWrite)
+		if err != nil {
+			return rpc.Reply{}, err
+		}
+		defer region.Close()
+		call.Buffer = region.All()
 	}
-	defer sink.Close()
-	if err := from.Read(ctx, l.Memory, 0, sink.All()); err != nil {
-		// Releasing under a Read that is still going could end the connection, so
-		// the lease is left to lapse.
-		return nil, fmt.Errorf("reading the value: %w", err)
-	}
-	// Had the lease lapsed, the memory and its key might be another value's by now.
-	if _, err := c.calls.Call(ctx, methodRelease, l.ID[:]); err != nil {
-		return nil, err
-	}
-	// The server may have the sink's key, so the value is safe only once that is void.
-	if err := sink.Release(ctx); err != nil {
-		return nil, err
-	}
-	return sink.Bytes(), nil
-}
-
-// sinkAccess is the least that lets a Read land. An iWARP adapter takes the answer
-// to a Read as if the peer wrote it.
-func sinkAccess(c *conn.Conn) conn.Access {
-	if c.Info().Capabilities.ReadNeedsRemoteWrite {
-		return conn.RemoteWrite
-	}
-	return conn.LocalWrite
+	return c.calls.Do(ctx, call)
 }
 
 func (c client) delete(ctx context.Context, key string) error {

@@ -48,7 +48,7 @@ func storeAndFetch(ctx context.Context, c client, key string, size int) error {
 	if err := c.put(ctx, key, value); err != nil {
 		return err
 	}
-	got, byRead, err := c.get(ctx, key)
+	got, beside, err := c.get(ctx, key)
 	if err != nil {
 		return err
 	}
@@ -56,8 +56,8 @@ func storeAndFetch(ctx context.Context, c client, key string, size int) error {
 		return fmt.Errorf("%q came back changed", key)
 	}
 	way := "in the reply"
-	if byRead {
-		way = "by RDMA Read"
+	if beside {
+		way = "beside the call"
 	}
 	_, err = fmt.Printf("%s: put %d bytes, and got the same back %s\n", key, size, way)
 	return err

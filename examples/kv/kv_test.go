@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
@@ -52,16 +51,6 @@ func (b *bed) dial(r *reactor.Reactor) client {
 
 func filled(with byte) []byte { return bytes.Repeat([]byte{with}, size) }
 
-// lease takes the first step of a get.
-func (b *bed) lease(c client, key string) (*conn.Conn, lease) {
-	b.t.Helper()
-	reply, err := c.calls.Do(b.ctx, rpc.Call{Method: methodGet, Body: []byte(key)})
-	testbed.Must(b.t, err)
-	l, err := parseLease(reply.Body[1:])
-	testbed.Must(b.t, err)
-	return reply.Conn, l
-}
-
 func (b *bed) expect(err, want error) {
 	b.t.Helper()
 	if !errors.Is(err, want) {
@@ -83,45 +72,43 @@ func (b *bed) awaitRegions(n int) {
 	testbed.Until(b.t, "the server has deregistered old values", func() bool { return testbed.Usage(b.t, b.serverSide).Regions == n })
 }
 
-func TestOnlyLargeValuesComeByRead(t *testing.T) {
+func TestOnlyLargeValuesTravelBesideTheirCalls(t *testing.T) {
 	b := newBed(t, defaultLimits)
 	key := strings.Repeat("k", maxKey)
 	for _, n := range []int{0, 1, largeValue - 1, largeValue, testbed.Scale(maxValue, 1<<20)} {
 		want := testbed.Payload(n, n)
 		testbed.Must(t, b.put(b.ctx, key, want))
-		got, byRead, err := b.get(b.ctx, key)
-		if err != nil || !bytes.Equal(got, want) || byRead != (n >= largeValue) {
-			t.Fatalf("%d bytes came as %d, by Read %v: %v", n, len(got), byRead, err)
+		got, beside, err := b.get(b.ctx, key)
+		if err != nil || !bytes.Equal(got, want) || beside != (n >= largeValue) {
+			t.Fatalf("%d bytes came as %d, beside the call %v: %v", n, len(got), beside, err)
 		}
 	}
-	if c, _ := b.lease(b.client, key); c.Stats().BytesReceived >= 2*largeValue {
-		t.Errorf("%d bytes came in messages", c.Stats().BytesReceived)
+	reply, err := b.calls.Do(b.ctx, rpc.Call{Method: methodStats})
+	testbed.Must(t, err)
+	if reply.Conn.Info().Capabilities.Windows && reply.Conn.Stats().BytesReceived >= 2*largeValue {
+		t.Errorf("%d bytes came in messages", reply.Conn.Stats().BytesReceived)
 	}
 	testbed.Must(t, b.delete(b.ctx, key))
-	_, _, err := b.get(b.ctx, key)
+	_, _, err = b.get(b.ctx, key)
 	b.expect(err, errNotFound)
 	b.expect(b.delete(b.ctx, key), errNotFound)
+	b.awaitRegions(0)
 }
 
-func TestOverwriteInTheMiddleOfAReadTearsNothing(t *testing.T) {
+func TestManyWritersArePulledAFewAtATime(t *testing.T) {
 	b := newBed(t, defaultLimits)
-	testbed.Must(t, b.put(b.ctx, "k", filled(1)))
-	c, l := b.lease(b.client, "k")
-	sink, err := conn.Register(make([]byte, size), sinkAccess(c))
-	testbed.Must(t, err)
-	defer sink.Close()
-
-	testbed.Must(t, c.Read(b.ctx, l.Memory, 0, sink.Slice(0, size/2)))
-	testbed.Must(t, errors.Join(b.put(b.ctx, "k", filled(2)), b.delete(b.ctx, "k"), b.put(b.ctx, "k", filled(3))))
-	testbed.Must(t, c.Read(b.ctx, l.Memory, size/2, sink.Slice(size/2, size/2)))
-	if old := bytes.Count(sink.Bytes(), []byte{1}); old != size {
-		t.Fatalf("torn: %d of %d bytes are the old value's", old, size)
+	var writers sync.WaitGroup
+	for version := range byte(testbed.Scale(100, 12)) {
+		writers.Go(func() {
+			err := b.put(b.ctx, "k", filled(version))
+			now, statsErr := b.stats(b.ctx)
+			if err != nil || statsErr != nil || now.Leases > maxPulls {
+				t.Errorf("the server has %+v: %v, %v", now, err, statsErr)
+			}
+		})
 	}
-	b.awaitStats(stats{Keys: 1, Bytes: 2 * cost, Leases: 1})
-	_, err = b.calls.Call(b.ctx, methodRelease, l.ID[:])
-	testbed.Must(t, err)
+	writers.Wait()
 	b.awaitStats(stats{Keys: 1, Bytes: cost})
-	b.awaitRegions(0)
 }
 
 func TestGetsRaceWithPuts(t *testing.T) {
@@ -155,29 +142,23 @@ func TestGetsRaceWithPuts(t *testing.T) {
 	b.awaitStats(stats{Keys: 1, Bytes: cost})
 }
 
-func TestBytesOfALapsedLeaseAreNotReturned(t *testing.T) {
-	b := newBed(t, limits{bytes: cost, lease: time.Millisecond})
-	testbed.Must(t, b.put(b.ctx, "k", filled(1)))
-	c, l := b.lease(b.client, "k")
-	b.awaitStats(stats{Keys: 1, Bytes: cost})
-	_, err := b.fetch(b.ctx, c, l)
-	b.expect(err, errLapsed)
-}
-
-func TestVanishedClientsHoldNothing(t *testing.T) {
-	b := newBed(t, limits{bytes: 3 * cost, lease: time.Hour})
-	doomed := testbed.Reactor(t, reactor.Config{})
-	for version := range byte(3) {
-		testbed.Must(t, b.put(b.ctx, "k", filled(version)))
-		b.lease(b.dial(doomed), "k")
+func TestAClientThatStallsHoldsNothingPastItsLease(t *testing.T) {
+	b := newBed(t, limits{bytes: 4 * maxValue, lease: time.Second})
+	stalled, proceed := testbed.Reactor(t, reactor.Config{}), make(chan struct{})
+	defer close(proceed)
+	c, source := b.dial(stalled), testbed.Register(t, make([]byte, maxValue), 0)
+	testbed.Must(t, c.calls.Go(b.ctx, rpc.Call{Method: methodPut, Body: putRequest("k", nil), Source: source.All()}, func(rpc.Reply, error) {}))
+	// The loop stops when the first call is under way.
+	var stall func(rpc.Reply, error)
+	stall = func(reply rpc.Reply, _ error) {
+		if bytes.Contains(reply.Body, []byte(`"leases":1`)) {
+			<-proceed
+		} else {
+			_ = c.calls.Go(b.ctx, rpc.Call{Method: methodStats}, stall)
+		}
 	}
-	b.expect(b.put(b.ctx, "k", filled(3)), errFull)
-	b.awaitStats(stats{Keys: 1, Bytes: 3 * cost, Leases: 3})
-
-	testbed.Must(t, doomed.Shutdown(b.ctx))
-	b.awaitStats(stats{Keys: 1, Bytes: cost})
-	b.awaitRegions(1)
-	testbed.Must(t, errors.Join(b.put(b.ctx, "k", filled(3)), b.delete(b.ctx, "k")))
+	stall(rpc.Reply{}, nil)
+	b.awaitStats(stats{Leases: 1})
 	b.awaitStats(stats{})
 	b.awaitRegions(0)
 }
@@ -192,34 +173,16 @@ func TestFullStoreStillTakesAnOverwrite(t *testing.T) {
 	}
 }
 
-func TestLeasesAreBoundedAndPrivate(t *testing.T) {
-	b := newBed(t, limits{bytes: cost, lease: time.Hour})
-	testbed.Must(t, b.put(b.ctx, "k", filled(1)))
-	greedy := b.dial(b.clientSide)
-	var last lease
-	for range maxLeases {
-		_, last = b.lease(greedy, "k")
-	}
-	_, _, err := greedy.get(b.ctx, "k")
-	b.expect(err, errBusy)
-	_, _, err = b.get(b.ctx, "k")
-	testbed.Must(t, err)
-	_, err = b.calls.Call(b.ctx, methodRelease, last.ID[:])
-	b.expect(err, errLapsed)
-	b.awaitStats(stats{Keys: 1, Bytes: cost, Leases: maxLeases})
-}
-
 func TestMalformedRequests(t *testing.T) {
 	b := newBed(t, defaultLimits)
+	source := testbed.Register(t, make([]byte, maxValue+1), 0)
 	for _, call := range []rpc.Call{
 		{Method: methodPut}, {Method: methodPut, Body: []byte("\x00v")}, {Method: methodPut, Body: []byte("\x02k")},
-		{Method: methodRelease, Body: []byte("short")},
+		{Method: methodPut, Body: putRequest("k", make([]byte, largeValue))},
+		{Method: methodPut, Body: []byte("\x01kv"), Source: source.Slice(0, 1)}, {Method: methodPut, Body: []byte("\x01k"), Source: source.All()},
 	} {
 		_, err := b.calls.Do(b.ctx, call)
 		b.expect(err, errMalformed)
-	}
-	if _, _, ok := parsePut(putRequest("k", make([]byte, maxValue+1))); ok {
-		t.Error("a value over the limit is taken")
 	}
 	b.awaitStats(stats{})
 }
@@ -233,8 +196,7 @@ func TestMalformedReplies(t *testing.T) {
 	testbed.Must(t, err)
 	c, err := dial(ctx, r, mirror.Addr().String())
 	testbed.Must(t, err)
-	huge := lease{Memory: conn.Descriptor{Length: 1 << 60}}
-	for reply, why := range map[string]string{"": "neither", "\x02": "neither", "\x01abc": "lease of 3 bytes", string(huge.reply()): "the limit"} {
+	for reply, why := range map[string]string{"": "neither", "\x03": "neither", "\x01abc": "neither", "\x01abcd": "the limit", "\x01\x00\x00\x00\x01": "it had 1"} {
 		if _, _, err := c.get(ctx, reply); err == nil || !strings.Contains(err.Error(), why) {
 			t.Errorf("%q gave %v", reply, err)
 		}

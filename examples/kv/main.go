@@ -1,5 +1,5 @@
 // Command kv is an in-memory key-value server and its client, on conn/rpc. A small
-// value comes in the reply, and a large one is fetched by RDMA Read. With no
+// value travels in its call, and a large one beside it, by RDMA Read and Write. With no
 // arguments it runs both. Start reading at protocol.go.
 package main
 

@@ -1,34 +1,35 @@
 package main
 
 import (
-	"encoding/binary"
 	"fmt"
 
-	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 )
 
-// The methods. Getting a large value takes three steps: "get" answers with a lease
-// on it, the client Reads it, and "release" confirms that the lease held
-// throughout. Values never change, and an overwritten one is kept until its last
-// lease ends, so a confirmed Read is never torn.
+// The methods. A large value travels beside its call: a put offers it as the call's Source,
+// and a get offers a Buffer for it. Values never change, and an overwritten one is kept until
+// it has been sent, so a get is never torn.
 const (
-	methodPut     = "put"     // key's length in a byte, key, value → nothing
-	methodGet     = "get"     // key → replyValue and the value, or replyLease and a lease
-	methodRelease = "release" // lease's id → nothing
-	methodDelete  = "delete"  // key → nothing
-	methodStats   = "stats"   // nothing → stats, as JSON
+	methodPut    = "put"    // key's length in a byte, key, and the value unless there is a Source → nothing
+	methodGet    = "get"    // key → one of the replies below
+	methodDelete = "delete" // key → nothing
+	methodStats  = "stats"  // nothing → stats, as JSON
 )
 
+// The first byte of the reply to a get.
 const (
+	// replyValue is followed by the value.
 	replyValue = iota
-	replyLease
+	// replySize is followed by the 4-byte size of the Buffer that the value needs.
+	replySize
+	// replyWritten means that the value is in the Buffer.
+	replyWritten
 )
 
 const (
 	maxKey   = 255
 	maxValue = 16 << 20
-	// largeValue is the size from which a value is fetched by Read.
+	// largeValue is the size from which a value travels beside its call.
 	largeValue = 32 << 10
 )
 
@@ -36,39 +37,14 @@ var (
 	errMalformed = &rpc.RemoteError{Code: 1, Message: "malformed request"}
 	errNotFound  = &rpc.RemoteError{Code: 2, Message: "no such key"}
 	errFull      = &rpc.RemoteError{Code: 3, Message: "the store is full; delete keys or raise -max-mib"}
-	errBusy      = &rpc.RemoteError{Code: 4, Message: "this connection holds too many leases"}
-	errLapsed    = &rpc.RemoteError{Code: 5, Message: "the lease ended before the Read did; try again"}
 )
 
 type stats struct {
 	Keys int `json:"keys"`
-	// Bytes also counts the old values that leases keep.
-	Bytes  int `json:"bytes"`
+	// Bytes also counts the old values that are still being sent.
+	Bytes int `json:"bytes"`
+	// Leases counts the large values that are on their way.
 	Leases int `json:"leases"`
-}
-
-// leaseID is random, so that one from before a reconnection names no other lease.
-type leaseID [8]byte
-
-// lease tells a client where a value stays for now.
-type lease struct {
-	ID     leaseID
-	Memory conn.Descriptor
-}
-
-func (l lease) reply() []byte {
-	b, _ := l.Memory.AppendBinary(append([]byte{replyLease}, l.ID[:]...))
-	return b
-}
-
-func parseLease(b []byte) (l lease, err error) {
-	if len(b) != binary.Size(l) {
-		return l, fmt.Errorf("the server sent a lease of %d bytes", len(b))
-	}
-	if err = l.Memory.UnmarshalBinary(b[copy(l.ID[:], b):]); err == nil && l.Memory.Length > maxValue {
-		err = fmt.Errorf("the server offers a value of %d bytes, and the limit is %d", l.Memory.Length, maxValue)
-	}
-	return l, err
 }
 
 func checkKey(key string) error {
@@ -87,5 +63,5 @@ func parsePut(b []byte) (key string, value []byte, ok bool) {
 		return "", nil, false
 	}
 	end := 1 + int(b[0])
-	return string(b[1:end]), b[end:], end > 1 && len(b)-end <= maxValue
+	return string(b[1:end]), b[end:], end > 1 && len(b)-end < largeValue
 }

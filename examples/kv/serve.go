@@ -19,7 +19,7 @@ func runServer(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("kv server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	mib := flags.Int("max-mib", defaultLimits.bytes>>20, "keep up to `N` MiB of keys and values")
-	lease := flags.Duration("lease", defaultLimits.lease, "give a client this `DURATION` to Read a large value")
+	lease := flags.Duration("lease", defaultLimits.lease, "give a client this `DURATION` to put or get a large value")
 	switch err := cmdline.Parse(flags, args); {
 	case err != nil:
 		return err

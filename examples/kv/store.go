@@ -1,10 +1,6 @@
 package main
 
-import (
-	"bytes"
-
-	"github.com/rdmareactor/rdmareactor/conn"
-)
+import "github.com/rdmareactor/rdmareactor/conn"
 
 // entryCost is charged beside a key and its value, so that tiny ones are bounded too.
 const entryCost = 128
@@ -12,11 +8,10 @@ const entryCost = 128
 // value is what one put stored. Its bytes never change.
 type value struct {
 	bytes []byte
-	// region is nil for a small value. Its key is no secret: any client may get
-	// any value.
+	// region is nil for a small value. No peer has a key to it.
 	region *conn.Region
 	cost   int
-	// refs counts the store, while the value is current, and the leases.
+	// refs counts the store, while the value is current, and the gets that are sending it.
 	refs int
 }
 
@@ -26,22 +21,21 @@ type store struct {
 	used, limit int
 }
 
-func (s *store) put(key string, data []byte) error {
-	v := &value{cost: entryCost + len(key) + len(data), refs: 1}
-	room := s.limit - s.used
-	if old := s.values[key]; old != nil && old.refs == 1 {
+func (s *store) fits(key string, size int) bool {
+	room, old := s.limit-s.used, s.values[key]
+	if old != nil && old.refs == 1 {
 		room += old.cost
 	}
-	if v.cost > room {
+	return entryCost+len(key)+size <= room
+}
+
+// put keeps the bytes, and their region if they have one.
+func (s *store) put(key string, bytes []byte, region *conn.Region) error {
+	if !s.fits(key, len(bytes)) {
 		return errFull
 	}
-	if v.bytes = bytes.Clone(data); len(data) >= largeValue {
-		var err error
-		if v.region, err = conn.Register(v.bytes, conn.RemoteRead); err != nil {
-			return err
-		}
-	}
 	s.delete(key)
+	v := &value{bytes: bytes, region: region, cost: entryCost + len(key) + len(bytes), refs: 1}
 	s.values[key] = v
 	s.used += v.cost
 	return nil
@@ -58,7 +52,8 @@ func (s *store) delete(key string) (found bool) {
 
 // drop frees a value when nothing refers to it any more.
 func (s *store) drop(v *value) {
-	if v.refs--; v.refs > 0 {
+	v.refs--
+	if v.refs > 0 {
 		return
 	}
 	s.used -= v.cost
