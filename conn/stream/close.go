@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
 // closePatience is how long Close waits without progress.
@@ -32,13 +33,13 @@ func (d *delivery) settle(err error) {
 // last byte, whether or not the peer's program reads. After nil the process may exit.
 //
 // After 2 s without progress, Close returns an error that matches conn.ErrCloseTimeout,
-// and delivery goes on. In a callback of the stream's reactor Close does not wait, and the
+// and delivery goes on. In a callback of any reactor Close does not wait, and its own
 // reactor's Drain tells the outcome.
 func (c *Conn) Close() error {
 	if !c.beginClose() {
 		return c.opError("close", net.ErrClosed)
 	}
-	if c.loop().OnLoop() {
+	if loop.OnAnyLoop() {
 		return nil
 	}
 	return c.opError("close", c.awaitDelivery())

@@ -59,15 +59,17 @@ func TestCloseWaitsForNoFrozenPeerThatHasEverything(t *testing.T) {
 	testbed.Must(t, client.Close())
 }
 
-func TestCloseOnTheLoopDoesNotWait(t *testing.T) {
+func TestCloseOnALoopDoesNotWait(t *testing.T) {
 	b := newBed(t, stream.Config{})
 	client, server := b.connect(t)
-	thaw := freeze(t, b.serverSide)
-	closed := make(chan error, 1)
-	testbed.Must(t, errors.Join(write(client, []byte("a")), b.clientSide.Post(func() { closed <- client.Close() })))
-	testbed.Must(t, testbed.Receive(t, closed))
-	thaw()
-	testbed.Must(t, readToEnd(server, []byte("a")))
+	second, secondServer := b.connect(t)
+	// On either loop, a Close that waited would keep the peer from confirming.
+	for r, c := range map[*reactor.Reactor]*stream.Conn{b.clientSide: client, b.serverSide: second} {
+		closed := make(chan error, 1)
+		testbed.Must(t, r.Post(func() { closed <- errors.Join(write(c, []byte("a")), c.Close()) }))
+		testbed.Must(t, testbed.Receive(t, closed))
+	}
+	testbed.Must(t, errors.Join(readToEnd(server, []byte("a")), readToEnd(secondServer, []byte("a"))))
 }
 
 func TestCloseReportsBytesThatABreakHasLost(t *testing.T) {

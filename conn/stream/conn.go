@@ -58,7 +58,8 @@ func attach(under *conn.Conn, cfg *Config, listener *Listener) *Conn {
 	c.in.guest = &c.guest
 	c.in.window = newWindow(c.engine(), cfg)
 	c.out.batchSize, c.out.batchSentFunc = cfg.WriteBuffer/batches, c.batchSent
-	c.out.pieceSize = max(1, min(info.MaxMessageSize, c.out.batchSize))
+	c.out.largestPiece = max(1, min(info.MaxMessageSize, c.out.batchSize))
+	c.out.pieceSize = min(c.out.largestPiece, slowPiece)
 	// A peer whose greeting is wrong gives no room, and is turned away by the caller.
 	c.out.firstRoom, _ = parseGreeting(info.PeerData)
 	c.out.room = c.out.firstRoom

@@ -160,18 +160,17 @@ func TestNoPlainClientGetsRoundTLS(t *testing.T) {
 func TestPlainHandshakesAreBounded(t *testing.T) {
 	_, server := testbed.MutualTLS(t, "127.0.0.1")
 	b := newSharedBed(t, stream.Config{Conn: conn.Config{TLS: server, MaxHandshakes: 1, HandshakeTimeout: time.Second}})
-	start, slow := time.Now(), b.dialPlain(t, "\x16\x03")
+	slow := b.dialPlain(t, "\x16\x03")
 	testbed.Usage(t, b.serverSide)
 	refused := background(func() error { return readOne(b.dialPlain(t, "\x16\x03")) })
 	ended := background(func() error { return readOne(slow) })
 	select {
-	case <-refused:
-		testbed.Receive(t, ended)
-	case <-ended:
-		t.Error("a second handshake was let in")
-	}
-	if time.Since(start) >= testenv.Patience {
-		t.Error("the handshake had no limit")
+	case err := <-refused:
+		if isTimeout(err) || isTimeout(testbed.Receive(t, ended)) {
+			t.Error("a handshake had no limit")
+		}
+	case err := <-ended:
+		t.Errorf("a second handshake was let in, and the first ended with %v", err)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
 )
@@ -23,10 +24,20 @@ const (
 	smallMessage = 16 << 10
 )
 
+// The peer confirms whole messages, and Close gives up after closePatience without that. So
+// messages are large only while the last batch has left quickly. A small one takes 1.3 s
+// at 100 kbit/s.
+const (
+	slowPiece  = 16 << 10
+	quickBatch = 200 * time.Millisecond
+)
+
 // writer is the direction to the peer.
 type writer struct {
 	direction
-	pieceSize, batchSize int
+	pieceSize, largestPiece, batchSize int
+	// batchBegan is when the oldest unsent batch was posted, or the one before it left.
+	batchBegan time.Time
 	// inBatch counts the bytes of the current batch, and unsent the full batches.
 	inBatch, unsent int
 	// batchSentFunc is batchSent, bound once so that Write allocates nothing.
@@ -124,6 +135,9 @@ func (c *Conn) send(piece []byte) (n int, err error) {
 		err = c.conn.Send(piece)
 	} else {
 		err = c.conn.Post(conn.Op{Kind: conn.OpSend, Header: piece, Done: w.batchSentFunc})
+		if w.unsent == 0 {
+			w.batchBegan = time.Now()
+		}
 		w.inBatch, w.unsent = 0, w.unsent+1
 	}
 	if err != nil {
@@ -141,6 +155,12 @@ func (c *Conn) batchSent(error) {
 	w := &c.out
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	now := time.Now()
+	w.pieceSize = w.largestPiece
+	if now.Sub(w.batchBegan) > quickBatch {
+		w.pieceSize = min(w.largestPiece, slowPiece)
+	}
+	w.batchBegan = now
 	w.unsent--
 	if w.unsent == batches-1 {
 		w.signal()

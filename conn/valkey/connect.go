@@ -67,7 +67,7 @@ func (d *Dialer) abandon(under *conn.Conn, outcome <-chan error) {
 		defer d.abandoned.Add(-1)
 		if waits {
 			select {
-			case <-outcome:
+			case <-outcome: //nolint:errcheck // Nobody waits for it.
 			case <-under.Done():
 			}
 		}

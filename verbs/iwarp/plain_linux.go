@@ -2,7 +2,6 @@ package iwarp
 
 import (
 	"os"
-	"strings"
 	"syscall"
 	"time"
 
@@ -48,7 +47,7 @@ func (id *streamID) sort() (isRequest bool) {
 	case errno != 0 || n == 0:
 		// Such a visit is a health check's, and nothing to report.
 		id.drop()
-	case n == s.seen || !strings.HasPrefix(string(mpa.Request), string(first[:n])):
+	case n == s.seen || string(first[:n]) != string(mpa.Request[:n]):
 		// Without more bytes, only the client's end can have woken us.
 		id.handOver()
 	case n < len(first):
