@@ -41,9 +41,19 @@ func openPart(part place) (*os.File, error) {
 	if err == nil && isOurs(file) {
 		return file, nil
 	}
-	_ = file.Close()
-	// It is not to be written to, or was killed after it had got its owner or mode.
-	err = part.remove()
+	defer file.Close()
+	// One that was killed after it had got its owner or mode is made anew. Another copy
+	// may be at that very step, or be another user's.
+	stat, _ := part.stat()
+	switch {
+	case err == nil:
+		err = lock(file, part.path())
+	case int(stat.Uid) == os.Geteuid():
+		err = nil
+	}
+	if err == nil {
+		err = part.remove()
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -78,6 +78,8 @@ func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, erro
 	connCfg.OnOpen = s.accept
 	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { acceptedOf(c).receive(m) }
 	connCfg.OnWritable = func(c *conn.Conn) { acceptedOf(c).flush() }
+	// What we would still tell a client that has closed is no loss to a drain.
+	connCfg.OnPeerClose = func(c *conn.Conn) { _ = c.Close() }
 	connCfg.OnClose = func(c *conn.Conn, err error) { acceptedOf(c).closed(err) }
 	s.addShards(r, connCfg.Spread)
 	for _, addr := range addrs {
