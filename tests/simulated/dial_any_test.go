@@ -243,6 +243,25 @@ func TestAMachineWithoutDevicesIsNoCauseForAWarning(t *testing.T) {
 	}
 }
 
+func TestAListenerSaysSoWhenTheKernelRefusesItRDMA(t *testing.T) {
+	s := newDialSite(t)
+	h := s.host(1)
+	kernel := faulttest.Wrap(h.roce.Provider(), 1)
+	var log strings.Builder
+	r := s.startWith(reactor.Config{Provider: reactor.Any{RDMA: kernel, Fallback: h.embedded()}, Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	s.serve(r, ":1", conn.Config{}, accept)
+	kernel.SetScript(faulttest.Script{Call: func(*faulttest.Stack, string, verbs.ID) error { return syscall.EACCES }})
+	kernel.Post(func(stack *faulttest.Stack) {
+		stack.Inject(verbs.Event{Kind: verbs.EventUnreachable, ID: stack.IDs()[0], Cause: syscall.EACCES})
+	})
+	s.dial(s.start(s.host(100).embedded()), at(1), conn.Config{}).wantOpen(t, "iwarp", 0)
+	output.Contains(t, log.String(), "ERROR", "no more RDMA clients")
+	shown := statusOf(t, r).Reactors[0].Listeners[0]
+	if shown.Providers != "iwarp" {
+		t.Errorf("the status page has %+v", shown)
+	}
+}
+
 func TestDevicesMayComeAndGo(t *testing.T) {
 	for _, addr := range []string{":1", at(1)} {
 		s := newDialSite(t)

@@ -51,6 +51,11 @@ func (b *binding) CMEvent(ev verbs.Event) {
 	case verbs.EventDeviceRemoval, verbs.EventAddrChange:
 		ln.network.loop.Logger().Warn("listener lost a device, and will try to get it back", "addr", ln.addr, "device", b.device, "event", ev.Kind)
 		b.close()
+	case verbs.EventUnreachable:
+		if errors.Is(ev.Cause, syscall.EACCES) {
+			ln.network.loop.Logger().Error("listener takes no more RDMA clients", "addr", ln.addr, "device", b.device, "error", ev.Err())
+			b.close()
+		}
 	default:
 	}
 }
