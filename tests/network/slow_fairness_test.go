@@ -12,7 +12,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-func TestSmallMessagesPassLongReads(t *testing.T) {
+// A connection's own messages keep their place behind its Reads, but the peer's pass the responses.
+func TestThePeersSmallMessagesPassLongReads(t *testing.T) {
 	t.Parallel()
 	for name, reads := range map[string]int{"one": 1, "many": 40} {
 		onLink(t, name, 50*megabit, func(t *testing.T) {
@@ -27,13 +28,11 @@ func TestSmallMessagesPassLongReads(t *testing.T) {
 			carry(t, 1<<20, p)
 
 			start, began := carried(t), time.Now()
-			bed.Must(t, p.Client.Send([]byte("question")))
-			p.Server.Expect(t, []byte("question"))
 			bed.Must(t, p.Server.Send([]byte("answer")))
 			p.Client.Expect(t, []byte("answer"))
-			t.Logf("the round trip took %v, while the link carried %d bytes", time.Since(began), carried(t)-start)
+			t.Logf("the message took %v, while the link carried %d bytes", time.Since(began), carried(t)-start)
 			if len(finished) > 0 {
-				t.Error("the messages waited for a whole Read")
+				t.Error("the message waited for a whole Read")
 			}
 		})
 	}
