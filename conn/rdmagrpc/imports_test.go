@@ -28,7 +28,9 @@ func TestNoOtherLibraryPackageImportsGRPC(t *testing.T) {
 	var importers []string
 	for line := range strings.Lines(goTool(t, "list", "-tags=ibverbs", "-f", `{{.ImportPath}} {{join .Deps " "}}`, module+"/...")) {
 		name, deps, _ := strings.Cut(strings.TrimPrefix(line, module+"/"), " ")
-		if top, _, _ := strings.Cut(name, "/"); top != "examples" && top != "tests" && top != "cmd" && strings.Contains(deps, grpcPath) {
+		top, _, _ := strings.Cut(name, "/")
+		forPrograms := top == "examples" || top == "tests" || top == "cmd" || name == "internal/cli"
+		if !forPrograms && strings.Contains(deps, grpcPath) {
 			importers = append(importers, name)
 		}
 	}

@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding/gzip"
 	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/health"
@@ -389,5 +390,27 @@ func TestMessagesAreAsLargeAsTheReceiverAllows(t *testing.T) {
 	got, err := c.UnaryCall(patient(t), request, grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	if err != nil || !bytes.Equal(got.GetPayload().GetBody(), request.GetPayload().GetBody()) {
 		t.Errorf("got %d bytes, %v", len(got.GetPayload().GetBody()), err)
+	}
+}
+
+// This is the manual's way to move a library that makes its own connection.
+func TestInterceptorsMoveALibrarysOwnConnection(t *testing.T) {
+	r := newReactor(t, reactor.Config{})
+	client := connect(t, r, serve(t, r, anyPort, rdmagrpc.ServerConfig{}, service{}.register).Addr().String(), rdmagrpc.ClientConfig{})
+	intercepted := false
+	own, err := grpc.NewClient("passthrough:///unused", grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return nil, errors.New("the library has dialled") }),
+		grpc.WithUnaryInterceptor(func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, options ...grpc.CallOption) error {
+			intercepted = true
+			return next(ctx, method, request, reply, cc, options...)
+		}),
+		grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, request, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
+			return client.Invoke(ctx, method, request, reply, options...)
+		}))
+	must(t, err)
+	defer own.Close()
+	must(t, unaryError(patient(t), pb.NewTestServiceClient(own)))
+	if !intercepted {
+		t.Error("the library's interceptor did not run")
 	}
 }

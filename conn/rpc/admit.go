@@ -24,8 +24,7 @@ type admission struct {
 	// job is nil for an OnLoop handler that can use the frame itself.
 	job *job
 	// waits means that the job is among those that the session has waiting.
-	waits   bool
-	refusal wire.Failure
+	waits bool
 	// parent, if it is sampled, is what the server's span is to be the child of.
 	parent trace.SpanContext
 }
@@ -53,24 +52,28 @@ func (s *session) calledLocked(a *mux.Arrival, admitted *admission) error {
 	}
 	m, size := s.server.lookUp(name), len(body)+a.Size-len(a.Body)
 	t.admitLocked(&call, m)
-	admitted.Request = Request{task: t, use: t.use, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
 	// What has been put together already counts as held, and an OnLoop handler holds nothing.
 	held := size
 	if a.Buffer != nil || m != nil && m.place == onLoop && !s.blocked {
 		held = 0
 	}
+	var refusal wire.Failure
 	switch {
 	case m == nil:
-		admitted.refusal = wire.Failure{Status: wire.UnknownMethod}
+		refusal = wire.Failure{Status: wire.UnknownMethod}
 	case t.stream && m.place != onGoroutine:
-		admitted.refusal = wire.Failure{Status: wire.UnknownMethod, Text: "its handler takes no streams"}
+		refusal = wire.Failure{Status: wire.UnknownMethod, Text: "its handler takes no streams"}
 	default:
-		admitted.refusal = s.refusalLocked(t, size, held)
+		refusal = s.refusalLocked(t, size, held)
 	}
-	if admitted.refusal.Status == 0 {
-		admitted.parent = call.Trace
-		s.placeLocked(admitted, a, size)
+	if refusal.Status != 0 {
+		// A refusal waits for no turn, or a client that takes none could pile them up.
+		t.cutShortLocked(refusal, errorOf(refusal))
+		return nil
 	}
+	admitted.Request = Request{task: t, use: t.use, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
+	admitted.parent = call.Trace
+	s.placeLocked(admitted, a, size)
 	return nil
 }
 
@@ -150,8 +153,6 @@ func (s *session) dispatch(admitted *admission) {
 		s.startServerSpan(&admitted.Request, admitted.parent)
 	}
 	switch {
-	case admitted.refusal.Status != 0:
-		_ = admitted.fail(admitted.refusal)
 	case admitted.job == nil:
 		admitted.serve()
 	case !admitted.waits:

@@ -164,14 +164,11 @@ type pulls struct {
 	pacer   mux.Pacer
 }
 
-// maxRead is the largest piece of a pull.
-const maxRead = 1 << 20
-
 func (s *session) readLocked() {
 	all := &s.pulls
 	for all.waiting.Len() > 0 && all.pacer.HasRoom() {
 		p := all.waiting.Front().Value.(*pull)
-		size := min(all.pacer.Piece(), maxRead, p.into.Len()-p.moved)
+		size := min(all.pacer.Piece(), mux.MaxOneSided, p.into.Len()-p.moved)
 		err := s.post(conn.Op{
 			Kind: conn.OpRead, Local: []conn.Slice{p.into.Sub(p.moved, size)}, Remote: p.task.source.Descriptor, Offset: uint64(p.offset + p.moved),
 			Done: func(err error) { s.readEnded(p, err) },

@@ -111,7 +111,7 @@ const (
 	defaultMaxHeld  = 1 << 30
 	maxConnMetadata = 4 << 10
 	// The multiplexer keeps a connection's backlog short, so these need only stay out of its way.
-	defaultMaxBacklog = 4 * mux.MaxFlight
+	defaultMaxBacklog = mux.MaxFlight
 	defaultMaxWindow  = 4096
 )
 

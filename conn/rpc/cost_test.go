@@ -5,14 +5,18 @@ package rpc_test
 import (
 	"context"
 	"fmt"
+	"io"
+	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
@@ -77,4 +81,66 @@ func BenchmarkCall(b *testing.B) {
 			})
 		}
 	}
+}
+
+// BenchmarkBulk moves 4 MiB beside each call, and for comparison over a TCP connection,
+// with a byte each way in the place of the call.
+func BenchmarkBulk(b *testing.B) {
+	const size = 4 << 20
+	for _, direction := range []string{"push", "pull"} {
+		for place, shared := range map[string]reactor.SharedMemory{"far": reactor.SharedMemoryOff, "near": reactor.SharedMemoryOn} {
+			b.Run(direction+"/"+place, func(b *testing.B) {
+				ours, theirs := register(b, make([]byte, size), conn.LocalWrite), register(b, make([]byte, size), conn.LocalWrite)
+				client := newBedOn(b, reactor.Config{SharedMemory: shared}, rpc.ServerConfig{Methods: map[string]rpc.Handler{
+					"push": rpc.OnLoop(func(r rpc.Request) { _ = r.Respond(rpc.Response{Write: []conn.Slice{theirs.All()}}) }),
+					"pull": rpc.OnLoop(func(r rpc.Request) { _ = r.PullFunc(0, theirs.All(), func(error) { _ = r.Reply(nil) }) }),
+				}}, rpc.ClientConfig{}).client
+				call := rpc.Call{Method: direction, Buffer: ours.All()}
+				if direction == "pull" {
+					call = rpc.Call{Method: direction, Source: ours.All()}
+				}
+				measureBulk(b, size, func() error {
+					_, err := client.Do(context.Background(), call)
+					return err
+				})
+			})
+		}
+	}
+	b.Run("tcp", func(b *testing.B) {
+		ln, err := net.Listen("tcp", "127.0.0.1:0")
+		testbed.Must(b, err)
+		defer ln.Close()
+		near, err := net.Dial("tcp", ln.Addr().String())
+		testbed.Must(b, err)
+		defer near.Close()
+		far, err := ln.Accept()
+		testbed.Must(b, err)
+		go func() {
+			defer far.Close()
+			theirs := make([]byte, size)
+			for _, err := far.Read(theirs[:1]); err == nil; _, err = far.Read(theirs[:1]) {
+				_, _ = far.Write(theirs)
+			}
+		}()
+		ours := make([]byte, size)
+		measureBulk(b, size, func() error {
+			_, _ = near.Write(ours[:1])
+			_, err := io.ReadFull(near, ours)
+			return err
+		})
+	})
+}
+
+func measureBulk(b *testing.B, size int64, move func() error) {
+	cpu := func() float64 {
+		var usage syscall.Rusage
+		testbed.Must(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+		return float64(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	b.SetBytes(size)
+	before := cpu()
+	for b.Loop() {
+		testbed.Must(b, move())
+	}
+	b.ReportMetric((cpu()-before)/float64(b.N), "cpu-ns/op")
 }

@@ -22,7 +22,7 @@ func TestAClientThatDoesNotReadHasFewRepliesKept(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			var answered atomic.Int64
 			reply := make([]byte, size)
-			b := newBed(t, rpc.ServerConfig{Workers: workers, Conn: conn.Config{MaxBacklog: backlog}, Methods: map[string]rpc.Handler{
+			b := newBed(t, rpc.ServerConfig{Workers: workers, Conn: conn.Config{MaxBacklog: backlog / 4}, Methods: map[string]rpc.Handler{
 				"work": rpc.OnWorker(echo),
 				"large": places[name](func(r rpc.Request) {
 					answered.Add(1)
@@ -70,14 +70,14 @@ func TestAClientThatDoesNotReadGivesUpItsRoomInTheQueue(t *testing.T) {
 
 	stuck := b.mockClient(t, greeting)
 	stuck.Pause()
-	for id := range uint64(queue + 3) {
+	for id := range uint64(queue + 4) {
 		method := "work"
 		if id >= queue {
 			method = "hold"
 		}
 		testbed.Must(t, stuck.Send(callFrame(id, method)))
 	}
-	held := []rpc.Request{testbed.Receive(t, b.held), testbed.Receive(t, b.held), testbed.Receive(t, b.held)}
+	held := []rpc.Request{testbed.Receive(t, b.held), testbed.Receive(t, b.held), testbed.Receive(t, b.held), testbed.Receive(t, b.held)}
 	for _, r := range held {
 		testbed.Must(t, r.Reply(make([]byte, 2<<20)))
 	}

@@ -7,6 +7,9 @@ import "github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 // as many again may be on their way out.
 const handlersPerCall = 4
 
+// unsentBacklogs is how many times Conn.MaxBacklog of a client's answers may wait to be sent.
+const unsentBacklogs = 4
+
 // job is a request with the memory of its body, which is the last size bytes of buffer.
 type job struct {
 	Request
@@ -94,10 +97,9 @@ func (s *session) handlerReturned(j *job) {
 // weighUnsentLocked starts no more of a client's calls while its answers wait, which bounds
 // them. It takes several to do that, however large one is.
 func (s *session) weighUnsentLocked(before, after int) {
-	limit := s.server.cfg.Conn.MaxBacklog
-	most := (limit + 3) / 4
+	most := s.server.cfg.Conn.MaxBacklog
 	s.unsent += min(after, most) - min(before, most)
-	blocked := s.unsent >= limit
+	blocked := s.unsent/unsentBacklogs >= most
 	if blocked != s.blocked {
 		s.blocked = blocked
 		s.server.workers.setBlocked(&s.queue, blocked)

@@ -75,7 +75,7 @@ type outflow struct {
 
 // bulk returns the message that sends the memory as bulk data.
 func (o *outflow) bulk() *mux.Message {
-	return &mux.Message{Kind: wire.KindBulk, Tail: o, TailSize: o.memory.size}
+	return &mux.Message{Kind: wire.KindBulk, Tail: o, TailSize: o.memory.size, OneSided: o.remote.Keyed}
 }
 
 // Send implements mux.Tail.

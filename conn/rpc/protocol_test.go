@@ -239,3 +239,15 @@ func TestAClientThatStallsInTheReserveLosesItsCall(t *testing.T) {
 	large := testbed.Payload(1, size)
 	expectReply(t, start(testbed.Context(t), b.client, rpc.Call{Method: "echo", Body: large}), large)
 }
+
+// The mock confirms nothing, so nothing that waits for a turn would reach it.
+func TestRefusalsDoNotPileUp(t *testing.T) {
+	const calls = 20_000
+	mock := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{}).mockClient(t, greeting)
+	for id := range uint64(calls) {
+		testbed.Must(t, mock.Send(callFrame(id, "missing")))
+	}
+	for id := range uint64(calls) {
+		mock.Expect(t, append(wire.Header{Kind: wire.KindFailure, Flags: uint8(wire.UnknownMethod), ID: id}.Append(nil), 0, 0, 0, 0))
+	}
+}

@@ -30,7 +30,8 @@ func tally(ctx context.Context, client pb.TestServiceClient, n int, call callFun
 		var server peer.Peer
 		limited, cancel := context.WithTimeout(ctx, callLimit)
 		err := call(limited, client, grpc.Peer(&server))
-		if cancel(); err != nil {
+		cancel()
+		if err != nil {
 			// A status carries the server's own words.
 			return nil, fmt.Errorf("a call failed: %q", err.Error())
 		}
@@ -62,7 +63,8 @@ func streaming(ctx context.Context, client pb.TestServiceClient, option grpc.Cal
 		_ = call.CloseSend()
 	}()
 	for i := 0; ; i++ {
-		switch response, err := call.Recv(); {
+		response, err := call.Recv()
+		switch {
 		case errors.Is(err, io.EOF) && i == streamMessages:
 			return nil
 		case err != nil:

@@ -35,7 +35,8 @@ func (p *plan) parse(flags *flag.FlagSet, args []string) error {
 	flags.IntVar(&p.calls, "calls", 100, "make `N` unary calls")
 	flags.DurationVar(&p.budget, "budget", 500*time.Millisecond, "fall back to TCP when RDMA has not connected in this `DURATION`")
 	flags.BoolVar(&p.native, "native", false, nativeUsage)
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	if p.calls < 1 || p.budget <= 0 || p.budget > maxBudget {
@@ -55,13 +56,15 @@ func runClient(ctx context.Context, args []string) error {
 		return err
 	}
 	flags.Func("addr", "call the server at `HOST:PORT[,HOST:PORT]`, for RDMA and for TCP; TCP defaults to the next port. Repeat it for more servers (default "+defaultAddr+")", addServer)
-	if err := p.parse(flags, args); err != nil {
+	err := p.parse(flags, args)
+	if err != nil {
 		return err
 	}
 	if len(p.servers) == 0 {
 		_ = addServer(defaultAddr)
 	}
-	if err := tryReactor(options.Reactor); err != nil {
+	err = tryReactor(options.Reactor)
+	if err != nil {
 		cmdline.Warnf("falling back to TCP for every server: %v", err)
 		return p.run(ctx, nil)
 	}
@@ -108,7 +111,8 @@ func (p plan) run(ctx context.Context, r *reactor.Reactor) error {
 
 // call makes the calls, and prints who answered them with a label.
 func (p plan) call(ctx context.Context, client pb.TestServiceClient, label string) error {
-	if err := p.warmUp(ctx, client); err != nil {
+	err := p.warmUp(ctx, client)
+	if err != nil {
 		return err
 	}
 	unaries, err := tally(ctx, client, p.calls, unary)
@@ -134,7 +138,8 @@ func (p plan) warmUp(ctx context.Context, client pb.TestServiceClient) error {
 	answered := map[string]int{}
 	for end := time.Now().Add(2*p.budget + time.Second); ; time.Sleep(5 * time.Millisecond) {
 		one, err := tally(ctx, client, 1, unary)
-		if maps.Copy(answered, one); err != nil || len(answered) == len(p.servers) {
+		maps.Copy(answered, one)
+		if err != nil || len(answered) == len(p.servers) {
 			return err
 		}
 		if time.Now().After(end) {

@@ -18,7 +18,8 @@ func runDemo(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("grpc", usage)
 	host := flags.String("host", "127.0.0.1", "run the servers at this local `ADDRESS`; with -provider ibv, give a device's")
 	var p plan
-	if err := p.parse(flags, args); err != nil {
+	err := p.parse(flags, args)
+	if err != nil {
 		return err
 	}
 	if options.Reactor.Provider == nil {
@@ -39,7 +40,8 @@ func runDemo(ctx context.Context, args []string) error {
 		}
 
 		fmt.Println("\nA client spreads its calls over them.")
-		if err := p.run(ctx, r); err != nil {
+		err = p.run(ctx, r)
+		if err != nil {
 			return err
 		}
 		if p.native {
@@ -47,7 +49,8 @@ func runDemo(ctx context.Context, args []string) error {
 			return p.run(ctx, nil)
 		}
 		fmt.Println("\nServer 2 stops listening for RDMA, and another client calls.")
-		if err := last.rdma.(io.Closer).Close(); err != nil {
+		err = last.rdma.(io.Closer).Close()
+		if err != nil {
 			return err
 		}
 		return p.run(ctx, r)

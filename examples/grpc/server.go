@@ -68,7 +68,8 @@ func runServer(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("grpc server", usage)
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT[,HOST:PORT]`, for RDMA and for TCP; TCP defaults to the next port")
 	native := flags.Bool("native", false, nativeUsage)
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	at, err := parseEndpoint(*addr)

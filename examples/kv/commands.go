@@ -81,7 +81,8 @@ func (cmd command) input(ctx context.Context, operands []string) (key string, va
 	if len(operands) == 0 {
 		return "", nil, nil
 	}
-	if err := checkKey(operands[0]); err != nil {
+	err = checkKey(operands[0])
+	if err != nil {
 		return "", nil, cmdline.Usagef("%w", err)
 	}
 	if len(operands) == 2 {

@@ -21,7 +21,8 @@ const demoTimeout = 30 * time.Second
 func runDemo(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("kv", usage)
 	addr := flags.String("addr", "127.0.0.1:0", "listen on `HOST:PORT`")
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {
@@ -45,7 +46,8 @@ func runDemo(ctx context.Context, args []string) error {
 func storeAndFetch(ctx context.Context, c client, key string, size int) error {
 	value := make([]byte, size)
 	_, _ = rand.Read(value)
-	if err := c.put(ctx, key, value); err != nil {
+	err := c.put(ctx, key, value)
+	if err != nil {
 		return err
 	}
 	got, beside, err := c.get(ctx, key)

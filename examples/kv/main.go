@@ -32,7 +32,8 @@ func main() {
 		if name == "server" {
 			return runServer(ctx, args[1:])
 		}
-		if c, ok := commands[name]; ok {
+		c, ok := commands[name]
+		if ok {
 			return c.run(ctx, name, args[1:])
 		}
 		return cmdline.Usagef("unknown command %q; use server, put, get, delete, stats or none", args[0])

@@ -20,7 +20,8 @@ func runServer(ctx context.Context, args []string) error {
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	mib := flags.Int("max-mib", defaultLimits.bytes>>20, "keep up to `N` MiB of keys and values")
 	lease := flags.Duration("lease", defaultLimits.lease, "give a client this `DURATION` to put or get a large value")
-	switch err := cmdline.Parse(flags, args); {
+	err := cmdline.Parse(flags, args)
+	switch {
 	case err != nil:
 		return err
 	case *mib < 1 || *mib > math.MaxInt>>20:
@@ -42,7 +43,8 @@ func runServer(ctx context.Context, args []string) error {
 func drain(s *rpc.Server) error {
 	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
 	defer cancel()
-	if err := s.Shutdown(ctx); err != nil {
+	err := s.Shutdown(ctx)
+	if err != nil {
 		return fmt.Errorf("aborted the clients that had not closed after %v: %w", drainLimit, err)
 	}
 	return nil

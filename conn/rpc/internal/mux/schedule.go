@@ -11,6 +11,8 @@ import (
 const (
 	// maxPiece keeps a piece in the processor's cache on its way.
 	maxPiece = 256 << 10
+	// MaxOneSided is the largest piece of a Write or a Read, which nothing copies.
+	MaxOneSided = 1 << 20
 	// maxWoken is how many senders may have been woken and not yet have run. With more, the
 	// Go scheduler would choose among them, and it is not fair.
 	maxWoken = 32
@@ -93,6 +95,9 @@ func (m *Mux) pump() {
 
 func (m *Mux) takeTurn(c *Call) {
 	size := m.piece
+	if c.queue[0].OneSided {
+		size = min(m.pacer.Piece(), MaxOneSided)
+	}
 	if c.queue[0].needsCredit() {
 		credit := m.credit(c)
 		if credit <= 0 {

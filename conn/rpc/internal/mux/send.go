@@ -28,6 +28,8 @@ type Message struct {
 	Buffer   *Buffer
 	Tail     Tail
 	TailSize int
+	// OneSided means that a Bulk goes by RDMA Write, and so in pieces that no frame bounds.
+	OneSided bool
 
 	started, awaited bool
 	offset           int
