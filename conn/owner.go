@@ -19,10 +19,11 @@ import (
 // out of the public method set.
 type owner struct{ c *Conn }
 
-func (o owner) Evict()                { o.c.abortWith(loop.ErrClosed) }
-func (o owner) Drain()                { o.c.askToDrain() }
-func (o owner) CloseUnasked()         { o.c.closeUnasked() }
-func (o owner) AbortWith(cause error) { o.c.abortWith(cause) }
+func (o owner) CallbackFailed(err error) { o.c.callbackFailed(err) }
+func (o owner) Evict()                   { o.c.abortWith(loop.ErrClosed) }
+func (o owner) Drain()                   { o.c.askToDrain() }
+func (o owner) CloseUnasked()            { o.c.closeUnasked() }
+func (o owner) AbortWith(cause error)    { o.c.abortWith(cause) }
 
 func (o owner) State() fsm.State               { return o.c.current.State() }
 func (o owner) Use(l *connect.Link)            { o.c.link = l }

@@ -97,7 +97,7 @@ func (l *link) repost(tag uint32) {
 }
 
 // Received implements device.Endpoint. A link has no pooled receive queue.
-func (l *link) Received(verbs.Segment, *verbs.Completion) {}
+func (l *link) Received(verbs.Segment, *verbs.Completion, bool) {}
 
 // parse reports false for a datagram that must be dropped.
 func (l *link) parse(slot *[2]verbs.Segment, c *verbs.Completion) (Message, bool) {

@@ -39,11 +39,15 @@ func slotOf(id uint64) uint16 { return uint16(id >> 32) }
 // or scheduled again.
 func (g *group) serve() {
 	for range pollsPerRound {
-		n := g.take()
-		if n == pollBatch {
+		n := g.fetch()
+		if n > 0 {
+			g.runAll(n)
+		}
+		unarmed := n > 0 && !g.armed && !g.spun
+		if n == pollBatch || (unarmed && !g.device.hub.loop.Busy()) {
 			continue
 		}
-		if n > 0 && !g.armed && !g.spun {
+		if unarmed {
 			// The answers go first, and more may come meanwhile.
 			break
 		}
@@ -72,14 +76,10 @@ func (g *group) spinOn() bool {
 // drain takes every completion. It ends, since nothing is posted meanwhile.
 func (g *group) drain() {
 	for full := true; full; {
-		full = g.take() == pollBatch
+		n := g.fetch()
+		g.dispatchFrom(0, n)
+		full = n == pollBatch
 	}
-}
-
-func (g *group) take() int {
-	n := g.fetch()
-	g.dispatchAll(n)
-	return n
 }
 
 func (g *group) fetch() int {
@@ -94,20 +94,41 @@ func (g *group) fetch() int {
 	return n
 }
 
-func (g *group) dispatchAll(n int) {
-	for i := range n {
-		g.dispatch(&g.device.hub.batch[i])
+// runAll dispatches the batch, and lets each QP's last message run to completion.
+func (g *group) runAll(n int) {
+	batch, next := g.device.hub.batch[:n], 0
+	defer func() {
+		// A callback has ended the goroutine, or the loop has a guest that has panicked.
+		if next < n {
+			g.dispatchFrom(next+1, n)
+			g.poll.Schedule()
+		}
+	}()
+	for ; next < len(batch); next++ {
+		c := &batch[next]
+		last := next+1 == len(batch) || batch[next+1].QP != c.QP
+		if c.ID&kindMask == sharedReceive && c.Status == verbs.StatusOK && g.shared != nil {
+			g.shared.complete(uint32(c.ID), g.numbered(c.QP), c, last)
+		} else {
+			g.dispatch(c, last)
+		}
 	}
 }
 
-func (g *group) dispatch(c *verbs.Completion) {
+func (g *group) dispatchFrom(first, n int) {
+	for i := first; i < n; i++ {
+		g.dispatch(&g.device.hub.batch[i], false)
+	}
+}
+
+func (g *group) dispatch(c *verbs.Completion, last bool) {
 	if c.Status != verbs.StatusOK && c.Status != verbs.StatusFlushed {
 		g.device.hub.metrics.Failed(c.Status)
 	}
 	kind, tag := c.ID&kindMask, uint32(c.ID)
 	if kind == sharedReceive {
 		if g.shared != nil {
-			g.shared.complete(tag, g.numbered(c.QP), c)
+			g.shared.complete(tag, g.numbered(c.QP), c, last)
 		}
 		return
 	}
@@ -123,7 +144,7 @@ func (g *group) dispatch(c *verbs.Completion) {
 	case kind == ownReceive:
 		q.endpoint.ReceivedOwn(tag, c)
 	default:
-		q.receives.complete(tag, q, c)
+		q.receives.complete(tag, q, c, last)
 	}
 }
 
@@ -142,9 +163,10 @@ type spinner struct{ *Hub }
 func (s spinner) Spin(found func()) {
 	for range pollsPerSpin {
 		for _, g := range s.unarmed {
-			if n := g.fetch(); n > 0 {
+			n := g.fetch()
+			if n > 0 {
 				found()
-				g.dispatchAll(n)
+				g.runAll(n)
 				// Take turns, so that a busy CQ starves no other.
 				first := s.unarmed[0]
 				s.unarmed[copy(s.unarmed, s.unarmed[1:])] = first

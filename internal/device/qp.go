@@ -17,8 +17,9 @@ const fairSendBuffers = 2
 type Endpoint interface {
 	// Sent reports the send-queue request that has the tag.
 	Sent(tag uint32, c *verbs.Completion)
-	// Received hands over a pooled buffer, also on failure, for Release.
-	Received(buffer verbs.Segment, c *verbs.Completion)
+	// Received hands over a pooled buffer, also on failure, for Release. With last, no
+	// other completion of the QP follows it, and it may enter a job and never return.
+	Received(buffer verbs.Segment, c *verbs.Completion, last bool)
 	// ReceivedOwn reports a receive that has an OwnID.
 	ReceivedOwn(tag uint32, c *verbs.Completion)
 	// Wake says that SendBuffer is worth trying again.
@@ -83,10 +84,13 @@ func (q *QP) Shrink(n int) {
 // where the provider can, that the peer takes no more. It must not pass the
 // commitment less the buffers held.
 func (q *QP) Promise(total int) {
-	change := total - q.promised
-	if change == 0 {
-		return
+	if total != q.promised {
+		q.changePromise(total)
 	}
+}
+
+func (q *QP) changePromise(total int) {
+	change := total - q.promised
 	q.promised, q.receives.widest = total, max(q.receives.widest, total)
 	q.receives.promise(change)
 	if q.limiter != nil {

@@ -258,7 +258,7 @@ func (r *Receives) post() {
 }
 
 // complete hands a filled buffer to its QP, which is nil if that is gone.
-func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion) {
+func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion, last bool) {
 	if int(tag) >= len(r.slots) || r.slots[tag].Bytes == nil {
 		return
 	}
@@ -279,7 +279,7 @@ func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion) {
 		return
 	}
 	buffer.Bytes = buffer.Bytes[:min(int(c.Bytes), len(buffer.Bytes))]
-	q.endpoint.Received(buffer, c)
+	q.endpoint.Received(buffer, c, last)
 }
 
 // vacate takes a buffer that the device no longer has out of its slot.

@@ -86,7 +86,7 @@ func (l *Loop) report(what string, value any, failed func(error), attrs []slog.A
 
 // resume repairs the loop's own state after runtime.Goexit.
 func (l *Loop) resume() {
-	l.exitReported = false
+	l.exitReported, l.inner = false, nil
 	if j := l.running; j != nil {
 		l.running = nil
 		j.Schedule()

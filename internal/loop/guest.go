@@ -27,8 +27,11 @@ func (g *guest) Stopped() bool { return g.stopped.Load() }
 // mayRun reports whether the first entry of a queue is free of the application's code.
 // What a provider defers is, since it reaches the application only through events.
 func (g *guest) mayRun(queue *fifo.Queue[entry]) bool {
-	if j := queue.Front().job; j != nil {
-		return (j == g.job && !g.Stopped()) || j.Internal
+	j := queue.Front().job
+	if j != nil {
+		return g.mayRunJob(j)
 	}
 	return queue == &g.loop.jobs[Settle]
 }
+
+func (g *guest) mayRunJob(j *Job) bool { return (j == g.job && !g.Stopped()) || j.Internal }

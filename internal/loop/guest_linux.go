@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"cmp"
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
@@ -35,7 +36,7 @@ func (g *Guest) Delivered(awaited bool) {
 	if p == nil || l.cfg.Spin > 0 || len(l.cfg.CPUs) > 0 {
 		return
 	}
-	g.job = l.running
+	g.job = cmp.Or(l.inner, l.running)
 	switch {
 	case !awaited:
 		if g.streak = 0; g.loan.Load() != nil {

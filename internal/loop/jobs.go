@@ -55,10 +55,9 @@ func (b *budget) spend(l *Loop) bool {
 	return b.spent == 1 || b.spent%jobsPerClockRead != 1 || b.check(l)
 }
 
-func (b *budget) check(l *Loop) bool {
-	if b.spent > jobsPerRound {
-		return false
-	}
+func (b *budget) check(l *Loop) bool { return b.spent <= jobsPerRound && b.checkTime(l) }
+
+func (b *budget) checkTime(l *Loop) bool {
 	if l.cfg.Simulator != nil {
 		return true
 	}
@@ -84,6 +83,33 @@ type Job struct {
 
 // Init prepares a job, which must not be copied afterwards.
 func (j *Job) Init(l *Loop, p Phase, fn func()) { j.loop, j.phase, j.run = l, p, fn }
+
+// Queued reports whether the job is going to run.
+func (j *Job) Queued() bool { return j.queued }
+
+// Enter reports whether the caller may do the job's work now, in place of scheduling it,
+// which saves a message its way through the queue. If so, Leave must follow unless the work
+// does not return. The caller must itself be at the top of a job or a Spinner, and be able
+// to go on after that.
+func (j *Job) Enter() bool {
+	l := j.loop
+	l.entered.spent++
+	if j.queued || l.overtime || ((l.guest != nil || l.entered.spent%jobsPerClockRead == 0) && !l.mayEnter(j)) {
+		return false
+	}
+	l.inner = j
+	return true
+}
+
+func (l *Loop) mayEnter(j *Job) bool {
+	if l.guest != nil && !l.guest.mayRunJob(j) {
+		return false
+	}
+	return l.entered.spent%jobsPerClockRead != 0 || l.entered.checkTime(l)
+}
+
+// Leave follows Enter.
+func (j *Job) Leave() { j.loop.inner = nil }
 
 // Post is Schedule for any goroutine. Callers bound what they post.
 func (j *Job) Post() { j.loop.post(entry{job: j}) }

@@ -88,6 +88,9 @@ type Loop struct {
 	// the runtime.Goexit that is ending the loop's goroutine.
 	running      *Job
 	exitReported bool
+	// inner is the Job that has been entered, and entered the budget for those in a round.
+	inner   *Job
+	entered budget
 
 	spinners []Spinner
 	spinning bool
@@ -220,6 +223,7 @@ var epoch = time.Now()
 
 func (l *Loop) rounds() bool {
 	for range roundsPerTurn {
+		l.entered = budget{}
 		l.run(&l.jobs[Poll])
 		if l.tasks.Len() == 0 && l.hasPosted.Load() {
 			l.takePosted()
@@ -227,14 +231,15 @@ func (l *Loop) rounds() bool {
 		l.run(&l.tasks)
 		l.run(&l.jobs[Flush])
 		l.run(&l.jobs[Settle])
-		if more := l.busy(); !more || l.overtime {
+		if more := l.Busy(); !more || l.overtime {
 			return more
 		}
 	}
 	return true
 }
 
-func (l *Loop) busy() bool {
+// Busy reports whether any job or task is waiting.
+func (l *Loop) Busy() bool {
 	return l.jobs[Poll].Len()+l.jobs[Flush].Len()+l.jobs[Settle].Len()+l.tasks.Len() > 0 || l.hasPosted.Load()
 }
 
@@ -253,6 +258,6 @@ func (l *Loop) tryEnd() bool {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.ended = !l.busy()
+	l.ended = !l.Busy()
 	return l.ended
 }

@@ -105,7 +105,7 @@ func pin(cpus []int) error {
 // begin opens a turn that real activity started.
 func (p *poller) begin() {
 	l := p.loop
-	p.inTurn = true
+	p.inTurn, l.entered, l.overtime = true, budget{}, false
 	p.watchdog.enter()
 	if l.spinning {
 		p.active = true
@@ -198,11 +198,11 @@ func (p *poller) readBusiest() {
 	l := p.loop
 	p.watchdog.enter()
 	p.gotInput = false
-	for i := 0; i < p.tries && !p.gotInput && !l.busy(); i++ {
+	for i := 0; i < p.tries && !p.gotInput && !l.Busy(); i++ {
 		p.busiest.deliver(unix.EPOLLIN)
 	}
 	p.watchdog.leave()
-	if p.gotInput || l.busy() {
+	if p.gotInput || l.Busy() {
 		p.begin()
 	}
 }
@@ -234,7 +234,7 @@ func (p *poller) spin() bool {
 		runtime.Gosched()
 	}
 	for turns := 1; ; turns++ {
-		if l.busy() {
+		if l.Busy() {
 			p.begin()
 			break
 		}

@@ -47,7 +47,7 @@ func (l *Loop) NextStep() (when time.Time, ok bool) {
 	switch {
 	case l.ended:
 		return time.Time{}, false
-	case l.busy():
+	case l.Busy():
 		return l.Now(), true
 	case len(l.timers) > 0:
 		return l.timers[0].when, true

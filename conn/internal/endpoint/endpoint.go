@@ -36,6 +36,8 @@ type Owner interface {
 	PeerDraining(tell bool) (closesItself bool)
 	// CloseUnasked closes our direction for an application that will not.
 	CloseUnasked()
+	// CallbackFailed says that OnMessage has panicked or ended its goroutine, outside a turn.
+	CallbackFailed(error)
 	// PathChanged says that messages have moved to shared memory, or back.
 	PathChanged(sharedMemory bool)
 	Fire(fsm.Event, error)
@@ -122,6 +124,7 @@ func (e *Endpoint) Limits() *Limits { return e.limits }
 // SetState follows each of the connection's transitions.
 func (e *Endpoint) SetState(state fsm.State) {
 	e.state, e.closing, e.flushing = state, state == fsm.Draining, state == fsm.Flushing
+	e.caughtUp = false
 }
 
 // running is false once the queue pair has stopped, unless the endpoint goes on without it.
@@ -135,7 +138,7 @@ func (e *Endpoint) running() bool {
 // Turn delivers what it can, and then posts what the application has sent. If a
 // callback does not return, the next turn goes on behind it.
 func (e *Endpoint) Turn() {
-	e.inCallback = false
+	e.inCallback, e.caughtUp = false, false
 	if e.layer != nil {
 		e.advanceState()
 	}
@@ -152,6 +155,7 @@ func (e *Endpoint) Turn() {
 	if e.running() && e.send() {
 		e.owner.Fire(fsm.Drain, nil)
 	}
+	e.caughtUp = e.layer == nil && !e.closing && !e.closeWhenIdle && !e.finArrived && !e.discarding && e.ready.Len()+e.arrived.Len() == 0
 }
 
 // announceRoom lets OnMessage and OnWritable go first in turn. Either can fill the backlog,

@@ -87,6 +87,29 @@ func (q *QP) Credits() (ours, granted, window int) {
 	return q.credits.Available(), q.credits.Outstanding(), q.credits.Window()
 }
 
+// Send implements path.Path.
+func (q *QP) Send(kind wire.Kind, body []byte) bool {
+	b, size := &q.shared.batch, wire.HeaderSize+len(body)
+	if q.rings.pair != nil {
+		sent, inRing := q.sendRecord(kind, body)
+		if inRing {
+			return sent
+		}
+	}
+	if size > q.inline || q.credits.Available() == 0 || !q.hasRoom(1) {
+		frame := q.reserveFrame(len(body))
+		if frame != nil {
+			q.Commit(kind, append(frame, body...))
+		}
+		return frame != nil
+	}
+	frame := b.inline[b.inlined][:size]
+	copy(frame[wire.HeaderSize:], body)
+	q.stampData(kind, frame)
+	q.addInline(b, frame)
+	return true
+}
+
 // Reserve implements path.Path.
 func (q *QP) Reserve(size int) []byte {
 	if q.rings.pair != nil {
@@ -95,6 +118,10 @@ func (q *QP) Reserve(size int) []byte {
 			return body
 		}
 	}
+	return q.reserveFrame(size)
+}
+
+func (q *QP) reserveFrame(size int) []byte {
 	if q.credits.Available() == 0 {
 		q.noteStall()
 		return nil
@@ -180,11 +207,11 @@ func (q *QP) commitOp(kind wire.Kind, body []byte, op *Op, gather int) {
 // stampData writes the header of a data frame, with our latest state.
 func (q *QP) stampData(kind wire.Kind, frame []byte) {
 	h := wire.Header{Kind: kind, Flags: q.status.Flags, LendsDone: q.status.Fetched}
-	q.credits.StampData(&h)
 	if q.wasStarved {
 		h.Flags |= wire.Starved
 		q.starved, q.wasStarved = false, false
 	}
+	q.credits.StampData(&h)
 	h.Put(frame)
 	q.mustTell, q.rings.needsQP = false, false
 	q.dataSent++
@@ -284,7 +311,7 @@ func (q *QP) Tick(elapsed time.Duration) (alive bool, err error) {
 var errImmediate = errors.New("sent immediate data")
 
 // Received implements device.Endpoint.
-func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion) {
+func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion, last bool) {
 	if c.Status != verbs.StatusOK || q.broken {
 		q.dev.Release(buffer)
 		if c.Status != verbs.StatusOK {
@@ -324,11 +351,23 @@ func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion) {
 	}
 	q.peerActive, q.repeatFor = true, 0
 	q.peerInvalidated(c)
-	if q.endpoint == nil {
+	switch {
+	case q.endpoint == nil:
 		q.keepEarly(*f)
-	} else {
+	case last && q.rings.pair == nil && q.takesAtOnce(f):
+		q.dataReceived++
+		q.rings.busy++
+		q.endpoint.runToCompletion(f)
+	default:
 		q.pass(f)
 	}
+}
+
+// takesAtOnce reports whether a frame has only messages that nothing waits before. If so,
+// runToCompletion must follow.
+func (q *QP) takesAtOnce(f *path.Frame) bool {
+	e := q.endpoint
+	return e.caughtUp && f.Kind == wire.Packed && f.Status == q.peerStatus && len(f.Body) > 0 && q.sending && e.job.Enter()
 }
 
 func (q *QP) keepEarly(f path.Frame) {

@@ -48,6 +48,14 @@ func (p *pipe) Reserve(size int) []byte {
 	return p.reserved
 }
 
+func (p *pipe) Send(kind wire.Kind, body []byte) bool {
+	frame := p.Reserve(len(body))
+	if frame != nil {
+		p.Commit(kind, append(frame, body...))
+	}
+	return frame != nil
+}
+
 func (p *pipe) Cancel() { p.reserved = nil }
 
 func (p *pipe) Commit(kind wire.Kind, body []byte) {

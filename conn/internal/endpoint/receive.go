@@ -25,6 +25,14 @@ type receiver struct {
 	arrived, ready fifo.Queue[arrival]
 	reassembly
 	turn flow.Turn
+	// next and pin belong to the frame that is being delivered: where its first undelivered
+	// message begins, and what retained ones hold of it. The frame is direct, or else the
+	// head of ready.
+	next   int
+	pin    *pinnedFrame
+	direct *path.Frame
+	// caughtUp means that a plain, open connection has nothing waiting to be delivered.
+	caughtUp bool
 	// small counts the messages of the Packed frames in ready.
 	small int
 	// retained is what counts against Config.MaxRetained, and pinned counts the frames
@@ -48,11 +56,8 @@ type receiver struct {
 type arrival struct {
 	body   []byte
 	buffer path.Buffer
-	// next is where the first undelivered message of a Packed frame begins.
-	next  int
-	pin   *pinnedFrame
-	large *largeMessage
-	kind  wire.Kind
+	large  *largeMessage
+	kind   wire.Kind
 	// delivered means that it has nothing left for the application.
 	delivered bool
 }
@@ -74,6 +79,7 @@ func (e *Endpoint) Frame(f *path.Frame) error {
 		if f.Kind == wire.Packed && queue.Len() == 0 && e.filling == nil && !e.discarding && e.countRecords(f.Body) == nil {
 			queue = &e.ready
 		}
+		e.caughtUp = false
 		a := queue.Extend()
 		a.kind, a.buffer, a.body = f.Kind, f.Buffer, f.Body
 		if e.finArrived {
@@ -176,30 +182,80 @@ func (e *Endpoint) deliver() {
 
 func (a *arrival) deliverable() bool { return a.large == nil || a.large.complete() }
 
-// deliverFirst reports whether it got through the head of ready. It moves past each
-// message before the application sees it, because that call may never return.
+// deliverFirst reports whether it got through the head of ready.
 func (e *Endpoint) deliverFirst() bool {
 	a := e.ready.Front()
 	if a.kind != wire.Packed || len(a.body) == 0 {
 		return e.deliverOther(a)
 	}
-	body, first := a.body, a.next
-	e.inCallback = true
-	for a.next < len(body) && e.unpaused() && (e.turn.Spend() || e.extendTurn()) {
-		var message []byte
-		message, a.next = wire.RecordAt(body, a.next)
-		e.small--
-		e.OnMessage(message)
-	}
-	e.inCallback = false
-	if a.next > first {
-		e.noteIntake()
-	}
-	if a.next < len(body) {
+	if !e.deliverRecords(a.body) {
 		return false
 	}
 	e.dropFirst(a)
 	return true
+}
+
+// deliverRecords reports whether it got through a Packed frame. It moves past each message
+// before the application sees it, because that call may never return.
+func (e *Endpoint) deliverRecords(body []byte) bool {
+	first := e.next
+	e.inCallback = true
+	for e.next < len(body) && e.unpaused() && (e.turn.Spend() || e.extendTurn()) {
+		var message []byte
+		message, e.next = wire.RecordAt(body, e.next)
+		e.small--
+		e.OnMessage(message)
+	}
+	e.inCallback = false
+	if e.next > first {
+		e.noteIntake()
+	}
+	return e.next == len(body)
+}
+
+// runToCompletion is Frame and a turn in one, where the frame was found. What it cannot
+// finish joins ready, for a turn of the usual kind.
+func (e *Endpoint) runToCompletion(f *path.Frame) {
+	err := e.countRecords(f.Body)
+	if err != nil {
+		e.job.Leave()
+		_ = e.Frame(f)
+		return
+	}
+	e.liveness.Heard()
+	e.beginDelivery()
+	e.backlog.turn.Store(delivering)
+	e.direct = f
+	returned := false
+	defer func() {
+		if !returned {
+			e.postpone()
+			e.shared.loop.Recovered("a callback", recover(), e.owner.CallbackFailed)
+		}
+	}()
+	if !e.deliverRecords(f.Body) {
+		returned = true
+		e.postpone()
+		return
+	}
+	e.direct = nil
+	e.releaseDelivered(f.Buffer)
+	if e.qp.sending && !e.job.Queued() {
+		e.send()
+	}
+	e.job.Leave()
+	returned = true
+}
+
+// postpone leaves the rest of runToCompletion to a turn.
+func (e *Endpoint) postpone() {
+	f := e.direct
+	if f != nil {
+		e.ready.Push(arrival{kind: f.Kind, body: f.Body, buffer: f.Buffer})
+	}
+	e.direct, e.caughtUp = nil, false
+	e.job.Leave()
+	e.job.Schedule()
 }
 
 func (e *Endpoint) deliverOther(a *arrival) bool {
@@ -225,15 +281,26 @@ func (e *Endpoint) deliverOther(a *arrival) bool {
 
 // dropFirst removes the head of ready.
 func (e *Endpoint) dropFirst(a *arrival) {
-	switch {
-	case a.large != nil:
+	if a.large != nil {
 		e.dropLarge(a.large)
-	case a.pin != nil:
-		a.pin.unref()
-	default:
-		e.release(a.buffer)
+	} else {
+		e.releaseDelivered(a.buffer)
 	}
 	e.ready.Drop()
+}
+
+// releaseDelivered ends the delivery of a frame.
+func (e *Endpoint) releaseDelivered(buffer path.Buffer) {
+	e.next = 0
+	switch {
+	case e.pin != nil:
+		e.pin.unref()
+		e.pin = nil
+	case e.layer != nil:
+		e.layer.Release(buffer)
+	default:
+		e.qp.Release(buffer)
+	}
 }
 
 func (e *Endpoint) release(buffer path.Buffer) {

@@ -48,26 +48,37 @@ func (e *Endpoint) Retain(message []byte, r *Retained) {
 		e.backlog.Set(retaining)
 	}
 	r.endpoint, r.Bytes = e, message
-	if e.raw || !e.holdInPlace(e.ready.Front(), r) {
+	if e.raw || !e.holdInPlace(r) {
 		r.Bytes = bytes.Clone(message)
 	}
 }
 
-func (e *Endpoint) holdInPlace(a *arrival, r *Retained) bool {
-	if a.large != nil && !a.large.givenAway {
-		a.large.givenAway, r.buffer = true, a.large.buffer
-		return true
+func (e *Endpoint) holdInPlace(r *Retained) bool {
+	if e.direct != nil {
+		return e.pinFrame(e.direct.Buffer, r)
 	}
-	if a.large == nil && a.pin == nil && e.layer == nil && e.qp.mayPin(a.buffer, e.pinned) {
-		a.pin = &pinnedFrame{endpoint: e, pool: e.qp.dev.Device().Pool(), buffer: a.buffer, refs: 1}
-		e.pinned++
-	}
-	if a.pin == nil {
+	a := e.ready.Front()
+	switch {
+	case a.large == nil:
+		return e.pinFrame(a.buffer, r)
+	case a.large.givenAway:
 		return false
 	}
-	a.pin.refs++
-	a.pin.pool.Pin()
-	r.frame = a.pin
+	a.large.givenAway, r.buffer = true, a.large.buffer
+	return true
+}
+
+func (e *Endpoint) pinFrame(buffer path.Buffer, r *Retained) bool {
+	if e.pin == nil && e.layer == nil && e.qp.mayPin(buffer, e.pinned) {
+		e.pin = &pinnedFrame{endpoint: e, pool: e.qp.dev.Device().Pool(), buffer: buffer, refs: 1}
+		e.pinned++
+	}
+	if e.pin == nil {
+		return false
+	}
+	e.pin.refs++
+	e.pin.pool.Pin()
+	r.frame = e.pin
 	return true
 }
 

@@ -61,7 +61,7 @@ type rings struct {
 func (q *QP) churns(oneIn int) bool { return oneIn > 0 && q.shared.loop.Random().IntN(oneIn) == 0 }
 
 func (q *QP) ringUser() ring.User {
-	return ring.User{Poll: q.pollRings, Encrypted: q.endpoint.secure != nil}
+	return ring.User{Poll: q.answerDoorbell, Encrypted: q.endpoint.secure != nil}
 }
 
 func (q *QP) considerRings() {
@@ -147,11 +147,30 @@ func (q *QP) tickRings(elapsed time.Duration) {
 // writesRing reports whether frames can take the ring now.
 func (q *QP) writesRing() bool { return q.rings.inUse && !q.rings.leaving }
 
+// takesRing reports whether the next frame may. One without a body must follow everything.
+func (q *QP) takesRing(size int) bool {
+	r := &q.rings
+	return size > 0 && r.inUse && !r.leaving && !r.needsQP && !r.opNeedsQP && q.sending
+}
+
+// sendRecord is Send, if the frame is to take the ring.
+func (q *QP) sendRecord(kind wire.Kind, body []byte) (sent, inRing bool) {
+	r := &q.rings
+	if q.takesRing(len(body)) && q.shared.sharedMemory.Churn == 0 && r.pair.TryWrite(kind, body, q.dataSent) {
+		q.noteRecord()
+		return true, true
+	}
+	record, inRing := q.reserveRecord(len(body))
+	if record != nil {
+		q.commitRecord(kind, copy(record[:len(body)], body))
+	}
+	return record != nil, inRing
+}
+
 // reserveRecord is Reserve, if the frame is to take the ring.
 func (q *QP) reserveRecord(size int) (body []byte, inRing bool) {
 	r := &q.rings
-	// A frame without a body must follow everything.
-	if size == 0 || !q.writesRing() || r.needsQP || r.opNeedsQP || !q.sending || q.churns(q.shared.sharedMemory.Churn) {
+	if !q.takesRing(size) || q.churns(q.shared.sharedMemory.Churn) {
 		return nil, false
 	}
 	if size > ring.SmallBody {
@@ -172,9 +191,12 @@ func (q *QP) reserveRecord(size int) (body []byte, inRing bool) {
 }
 
 func (q *QP) commitRecord(kind wire.Kind, size int) {
-	r := &q.rings
-	r.pair.Commit(kind, size, q.dataSent)
-	r.reserved, r.stalled, r.idle = false, false, 0
+	q.rings.pair.Commit(kind, size, q.dataSent)
+	q.noteRecord()
+}
+
+func (q *QP) noteRecord() {
+	q.rings.reserved, q.rings.stalled, q.rings.idle = false, false, 0
 	q.shared.loop.Sent()
 }
 
@@ -192,10 +214,25 @@ func (q *QP) commitOpRecord(kind wire.Kind, body []byte, op *Op, gather int) {
 func (q *QP) flushRings() {
 	q.rings.pair.Flush()
 	churn := q.shared.sharedMemory.Churn
-	if q.rings.inUse && q.churns(churn*churn) {
+	if churn > 0 && q.rings.inUse && q.churns(churn*churn) {
 		q.leaveRings()
 		q.closeRingsIfDone()
 	}
+}
+
+// answerDoorbell is pollRings, where a record that no other follows may run to completion.
+func (q *QP) answerDoorbell() {
+	r, f := &q.rings, &q.shared.frame
+	if !q.writesRing() || !q.endpoint.caughtUp || !r.pair.Calm() || !q.nextRecord(f) {
+		q.pollRings()
+		return
+	}
+	if !r.pair.HasNews(q.dataReceived) && q.takesAtOnce(f) {
+		q.endpoint.runToCompletion(f)
+		return
+	}
+	q.passRecord(f)
+	q.pollRings()
 }
 
 // pollRings takes what is new in both rings.
@@ -218,17 +255,33 @@ func (q *QP) pollRings() {
 // readRing hands over the records that are due.
 func (q *QP) readRing() {
 	r, f := &q.rings, &q.shared.frame
-	for r.pair != nil && !r.abandoned && r.pair.HasNews(q.dataReceived) {
-		record, err := r.pair.Read(q.dataReceived)
-		if record.Kind != 0 {
-			r.idle = 0
-			f.Kind, f.Status, f.Body, f.Buffer = record.Kind, q.peerStatus, record.Body, path.Buffer{Key: record.Number}
-			err = q.deliver(f)
-		}
-		if err != nil {
-			r.abandoned = true
-			q.events.Failed(cause.Protocol(err))
-		}
+	for r.pair != nil && r.pair.HasNews(q.dataReceived) && q.nextRecord(f) {
+		q.passRecord(f)
+	}
+}
+
+// nextRecord reports whether one was due, which it has put in f.
+func (q *QP) nextRecord(f *path.Frame) bool {
+	r := &q.rings
+	if r.abandoned {
+		return false
+	}
+	record, err := r.pair.Read(q.dataReceived)
+	if record.Kind == 0 {
+		q.checkRecord(err)
+		return false
+	}
+	r.idle = 0
+	f.Kind, f.Status, f.Body, f.Buffer = record.Kind, q.peerStatus, record.Body, path.Buffer{Key: record.Number}
+	return true
+}
+
+func (q *QP) passRecord(f *path.Frame) { q.checkRecord(q.deliver(f)) }
+
+func (q *QP) checkRecord(err error) {
+	if err != nil {
+		q.rings.abandoned = true
+		q.events.Failed(cause.Protocol(err))
 	}
 }
 

@@ -43,7 +43,7 @@ func (e *Endpoint) send() (drained bool) {
 	}
 	empty := e.sendBacklog()
 	if e.closing && empty && !e.finSent {
-		e.finSent = e.sendEmpty(wire.Fin)
+		e.finSent = e.sendFrame(wire.Fin, nil)
 	}
 	idle := e.flush(path.Hints{
 		Waiting: e.lent > 0 || e.finSent != e.finAcked || e.status.Flags&wire.WantsProgress != 0,
@@ -149,43 +149,50 @@ func (e *Endpoint) sendHead() bool {
 }
 
 func (e *Endpoint) sendPacked(frame *packed) bool {
-	if e.awaitsReads() {
+	if !e.sendFrame(wire.Packed, frame.body) {
 		return false
 	}
 	size := len(frame.body)
-	body := e.reserve(size)
-	if body == nil {
-		return false
-	}
-	body = body[:size]
-	copy(body, frame.body)
-	e.commit(wire.Packed, body)
 	e.countSent(frame.messages, size-frame.messages*wire.RecordOverhead)
 	e.backlog.freed += size
 	e.backlog.active = true
 	return true
 }
 
-// sendEmpty sends a data frame without a body, if it can.
-func (e *Endpoint) sendEmpty(kind wire.Kind) bool {
-	if e.awaitsReads() {
+// sendFrame sends a data frame, if it can.
+func (e *Endpoint) sendFrame(kind wire.Kind, body []byte) (sent bool) {
+	switch {
+	case e.status.Flags&wire.Blocked != 0 && !e.mayUnblock(len(body)):
+	case e.layer != nil:
+		sent = e.layer.Send(kind, body)
+	case e.qp.opReads > 0:
+		// The frame may tell the peer to reuse what they read.
 		return false
+	default:
+		sent = e.qp.Send(kind, body)
 	}
-	body := e.reserve(0)
-	if body != nil {
-		e.commit(kind, body)
+	e.starved = !sent
+	if sent {
+		e.noteData()
 	}
-	return body != nil
+	return sent
 }
 
-// awaitsReads holds back a message, which may tell the peer to reuse what they read.
-func (e *Endpoint) awaitsReads() bool { return e.layer == nil && e.qp.opReads > 0 }
+// mayUnblock reports whether a frame has room, and then no longer says Blocked.
+func (e *Endpoint) mayUnblock(size int) bool {
+	if e.reserve(size) == nil {
+		return false
+	}
+	e.carrier().Cancel()
+	return true
+}
 
 func (e *Endpoint) countSent(messages, bytes int) {
 	e.shared.totals.MessagesSent += int64(messages)
 	e.shared.totals.BytesSent += int64(bytes)
 }
 
+// reserve gets memory for a data frame, whose header must no longer say Blocked.
 func (e *Endpoint) reserve(size int) (body []byte) {
 	if e.layer != nil {
 		body = e.layer.Reserve(size)
@@ -193,27 +200,17 @@ func (e *Endpoint) reserve(size int) (body []byte) {
 		body = e.qp.Reserve(size)
 	}
 	e.starved = body == nil
+	if body != nil && e.status.Flags&wire.Blocked != 0 {
+		e.status.Flags &^= wire.Blocked
+		e.setStatus()
+	}
 	return body
 }
 
-func (e *Endpoint) commit(kind wire.Kind, body []byte) {
-	e.noteData()
-	if e.layer != nil {
-		e.layer.Commit(kind, body)
-	} else {
-		e.qp.Commit(kind, body)
-	}
-}
-
-// noteData comes before each data frame, whose header must no longer say Blocked.
 func (e *Endpoint) noteData() {
 	e.progress++
 	e.sinceData = 0
 	e.liveness.Sent()
-	if e.status.Flags&wire.Blocked != 0 {
-		e.status.Flags &^= wire.Blocked
-		e.setStatus()
-	}
 }
 
 func (e *Endpoint) flush(hints path.Hints) (idle bool) {

@@ -20,7 +20,8 @@ const (
 type batch struct {
 	owner *QP
 	n     int
-	// borrows means that a request refers to memory that the batch must not keep alive.
+	// borrows means that a request has more than an inline Send sets, such as memory that
+	// the batch must not keep alive.
 	borrows  bool
 	requests [maxBatch]verbs.SendRequest
 	segments [maxBatch][sendSegments]verbs.Segment
@@ -81,10 +82,14 @@ func (q *QP) takeBatch() {
 // hasRoom reports whether n more requests fit the queue and the batch. One place in
 // the batch is left for a control frame.
 func (q *QP) hasRoom(n int) bool {
+	b := &q.shared.batch
 	if !q.sending || q.slots.FreeForData() < n {
 		return false
 	}
-	if q.batch().n+n >= maxBatch {
+	if b.owner != q {
+		q.takeBatch()
+	}
+	if b.n+n >= maxBatch {
 		q.events.Writable()
 		return false
 	}
@@ -95,19 +100,10 @@ func (q *QP) hasRoom(n int) bool {
 // follows hasRoom.
 func (q *QP) add(op verbs.Opcode, flags verbs.SendFlags, size int) *verbs.SendRequest {
 	b := &q.shared.batch
-	b.borrows = true
-	request := q.nextRequest(b, size)
-	request.Op, request.Flags, request.Segments = op, request.Flags|flags, b.segments[b.n-1][:0]
-	return request
-}
-
-// nextRequest takes a slot, and fills in the ID and whether a completion is due. The other
-// fields are zero, unless an inline Send has left them.
-func (q *QP) nextRequest(b *batch, size int) *verbs.SendRequest {
 	tag, signal := q.slots.Take()
 	request := &b.requests[b.n]
-	b.n++
-	request.ID, request.Flags = q.dev.SendID(tag), 0
+	request.ID, request.Op, request.Flags, request.Segments = q.dev.SendID(tag), op, flags, b.segments[b.n][:0]
+	b.n, b.borrows = b.n+1, true
 	q.unsignalled += size
 	if signal || q.unsignalled >= signalBytes {
 		q.signalLast()
@@ -166,11 +162,20 @@ func (q *QP) addSend(size, more int, op *Op) *verbs.SendRequest {
 	if q.buffer.Bytes != nil || op != nil || more > 0 {
 		return q.addHeldSend(size, more, op)
 	}
-	segments := b.segments[b.n][:1]
-	segments[0] = verbs.Segment{Bytes: b.inline[b.inlined][:size]}
+	return q.addInline(b, b.inline[b.inlined][:size])
+}
+
+// addInline adds a Send of a frame that lies in the batch's next place for one.
+func (q *QP) addInline(b *batch, frame []byte) *verbs.SendRequest {
+	tag, signal := q.slots.Take()
+	request, segments := &b.requests[b.n], &b.segments[b.n]
+	segments[0].Bytes = frame
+	request.ID, request.Op, request.Flags, request.Segments = q.dev.SendID(tag), verbs.OpSend, verbs.Inline, segments[:1]
+	if signal {
+		request.Flags |= verbs.Signalled
+	}
+	b.n++
 	b.inlined++
-	request := q.nextRequest(b, size)
-	request.Op, request.Flags, request.Segments = verbs.OpSend, request.Flags|verbs.Inline, segments
 	return request
 }
 
@@ -204,7 +209,9 @@ func ref(op *Op) *Op {
 // submit posts the batch, signalling its end only if something waits for that.
 func (q *QP) submit(signal bool) {
 	b := &q.shared.batch
-	signal, q.signalNext = signal || q.signalNext, false
+	if q.signalNext {
+		signal, q.signalNext = true, false
+	}
 	if b.n == 0 || b.owner != q {
 		return
 	}

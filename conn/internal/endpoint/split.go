@@ -11,7 +11,7 @@ import (
 func (e *Endpoint) sendOp(op *Op) bool {
 	switch {
 	case op.Kind == RequestClose:
-		return e.sendEmpty(wire.Packed)
+		return e.sendFrame(wire.Packed, nil)
 	case op.Kind != Send && e.layer != nil:
 		// That leaves Flush, and everything before it has been copied.
 		return true
@@ -63,12 +63,12 @@ func (e *Endpoint) sendFragment(op *Op) bool {
 	for !gathers && op.Posted < op.Size && len(body) < cap(body) {
 		body = append(body, op.TakeSlice(cap(body)-len(body)).Bytes()...)
 	}
-	if e.layer != nil {
-		e.commit(kind, body)
-		return true
-	}
 	e.noteData()
-	e.qp.commitOp(kind, body, op, cap(body)-len(body))
+	if e.layer != nil {
+		e.layer.Commit(kind, body)
+	} else {
+		e.qp.commitOp(kind, body, op, cap(body)-len(body))
+	}
 	return true
 }
 

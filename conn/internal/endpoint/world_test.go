@@ -120,9 +120,10 @@ func (e *end) fatalf(format string, args ...any) {
 	e.world.t.Fatalf("%s at %v, with %+v: %s", e.name, e.world.now, e.terms, fmt.Sprintf(format, args...))
 }
 
-func (*end) Writable()        {}
-func (*end) PathChanged(bool) {}
-func (e *end) CloseUnasked()  { e.fatalf("was closed unasked") }
+func (*end) CallbackFailed(error) {}
+func (*end) Writable()            {}
+func (*end) PathChanged(bool)     {}
+func (e *end) CloseUnasked()      { e.fatalf("was closed unasked") }
 
 func (e *end) PeerDraining(bool) bool {
 	e.fatalf("was asked to close")

@@ -18,6 +18,8 @@ type Path interface {
 	Reserve(size int) []byte
 	// Commit sends the reserved frame, at the next Flush.
 	Commit(kind wire.Kind, body []byte)
+	// Send is Reserve and Commit for a body of up to a frame's size, and reports whether it could.
+	Send(kind wire.Kind, body []byte) bool
 	// Cancel ends the reservation without a frame.
 	Cancel()
 	// Announce sets the status that later frames carry. If no data frame follows,

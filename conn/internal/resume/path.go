@@ -135,6 +135,15 @@ func (p *Path) Commit(kind wire.Kind, body []byte) {
 	p.send()
 }
 
+// Send implements path.Path.
+func (p *Path) Send(kind wire.Kind, body []byte) bool {
+	kept := p.Reserve(len(body))
+	if kept != nil {
+		p.Commit(kind, append(kept, body...))
+	}
+	return kept != nil
+}
+
 // Cancel implements path.Path.
 func (p *Path) Cancel() { p.log.reserved = false }
 
@@ -142,11 +151,9 @@ func (p *Path) Cancel() { p.log.reserved = false }
 func (p *Path) send() {
 	for l := &p.log; p.synced && !l.allSent() && p.leg.carrier.Sending(); l.sent++ {
 		f := l.frames.At(l.sent)
-		body := p.leg.carrier.Reserve(len(f.body))
-		if body == nil {
+		if !p.leg.carrier.Send(f.kind, f.body) {
 			return
 		}
-		p.leg.carrier.Commit(f.kind, append(body, f.body...))
 		p.live.sentData = true
 		if l.acked+uint32(l.sent) == p.everSent {
 			p.everSent++

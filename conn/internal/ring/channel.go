@@ -16,8 +16,10 @@ type channel struct {
 	// ours and theirs are nil until the file has come, and once it is unmapped.
 	file         []byte
 	ours, theirs *doorbell
-	// groups is what has been taken from the doorbell and not yet looked at.
-	groups uint64
+	// groups and slots have been taken from the doorbell and not yet looked at. word is the
+	// next of the group under way, and the one after that of slots.
+	groups, slots uint64
+	word          int
 
 	// pairs is by slot, and count says how many are not nil.
 	pairs  []*Pair
@@ -68,7 +70,9 @@ func (c *channel) ring(slot uint32) {
 	}
 }
 
-func (c *channel) rung() bool { return c.ours != nil && c.groups|c.ours.groups.Load() != 0 }
+func (c *channel) rung() bool {
+	return c.ours != nil && c.groups|c.slots|uint64(c.word%wordsPerGroup)|c.ours.groups.Load() != 0
+}
 
 // arm reports whether the loop can stop looking at the doorbell.
 func (c *channel) arm() bool {

@@ -35,28 +35,36 @@ func (d *doorbell) set(slot uint32) (wake bool) {
 	return d.armed.Load() != 0 && d.armed.Swap(0) != 0
 }
 
-// takeGroup tells the pairs of the next group that has been rung. It reports whether there
-// was one. A group is small enough for one step of the loop.
-func (c *channel) takeGroup() bool {
-	if c.groups == 0 {
-		if c.ours.groups.Load() == 0 {
+// takeNews tells the pairs of the next word that may have been rung, and reports whether
+// there was one. It notes how far it has come, since a pair's callback may end the goroutine.
+func (c *channel) takeNews() bool {
+	if c.slots == 0 {
+		if c.word%wordsPerGroup == 0 && !c.nextGroup() {
 			return false
 		}
-		c.groups = c.ours.groups.Swap(0)
-		if c.groups == 0 {
-			return false
+		c.slots = c.ours.words[c.word].Swap(0)
+		c.word++
+	}
+	// Telling a pair can close the last one, and unmap the doorbell.
+	for c.slots != 0 {
+		slot := (c.word-1)*wordBits + bits.TrailingZeros64(c.slots)
+		c.slots &= c.slots - 1
+		if slot < len(c.pairs) && c.pairs[slot] != nil {
+			c.pairs[slot].rung()
 		}
 	}
-	first := bits.TrailingZeros64(c.groups) * wordsPerGroup
-	c.groups &= c.groups - 1
-	// Telling a pair can close the last one, and unmap the doorbell.
-	for word := first; word < first+wordsPerGroup && word*wordBits < len(c.pairs); word++ {
-		for set := c.ours.words[word].Swap(0); set != 0; set &= set - 1 {
-			slot := word*wordBits + bits.TrailingZeros64(set)
-			if slot < len(c.pairs) && c.pairs[slot] != nil {
-				c.pairs[slot].rung()
-			}
-		}
+	if c.word*wordBits >= len(c.pairs) {
+		c.word = 0
 	}
 	return true
+}
+
+func (c *channel) nextGroup() bool {
+	if c.groups == 0 && c.ours.groups.Load() != 0 {
+		c.groups = c.ours.groups.Swap(0)
+	}
+	c.word = bits.TrailingZeros64(c.groups) % wordBits * wordsPerGroup
+	found := c.groups != 0
+	c.groups &= c.groups - 1
+	return found
 }

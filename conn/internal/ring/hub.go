@@ -16,6 +16,8 @@ const (
 	maxOffers   = 64
 	// maxGrowth is what the rings that it writes may take beyond their first size.
 	maxGrowth = 64 << 20
+	// looksPerRound bounds the words of each doorbell that are taken before other work runs.
+	looksPerRound = 4
 	// maxSpun is how many rings a spinning loop polls. The others ring the doorbell.
 	maxSpun = 16
 	// pollsPerSpin is how many looks it takes between system calls.
@@ -24,7 +26,7 @@ const (
 
 // User describes a connection to its rings.
 type User struct {
-	// Poll is called when the rings may have news.
+	// Poll is called when the rings may have news. It may enter a job and never return.
 	Poll func()
 	// Encrypted means that every body is a TLS record.
 	Encrypted bool
@@ -74,25 +76,29 @@ func (h *Hub) wake(c *channel) {
 	h.serve.Schedule()
 }
 
-// serveDoorbells arms them only after a round without news, so a busy peer makes no
-// system call.
+// serveDoorbells arms them only when they have no news and the loop has nothing else to do,
+// so a busy peer makes no system call.
 func (h *Hub) serveDoorbells() {
-	if h.takeGroups() {
-		h.serve.Schedule()
-		return
+	for looks := 0; h.takeNews(); looks++ {
+		if looks == looksPerRound {
+			h.serve.Schedule()
+			return
+		}
 	}
 	if h.spins && h.loop.Spinning() {
 		return
 	}
-	h.awake = slices.DeleteFunc(h.awake, (*channel).arm)
+	if !h.loop.Busy() {
+		h.awake = slices.DeleteFunc(h.awake, (*channel).arm)
+	}
 	if len(h.awake) > 0 {
 		h.serve.Schedule()
 	}
 }
 
-func (h *Hub) takeGroups() (news bool) {
+func (h *Hub) takeNews() (news bool) {
 	for _, c := range h.awake {
-		if c.ours != nil && c.takeGroup() {
+		if c.ours != nil && c.takeNews() {
 			news = true
 		}
 	}
@@ -119,7 +125,7 @@ func (h *Hub) Spin(found func()) {
 			if !news {
 				found()
 			}
-			h.takeGroups()
+			h.takeNews()
 			return
 		}
 		if news {
@@ -137,7 +143,8 @@ func (h *Hub) Rest() {
 		p.spun = false
 		// The flag comes first, so that whatever this look misses is rung for.
 		p.in.shared.polled.Store(0)
-		p.poll()
+		p.channel.ours.set(p.slot)
+		h.wake(p.channel)
 	}
 	if len(h.awake) > 0 {
 		h.serve.Schedule()

@@ -108,6 +108,17 @@ func (p *Pair) Commit(kind wire.Kind, size int, after uint32) {
 	p.written = true
 }
 
+// TryWrite is Reserve and Commit in one, if the ring is known to have room.
+func (p *Pair) TryWrite(kind wire.Kind, body []byte, after uint32) bool {
+	if !p.out.hasRoom(len(body)) {
+		return false
+	}
+	copy(p.out.bytes[p.out.head+recordHeader:], body)
+	p.out.commit(kind, len(body), after)
+	p.written = true
+	return true
+}
+
 // Flush tells the peer of the records that have been committed.
 func (p *Pair) Flush() {
 	if p.written && p.out.shared.polled.Load() == 0 {
@@ -128,11 +139,13 @@ func (p *Pair) HasNews(received uint32) bool {
 // Release frees a record. They may be released in any order.
 func (p *Pair) Release(number uint32) {
 	p.in.release(number)
-	p.tellTail()
+	if p.in.owesTail() {
+		p.tellTail()
+	}
 }
 
 func (p *Pair) tellTail() {
-	if p.in.owesTail() && p.in.tellTail() {
+	if p.in.tellTail() {
 		p.channel.ring(p.peerSlot)
 	}
 }
@@ -146,6 +159,9 @@ func (p *Pair) PeerLeft() bool { return p.in.writerLeft }
 // Ending reports whether the rings must be left, because the peer has or the doorbell has
 // stopped working.
 func (p *Pair) Ending() bool { return p.in.writerLeft || p.channel.closed }
+
+// Calm reports whether only a record can be news: no Reserve waits, and nothing is Ending.
+func (p *Pair) Calm() bool { return p.wanted == 0 && !p.Ending() }
 
 // Leave tells the peer that we write no more. Calling it again does nothing.
 func (p *Pair) Leave() {
@@ -179,6 +195,8 @@ func (p *Pair) rung() {
 		p.spun, h.spun = true, append(h.spun, p)
 		p.in.shared.polled.Store(1)
 	}
-	p.tellTail()
+	if p.in.owesTail() {
+		p.tellTail()
+	}
 	p.poll()
 }

@@ -122,6 +122,15 @@ func (p *Path) Commit(kind wire.Kind, body []byte) {
 	p.seal(kind, p.text.Bytes[:innerHeader+len(body)])
 }
 
+// Send implements path.Path.
+func (p *Path) Send(kind wire.Kind, body []byte) bool {
+	text := p.Reserve(len(body))
+	if text != nil {
+		p.Commit(kind, append(text, body...))
+	}
+	return text != nil
+}
+
 // seal fills in the header of text, and sends it in the reserved frame.
 func (p *Path) seal(kind wire.Kind, text []byte) {
 	text[0] = byte(kind)
