@@ -45,6 +45,12 @@ type ServerConfig struct {
 	MaxCalls int
 	// MaxHeld is as for rpc.ServerConfig.
 	MaxHeld int
+	// PlainTCP also serves stock gRPC clients on the same port, through grpc-go, with the
+	// same services, interceptors, stats handlers, limits and TLS. It is refused beside
+	// MaxHeld or Conn.OnRequest, and Conn's other callbacks are not told of such clients.
+	PlainTCP bool
+	// PlainOptions are further options for that server, such as a keepalive policy.
+	PlainOptions []grpc.ServerOption
 	// Conn describes the listener and its connections, as for rpc.ServerConfig.
 	Conn conn.Config
 }
@@ -84,7 +90,7 @@ func (c *ServerConfig) resolve() error {
 	}
 	c.MaxRecvMsgSize, c.MaxSendMsgSize = cmp.Or(c.MaxRecvMsgSize, defaultMaxRecv), cmp.Or(c.MaxSendMsgSize, defaultMaxSend)
 	c.MaxCalls = cmp.Or(c.MaxCalls, defaultMaxCalls)
-	return errors.Join(checkInterceptors(c.UnaryInterceptors), checkInterceptors(c.StreamInterceptors))
+	return errors.Join(c.checkPlain(), checkInterceptors(c.UnaryInterceptors), checkInterceptors(c.StreamInterceptors))
 }
 
 func (c *ClientConfig) check() error {

@@ -38,4 +38,3 @@ func TestNoOtherLibraryPackageImportsGRPC(t *testing.T) {
 		t.Errorf("these depend on gRPC: %v", importers)
 	}
 }
-

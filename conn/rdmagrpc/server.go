@@ -31,17 +31,20 @@ type Server struct {
 	done chan struct{}
 
 	// These do not change once the server listens.
-	services  map[string]grpc.ServiceInfo
-	methods   map[string]*method
-	unary     grpc.UnaryServerInterceptor
-	codec     codec
-	telemetry telemetry
-	conns     connStats
+	services   map[string]grpc.ServiceInfo
+	methods    map[string]*method
+	unary      grpc.UnaryServerInterceptor
+	codec      codec
+	telemetry  telemetry
+	conns      connStats
+	registered []registration
 
 	mu sync.Mutex
 	// err collects the mistakes that Listen reports.
-	err     error
-	inner   *rpc.Server
+	err   error
+	inner *rpc.Server
+	// plain is nil without PlainTCP.
+	plain   *plainServer
 	stopped bool
 }
 
@@ -97,6 +100,7 @@ func (s *Server) RegisterService(desc *grpc.ServiceDesc, service any) {
 		m.stream = chainStreamServer(s.cfg.StreamInterceptors, m.StreamServerInfo, d.Handler)
 	}
 	s.services[desc.ServiceName] = info
+	s.registered = append(s.registered, registration{desc, service})
 }
 
 // GetServiceInfo describes the registered services, as the reflection service needs.
@@ -144,13 +148,17 @@ func (s *Server) Listen(r *reactor.Reactor, addr string) error {
 	for name, m := range s.methods {
 		cfg.Methods[name] = rpc.OnGoroutine(func(request rpc.Request) { s.serve(request, m) })
 	}
+	plain := newPlainServer(&s.cfg, s.registered, &cfg.Conn)
 	inner, err := rpc.Listen(r, addr, cfg)
 	if err != nil {
+		plain.Evict()
 		return err
 	}
-	s.inner = inner
+	s.inner, s.plain = inner, plain
+	plain.start((*engine.Engine)(r), inner.Addr())
 	go func() {
 		<-inner.Done()
+		plain.wait()
 		close(s.done)
 	}()
 	return nil
@@ -220,14 +228,18 @@ func (s *Server) Addr() netip.AddrPort {
 // the others have finished. If ctx ends first, it calls Stop and returns ctx's error.
 func (s *Server) Shutdown(ctx context.Context) error {
 	inner := s.stop()
-	if inner != nil {
-		err := inner.Shutdown(ctx)
-		if err != nil {
-			return err
-		}
+	if inner == nil {
+		return nil
 	}
-	<-s.done
-	return nil
+	s.plain.Drain()
+	err := inner.Shutdown(ctx)
+	select {
+	case <-s.done:
+		return err
+	case <-ctx.Done():
+		s.plain.Evict()
+		return ctx.Err()
+	}
 }
 
 // GracefulStop is Shutdown without a limit.
@@ -238,6 +250,7 @@ func (s *Server) GracefulStop() { _ = s.Shutdown(context.Background()) }
 func (s *Server) Stop() {
 	inner := s.stop()
 	if inner != nil {
+		s.plain.Evict()
 		_ = inner.Close()
 	}
 }

@@ -44,3 +44,13 @@ func TestCurlSharesAStreamListenersPort(t *testing.T) {
 		useAtOnce(t, append(port.clients, curl(t, port, "/", "", "plain"))...)
 	})
 }
+
+func TestCurlSharesAGRPCServersPort(t *testing.T) {
+	// These are an empty request, and a reply whose status is SERVING, each behind its length.
+	const request, reply = "\x00\x00\x00\x00\x00", "\x00\x00\x00\x00\x02\x08\x01"
+	eachSharedPort(t, serveBothKindsOfGRPC, func(t *testing.T, port sharedPort) {
+		check := curl(t, port, "/grpc.health.v1.Health/Check", request, reply,
+			"--http2-prior-knowledge", "--header", "content-type: application/grpc", "--data-binary", "@-")
+		useAtOnce(t, append(port.clients, check)...)
+	})
+}

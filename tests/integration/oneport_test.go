@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
@@ -160,4 +161,18 @@ func serveHTTPAndGRPC(t *testing.T, r *reactor.Reactor, client, server *tls.Conf
 
 func TestOldAndNewClientsShareAStreamListenersPort(t *testing.T) {
 	eachSharedPort(t, serveHTTPAndGRPC, func(t *testing.T, port sharedPort) { useAtOnce(t, port.clients...) })
+}
+
+func serveBothKindsOfGRPC(t *testing.T, r *reactor.Reactor, client, server *tls.Config) sharedPort {
+	services := rdmagrpc.NewServer(rdmagrpc.ServerConfig{PlainTCP: true, Conn: conn.Config{TLS: server}})
+	grpc_health_v1.RegisterHealthServer(services, health.NewServer())
+	bed.Must(t, services.Listen(r, testenv.HostPort(0)))
+	addr := services.Addr().String()
+	ours, err := rdmagrpc.Dial(bed.Context(t), r, addr, rdmagrpc.ClientConfig{Conn: conn.Config{TLS: client}})
+	bed.Must(t, err)
+	return sharedPort{addr, client, []func() error{healthChecker(t, ours), healthChecker(t, stockChannel(t, addr, client))}}
+}
+
+func TestOldAndNewClientsShareAGRPCServersPort(t *testing.T) {
+	eachSharedPort(t, serveBothKindsOfGRPC, func(t *testing.T, port sharedPort) { useAtOnce(t, port.clients...) })
 }

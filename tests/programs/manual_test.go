@@ -36,8 +36,8 @@ func goRun(t *testing.T, source string) *exec.Cmd {
 
 func TestManualProgramsPrintWhatItSays(t *testing.T) {
 	t.Parallel()
-	for page, outputs := range map[string][]string{"README.md": {"hello\n"}, "docs/migrating.md": {"hello\n", "SERVING\n"}} {
-		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
+	for page, outputs := range map[string][]string{"README.md": {"hello\n"}, "docs/migrating.md": {"hello\n", "SERVING\n", "SERVING\nSERVING\nSERVING\n"}} {
+		blocks := regexp.MustCompile("(?s)```go\n(package main.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
 		if len(blocks) != len(outputs) {
 			t.Fatalf("%s has %d Go blocks, and this test knows %d", page, len(blocks), len(outputs))
 		}
