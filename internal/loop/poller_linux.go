@@ -114,20 +114,28 @@ func (p *poller) dispatch(fd int, events netpoll.IOEvent, _ netpoll.IOFlags) err
 
 // handle serves one descriptor, and reports whether the loop goes on. If not, it stays held.
 func (p *poller) handle(fd int, events netpoll.IOEvent) (running bool) {
-	l := p.loop
-	l.held.Lock()
+	p.loop.held.Lock()
 	if fd == p.spinFD {
-		running = p.spin()
-	} else {
-		p.begin()
-		if fd == p.timerFD {
-			drain(fd)
-			l.fireTimers()
-		} else if w := p.slots[fd].watch; w != nil {
-			w.deliver(events)
-		}
-		running = p.end()
+		return p.release(p.spin())
 	}
+	p.begin()
+	p.serveDescriptor(fd, events)
+	return p.release(p.end())
+}
+
+func (p *poller) serveDescriptor(fd int, events netpoll.IOEvent) {
+	w := p.slots[fd].watch
+	if fd == p.timerFD {
+		drain(fd)
+		p.loop.fireTimers()
+	} else if w != nil {
+		w.deliver(events)
+	}
+}
+
+// release lets go of a loop that goes on, and passes that on.
+func (p *poller) release(running bool) bool {
+	l := p.loop
 	if running {
 		p.sleeper.sent, l.sent = p.sleeper.sent || l.sent, false
 		l.held.Unlock()

@@ -51,16 +51,26 @@ func (p *poller) sleepWhileBusy() bool {
 			}
 			sent, yield = true, l.yield.Load()
 		}
-		if s.sent = false; !sent || yield || !l.asleep.Load() {
+		s.sent = false
+		if !sent || yield || !l.asleep.Load() {
 			break
 		}
 		// After an error, gnet's own call meets it too.
 		n, _ := unix.EpollWait(s.fd, s.events[:], -1)
-		for _, event := range s.events[:max(n, 0)] {
-			if !p.handle(int(event.Fd), event.Events) {
-				return false
-			}
+		if n > 0 && !p.handleAll(s.events[:n]) {
+			return false
 		}
 	}
 	return true
+}
+
+// handleAll is handle for a batch, which shares one turn. So the goroutines that it wakes
+// are woken together.
+func (p *poller) handleAll(events []unix.EpollEvent) (running bool) {
+	p.loop.held.Lock()
+	p.begin()
+	for _, event := range events {
+		p.serveDescriptor(int(event.Fd), event.Events)
+	}
+	return p.release(p.end())
 }

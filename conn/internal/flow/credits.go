@@ -141,7 +141,8 @@ func (c *Credits) ControlKind() (wire.Kind, bool) {
 func (c *Credits) StampData(h *wire.Header) {
 	c.spent++
 	n := c.grantable()
-	if n >= grantBatch || n >= c.Outstanding() {
+	// Otherwise the peer's next frame would call for a control frame.
+	if n >= grantBatch || 2*(n+1) >= c.window || c.Outstanding() <= 1 {
 		c.granted += uint32(n)
 	}
 	c.updatesTold = c.updatesSeen
