@@ -51,7 +51,7 @@ type Op struct {
 	Invalidate bool
 	// Fence holds the operation until earlier Reads and atomics have finished.
 	Fence bool
-	// PassReads lets it start before they have, on a managed connection too. It suits
+	// PassReads lets it start once they are posted, on a managed connection too. It suits
 	// a message or Write that has nothing to do with the memory that they read.
 	PassReads bool
 	// Solicited wakes a peer that waits only for solicited messages.

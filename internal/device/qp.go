@@ -137,7 +137,7 @@ func (q *QP) Quiesce(done func()) {
 		done()
 		return
 	}
-	q.QP.Fail(func(err error) { q.awaitLastWQE(err == nil, done) })
+	q.Fail(func(err error) { q.awaitLastWQE(err == nil, done) })
 }
 
 func (q *QP) awaitLastWQE(failed bool, done func()) {
