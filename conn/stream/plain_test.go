@@ -131,7 +131,7 @@ func TestPlainClientsWaitInTheAcceptQueue(t *testing.T) {
 		testbed.Must(t, c.SetDeadline(time.Now().Add(100*time.Millisecond)))
 		return !isTimeout(readOne(c))
 	})
-	testbed.Must(t, b.ln.Close())
+	testbed.Must(t, b.ln.Shutdown(testbed.Context(t)))
 	expectHangUp(t, waiting)
 }
 

@@ -42,10 +42,7 @@ type listenerMember struct{ listener *Listener }
 // Drain visits every stream, which is no work for the loop.
 func (m listenerMember) Drain() { go m.listener.drain() }
 
-func (m listenerMember) Evict() {
-	m.listener.abandon()
-	m.listener.leave()
-}
+func (m listenerMember) Evict() { m.listener.leave() }
 
 func (l *Listener) join() {
 	l.place = l.engine.JoinAt(engine.Servers, listenerMember{l})
@@ -54,7 +51,9 @@ func (l *Listener) join() {
 	}
 }
 
+// leave also lets go of the clients that nobody has accepted.
 func (l *Listener) leave() {
+	l.abandon()
 	if l.place != nil {
 		l.engine.Leave(l.place)
 		l.place = nil
