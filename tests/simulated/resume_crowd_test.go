@@ -283,7 +283,7 @@ func TestIdleConnectionsRestAndStillNoticeACut(t *testing.T) {
 		c.frames = 0
 		c.Advance(15 * time.Second)
 		// One keeps watch, with under eight frames a second, and each of the others is probed.
-		if c.frames < 2*size || c.frames > 15*8+6*size {
+		if c.frames < 2*size || c.frames > 15*8+3*size {
 			t.Errorf("the client has sent %d frames", c.frames)
 		}
 		for turn, workAfter := range []time.Duration{0, 400 * time.Millisecond} {

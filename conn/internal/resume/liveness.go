@@ -165,7 +165,7 @@ func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 	p.live.advance(elapsed, p.cfg.Now())
 	if p.leg != nil {
 		p.reviewRest(elapsed)
-		if p.live.sinceBeat+elapsed > min(p.announcedTimeout(), p.live.peerTimeout)/beatsPerTimeout {
+		if p.live.sinceBeat+elapsed > p.beatPeriod() {
 			p.beat()
 		}
 	}
@@ -188,6 +188,15 @@ func (p *Path) tickCarrier(elapsed time.Duration) {
 	} else if alive {
 		p.heard()
 	}
+}
+
+func (p *Path) beatPeriod() time.Duration {
+	timeout := min(p.announcedTimeout(), p.live.peerTimeout)
+	if p.resting && !p.cfg.Dialled {
+		// Its replies to the dialler's heartbeats then come first, and take the place of its own.
+		return timeout / (beatsPerTimeout - 1)
+	}
+	return timeout / beatsPerTimeout
 }
 
 func (p *Path) beat() {

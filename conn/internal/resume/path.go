@@ -230,6 +230,10 @@ func (p *Path) noteTrailer(body []byte) error {
 	}
 	p.log.drop(int(n))
 	p.peer, p.synced = t, true
+	if p.resting {
+		// Samples are rare now, and one that a break has stretched would last for minutes.
+		p.live.roundTrip = 0
+	}
 	p.live.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
 	return nil
 }
