@@ -16,6 +16,9 @@ const (
 	maxBuffer = 64 << 20
 )
 
+// defaultMaxWindow is as many receive buffers of the default size as hold a whole ReadBuffer.
+const defaultMaxWindow = 2048
+
 // Config describes a stream, or all those of a listener. The zero value is a
 // good default.
 type Config struct {
@@ -40,7 +43,8 @@ type Config struct {
 	// Conn tunes the connection underneath: its timeouts, source address, a
 	// listener's limits and so on. The stream needs PrivateData, Raw, Plain,
 	// MaxMessageSize, MaxBacklog, Reconnect and the callbacks other than OnResume for
-	// itself, so they must be unset. A dial always has NoRetry.
+	// itself, so they must be unset. A dial always has NoRetry. MaxWindow is 2048
+	// by default, and nothing is lent unless ReadThreshold is set.
 	Conn conn.Config
 
 	// greetingEnd follows a dialler's greeting.
@@ -90,6 +94,8 @@ func (cfg Config) resolve() (Config, error) {
 	// An accepted connection stops delivering at MaxBacklog, but the directions of a stream
 	// are independent. So Write keeps a lower limit, and the rest is for control messages.
 	c.MaxBacklog = 4*cfg.WriteBuffer + 1<<20
+	// Lending costs each piece round trips, and saves nothing, since Write and Read copy anyway.
+	c.MaxWindow, c.ReadThreshold = cmp.Or(c.MaxWindow, defaultMaxWindow), cmp.Or(c.ReadThreshold, -1)
 	// The peer asks by controlStop, and the program decides when to close.
 	c.OnPeerDrain = func(*conn.Conn) {}
 	c.OnMessage = func(c *conn.Conn, m conn.Message) { streamOf(c).received(m.Bytes()) }
