@@ -263,7 +263,9 @@ linters:
             - ${config-path}/conn/transfer/**
           allow:
             - github.com/rdmareactor/rdmareactor/tracing
-            - github.com/rdmareactor/rdmareactor/internal/engine # for the reactor's telemetry
+            - github.com/rdmareactor/rdmareactor/internal/engine # for the reactor's telemetry and drain
+            - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/loop # to refuse a wait in a callback
             - github.com/rdmareactor/rdmareactor/conn/internal/status # for the status page
             - github.com/rdmareactor/rdmareactor/reactor
             - github.com/rdmareactor/rdmareactor/conn$
