@@ -26,7 +26,7 @@ type table struct {
 var tables = []table{
 	{[]string{"Near or far", "Ours", "Stock", "Ratio", "CPU µs, ours", "CPU µs, stock"}, programRows(), comparedCells},
 	{[]string{"On a link", "Ours", "Stock", "Ratio", "CPU µs, ours", "CPU µs, stock"}, linkRows(), comparedCells},
-	{[]string{"Row", "What it compares", "Ours", "Peer", "Ratio", "CPU µs, ours", "CPU µs, peer", "Target"}, transportRows, describedCells},
+	{[]string{"Row", "What it compares", "Ours", "Peer", "Ratio", "CPU µs, ours", "CPU µs, peer", "Target"}, slices.Concat(transportRows, regionRows, folderRows), describedCells},
 	{[]string{"Count", "Instructions"}, countRows(), countedCells},
 }
 
