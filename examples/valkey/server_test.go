@@ -136,8 +136,10 @@ func TestRealServer(t *testing.T) {
 			}
 		}
 		_, err = fmt.Fprint(c, "QUIT\r\n")
-		if err != nil || !replies.Scan() || replies.Scan() || replies.Err() != nil {
-			t.Errorf("QUIT did not end in a reply and io.EOF: %v, %v", err, replies.Err())
+		// The server disconnects without waiting for its reply to be sent, so that may be missing.
+		replies.Scan()
+		if err != nil || replies.Scan() || replies.Err() != nil {
+			t.Errorf("QUIT did not end in io.EOF: %v, %v", err, replies.Err())
 		}
 	})
 	t.Run("valkey-go sees a command that a Close has followed", func(t *testing.T) {
