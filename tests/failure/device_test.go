@@ -193,7 +193,7 @@ func lose(s *faulttest.Stack, event verbs.DeviceEventKind) {
 
 func TestDeviceEventReachesOnlyTheReactorThatOwnsItsQueue(t *testing.T) {
 	// Every device raises an SRQ's limit on demand. Made fatal, it shows who got it.
-	script := faulttest.Script{DeviceEvent: func(_ *faulttest.Stack, ev *verbs.DeviceEvent) faulttest.Action {
+	script := faulttest.Script{Describe: shareReceives, DeviceEvent: func(_ *faulttest.Stack, ev *verbs.DeviceEvent) faulttest.Action {
 		if ev.Kind == verbs.SRQLimit {
 			ev.Kind = verbs.SRQError
 		}

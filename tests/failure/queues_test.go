@@ -126,6 +126,7 @@ func TestWithheldCompletionsNeverOverfillTheSendQueue(t *testing.T) {
 // smallCQs leaves each CQ room for six connections, for good.
 func smallCQs(info *verbs.DeviceInfo) {
 	info.Limits.CQDepth = 1024
+	shareReceives(info)
 }
 
 func TestAbortsWithFullSendQueuesHarmNoNewcomer(t *testing.T) {

@@ -19,6 +19,9 @@ type srqWatch struct {
 	starved bool
 }
 
+// shareReceives gives siw SRQs too, for tests whose peers keep to their credits.
+func shareReceives(info *verbs.DeviceInfo) { info.Capabilities.ReceiveLimits = true }
+
 func watchSRQ(script *faulttest.Script) *srqWatch {
 	s := &srqWatch{posted: map[uint64]bool{}}
 	describe := script.Describe
@@ -26,8 +29,7 @@ func watchSRQ(script *faulttest.Script) *srqWatch {
 		if describe != nil {
 			describe(info)
 		}
-		// These peers keep to their credits, so that siw may share a queue too.
-		info.Capabilities.ReceiveLimits = true
+		shareReceives(info)
 	}
 	script.PostedShared = func(requests []verbs.ReceiveRequest) bool {
 		s.mu.Lock()
