@@ -24,6 +24,8 @@ type eventLog struct {
 	lines []string
 	// open means that the call has begun and not ended.
 	open bool
+	// streaming means that this is a stream's client, whose sends race with the handler's end.
+	streaming bool
 }
 
 // String keeps the order only within each kind of event, since grpc-go reports headers and
@@ -83,6 +85,7 @@ func (scriptStats) HandleRPC(ctx context.Context, event stats.RPCStats) {
 	var details []any
 	switch e := event.(type) {
 	case *stats.Begin:
+		log.streaming = e.Client && (e.IsClientStream || e.IsServerStream)
 		log.open, details = true, []any{e.FailFast, e.IsClientStream, e.IsServerStream, e.BeginTime.IsZero()}
 	case *stats.OutHeader:
 		details = []any{e.FullMethod, e.Compression, e.RemoteAddr != nil, e.LocalAddr != nil, describe(e.Header)}
@@ -90,7 +93,7 @@ func (scriptStats) HandleRPC(ctx context.Context, event stats.RPCStats) {
 		details = []any{e.FullMethod, e.Compression, e.RemoteAddr != nil, e.LocalAddr != nil, describe(e.Header)}
 	case *stats.OutPayload:
 		// How many of a client's messages are taken before the handler ends is open.
-		if e.Client && !strings.Contains(log.lines[0], "Unary") {
+		if log.streaming {
 			return
 		}
 		details = []any{fmt.Sprintf("%T", e.Payload), e.Length, e.CompressedLength, e.WireLength, e.SentTime.IsZero()}
@@ -101,7 +104,11 @@ func (scriptStats) HandleRPC(ctx context.Context, event stats.RPCStats) {
 	case *stats.InTrailer:
 		details = []any{describe(e.Trailer)}
 	case *stats.End:
-		log.open, details = false, []any{describeError(e.Error), e.EndTime.Before(e.BeginTime)}
+		log.open, details = false, []any{e.EndTime.Before(e.BeginTime)}
+		// grpc-go reports no error if a send is the first to meet the end of the stream.
+		if !log.streaming {
+			details = append(details, describeError(e.Error))
+		}
 	default:
 		return
 	}

@@ -14,10 +14,11 @@ const (
 	// Otherwise it is better that the loop sends them together.
 	directStreak = 8
 	smallCall    = 16 << 10
-	// maxCallInterval keeps a server with slow handlers from reading directly, since its
-	// connection is not read while one of them runs.
-	maxCallInterval = 500 * time.Microsecond
 )
+
+// maxCallInterval keeps a server with slow handlers from reading directly, since its
+// connection is not read while one of them runs.
+var maxCallInterval = 500 * time.Microsecond
 
 // streak counts the calls in a row that were small and alone. The lock of the client or
 // the session guards it.

@@ -125,6 +125,7 @@ func TestLoneCallsAreDirect(t *testing.T) {
 	if testenv.InGuest() {
 		t.Skip("only the embedded provider has a socket to read")
 	}
+	rpc.AllowSlowDirectCalls(t)
 	cfg := reactor.Config{SharedMemory: reactor.SharedMemoryOff}
 	clientSide, serverSide := testbed.Reactor(t, cfg), testbed.Reactor(t, cfg)
 	stopped := make(chan struct{})

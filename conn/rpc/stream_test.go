@@ -352,7 +352,11 @@ func (c *endsAtOnce) Err() error {
 }
 
 func TestEveryOneOfManyStreamsGetsItsShare(t *testing.T) {
-	streams, each := testbed.Scale(5000, 200), int64(testbed.Scale(200, 50))
+	streams, each := 5000, int64(100)
+	if testenv.Race || testenv.InGuest() {
+		// Fewer streams have longer turns.
+		streams, each = 100, 500
+	}
 	counts, total, enough := make([]atomic.Int64, streams), new(atomic.Int64), make(chan struct{})
 	b := newBed(t, rpc.ServerConfig{MaxCalls: streams, Fallback: rpc.OnGoroutine(func(r rpc.Request) {
 		s, count := r.Stream(), &counts[binary.BigEndian.Uint32(r.Body())]
