@@ -237,5 +237,5 @@ func (k *clientCall) finish(answer *rpc.Reply, err error) {
 	if k.timing.Active() && status.Code(err) != codes.Unimplemented {
 		name = k.timing.Name(strings.TrimPrefix(k.method, "/"), k.answered)
 	}
-	k.observation.end(name, err, func(c codes.Code) bool { return c != codes.OK })
+	k.record(name, err, func(c codes.Code) bool { return c != codes.OK })
 }

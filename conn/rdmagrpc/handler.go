@@ -352,7 +352,7 @@ func (c *serverCall) close() {
 	if !c.began.IsZero() {
 		c.stats.handle(c.ctx, &stats.End{BeginTime: c.began, EndTime: time.Now(), Error: result})
 	}
-	c.observation.end(c.method.label, result, serverFault)
+	c.record(c.method.label, result, serverFault)
 }
 
 // transportStream is what grpc.SetHeader and its like find in a handler's context.

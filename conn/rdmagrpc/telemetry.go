@@ -44,7 +44,7 @@ func (t *telemetry) start(ctx context.Context, method string, kind []trace.SpanS
 	return traced, o
 }
 
-func (o *observation) end(method string, err error, failed func(codes.Code) bool) {
+func (o *observation) record(method string, err error, failed func(codes.Code) bool) {
 	if o.span == nil && !o.timing.Active() {
 		return
 	}

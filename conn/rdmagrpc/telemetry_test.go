@@ -56,12 +56,12 @@ func TestOneSpanAtEachEnd(t *testing.T) {
 			err = unaryError(baggage.ContextWithBaggage(patient(t), sent), pb.NewTestServiceClient(connect(t, r, s.Addr().String(), client)))
 			expectStatus(t, err, codes.NotFound, "gone")
 			s.GracefulStop()
-			checkSpans(t, spans.Ended(), receive(t, handlers))
+			checkSpans(receive(t, handlers), t, spans.Ended())
 		})
 	}
 }
 
-func checkSpans(t *testing.T, all []sdktrace.ReadOnlySpan, handlers context.Context) {
+func checkSpans(handlers context.Context, t *testing.T, all []sdktrace.ReadOnlySpan) {
 	const name = "grpc.testing.TestService/UnaryCall"
 	all = slices.DeleteFunc(all, func(s sdktrace.ReadOnlySpan) bool { return s.Name() != name })
 	if len(all) != 2 {

@@ -114,15 +114,16 @@ func (k *call) metadataLocked(a *mux.Arrival) error {
 // answeredLocked takes a whole Reply or Failure.
 func (k *call) answeredLocked(a *mux.Arrival) (callback bool, err error) {
 	got, refused := answer{body: a.Body}, false
-	if a.Kind == wire.KindFailure {
+	switch {
+	case a.Kind == wire.KindFailure:
 		failure, err := wire.ParseFailure(a.Header, a.Body)
 		if err != nil {
 			return false, err
 		}
 		got, refused = answer{err: errorOf(failure)}, failure.Status.Refused()
-	} else if k.stream == nil {
+	case k.stream == nil:
 		got.buffer, a.Buffer = a.Buffer, nil
-	} else if a.Size > 0 {
+	case a.Size > 0:
 		k.stream.pipe.storeLocked(a)
 		got.body = nil
 	}

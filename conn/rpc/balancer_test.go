@@ -193,11 +193,12 @@ func TestWaitingCallsAreWokenOnlyByAServer(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	var refused, looks atomic.Int64
 	b.listen(t, testenv.HostPort(0), rpc.ServerConfig{Conn: conn.Config{OnRequest: func(r *conn.Request) {
-		if looks.Load() < calls || refused.Add(1) < attempts {
+		switch {
+		case looks.Load() < calls || refused.Add(1) < attempts:
 			_ = r.RejectForNow("warming up")
-		} else if looks.Load() == calls {
+		case looks.Load() == calls:
 			_ = r.Accept(nil)
-		} else {
+		default:
 			_ = r.Reject("the waiting calls have been woken")
 		}
 	}}})

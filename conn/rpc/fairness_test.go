@@ -35,7 +35,8 @@ func TestAClientThatDoesNotReadHasFewRepliesKept(t *testing.T) {
 			}
 			// Its refusal shows that the server has seen them all.
 			testbed.Must(t, slow.Send(append(wire.Header{Kind: wire.KindCall, ID: calls}.AppendSplit(nil, wire.MaxBody), 1, 'm')))
-			for wire.Kind(testbed.Receive(t, slow.Messages)[0]) != wire.KindFailure {
+			for kind := wire.Kind(0); kind != wire.KindFailure; {
+				kind = wire.Kind(testbed.Receive(t, slow.Messages)[0])
 			}
 			for range calls {
 				_, err := b.client.Call(testbed.Context(t), "work", nil)

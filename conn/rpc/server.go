@@ -166,11 +166,12 @@ func (s *Server) finish() {
 func (s *Server) requested(r *conn.Request) {
 	// An answer fails only if the request has timed out.
 	err := wire.CheckGreeting(r.PrivateData(), "client")
-	if err != nil {
+	switch {
+	case err != nil:
 		_ = r.Reject(err.Error())
-	} else if s.cfg.Conn.OnRequest != nil {
+	case s.cfg.Conn.OnRequest != nil:
 		s.cfg.Conn.OnRequest(r)
-	} else {
+	default:
 		_ = r.Accept(nil)
 	}
 }

@@ -213,7 +213,7 @@ func (t *task) interruptLocked(cause error) {
 	if t.cancel != nil && !t.aboutToExpire() {
 		t.cancel(cause)
 	}
-	if t.observation.active() {
+	if t.observed() {
 		observed := t.observation
 		s.laterCounted(func() { observed.end(cause) })
 	}

@@ -50,7 +50,7 @@ type observation struct {
 	method *method
 }
 
-func (o *observation) active() bool { return o.span != nil || o.timing.Active() }
+func (o *observation) observed() bool { return o.span != nil || o.timing.Active() }
 
 func (o *observation) end(err error) {
 	if o.timing.Active() {

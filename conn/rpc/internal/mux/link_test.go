@@ -82,7 +82,7 @@ func TestUploadsFillAnyLinkAndDelayNoSmallCall(t *testing.T) {
 				if share < 0.9 || delay > most {
 					t.Errorf("the uploads get %.2f of the link, and a small call waits for %v, where %v is the most", share, delay, most)
 				}
-				if c.trip > pieceTime && b.client.piece >= b.cable.lendFrom {
+				if c.trip > pieceTime && b.client.piece >= b.lendFrom {
 					t.Errorf("pieces of %d bytes would be lent", b.client.piece)
 				}
 			})
@@ -183,7 +183,7 @@ func TestAWithdrawnMessageLeavesItsCallIntact(t *testing.T) {
 	b.runFor(50 * time.Millisecond)
 	c := b.client.calls[0]
 	b.client.WithdrawData(c)
-	b.client.Mux.Send(c, &Message{Kind: wire.KindData, Body: noise[:300_000]})
+	b.client.Send(c, &Message{Kind: wire.KindData, Body: noise[:300_000]})
 	b.runFor(time.Second)
 	if b.received[0] != 300_000 || b.server.Account.held.Load() != 0 {
 		t.Errorf("%d bytes arrived, and %d are held", b.received[0], b.server.Account.held.Load())

@@ -52,7 +52,8 @@ func (m *Mux) release(c *Call, upTo int64) {
 	c.released = max(c.released, upTo)
 	owed := c.released - c.told
 	p := &c.partial
-	due := owed >= m.window/4 && !(p.size > 0 && p.header.Last() && c.messageEnd() <= c.told+m.window)
+	needless := p.size > 0 && p.header.Last() && c.messageEnd() <= c.told+m.window
+	due := owed >= m.window/4 && !needless
 	if due && !m.link.Full() {
 		m.sendCredit(c)
 	} else if owed >= minWindow/4 {

@@ -143,7 +143,7 @@ type flow struct {
 func (e *end) open(id uint64, f *flow) *flow {
 	f.end = e
 	e.Open(&f.call, id, f)
-	e.Mux.Send(&f.call, &Message{Kind: wire.KindCall, Flags: wire.IsStream})
+	e.Send(&f.call, &Message{Kind: wire.KindCall, Flags: wire.IsStream})
 	f.later(f.send)
 	return f
 }
@@ -161,8 +161,8 @@ func (f *flow) send() {
 		message := f.next()
 		if message == nil {
 			f.next = nil
-			f.Mux.Send(&f.call, &Message{Kind: wire.KindEnd})
-		} else if !f.Mux.Send(&f.call, &Message{Kind: wire.KindData, Head: message[:len(message)/100], Body: message[len(message)/100:]}) {
+			f.Send(&f.call, &Message{Kind: wire.KindEnd})
+		} else if !f.Send(&f.call, &Message{Kind: wire.KindData, Head: message[:len(message)/100], Body: message[len(message)/100:]}) {
 			return
 		}
 	}
