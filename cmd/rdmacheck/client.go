@@ -131,11 +131,12 @@ func (c *client) record(ctx context.Context, name, what string, run func(context
 	detail, err := run(ctx)
 	x := row{Name: name, Status: statusOK, Detail: detail}
 	v, ok := errors.AsType[*verdict](err)
-	if err != nil && ctx.Err() != nil {
+	switch {
+	case err != nil && ctx.Err() != nil:
 		x.Status, x.Detail = statusFail, "interrupted"
-	} else if ok {
+	case ok:
 		x.Status, x.Detail, x.Advice = v.status, v.detail, v.advice
-	} else if err != nil {
+	case err != nil:
 		x.Status, x.Detail, x.Advice = statusFail, err.Error(), c.advise(err)
 	}
 	if x.Detail != "" {

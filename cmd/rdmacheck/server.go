@@ -93,11 +93,12 @@ func startServer(ctx context.Context, h *host, rep *report, log io.Writer) (*ser
 	}
 	// A listener starts even on an interface that is down, and hears nothing.
 	down, ok := hostcheck.DownInterface(local)
-	if ok {
+	switch {
+	case ok:
 		rep.add(sectionLocal, findingRow(down, statusFail))
-	} else if err != nil {
+	case err != nil:
 		rep.add(sectionLocal, row{Name: "listen", Status: statusFail, Detail: err.Error(), Advice: s.listenAdvice(err)})
-	} else {
+	default:
 		s.running.Go(s.acceptTCP)
 		return s, true
 	}

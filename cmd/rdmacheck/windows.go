@@ -94,7 +94,7 @@ func (c *client) borrowWindow(ctx context.Context, m *memory, invalidate bool) e
 	}
 	window, err := borrow()
 	if err == nil && invalidate {
-		_, err := l.callWith(ctx, request{Op: opRevoked}, conn.Op{Invalidate: true, Remote: window})
+		_, err = l.callWith(ctx, request{Op: opRevoked}, conn.Op{Invalidate: true, Remote: window})
 		if err != nil {
 			return wrap("Send with Invalidate", err)
 		}

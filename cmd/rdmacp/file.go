@@ -100,9 +100,13 @@ func (c fileCopy) writeTo(ctx context.Context, out string) error {
 
 func (c fileCopy) isCurrent(ctx context.Context, out string, size int64) (bool, error) {
 	file, err := os.Open(out)
+	if err != nil {
+		// A file that cannot be read may still be written.
+		return false, nil
+	}
 	defer file.Close()
 	ours := make([]byte, sha256.Size)
-	if err != nil || size != c.entry.Size || sumOf(ctx, ours, file, c.whole()) != nil {
+	if size != c.entry.Size || sumOf(ctx, ours, file, c.whole()) != nil {
 		return false, nil
 	}
 	theirs, err := c.sum()

@@ -88,7 +88,7 @@ func (d *download) destination(out string) (string, error) {
 		return out, nil
 	}
 	if path.Base(d.name) == ".." {
-		return "", errors.New("the copy would have the name ..")
+		return "", errors.New(`the copy cannot be called ".."`)
 	}
 	// Join would shorten a "link/.." to something else.
 	return strings.TrimSuffix(out, "/") + "/" + filepath.Base(d.name), os.MkdirAll(out, 0o777)

@@ -120,11 +120,12 @@ func (s *scanner) inspect(at place, stat *unix.Stat_t) error {
 	var err error
 	if mayBeGenerated(stat) || mayHaveHoles(stat) {
 		file, err = at.open(unix.O_RDONLY, 0)
+		if err != nil {
+			return err
+		}
 		defer file.Close()
 	}
-	if err == nil {
-		err = s.measure(file, stat)
-	}
+	err = s.measure(file, stat)
 	if err == nil && stat.Nlink > 1 {
 		s.linked[inodeOf(stat)] = len(s.entries) - 1
 	}
