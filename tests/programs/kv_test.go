@@ -29,7 +29,7 @@ func kvPut(t *testing.T, addr, key string, value []byte) *process.Process {
 func TestKVWithoutArguments(t *testing.T) {
 	t.Parallel()
 	out := process.New(t, testenv.Example(t, "kv")).Start().Succeeds()
-	process.Contains(t, out, "provider "+provider, "100 bytes, and got the same back in the reply", "1048576 bytes, and got the same back beside the call")
+	process.Contains(t, out, "provider any", "100 bytes, and got the same back in the reply", "1048576 bytes, and got the same back beside the call")
 }
 
 func TestKVCommands(t *testing.T) {
