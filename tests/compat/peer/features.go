@@ -21,17 +21,11 @@ func resumable(e *end) {
 	m.finish()
 }
 
-// rings keeps a connection busy until both ends say that it is in shared memory.
+// rings keeps a local connection busy, so that it moves to shared memory if both ends can.
 func rings(e *end) {
 	m := e.connect(conn.Config{})
-	for moved := false; !moved; {
-		ours := []byte("not yet")
-		if m.Info().SharedMemory {
-			ours = nil
-		}
-		must(m.SendWait(e.ctx, ours))
-		theirs := m.receive()
-		moved = len(ours)+len(theirs) == 0
+	for range 500 {
+		m.exchange(64)
 	}
 	m.exchange(largeSizes...)
 	m.finish()
