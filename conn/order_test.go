@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -42,7 +43,12 @@ func TestWaitingCallsProveThatAWriteArrived(t *testing.T) {
 				}
 				write.Remote.Key ^= 0x5500
 				write.Local = []conn.Slice{testbed.Register(t, want[:8], 0).All()}
-				wantError(t, call(t, p.Client.Conn, write), verbs.ErrAccess)
+				refusal := verbs.ErrAccess
+				if testenv.OnSIW() {
+					// siw tells only the kernel's log of a key that it does not know.
+					refusal = conn.ErrPeerDisconnected
+				}
+				wantError(t, call(t, p.Client.Conn, write), refusal)
 			})
 		}
 	}

@@ -17,7 +17,19 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/reactor"
 )
+
+// restart listens on the addresses of a server that is done.
+func (b *bed) restart(cfg transfer.ServerConfig) {
+	b.t.Helper()
+	var addrs []string
+	for _, addr := range b.server.Addrs() {
+		addrs = append(addrs, addr.String())
+	}
+	b.serverSide = testbed.Reactor(b.t, reactor.Config{})
+	b.server = b.listenAt(addrs, cfg)
+}
 
 func (p *proxy) freezeAnswers() { p.locked(func() { p.answers = true }) }
 

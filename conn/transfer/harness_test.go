@@ -91,17 +91,6 @@ func (b *bed) listenAt(addrs []string, cfg transfer.ServerConfig) *transfer.Serv
 	return s
 }
 
-// restart listens on the addresses of a server that is done.
-func (b *bed) restart(cfg transfer.ServerConfig) {
-	b.t.Helper()
-	var addrs []string
-	for _, addr := range b.server.Addrs() {
-		addrs = append(addrs, addr.String())
-	}
-	b.serverSide = testbed.Reactor(b.t, reactor.Config{})
-	b.server = b.listenAt(addrs, cfg)
-}
-
 // dial is patient unless told otherwise, since the machine may be slow.
 func (b *bed) dial(cfg transfer.ClientConfig) *transfer.Client {
 	b.t.Helper()

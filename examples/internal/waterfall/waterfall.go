@@ -44,7 +44,12 @@ func Arrange(spans []Span) []Section {
 		return find(func(s Span) bool { return s.Name == name && s.Parent == parent.ID })
 	}
 	connect := find(func(s Span) bool { return s.Name == "rdma.connect" })
-	accept := child(connect, "rdma.accept")
+	// Of a race's attempts, the one that has won is the one that is closed.
+	race := child(connect, "rdma.race")
+	accept := find(func(s Span) bool {
+		won := race.ID != "" && s.Parent == race.ID && child(s, "rdma.close").ID != ""
+		return s.Name == "rdma.accept" && (s.Parent == connect.ID || won)
+	})
 	sections := []Section{
 		section("opening", spans, connect, accept),
 		section("closing", spans, child(connect, "rdma.close"), child(accept, "rdma.close")),

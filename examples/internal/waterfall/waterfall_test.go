@@ -36,6 +36,17 @@ closing                                        0                        2.00 ms
 	}
 }
 
+func TestServerIsFoundAmongTheAttemptsOfARace(t *testing.T) {
+	sections := Arrange([]Span{
+		{Name: "rdma.accept", ID: "lost", Parent: "r"}, {Name: "rdma.race", ID: "r", Parent: "c"}, {Name: "rdma.connect", ID: "c", Parent: "0"},
+		{Name: "D → E", ID: "1", Parent: "won"}, {Name: "rdma.accept", ID: "won", Parent: "r"}, {Name: "rdma.close", ID: "s", Parent: "won"},
+	})
+	got := Text(sections, false)
+	if !strings.Contains(got, "D → E") || !strings.Contains(got, "server: rdma.close") {
+		t.Errorf("got\n%s", got)
+	}
+}
+
 func TestSVGIsWellFormed(t *testing.T) {
 	var picture struct {
 		Texts []string   `xml:"text"`
