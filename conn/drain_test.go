@@ -198,7 +198,7 @@ func TestDrainCoversAListenersConnectionsOnOtherReactors(t *testing.T) {
 }
 
 // closeTimeout is short, and yet more than a busy machine keeps a loop waiting.
-var closeTimeout = testenv.Patience / 30
+var closeTimeout = min(time.Second, testenv.Patience/30)
 
 func TestCloseOutlastsItsTimeoutWhileThePeerReads(t *testing.T) {
 	// They fit in one frame, so nothing but the peer's reports shows that it reads.

@@ -17,7 +17,7 @@ import (
 var Patience = patience()
 
 func patience() time.Duration {
-	if InGuest() {
+	if InGuest() || Race {
 		return 60 * time.Second
 	}
 	return 20 * time.Second

@@ -4,18 +4,20 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// needsProof reports whether a goroutine waits for an op whose completion would not show
-// that it has arrived. On iWARP a request completes when TCP has taken it.
+// needsProof reports whether a goroutine waits for Writes whose completion would not show
+// that they have arrived. On iWARP a request completes when TCP has taken it.
 func (q *QP) needsProof(op *Op) bool {
-	return op.Claim != nil && q.limits.Device.Transport == verbs.IWARP
+	return op.Claim != nil && q.unproven && q.limits.Device.Transport == verbs.IWARP
 }
 
 // postProof adds an empty Read, if it can. The peer answers that only after it has placed
 // everything before it. If op is not nil, it stays unfinished until then.
 func (q *QP) postProof(op *Op) bool {
-	if q.reads >= q.limits.ReadDepth || !q.hasRoom(1) {
+	// siw fails an empty Read that has to queue behind its other answers.
+	if q.reads > 0 || !q.hasRoom(1) {
 		return false
 	}
+	q.unproven = false
 	q.add(verbs.OpRead, 0, 0)
 	q.reads++
 	q.slots.Hold(held{op: ref(op), reads: true})
@@ -34,7 +36,7 @@ func (q *QP) postFlush(op *Op) bool {
 			if !q.postProof(nil) {
 				return false
 			}
-		case q.hasWritten:
+		default:
 			op.Err = ErrNoProof
 			return true
 		}

@@ -25,8 +25,8 @@ type oneSided struct {
 	opRegistrar, sinkRegistrar registrar
 	// barrier is the tag of the request that a Flush waits for.
 	barrier uint32
-	// hasWritten means that the application has posted a Write.
-	hasWritten bool
+	// unproven means that the application has posted a Write since the last proof.
+	unproven bool
 
 	// provenKey is the last of the application's keys that the peer has honoured, and
 	// hasFetched means that it has honoured one of its own.
@@ -187,7 +187,7 @@ func (q *QP) countPosted(op *Op) {
 		q.counters.Reads.Add(1)
 		totals.Reads++
 	case Write:
-		q.hasWritten = true
+		q.unproven = true
 		q.counters.Writes.Add(1)
 		totals.Writes++
 	default:
