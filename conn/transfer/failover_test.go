@@ -187,10 +187,17 @@ func TestQuietLinkHoldsUpNeitherCancellationNorWithdrawal(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var all []*transfer.Transfer
-	for range 4096 {
+	// Each cancellation looks at all that still wait, which the race detector makes slow.
+	waiting := 4096
+	if testenv.Race {
+		waiting = 256
+	}
+	for range waiting {
 		all = append(all, remote.Read(ctx, whole(local)))
 	}
-	wantError(t, outcome(t, remote.Read(ctx, whole(local))), conn.ErrBacklogFull, "4096")
+	if waiting == 4096 {
+		wantError(t, outcome(t, remote.Read(ctx, whole(local))), conn.ErrBacklogFull, "4096")
+	}
 	cancel()
 	testbed.Must(t, p.Withdraw(testbed.Context(t)))
 	for _, each := range all {
