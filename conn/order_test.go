@@ -34,8 +34,13 @@ func TestWaitingCallsProveThatAWriteArrived(t *testing.T) {
 				p := testbed.Connect(t, cfg, cfg)
 				want, target := testbed.Payload(1, 100<<10), make([]byte, 100<<10)
 				write := conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{testbed.Register(t, want, 0).All()}}
-				write.Remote = describe(t, p.Server.Conn, target, conn.RemoteWrite)
+				write.Remote = describe(t, p.Server.Conn, target, conn.RemoteRead|conn.RemoteWrite)
 				testbed.Must(t, call(t, p.Client.Conn, write))
+				if testenv.OnSIW() {
+					// siw cannot give the proof, so only a later Read shows the arrival.
+					last := testbed.Register(t, make([]byte, 1), conn.LocalWrite)
+					testbed.Must(t, p.Client.Read(testbed.Context(t), write.Remote, 0, last.All()))
+				}
 				// The race detector cannot see through the link, so this goes by the peer's loop.
 				testbed.Usage(t, p.Server.Reactor())
 				if !bytes.Equal(target, want) {
@@ -43,12 +48,14 @@ func TestWaitingCallsProveThatAWriteArrived(t *testing.T) {
 				}
 				write.Remote.Key ^= 0x5500
 				write.Local = []conn.Slice{testbed.Register(t, want[:8], 0).All()}
-				refusal := verbs.ErrAccess
+				err := call(t, p.Client.Conn, write)
 				if testenv.OnSIW() {
 					// siw tells only the kernel's log of a key that it does not know.
-					refusal = conn.ErrPeerDisconnected
+					testbed.Receive(t, p.Client.Done())
+					wantError(t, p.Client.Err(), conn.ErrPeerDisconnected)
+					return
 				}
-				wantError(t, call(t, p.Client.Conn, write), refusal)
+				wantError(t, err, verbs.ErrAccess)
 			})
 		}
 	}

@@ -103,6 +103,9 @@ type Capabilities struct {
 	// UncheckedWindowBounds means that a window's key reaches all of its region, as on
 	// Soft-RoCE. A range that is lent is then registered on its own.
 	UncheckedWindowBounds bool
+	// FailsEmptyReads means that the device can end a connection when the peer reads no
+	// bytes, as siw does while it sends. Its peers are taken to do the same.
+	FailsEmptyReads bool
 	// ReceiveLimits means that reliable QPs implement [ReceiveLimiter]. A device that has
 	// neither this nor RNRRetry gives each connection a receive queue of its own.
 	ReceiveLimits bool

@@ -118,7 +118,9 @@ func answer(ctx context.Context, client *peer, buffer *conn.Region, n uint64, s 
 	if end := bytes.IndexByte(text.Bytes(), 0); end >= 0 {
 		text = buffer.Slice(0, end+1)
 	}
-	if err := client.Write(ctx, advertised(m), 0, text); err != nil {
+	// The message below follows the Write, so nothing has to wait for it.
+	err = client.Post(conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{text}, Remote: advertised(m)})
+	if err != nil {
 		return fmt.Errorf("writing: %w", err)
 	}
 	return client.Send(goAhead[:])

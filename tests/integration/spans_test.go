@@ -180,7 +180,7 @@ func TestCancelledDialEndsAtOnce(t *testing.T) {
 	if state := wantAs[*conn.DialError](t, err).State; state != fsm.Connecting {
 		t.Errorf("the dial was cancelled in %s", state)
 	}
-	_ = bed.Receive(t, requests).RejectForNow("late")
 	client.wantStory(t, attempt, "Cancel:Flushing Release:Closed [rdma.connect]")
+	_ = bed.Receive(t, requests).RejectForNow("late")
 	bed.Idle(t, server.Reactor)
 }

@@ -141,6 +141,7 @@ func describe(context *C.struct_ibv_context, name string) (description, error) {
 		Immediate:       !iwarp,
 		Atomics:         !iwarp && attr.atomic_cap != C.IBV_ATOMIC_NONE,
 		SolicitedArming: !siw,
+		FailsEmptyReads: siw,
 		CQModeration:    extended.cq_mod_caps.max_cq_count > 0,
 		Datagrams:       !iwarp,
 		Multicast:       !iwarp && attr.max_mcast_grp > 0,

@@ -27,7 +27,7 @@ func described(t *testing.T) verbs.DeviceInfo {
 
 func TestDevicesAreDescribedTruly(t *testing.T) {
 	info := described(t)
-	transport, can := verbs.IWARP, verbs.Capabilities{SRQ: true, PolledProgress: true, DiallerSendsFirst: true}
+	transport, can := verbs.IWARP, verbs.Capabilities{SRQ: true, PolledProgress: true, DiallerSendsFirst: true, FailsEmptyReads: true}
 	if !testenv.OnSIW() {
 		transport, can = verbs.RoCE, verbs.Capabilities{
 			SRQ: true, Windows: true, SendInvalidate: true, Immediate: true, Atomics: true, SolicitedArming: true,

@@ -5,9 +5,15 @@ import (
 )
 
 // needsProof reports whether a goroutine waits for Writes whose completion would not show
-// that they have arrived. On iWARP a request completes when TCP has taken it.
+// that they have arrived.
 func (q *QP) needsProof(op *Op) bool {
-	return op.Claim != nil && q.unproven && q.limits.Device.Transport == verbs.IWARP
+	return op.Claim != nil && q.unproven && q.limits.provesWrites()
+}
+
+// provesWrites reports whether a Read must show that Writes have arrived. On iWARP a
+// request completes when TCP has taken it.
+func (l *Limits) provesWrites() bool {
+	return l.Device.Transport == verbs.IWARP && !l.Device.Capabilities.FailsEmptyReads
 }
 
 // postProof adds an empty Read, if it can. The peer answers that only after it has placed

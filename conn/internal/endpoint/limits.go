@@ -84,7 +84,7 @@ func (l *Limits) Check(o *Op, headerSize int) error {
 		return cause.Invalid("an atomic needs one local slice of 8 bytes and a remote address that is a multiple of 8")
 	case reads && l.ReadDepth == 0:
 		return cause.Invalid("this connection negotiated no Reads; set ReadDepth at both ends")
-	case o.Kind == Write && o.Claim != nil && l.ReadDepth == 0 && l.Device.Transport == verbs.IWARP:
+	case o.Kind == Write && o.Claim != nil && l.ReadDepth == 0 && l.provesWrites():
 		return ErrNoProof
 	case remote && (o.Offset > o.Remote.Length || uint64(size) > o.Remote.Length-o.Offset):
 		return cause.Invalid("%d bytes at offset %d are outside a descriptor of %d", size, o.Offset, o.Remote.Length)
