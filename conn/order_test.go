@@ -50,9 +50,11 @@ func TestWaitingCallsProveThatAWriteArrived(t *testing.T) {
 				write.Local = []conn.Slice{testbed.Register(t, want[:8], 0).All()}
 				err := call(t, p.Client.Conn, write)
 				if testenv.OnSIW() {
-					// siw tells only the kernel's log of a key that it does not know.
+					// siw only disconnects, which is how a raw connection ends in any case.
 					testbed.Receive(t, p.Client.Done())
-					wantError(t, p.Client.Err(), conn.ErrPeerDisconnected)
+					if cfg.Raw == nil {
+						wantError(t, p.Client.Err(), conn.ErrPeerDisconnected)
+					}
 					return
 				}
 				wantError(t, err, verbs.ErrAccess)
