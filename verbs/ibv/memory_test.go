@@ -73,7 +73,8 @@ func TestAReadOnlyMappingIsASourceButNoSink(t *testing.T) {
 }
 
 func TestABatchTakesOneCgoCallAndNoAllocation(t *testing.T) {
-	const batch, rounds = 64, 20
+	// The count is the whole process's, so it takes many rounds to outweigh other goroutines.
+	const batch, rounds = 64, 200
 	n := newNode(t)
 	client, server := pair(n, n)
 	sends, receives := make([]verbs.SendRequest, batch), make([]verbs.ReceiveRequest, batch)
