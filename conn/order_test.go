@@ -68,7 +68,7 @@ func TestWriteThatNothingCouldProveIsRefused(t *testing.T) {
 	ctx, source := testbed.Context(t), testbed.Register(t, make([]byte, 8), 0).All()
 	target := describe(t, p.Server.Conn, make([]byte, 8), conn.RemoteWrite)
 	var want error
-	if p.Client.Info().Transport == verbs.IWARP {
+	if p.Client.Info().Transport == verbs.IWARP && !testenv.OnSIW() {
 		want = errors.ErrUnsupported
 	}
 	testbed.Must(t, p.Client.Flush(ctx))
