@@ -97,7 +97,7 @@ type Config struct {
 	// CloseTimeout is how long a graceful close may make no progress. Zero means 30 s.
 	CloseTimeout time.Duration
 
-	// TypeOfService is the IP TOS or traffic-class byte.
+	// TypeOfService is the IP TOS or traffic-class byte. Zero means the reactor's.
 	TypeOfService uint8
 	// ACKTimeout is how long InfiniBand and RoCE wait before they resend, rounded
 	// up to 4.096 µs times a power of two. Zero leaves it to the kernel.

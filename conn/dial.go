@@ -114,7 +114,7 @@ func newDial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (
 	if err != nil {
 		return nil, fmt.Errorf("dial: %w", err)
 	}
-	resolved, err := cfg.resolve(wire.MaxHelloData)
+	resolved, err := cfg.resolve((*engine.Engine)(r), wire.MaxHelloData)
 	if err != nil {
 		return nil, fmt.Errorf("dial %s: %w", name, err)
 	}

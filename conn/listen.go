@@ -65,7 +65,7 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 	}
 	e := (*engine.Engine)(r)
 	ln := &Listener{loop: e.Loop()}
-	if ln.cfg, err = cfg.resolve(wire.MaxWelcomeData); err != nil {
+	if ln.cfg, err = cfg.resolve(e, wire.MaxWelcomeData); err != nil {
 		return nil, fmt.Errorf("listen %s: %w", target, err)
 	}
 	if t := cfg.TLS; t != nil && len(t.Certificates) == 0 && t.GetCertificate == nil && t.GetConfigForClient == nil {

@@ -13,6 +13,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 	"github.com/rdmareactor/rdmareactor/conn/internal/resume"
 	"github.com/rdmareactor/rdmareactor/conn/internal/secure"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -37,7 +38,8 @@ type settings struct {
 
 // resolve checks a config and fills in its defaults, after which zero means
 // none. It shares no memory with the original.
-func (c Config) resolve(maxPrivateData int) (*settings, error) {
+func (c Config) resolve(e *engine.Engine, maxPrivateData int) (*settings, error) {
+	c.TypeOfService = cmp.Or(c.TypeOfService, e.Config().TypeOfService)
 	var errs []error
 	count := func(name string, value *int, byDefault, most int) {
 		if *value < 0 || *value > most {

@@ -19,6 +19,9 @@ type Any struct {
 	RDMA verbs.Provider
 	// Fallback must always open. Nil means the embedded iWARP provider.
 	Fallback verbs.Provider
+	// NoPairing keeps connections from being paired, so that RDMA is used only for an
+	// address that is on an RDMA port.
+	NoPairing bool
 
 	_ struct{}
 }
@@ -42,6 +45,11 @@ func (a Any) start(cfg engine.Config) (*engine.Engine, error) {
 	}
 	kernel, ok := cfg.Provider.(ibv.Provider)
 	if ok {
+		// The fallback would hide a mistake.
+		err := kernel.Validate()
+		if err != nil {
+			return nil, err
+		}
 		cfg.Devices.Probe = kernel.Check
 	}
 	return engine.New(cfg)

@@ -33,15 +33,20 @@ var (
 	ErrBusy = errors.New("too many tasks are waiting for the reactor")
 )
 
-// Config describes a reactor. The zero value is a good default.
+// Config describes a reactor. The zero value is a good default. Operators can fill in
+// some of the fields that are zero, as [Config.WithEnvironment] says.
 type Config struct {
 	// Provider is the RDMA implementation. Nil means [Any], which uses RDMA where that
 	// works and TCP elsewhere. To insist on RDMA, name ibv.Provider: if it has no usable
 	// device, New fails and says why.
 	Provider verbs.Provider
 	// Spin is how long the loop polls without sleeping after its last activity,
-	// trading a core for latency. Zero, or GOMAXPROCS=1, means never.
+	// trading a core for latency. Zero or GOMAXPROCS=1 means never, and a negative value
+	// never whatever RDMAREACTOR_SPIN says.
 	Spin time.Duration
+	// TypeOfService is the IP TOS or traffic-class byte of the connections and datagram
+	// endpoints that set none.
+	TypeOfService uint8
 	// CPUs pins the loop's thread to these CPUs. Empty means no pinning.
 	CPUs []int
 	// CompletionVector picks the interrupt vector of the reactor's completion
@@ -74,8 +79,12 @@ type Reactor engine.Engine
 // New opens the provider and starts the loop. On systems other than Linux it
 // returns an error that wraps errors.ErrUnsupported.
 func New(cfg Config) (*Reactor, error) {
-	if cfg.Spin < 0 || cfg.MaxReassembly < 0 || cfg.CompletionVector < 0 {
-		return nil, errors.New("reactor: Spin, MaxReassembly and CompletionVector cannot be negative")
+	if cfg.MaxReassembly < 0 || cfg.CompletionVector < 0 {
+		return nil, errors.New("reactor: MaxReassembly and CompletionVector cannot be negative")
+	}
+	cfg, err := cfg.WithEnvironment()
+	if err != nil {
+		return nil, fmt.Errorf("reactor: %w", err)
 	}
 	poolCfg, err := cfg.Pool.Resolve()
 	if err != nil {
@@ -83,9 +92,10 @@ func New(cfg Config) (*Reactor, error) {
 	}
 	inner := engine.Config{
 		Provider:      cfg.Provider,
-		Loop:          loop.Config{Spin: cfg.Spin, CPUs: cfg.CPUs, Logger: cfg.Logger},
+		Loop:          loop.Config{Spin: max(cfg.Spin, 0), CPUs: cfg.CPUs, Logger: cfg.Logger},
 		Devices:       device.Config{Pool: poolCfg, CompletionVector: cfg.CompletionVector},
 		MaxReassembly: cmp.Or(cfg.MaxReassembly, 256<<20),
+		TypeOfService: cfg.TypeOfService,
 		Tracers:       cmp.Or(cfg.TracerProvider, otel.GetTracerProvider()),
 		Meters:        cmp.Or(cfg.MeterProvider, otel.GetMeterProvider()),
 	}

@@ -42,6 +42,8 @@ type PortInfo struct {
 	// Number counts from 1.
 	Number int
 	Active bool
+	// Excluded means that the provider's settings leave the port out. It then has no Addrs.
+	Excluded bool
 	// MTU is the largest payload of one packet, in bytes.
 	MTU int
 	// Interface names the port's network interface, if it has just one.

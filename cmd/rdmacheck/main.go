@@ -10,6 +10,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -122,6 +123,15 @@ func parse(args []string) (s settings, err error) {
 		return s, cmdline.Usagef("-timeout is %v; use %v to %v", s.timeout, minTimeout, maxTimeout)
 	case s.reactor.Spin < 0:
 		return s, cmdline.Usagef("-spin is %v; it cannot be negative", s.reactor.Spin)
+	}
+	flags.Visit(func(given *flag.Flag) {
+		if given.Name == "spin" {
+			s.reactor.Spin = cmp.Or(s.reactor.Spin, -1)
+		}
+	})
+	s.reactor, err = s.reactor.WithEnvironment()
+	if err != nil {
+		return s, err
 	}
 	s.addr, err = parseHostPort(addr)
 	switch {

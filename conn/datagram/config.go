@@ -56,7 +56,7 @@ type Config struct {
 	Backoff func() backoff.BackOff
 	// Resolver looks up host names. Nil means net.DefaultResolver.
 	Resolver *net.Resolver
-	// TypeOfService is the IP TOS or traffic-class byte.
+	// TypeOfService is the IP TOS or traffic-class byte. Zero means the reactor's.
 	TypeOfService uint8
 }
 

@@ -1,6 +1,7 @@
 package datagram
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -80,7 +81,7 @@ func (l *link) boundID(addr netip.AddrPort) (verbs.ID, error) {
 func (e *Endpoint) newID(owner device.Owner) (verbs.ID, error) {
 	id, err := e.provider().NewID(verbs.Datagram, owner)
 	if err == nil {
-		err = id.SetOptions(verbs.IDOptions{TypeOfService: e.cfg.TypeOfService})
+		err = id.SetOptions(verbs.IDOptions{TypeOfService: cmp.Or(e.cfg.TypeOfService, e.host.Config().TypeOfService)})
 	}
 	return id, err
 }

@@ -36,12 +36,16 @@ func run(ctx context.Context, args []string) error {
 		return options.Run(ctx, func(r *reactor.Reactor) error { return showRoute(ctx, r, *to, *timeout) })
 	}
 
-	asked := options.Reactor.Provider
+	cfg, err := options.Reactor.WithEnvironment()
+	if err != nil {
+		return err
+	}
 	var host hostcheck.Host
-	if asked != (iwarp.Provider{}) {
+	if cfg.Provider != (iwarp.Provider{}) {
 		host = listKernelDevices()
 	}
-	if asked != (ibv.Provider{}) {
+	_, kernelOnly := cfg.Provider.(ibv.Provider)
+	if !kernelOnly {
 		embedded := *options
 		embedded.Reactor.Provider = iwarp.Provider{}
 		if err := embedded.Run(ctx, func(r *reactor.Reactor) error { return listEmbedded(ctx, r) }); err != nil {

@@ -22,6 +22,10 @@ func runDemo(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
+	options.Reactor, err = options.Reactor.WithEnvironment()
+	if err != nil {
+		return err
+	}
 	if options.Reactor.Provider == nil {
 		// The demo needs to reach only itself, which not every device can.
 		options.Reactor.Provider = iwarp.Provider{}

@@ -2,6 +2,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -60,6 +61,8 @@ func AddFlags(flags *flag.FlagSet) *Options {
 		if err != nil || o.Reactor.Spin < 0 {
 			return errors.New("want a duration of 0 or more, such as 50us")
 		}
+		// Zero would leave it to RDMAREACTOR_SPIN.
+		o.Reactor.Spin = cmp.Or(o.Reactor.Spin, -1)
 		return nil
 	})
 	flags.StringVar(&o.TraceFile, "trace", "", "write spans to this `FILE` as JSON")

@@ -28,6 +28,7 @@ type Config struct {
 	Loop          loop.Config
 	Devices       device.Config
 	MaxReassembly int
+	TypeOfService uint8
 	SharedMemory  SharedMemory
 	Tracers       trace.TracerProvider
 	Meters        metric.MeterProvider

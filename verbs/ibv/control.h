@@ -1,6 +1,7 @@
 // What cgo cannot call or reach by itself: macros and unions.
 #pragma once
 
+#include <endian.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -85,6 +86,8 @@ static inline int rr_join(struct rdma_cm_id *id, struct sockaddr *group, uintptr
 }
 
 static inline struct rdma_ib_addr *rr_gids(struct rdma_cm_id *id) { return &id->route.addr.addr.ibaddr; }
+
+static inline uint16_t rr_pkey(struct rdma_cm_id *id) { return be16toh(rr_gids(id)->pkey); }
 
 static inline int rr_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr) {
 	return ibv_query_port(context, port, attr);

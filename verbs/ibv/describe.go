@@ -100,6 +100,9 @@ func (p Provider) openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, 
 		C.ibv_close_device(context)
 		return nil, d, failed("query "+name, err)
 	}
+	if p.exclude(name, d.info.Ports) {
+		d.info.Unusable = p.whyExcluded()
+	}
 	if p.SkipSIW && d.vendor == vendorSIW {
 		d.info.Unusable = siwSkipped
 	}

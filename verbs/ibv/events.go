@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -115,7 +116,8 @@ func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, b
 			return failure(verbs.EventAddrError, syscall.ENODEV), true
 		}
 	case verbs.EventRouteResolved:
-		if err := id.locate(); err != nil {
+		err := cmp.Or(id.locate(), id.checkPartition())
+		if err != nil {
 			return failure(verbs.EventRouteError, err), true
 		}
 		id.stage = routed

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -94,8 +95,22 @@ func (id *cmID) onDevice() error {
 		return id.device.lacks("datagrams")
 	case id.device.info.Unusable != "":
 		return fmt.Errorf("cannot use %s: %s: %w", id.device.info.Name, id.device.info.Unusable, errors.ErrUnsupported)
+	case id.portExcluded():
+		return fmt.Errorf("cannot use port %d of %s: %s: %w", id.path.Port, id.device.info.Name, id.stack.options.whyExcluded(), errors.ErrUnsupported)
 	}
 	return id.device.usable()
+}
+
+func (id *cmID) portExcluded() bool {
+	return slices.ContainsFunc(id.device.info.Ports, func(port verbs.PortInfo) bool { return port.Number == id.path.Port && port.Excluded })
+}
+
+// checkPartition is for an id that has a route, or is a request.
+func (id *cmID) checkPartition() error {
+	if id.device == nil || id.device.info.Transport != verbs.InfiniBand {
+		return nil
+	}
+	return id.stack.options.checkPartition(uint16(C.rr_pkey(id.c)))
 }
 
 // locate reads the id's addresses and device from the library.

@@ -36,6 +36,7 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 			info := before[d]
 			p, err := queryPorts(d.context, len(info.Ports))
 			if err == nil {
+				s.options.exclude(info.Name, p.infos)
 				current[d], info.Ports = p, p.infos
 			}
 			return info, failed("query "+info.Name, err)

@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -161,7 +162,10 @@ func (s *stack) admit(c *C.struct_rdma_cm_id, listener *cmID) *cmID {
 	}
 	id := s.track(c, listener.service)
 	id.stage = requested
-	err := id.locate()
+	err := cmp.Or(id.locate(), id.checkPartition())
+	if err == nil && id.device != nil && id.portExcluded() {
+		err = id.onDevice()
+	}
 	if err == nil && listener.loopback.IsValid() && !id.fromThisMachine() {
 		err = errors.New("the listener is on a loopback address")
 	}

@@ -169,6 +169,10 @@ func (p *pd) createAddress(peer verbs.Peer) creation[verbs.Address] {
 		dlid: C.uint16_t(r.lid), sl: C.uint8_t(r.sl), src_path_bits: C.uint8_t(r.pathBits),
 		static_rate: C.uint8_t(r.rate), is_global: C.uint8_t(r.global), port_num: C.uint8_t(r.port),
 	}
+	if !peer.IP.IsMulticast() {
+		// A group has a service level of its own.
+		p.device.stack.options.setServiceLevel(&attr)
+	}
 	a := &address{pd: p, qp: peer.QP, qkey: r.qkey}
 	return child[verbs.Address](p, a, func() (errno error) {
 		if a.c, errno = C.ibv_create_ah(p.c, &attr); a.c == nil {

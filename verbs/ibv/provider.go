@@ -51,6 +51,20 @@ type Provider struct {
 	// can read all registered memory and damage the kernel, and the embedded provider
 	// speaks the same protocol.
 	SkipSIW bool
+	// Devices lists the devices and ports to use, as in "mlx5_0,mlx5_1:1". A name may
+	// have the wildcards of path.Match, and a list that begins with ^ names those to
+	// leave alone. Empty means all.
+	Devices string
+	// GIDIndex is the entry of a port's GID table that paired connections use, as in
+	// new(3). Nil means the best one. rdma_cm always takes that of the IP address.
+	GIDIndex *int
+	// Partition is the key of the InfiniBand partition to use, with or without its
+	// highest bit. rdma_cm takes the partition of the IPoIB interface, so its connections
+	// in any other are refused. Zero means that one, or the port's first when pairing.
+	Partition uint16
+	// ServiceLevel is that of the packets which we send, from 0 to 15; on RoCE it is their
+	// VLAN priority. Nil leaves it to the route.
+	ServiceLevel *int
 }
 
 // Name returns "ibv". It may be called anywhere.
@@ -71,6 +85,10 @@ func (p Provider) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 // Check says why Open would find no device that can carry a connection, or returns nil.
 // It may be called anywhere, and can sleep in a driver.
 func (p Provider) Check() error {
+	err := p.Validate()
+	if err != nil {
+		return err
+	}
 	if p.SkipSIW && onlySIW() {
 		return fmt.Errorf("%w but siw, and %s", verbs.ErrNoDevice, siwSkipped)
 	}
@@ -84,7 +102,7 @@ func checkUsable(infos []verbs.DeviceInfo, listErr error) error {
 		switch {
 		case info.Unusable != "":
 			reasons = append(reasons, info.Name+": "+info.Unusable)
-		case slices.ContainsFunc(info.Ports, func(port verbs.PortInfo) bool { return port.Active }):
+		case slices.ContainsFunc(info.Ports, func(port verbs.PortInfo) bool { return port.Active && !port.Excluded }):
 			return nil
 		default:
 			reasons = append(reasons, info.Name+": every port is down (see `rdma link` and `ip link`)")

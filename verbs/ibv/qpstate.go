@@ -43,10 +43,17 @@ func (q *qp) connect(initiatorDepth, responderResources int) error {
 			// An accepted connection would take the class of the dialler's request.
 			attr.ah_attr.grh.traffic_class = C.uint8_t(tos)
 		}
+		q.id.stack.options.setServiceLevel(&attr.ah_attr)
 	}); err != nil {
 		return err
 	}
 	return q.advance(C.IBV_QPS_RTS, func(attr *C.struct_ibv_qp_attr) { attr.max_rd_atomic = C.uint8_t(initiatorDepth) })
+}
+
+func (p Provider) setServiceLevel(attr *C.struct_ibv_ah_attr) {
+	if p.ServiceLevel != nil {
+		attr.sl = C.uint8_t(*p.ServiceLevel)
+	}
 }
 
 // advance moves the QP on with the attributes that the connection manager gives.
