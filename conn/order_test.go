@@ -36,7 +36,7 @@ func TestWaitingCallsProveThatAWriteArrived(t *testing.T) {
 				write := conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{testbed.Register(t, want, 0).All()}}
 				write.Remote = describe(t, p.Server.Conn, target, conn.RemoteRead|conn.RemoteWrite)
 				testbed.Must(t, call(t, p.Client.Conn, write))
-				if testenv.OnSIW() {
+				if testenv.OnSIW() && cfg.Raw != nil {
 					// siw cannot give the proof, so only a later Read shows the arrival.
 					last := testbed.Register(t, make([]byte, 1), conn.LocalWrite)
 					testbed.Must(t, p.Client.Read(testbed.Context(t), write.Remote, 0, last.All()))
@@ -49,22 +49,22 @@ func TestWaitingCallsProveThatAWriteArrived(t *testing.T) {
 				write.Remote.Key ^= 0x5500
 				write.Local = []conn.Slice{testbed.Register(t, want[:8], 0).All()}
 				err := call(t, p.Client.Conn, write)
-				if testenv.OnSIW() {
+				switch {
+				case !testenv.OnSIW():
+					wantError(t, err, verbs.ErrAccess)
+				case cfg.Raw == nil:
+					wantError(t, err, conn.ErrPeerDisconnected)
+				default:
 					// siw only disconnects, which is how a raw connection ends in any case.
 					testbed.Receive(t, p.Client.Done())
-					if cfg.Raw == nil {
-						wantError(t, p.Client.Err(), conn.ErrPeerDisconnected)
-					}
-					return
 				}
-				wantError(t, err, verbs.ErrAccess)
 			})
 		}
 	}
 }
 
 func TestWriteThatNothingCouldProveIsRefused(t *testing.T) {
-	p := testbed.Connect(t, conn.Config{ReadDepth: -1}, conn.Config{})
+	p := testbed.Connect(t, conn.Config{ReadDepth: -1, Raw: &conn.RawConfig{}}, conn.Config{Raw: &conn.RawConfig{}})
 	ctx, source := testbed.Context(t), testbed.Register(t, make([]byte, 8), 0).All()
 	target := describe(t, p.Server.Conn, make([]byte, 8), conn.RemoteWrite)
 	var want error
@@ -75,6 +75,35 @@ func TestWriteThatNothingCouldProveIsRefused(t *testing.T) {
 	wantError(t, p.Client.Write(ctx, target, 0, source), want)
 	testbed.Must(t, p.Client.Post(conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{source}, Remote: target}))
 	wantError(t, p.Client.Flush(ctx), want)
+	p.Finish(t)
+}
+
+// Without heartbeats, an answer that waited for the peer's next frame would never come.
+func TestManagedWritesAreProvenWithoutReadsCreditsOrHeartbeats(t *testing.T) {
+	const writers, writes = 8, 20
+	cfg := conn.Config{ReadDepth: -1, HeartbeatTimeout: -1, MaxWindow: 1, OnMessage: func(*conn.Conn, conn.Message) {}}
+	p := testbed.Connect(t, cfg, cfg)
+	ctx, source := testbed.Context(t), testbed.Register(t, make([]byte, 8), 0).All()
+	p.Server.Pause()
+	testbed.Must(t, p.Client.Send([]byte("takes the only credit")))
+	done := make(chan error, 2*writers)
+	for from, to := range map[*conn.Conn]*conn.Conn{p.Client.Conn: p.Server.Conn, p.Server.Conn: p.Client.Conn} {
+		target := describe(t, to, make([]byte, 8), conn.RemoteWrite)
+		write := conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{source}, Remote: target}
+		for range writers {
+			go func() {
+				var err error
+				for range writes {
+					err = errors.Join(err, from.Do(ctx, write), from.Post(write), from.Flush(ctx))
+				}
+				done <- err
+			}()
+		}
+	}
+	for range 2 * writers {
+		testbed.Must(t, testbed.Receive(t, done))
+	}
+	p.Server.Resume()
 	p.Finish(t)
 }
 

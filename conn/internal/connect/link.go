@@ -181,6 +181,11 @@ func (l *Link) largestAccepted() int {
 	return min(l.cfg.MaxMessageSize, l.network.engine.Config().MaxReassembly)
 }
 
+// answersUpdates reports whether the connection can have Writes that need a proof.
+func (l *Link) answersUpdates() bool {
+	return l.Limits.Device.Transport == verbs.IWARP && !l.cfg.TLS
+}
+
 // offer wraps the application's private data in our terms.
 func (l *Link) offer(data []byte) []byte {
 	if l.cfg.Raw != nil {
@@ -197,13 +202,14 @@ func (l *Link) offer(data []byte) []byte {
 			l.Ticket = newTicket()
 		}
 		terms.Resumable, terms.Ticket = l.Resumable() && l.Peer.Ticket == nil, l.Ticket
+		terms.Answers = l.answersUpdates() && l.Peer.Answers
 		return terms.Welcome()
 	}
 	terms.Commits, terms.SharedMemory, terms.Ticket = l.Limits.Device.Capabilities.DiallerSendsFirst, l.mayShareMemory(), l.Ticket
 	if l.racing || terms.Commits || terms.SharedMemory || terms.TLS || terms.Resumable {
 		terms.Version = wire.Version2
 	}
-	l.offered = terms.Version
+	l.offered, terms.Answers = terms.Version, l.answersUpdates()
 	terms.Trace = l.owner.SpanContext()
 	return terms.Hello()
 }
@@ -220,6 +226,7 @@ func (l *Link) agree(peer wire.Terms) {
 		return
 	}
 	l.QP.AddCredits(peer.Credits)
+	l.Limits.AnswersUpdates = l.answersUpdates() && peer.Answers
 	l.Limits.MaxMessage = min(l.largestAccepted(), peer.MaxMessage)
 	l.Limits.FrameBody = min(l.frameSize(), peer.FrameSize) - wire.HeaderSize
 }

@@ -249,7 +249,10 @@ func (q *QP) Flush(hints path.Hints) (idle bool) {
 		q.widen()
 	}
 	// This tells the peer what no data frame has.
-	if q.mustTell || q.controlBody != nil || q.credits.ShouldGrant() || (q.credits.OwesReply() && (hints.Waiting || q.starved)) {
+	if q.mustTell || q.controlBody != nil || q.credits.ShouldGrant() || (q.credits.OwesReply() && (hints.Waiting || q.starved || q.limits.AnswersUpdates)) {
+		q.addControl()
+	}
+	if q.wantsUpdate && q.hasRoom(1) {
 		q.addControl()
 	}
 	if q.keepalive && q.batch().n == 0 && q.slots.Settled() {
@@ -282,6 +285,12 @@ func (q *QP) addControl() {
 	h.Put(frame)
 	q.controlBody, q.mustTell = nil, false
 	q.addSend(size, 0, nil)
+	if kind == wire.Update {
+		q.noteUpdate()
+	} else {
+		// It stands for a heartbeat, so an idle connection exchanges one Update and one Reply.
+		q.endpoint.liveness.Sent()
+	}
 }
 
 // Tick implements path.Path.
@@ -351,6 +360,10 @@ func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion, last bool) {
 	}
 	q.peerActive, q.repeatFor = true, 0
 	q.peerInvalidated(c)
+	if q.awaitsAck && q.credits.UpdateAcknowledged() {
+		q.finishWrites(q.covered, nil)
+		q.events.Writable()
+	}
 	switch {
 	case q.endpoint == nil:
 		q.keepEarly(*f)

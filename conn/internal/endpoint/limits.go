@@ -12,7 +12,7 @@ import (
 const maxSlices = 1024
 
 // ErrNoProof refuses to wait for a Write whose arrival nothing could show.
-var ErrNoProof = fmt.Errorf("on iWARP only a Read proves that a Write has arrived, and this connection negotiated none; "+
+var ErrNoProof = fmt.Errorf("only a Read could prove that a Write has arrived, and this connection negotiated none; "+
 	"set ReadDepth at both ends, or use Post: %w", errors.ErrUnsupported)
 
 // Limits say what an open connection can send. They never change, so any
@@ -26,6 +26,8 @@ type Limits struct {
 	// Segments is the length of the longest list that one request takes.
 	Segments  int
 	ReadDepth int
+	// AnswersUpdates means that both ends acknowledge each Update at once.
+	AnswersUpdates bool
 	// MessagesOnly, if not empty, is why nothing may reach the peer's memory or lend ours.
 	MessagesOnly string
 }
@@ -84,7 +86,7 @@ func (l *Limits) Check(o *Op, headerSize int) error {
 		return cause.Invalid("an atomic needs one local slice of 8 bytes and a remote address that is a multiple of 8")
 	case reads && l.ReadDepth == 0:
 		return cause.Invalid("this connection negotiated no Reads; set ReadDepth at both ends")
-	case o.Kind == Write && o.Claim != nil && l.ReadDepth == 0 && l.provesWrites():
+	case o.Kind == Write && o.Claim != nil && l.ReadDepth == 0 && l.proof() == byRead:
 		return ErrNoProof
 	case remote && (o.Offset > o.Remote.Length || uint64(size) > o.Remote.Length-o.Offset):
 		return cause.Invalid("%d bytes at offset %d are outside a descriptor of %d", size, o.Offset, o.Remote.Length)

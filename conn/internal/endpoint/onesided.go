@@ -25,8 +25,7 @@ type oneSided struct {
 	opRegistrar, sinkRegistrar registrar
 	// barrier is the tag of the request that a Flush waits for.
 	barrier uint32
-	// unproven means that the application has posted a Write since the last proof.
-	unproven bool
+	proofs
 
 	// provenKey is the last of the application's keys that the peer has honoured, and
 	// hasFetched means that it has honoured one of its own.
@@ -128,7 +127,7 @@ func (q *QP) post(op *Op) bool {
 			return false
 		}
 	}
-	return op.Kind != Write || !q.needsProof(op) || q.postProof(op)
+	return op.Kind != Write || q.proveWrite(op)
 }
 
 func describe(reg *device.Registration, s Slice) Descriptor {

@@ -91,6 +91,8 @@ type Op struct {
 	Started bool
 	// Split means that a message could not be lent, and goes in frames.
 	Split bool
+	// hasBarrier means that a Flush knows which request it waits for.
+	hasBarrier bool
 	// Posted counts those bytes. They end skip bytes into Local[next].
 	Posted     int
 	next, skip int

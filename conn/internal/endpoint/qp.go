@@ -205,6 +205,7 @@ func (q *QP) Destroy(destroyed func() error) {
 				for h, ok := q.slots.PopAny(); ok; h, ok = q.slots.PopAny() {
 					q.complete(&h, failure)
 				}
+				q.finishWrites(q.writes.Len(), failure)
 				q.endWindows(failure)
 				if q.raw == nil {
 					q.returnReceives()

@@ -42,7 +42,8 @@ func (e *Endpoint) send() (drained bool) {
 		e.setStatus()
 	}
 	empty := e.sendBacklog()
-	if e.closing && empty && !e.finSent {
+	// The peer may disconnect after Fin, so the request for a proof goes first.
+	if e.closing && empty && !e.finSent && (e.layer != nil || !e.qp.wantsUpdate) {
 		e.finSent = e.sendFrame(wire.Fin, nil)
 	}
 	idle := e.flush(path.Hints{

@@ -128,12 +128,15 @@ func (c *Credits) ShouldGrant() bool {
 // waiting for its peer replies at once; others leave it to their next frame.
 func (c *Credits) OwesReply() bool { return c.updatesSeen != c.updatesTold }
 
+// UpdateAcknowledged reports whether the peer has had our latest Update.
+func (c *Credits) UpdateAcknowledged() bool { return c.updatesSent == c.updatesAcked }
+
 // ControlKind returns the control frame that may be sent now, if any.
 func (c *Credits) ControlKind() (wire.Kind, bool) {
 	if c.OwesReply() {
 		return wire.Reply, true
 	}
-	return wire.Update, c.updatesSent == c.updatesAcked
+	return wire.Update, c.UpdateAcknowledged()
 }
 
 // StampData accounts for sending a data frame, and fills in the counts. The caller has

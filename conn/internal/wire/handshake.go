@@ -52,6 +52,7 @@ const (
 	flagResumable    = 1 << 4
 	flagCommits      = 1 << 5
 	flagSharedMemory = 1 << 6
+	flagAnswers      = 1 << 7
 	flagFinal        = 1 << 0
 )
 
@@ -63,6 +64,8 @@ type Terms struct {
 	Version uint8
 	// Reads means that the side will fetch lent messages by RDMA Read.
 	Reads bool
+	// Answers means that the side acknowledges each Update at once, if the other does too.
+	Answers bool
 	// Racing means that the hello is one of several that have the same Trace, and that
 	// the first frame commits the connection. A welcome repeats it. It needs Version2.
 	Racing bool
@@ -112,7 +115,7 @@ func (t Terms) Welcome() []byte {
 func (t Terms) fixed(kind byte) []byte {
 	b := append(make([]byte, 0, termsSize+traceSize+len(t.Data)), magic0, magic1, t.Version, kind,
 		bit(t.Reads, flagReads)|bit(t.Trace.IsSampled(), flagSampled)|bit(t.Racing, flagRacing)|bit(t.Commits, flagCommits)|
-			bit(t.TLS, flagTLS)|bit(t.Resumable, flagResumable)|bit(t.SharedMemory, flagSharedMemory),
+			bit(t.TLS, flagTLS)|bit(t.Resumable, flagResumable)|bit(t.SharedMemory, flagSharedMemory)|bit(t.Answers, flagAnswers),
 		byte(len(t.Data)))
 	b = binary.BigEndian.AppendUint16(b, uint16(t.FrameSize-1))
 	b = binary.BigEndian.AppendUint32(b, uint32(t.MaxMessage))
@@ -163,6 +166,7 @@ func parseTerms(b []byte, kind byte, dataAt, maxData int) (Terms, error) {
 	t := Terms{
 		Version:      b[2],
 		Reads:        b[4]&flagReads != 0,
+		Answers:      b[4]&flagAnswers != 0,
 		Racing:       b[2] >= Version2 && b[4]&flagRacing != 0,
 		Commits:      b[2] >= Version2 && b[4]&flagCommits != 0,
 		SharedMemory: b[2] >= Version2 && b[4]&flagSharedMemory != 0,
