@@ -155,7 +155,7 @@ func (e *Endpoint) Turn() {
 	if e.running() && e.send() {
 		e.owner.Fire(fsm.Drain, nil)
 	}
-	e.caughtUp = e.layer == nil && !e.closing && !e.closeWhenIdle && !e.finArrived && !e.discarding && e.ready.Len()+e.arrived.Len() == 0
+	e.caughtUp = e.state == fsm.Established && !e.closeWhenIdle && !e.finArrived && !e.discarding && e.ready.Len()+e.arrived.Len() == 0
 }
 
 // announceRoom lets OnMessage and OnWritable go first in turn. Either can fill the backlog,

@@ -346,7 +346,7 @@ func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion, last bool) {
 		q.readRing()
 	}
 	f := &q.shared.frame
-	f.Kind, f.Status, f.Body = h.Kind, path.Status{Flags: h.Flags, Fetched: h.LendsDone}, buffer.Bytes[wire.HeaderSize:]
+	f.Kind, f.Status, f.Body, f.Alone = h.Kind, path.Status{Flags: h.Flags, Fetched: h.LendsDone}, buffer.Bytes[wire.HeaderSize:], false
 	if h.Kind.IsData() {
 		f.Buffer = path.Buffer(buffer)
 		q.noteArrival(h.Flags&wire.Starved != 0)
@@ -367,20 +367,15 @@ func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion, last bool) {
 	switch {
 	case q.endpoint == nil:
 		q.keepEarly(*f)
-	case last && q.rings.pair == nil && q.takesAtOnce(f):
+	case h.Kind.IsData() && h.Kind != wire.Lend && q.rings.pair == nil:
+		// Nothing is left to do for the rings after such a frame.
+		q.peerStatus, f.Alone = f.Status, last && q.sending
 		q.dataReceived++
 		q.rings.busy++
-		q.endpoint.runToCompletion(f)
+		q.checkFrame(q.deliver(f))
 	default:
 		q.pass(f)
 	}
-}
-
-// takesAtOnce reports whether a frame has only messages that nothing waits before. If so,
-// runToCompletion must follow.
-func (q *QP) takesAtOnce(f *path.Frame) bool {
-	e := q.endpoint
-	return e.caughtUp && f.Kind == wire.Packed && f.Status == q.peerStatus && len(f.Body) > 0 && q.sending && e.job.Enter()
 }
 
 func (q *QP) keepEarly(f path.Frame) {
@@ -412,6 +407,12 @@ func (q *QP) deliver(f *path.Frame) error {
 		return q.layer.Frame(f)
 	}
 	return q.endpoint.Frame(f)
+}
+
+func (q *QP) checkFrame(err error) {
+	if err != nil {
+		q.violated(err)
+	}
 }
 
 func (q *QP) violated(err error) {

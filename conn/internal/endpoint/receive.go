@@ -31,7 +31,7 @@ type receiver struct {
 	next   int
 	pin    *pinnedFrame
 	direct *path.Frame
-	// caughtUp means that a plain, open connection has nothing waiting to be delivered.
+	// caughtUp means that an open connection has nothing waiting to be delivered.
 	caughtUp bool
 	// small counts the messages of the Packed frames in ready.
 	small int
@@ -73,6 +73,14 @@ var (
 
 // Frame implements path.Events. The status counts at once, whatever is paused.
 func (e *Endpoint) Frame(f *path.Frame) error {
+	hasNews := f.Status.Flags&^wire.Starved != e.peerFlags || f.Status.Fetched != e.fetched
+	if f.Alone && e.caughtUp && !hasNews && f.Kind == wire.Packed && len(f.Body) > 0 && e.job.Enter() {
+		if e.countRecords(f.Body) == nil {
+			e.runToCompletion(f)
+			return nil
+		}
+		e.job.Leave()
+	}
 	if f.Kind.IsData() {
 		// Small messages that wait behind nothing are taken in at once.
 		queue := &e.arrived
@@ -89,7 +97,7 @@ func (e *Endpoint) Frame(f *path.Frame) error {
 	}
 	e.liveness.Heard()
 	e.job.Schedule()
-	if f.Status.Flags&^wire.Starved != e.peerFlags || f.Status.Fetched != e.fetched {
+	if hasNews {
 		return e.noteStatus(f.Status)
 	}
 	return nil
@@ -216,12 +224,6 @@ func (e *Endpoint) deliverRecords(body []byte) bool {
 // runToCompletion is Frame and a turn in one, where the frame was found. What it cannot
 // finish joins ready, for a turn of the usual kind.
 func (e *Endpoint) runToCompletion(f *path.Frame) {
-	err := e.countRecords(f.Body)
-	if err != nil {
-		e.job.Leave()
-		_ = e.Frame(f)
-		return
-	}
 	e.liveness.Heard()
 	e.beginDelivery()
 	e.backlog.turn.Store(delivering)
@@ -240,7 +242,7 @@ func (e *Endpoint) runToCompletion(f *path.Frame) {
 	}
 	e.direct = nil
 	e.releaseDelivered(f.Buffer)
-	if e.qp.sending && !e.job.Queued() {
+	if e.running() && !e.job.Queued() {
 		e.send()
 	}
 	e.job.Leave()

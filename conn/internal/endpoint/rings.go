@@ -227,12 +227,12 @@ func (q *QP) answerDoorbell() {
 		q.pollRings()
 		return
 	}
-	if !r.pair.HasNews(q.dataReceived) && q.takesAtOnce(f) {
-		q.endpoint.runToCompletion(f)
-		return
-	}
+	alone := q.sending && !r.pair.HasNews(q.dataReceived)
+	f.Alone = alone
 	q.passRecord(f)
-	q.pollRings()
+	if !alone {
+		q.pollRings()
+	}
 }
 
 // pollRings takes what is new in both rings.
@@ -273,6 +273,7 @@ func (q *QP) nextRecord(f *path.Frame) bool {
 	}
 	r.idle = 0
 	f.Kind, f.Status, f.Body, f.Buffer = record.Kind, q.peerStatus, record.Body, path.Buffer{Key: record.Number}
+	f.Alone = false
 	return true
 }
 

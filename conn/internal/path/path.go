@@ -40,7 +40,8 @@ type Path interface {
 // Events is the owner of a path.
 type Events interface {
 	// Frame hands over what has arrived. A data frame must be released, even if
-	// the result is an error, which blames the peer.
+	// the result is an error, which blames the peer. A layer does nothing after it has
+	// passed on a frame that is Alone, because the owner may have sent and released by then.
 	Frame(*Frame) error
 	// Writable asks for a turn, because something that had to wait may now go on.
 	Writable()
@@ -72,6 +73,9 @@ type Frame struct {
 	Status Status
 	Body   []byte
 	Buffer Buffer
+	// Alone means that no frame is right behind it, and that the call may run the
+	// application's code and never return. Whoever keeps the frame for later clears it.
+	Alone bool
 }
 
 // Buffer is the memory of a frame that has arrived.

@@ -43,6 +43,7 @@ func (l *Leg) AppendTrailer(body []byte) []byte {
 func (l *Leg) Frame(f *path.Frame) error {
 	p := l.path
 	if f.Kind.IsData() && (!l.current() || l.waiting.Len() > 0 || l.behindAnother()) {
+		f.Alone = false
 		l.waiting.Push(*f)
 		l.status = path.Frame{Kind: wire.Reply, Status: f.Status}
 		f = &l.status

@@ -223,7 +223,9 @@ func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 
 // Frame implements path.Events.
 func (p *Path) Frame(f *path.Frame) error {
-	if p.peerStatus = f.Status; f.Kind.IsData() && !p.opened {
+	p.peerStatus = f.Status
+	if f.Kind.IsData() && !p.opened {
+		f.Alone = false
 		p.early.Push(*f)
 		f.Kind, f.Body, f.Buffer = wire.Reply, nil, path.Buffer{}
 	}
