@@ -68,7 +68,7 @@ type Config struct {
 	// means 4 MiB.
 	MaxRetained int
 	// MaxWindow is the most receive buffers that a busy peer is granted, up to
-	// 4096. Zero means 256.
+	// 16,384, or 2,048 in a receive queue that is not shared. Zero means 256.
 	MaxWindow int
 	// PrivateQueue gives a managed connection its own receive queue, so that a
 	// peer that ignores its credits delays no other. On iWARP that is always so.

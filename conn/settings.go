@@ -20,7 +20,7 @@ import (
 // Limits of the configuration.
 const (
 	maxMessageSize = 64 << 20
-	maxWindow      = 4096
+	maxWindow      = 16384
 	maxRetries     = 7
 	maxHeartbeat   = time.Hour
 	// maxDuration is as good as for ever, and leaves room for sums.

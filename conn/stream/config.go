@@ -16,14 +16,19 @@ const (
 	maxBuffer = 64 << 20
 )
 
-// defaultMaxWindow is as many receive buffers of the default size as hold a whole ReadBuffer.
-const defaultMaxWindow = 2048
+const (
+	// defaultMaxWindow is as many receive buffers of the default size as hold the largest room.
+	defaultMaxWindow = maxBuffer / (4 << 10)
+	// defaultReadBuffer is the room that a reader which does not keep up comes to give.
+	defaultReadBuffer = 8 << 20
+)
 
 // Config describes a stream, or all those of a listener. The zero value is a
 // good default.
 type Config struct {
 	// ReadBuffer is the most unread bytes that a stream holds, from 1 KiB to 64 MiB.
-	// The peer has room for 128 KiB at first, and for more as it needs it. Zero means 8 MiB.
+	// The peer has room for 128 KiB at first, and for more as it needs it. Zero means 8 MiB,
+	// and up to 64 MiB where the reader keeps up and the link holds that much.
 	ReadBuffer int
 	// ReactorBuffer limits the room that all streams of a reactor give beyond their
 	// first 128 KiB, from 1 KiB up. Zero means 256 MiB.
@@ -43,10 +48,12 @@ type Config struct {
 	// Conn tunes the connection underneath: its timeouts, source address, a
 	// listener's limits and so on. The stream needs PrivateData, Raw, Plain,
 	// MaxMessageSize, MaxBacklog, Reconnect and the callbacks other than OnResume for
-	// itself, so they must be unset. A dial always has NoRetry. MaxWindow is 2048
+	// itself, so they must be unset. A dial always has NoRetry. MaxWindow is 16,384
 	// by default, and nothing is lent unless ReadThreshold is set.
 	Conn conn.Config
 
+	// mostRoom is ReadBuffer for a reader that keeps up.
+	mostRoom int
 	// greetingEnd follows a dialler's greeting.
 	greetingEnd string
 }
@@ -61,7 +68,8 @@ func (cfg Config) resolve() (Config, error) {
 			errs = append(errs, fmt.Errorf("%s is %d; use %d to %d, or 0 for the default", name, *value, least, most))
 		}
 	}
-	count("ReadBuffer", &cfg.ReadBuffer, 8<<20, minBuffer, maxBuffer)
+	cfg.mostRoom = cmp.Or(cfg.ReadBuffer, maxBuffer)
+	count("ReadBuffer", &cfg.ReadBuffer, defaultReadBuffer, minBuffer, maxBuffer)
 	count("ReactorBuffer", &cfg.ReactorBuffer, 256<<20, minBuffer, math.MaxInt)
 	count("WriteBuffer", &cfg.WriteBuffer, 1<<20, minBuffer, maxBuffer)
 	count("AcceptQueue", &cfg.AcceptQueue, 1024, 1, 1<<20)

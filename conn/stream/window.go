@@ -15,6 +15,8 @@ const (
 	// is still without room after growthDelay. So a busy reader's bytes stay in the cache.
 	eagerWindow = 1 << 20
 	growthDelay = 10 * time.Millisecond
+	// A reader keeps up while less than one part in keepsUpShare of its window is unread.
+	keepsUpShare = 8
 	// restTicks is how long a writer keeps more than its first room without using it.
 	restTicks = 5
 )
@@ -28,10 +30,12 @@ type budget struct {
 // window is the memory that a stream has promised to the peer's bytes. It holds those
 // that are unread, the room that the peer has, and what has yet to be granted again.
 type window struct {
-	size, room  int
-	first, most int
-	budget      *budget
-	budgetLimit int
+	size, room int
+	// The size starts at first and grows to most. It goes on to mostOnLink while the
+	// bytes that use it up are on their way, and not unread.
+	first, most, mostOnLink int
+	budget                  *budget
+	budgetLimit             int
 	// wanted is what the peer's Write has left, if it has had no room since it said so.
 	wanted int
 }
@@ -39,7 +43,7 @@ type window struct {
 func newWindow(e *engine.Engine, cfg *Config) window {
 	first := cfg.firstRoom()
 	shared := engine.Local(e, func(*engine.Engine) *budget { return new(budget) })
-	return window{size: first, room: first, first: first, most: cfg.ReadBuffer, budget: shared, budgetLimit: cfg.ReactorBuffer}
+	return window{size: first, room: first, first: first, most: cfg.ReadBuffer, mostOnLink: cfg.mostRoom, budget: shared, budgetLimit: cfg.ReactorBuffer}
 }
 
 // resize comes as near to size as it may, and keeps at least the bytes in use. A window
@@ -53,7 +57,7 @@ func (w *window) resize(size, inUse int) {
 	defer b.mu.Unlock()
 	others := b.used - (w.size - w.first)
 	share := w.first + max(0, w.budgetLimit-others)/2
-	w.size = max(w.first, inUse, min(size, share, w.most))
+	w.size = max(w.first, inUse, min(size, share))
 	b.used = others + w.size - w.first
 }
 
@@ -96,7 +100,11 @@ func (r *reader) endWindow() {
 // growWindow gives a peer that has run out of room more of it. c.in.mu is held.
 func (c *Conn) growWindow() {
 	w := &c.in.window
-	w.resize(max(growthFactor*w.size, w.size+w.wanted), c.in.inUse())
+	most := max(w.most, w.size)
+	if c.in.unread.size < w.size/keepsUpShare {
+		most = w.mostOnLink
+	}
+	w.resize(min(most, max(growthFactor*w.size, w.size+w.wanted)), c.in.inUse())
 	c.grantRoom()
 	if w.wanted > 0 && w.size < w.most {
 		// Other streams have the reactor's budget for now.

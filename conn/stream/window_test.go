@@ -7,6 +7,7 @@ import (
 	"io"
 	"testing"
 
+	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 )
@@ -20,6 +21,40 @@ func TestBothEndsMayWriteMegabytesBeforeEitherReads(t *testing.T) {
 		testbed.Must(t, errors.Join(write(c, want), c.CloseWrite()))
 	}
 	testbed.Must(t, errors.Join(readToEnd(client, want), readToEnd(server, want)))
+}
+
+// A peer that is blocked while nothing has arrived looks like one at the end of a long link.
+func TestRoomGrowsToWhatALongLinkHolds(t *testing.T) {
+	for readBuffer, grants := range map[int][]uint64{0: {384 << 10, 1536 << 10, 6 << 20, 24 << 20, 32 << 20}, 1 << 20: {384 << 10, 512 << 10}} {
+		b := newBed(t, stream.Config{ReadBuffer: readBuffer})
+		cfg := conn.Config{PrivateData: []byte(greeting)}
+		record := testbed.Record(&cfg)
+		peer, err := conn.Dial(testbed.Context(t), b.clientSide, b.ln.Addr().String(), cfg)
+		testbed.Must(t, err)
+		send := func(messages [][]byte) { testbed.Must(t, errors.Join(peer.Send(messages[0]), peer.Send(messages[1]))) }
+		expect := func(messages [][]byte) {
+			record.Expect(t, messages[0])
+			record.Expect(t, messages[1])
+		}
+		for _, grant := range grants {
+			send(control(4, 1))
+			expect(control(2, grant))
+		}
+		// At the limit, the next answer is to the byte and the end that follow.
+		send(control(4, 1))
+		testbed.Must(t, peer.Send([]byte("a")))
+		send(control(1, 0))
+		expect(control(3, 1))
+		peer.Abort()
+	}
+}
+
+func TestReaderThatFallsBehindHoldsNoMoreThanTheDefault(t *testing.T) {
+	client, _ := newBed(t, stream.Config{}).connect(t)
+	held := len(fill(t, client))
+	if held > 8<<20 {
+		t.Errorf("the reader holds %d bytes", held)
+	}
 }
 
 func TestStreamsOfAReactorShareALimit(t *testing.T) {

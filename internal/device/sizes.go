@@ -16,6 +16,10 @@ const (
 	firstPinnedCQSize = 1 << 14
 	maxPinnedCQSize   = 1 << 16
 
+	// The queues of a device in this process take memory only as they fill. So
+	// its first SRQ is deep enough for the window of a long link.
+	firstInProcessCQSize = 1 << 17
+
 	// An SRQ may claim one part in srqShare of its CQ.
 	srqShare = 4
 )
@@ -52,6 +56,8 @@ func (d *Device) nextCQSize() int {
 	size, limit := firstCQSize, maxCQSize
 	if d.info.Capabilities.PinnedQueues {
 		size, limit = firstPinnedCQSize, maxPinnedCQSize
+	} else if d.info.Capabilities.InProcess {
+		size = firstInProcessCQSize
 	}
 	for range d.groups {
 		size = min(cqGrowth*size, limit)

@@ -45,7 +45,7 @@ type frames struct {
 
 func (q *QP) managedSpec() device.Spec {
 	return device.Spec{
-		Sizes:   verbs.QPSizes{ReceiveDepth: q.cfg.MaxWindow + flow.ControlReceives, ReceiveSegments: 1},
+		Sizes:   verbs.QPSizes{ReceiveDepth: min(q.cfg.MaxWindow, maxPrivateWindow) + flow.ControlReceives, ReceiveSegments: 1},
 		Shared:  !q.cfg.Private,
 		Buffers: flow.MinWindow + flow.ControlReceives,
 		Refused: func(err error) {

@@ -18,6 +18,8 @@ const (
 	sendDepth    = 128
 	sendSegments = 4
 	inlineSize   = 188
+	// maxPrivateWindow bounds a receive queue that is not shared, which takes its memory at once.
+	maxPrivateWindow = 2048
 )
 
 // explanationWait is how long a queue pair that has stopped working may go
