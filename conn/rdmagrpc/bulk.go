@@ -92,18 +92,3 @@ func (b CallerBulk) Push(offset int, from ...conn.Slice) error {
 func (b CallerBulk) Pull(offset int, into conn.Slice) error {
 	return streamStatus(b.request.Pull(offset, into))
 }
-
-type callKey struct{}
-
-// callContext is context.WithValue of callKey, within the call's own memory.
-type callContext struct {
-	context.Context
-	call *serverCall
-}
-
-func (c *callContext) Value(key any) any {
-	if key == (callKey{}) {
-		return c.call
-	}
-	return c.Context.Value(key)
-}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
@@ -46,11 +47,16 @@ func (c *Client) newCall(ctx context.Context, method string) clientCall {
 	return clientCall{client: c, ctx: ctx, method: method, format: format{maxSend: defaultMaxSend, maxRecv: defaultMaxRecv}}
 }
 
+var unaryCalls = sync.Pool{New: func() any { return new(clientCall) }}
+
 func (c *Client) invoke(ctx context.Context, method string, request, reply any, _ *grpc.ClientConn, options ...grpc.CallOption) error {
-	k := c.newCall(ctx, method)
+	k := unaryCalls.Get().(*clientCall)
+	*k = c.newCall(ctx, method)
 	var answer rpc.Reply
 	err := k.unary(request, reply, options, &answer)
 	k.finish(&answer, err)
+	*k = clientCall{}
+	unaryCalls.Put(k)
 	return err
 }
 

@@ -96,7 +96,7 @@ func newClient(r *reactor.Reactor, addrs string, cfg ClientConfig) (*Client, err
 		return nil, invalid("a Bulk is for one call, and not for CallOptions")
 	case len(cfg.StatsHandlers) == 0:
 		e := (*engine.Engine)(r)
-		c.telemetry = telemetry{e.Tracer(), callmetrics.NewClient(e.Config().Meters, system, t.addrs)}
+		c.telemetry = newTelemetry(e, callmetrics.NewClient(e.Config().Meters, system, t.addrs))
 	}
 	c.invoker, c.streamer = chainUnaryClient(cfg.UnaryInterceptors, c.invoke), chainStreamClient(cfg.StreamInterceptors, c.newStream)
 	c.cc, err = c.newClientConn(t.addrs)

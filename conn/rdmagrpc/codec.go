@@ -3,7 +3,6 @@ package rdmagrpc
 import (
 	"bytes"
 	"fmt"
-	"reflect"
 
 	"google.golang.org/grpc/encoding"
 	protocodec "google.golang.org/grpc/encoding/proto"
@@ -33,8 +32,7 @@ func adapt(c encoding.CodecV2) codec {
 	if c == nil {
 		return nil
 	}
-	t := reflect.TypeOf(c)
-	if t.Kind() == reflect.Pointer && t.Elem().PkgPath() == "google.golang.org/grpc/encoding/proto" {
+	if packageOf(c) == "google.golang.org/grpc/encoding/proto" {
 		return protoCodec{}
 	}
 	return buffersCodec{c}

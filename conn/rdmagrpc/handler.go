@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/metadata"
@@ -97,7 +96,7 @@ func (c *serverCall) prepare(s *Server) error {
 		ctx = c.beginStats(ctx, s.cfg.StatsHandlers, shared.peer, compressor)
 	}
 	c.values = callContext{ctx, c}
-	c.ctx = grpc.NewContextWithServerTransportStream(&c.values, transportStream{c})
+	c.ctx = &c.values
 	err = cmp.Or(err, c.method.refusal)
 	if err != nil || compressor == "" {
 		return err

@@ -109,23 +109,6 @@ func outgoing(ctx context.Context) (metadata.MD, error) {
 	return md, validate(md)
 }
 
-// outgoingKey is where gRPC keeps outgoing metadata in a context.
-var outgoingKey = func() any {
-	recorder := &keyRecorder{Context: context.Background()}
-	metadata.FromOutgoingContext(recorder)
-	return recorder.key
-}()
-
-type keyRecorder struct {
-	context.Context
-	key any
-}
-
-func (r *keyRecorder) Value(key any) any {
-	r.key = key
-	return nil
-}
-
 // checkReceived holds a peer's metadata to the rules of HTTP/2, which guard stock gRPC.
 func checkReceived(md rpc.Metadata) error {
 	for key, values := range md {

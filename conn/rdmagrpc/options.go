@@ -72,9 +72,14 @@ func (k *clientCall) apply(options []grpc.CallOption) error {
 // isGRPCs tells gRPC's own options from those that an interceptor has defined for itself,
 // which ask nothing of the transport.
 func isGRPCs(option grpc.CallOption) bool {
-	t := reflect.TypeOf(option)
-	if t != nil && t.Kind() == reflect.Pointer {
+	return option == nil || packageOf(option) == packageOf(grpc.EmptyCallOption{})
+}
+
+// packageOf returns the path of the package that defines a value's type, or the one it points to.
+func packageOf(value any) string {
+	t := reflect.TypeOf(value)
+	if t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
-	return t == nil || t.PkgPath() == reflect.TypeFor[grpc.EmptyCallOption]().PkgPath()
+	return t.PkgPath()
 }

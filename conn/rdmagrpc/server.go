@@ -135,7 +135,7 @@ func (s *Server) Listen(r *reactor.Reactor, addr string) error {
 	}
 	if len(s.cfg.StatsHandlers) == 0 {
 		e := (*engine.Engine)(r)
-		s.telemetry = telemetry{e.Tracer(), callmetrics.NewServer(e.Config().Meters, system)}
+		s.telemetry = newTelemetry(e, callmetrics.NewServer(e.Config().Meters, system))
 	}
 	cfg := rpc.ServerConfig{
 		Methods: make(map[string]rpc.Handler), Fallback: rpc.OnGoroutine(s.serveUnknown), ConnContext: s.connContext,

@@ -3,6 +3,7 @@ package rdmagrpc
 import (
 	"context"
 
+	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/codes"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
+	"github.com/rdmareactor/rdmareactor/internal/engine"
 )
 
 // system names gRPC in spans and metrics.
@@ -20,6 +22,17 @@ const system = "grpc"
 type telemetry struct {
 	tracer  trace.Tracer
 	metrics *callmetrics.Recorder
+	// placeholder is nil unless tracer belongs to what otel gives out until a program sets a
+	// provider. That records nothing, and yet allocates twice for each span.
+	placeholder trace.TracerProvider
+}
+
+func newTelemetry(e *engine.Engine, metrics *callmetrics.Recorder) telemetry {
+	t, provider := telemetry{tracer: e.Tracer(), metrics: metrics}, e.Config().Tracers
+	if packageOf(provider) == "go.opentelemetry.io/otel/internal/global" {
+		t.placeholder = provider
+	}
+	return t
 }
 
 // observation is the telemetry of one call.
@@ -32,7 +45,7 @@ type observation struct {
 // start returns the context that has the call's span, if it has one.
 func (t *telemetry) start(ctx context.Context, method string, kind []trace.SpanStartOption) (context.Context, observation) {
 	o := observation{timing: t.metrics.Start()}
-	if t.tracer == nil {
+	if t.tracer == nil || t.placeholder != nil && t.placeholder == otel.GetTracerProvider() {
 		return ctx, o
 	}
 	traced, span := t.tracer.Start(ctx, method, kind...)

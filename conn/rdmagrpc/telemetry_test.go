@@ -4,10 +4,13 @@ package rdmagrpc_test
 
 import (
 	"context"
+	"os"
+	"os/exec"
 	"slices"
 	"testing"
 
 	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
+	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/baggage"
 	otelcodes "go.opentelemetry.io/otel/codes"
@@ -58,6 +61,30 @@ func TestOneSpanAtEachEnd(t *testing.T) {
 			s.GracefulStop()
 			checkSpans(receive(t, handlers), t, spans.Ended())
 		})
+	}
+}
+
+// otel lets a program set its provider after the libraries that use it have started. It can be
+// set only once, so this test runs in a process of its own.
+func TestGlobalProviderMayBeSetLate(t *testing.T) {
+	const inChild = "RDMAREACTOR_TEST_GLOBAL_TRACER"
+	if os.Getenv(inChild) == "" {
+		child := exec.CommandContext(patient(t), os.Args[0], "-test.run=^"+t.Name()+"$")
+		child.Env = append(os.Environ(), inChild+"=1")
+		output, err := child.CombinedOutput()
+		if err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+		return
+	}
+	c := pair(t, rdmagrpc.ServerConfig{}, rdmagrpc.ClientConfig{}, service{})
+	must(t, unaryError(patient(t), c))
+	spans := tracetest.NewSpanRecorder()
+	otel.SetTracerProvider(sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)))
+	must(t, unaryError(patient(t), c))
+	calls := slices.DeleteFunc(spans.Started(), func(s sdktrace.ReadWriteSpan) bool { return s.Name() != "grpc.testing.TestService/UnaryCall" })
+	if len(calls) != 2 {
+		t.Fatalf("the call has %d spans", len(calls))
 	}
 }
 

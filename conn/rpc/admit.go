@@ -72,7 +72,7 @@ func (s *session) calledLocked(a *mux.Arrival, admitted *admission) error {
 		return nil
 	}
 	admitted.Request = Request{task: t, use: t.use, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
-	admitted.parent = call.Trace
+	admitted.deadline, admitted.traced, admitted.parent = t.deadline, call.Trace.IsValid() || call.Baggage != "", call.Trace
 	s.placeLocked(admitted, a, size)
 	return nil
 }
@@ -130,17 +130,12 @@ func (s *session) placeLocked(admitted *admission, a *mux.Arrival, size int) {
 	if r.method.place == onLoop && !admitted.waits && a.Buffer == nil {
 		return
 	}
-	j := &job{Request: *r, size: size, buffer: a.Buffer}
-	if j.buffer == nil && size > 0 {
-		j.buffer = mux.Copy(r.body)
-	}
+	j := s.newJobLocked(r, size, a.Buffer)
 	admitted.job, a.Buffer = j, nil
-	j.footprint = j.buffer.Footprint()
-	s.mux.Account.Hold(j.footprint)
 	if admitted.waits {
 		r.task.waiting = s.waiting.PushBack(j)
-	} else if r.method.place == onGoroutine {
-		s.handlers++
+	} else {
+		s.countStartLocked(j)
 	}
 	if s.server.cfg.Direct {
 		s.noteLocked(j)

@@ -143,9 +143,6 @@ func (s *session) endDirectLocked() {
 
 // handOver reports whether a goroutine that waits on the connection has taken the job.
 func (s *session) handOver(j *job) bool {
-	if !s.server.cfg.Direct {
-		return false
-	}
 	d := &s.direct
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -10,15 +10,45 @@ const handlersPerCall = 4
 // unsentBacklogs is how many times Conn.MaxBacklog of a client's answers may wait to be sent.
 const unsentBacklogs = 4
 
-// job is a request with the memory of its body, which is the last size bytes of buffer.
+// smallBody is the size up to which a job holds a body itself. MaxCalls bounds such jobs,
+// so they do not count against MaxHeld.
+const smallBody = 256
+
+// job is a request with the memory of its body, which is in small, or else is the last
+// size bytes of buffer. Those of OnGoroutine handlers are used again.
 type job struct {
 	Request
 	buffer          *mux.Buffer
 	size, footprint int
+	// awaited means that a goroutine was waiting on the connection when the job could start.
+	awaited bool
+	// goroutine is kept with the job, so that starting it allocates nothing.
+	goroutine func()
+	small     [smallBody]byte
+}
+
+// newJobLocked takes the buffer of a body that was put together, and copies any other.
+func (s *session) newJobLocked(r *Request, size int, buffer *mux.Buffer) (j *job) {
+	last := len(s.spareJobs) - 1
+	if last >= 0 && r.method.place == onGoroutine {
+		j, s.spareJobs = s.spareJobs[last], s.spareJobs[:last]
+	} else {
+		j = new(job)
+	}
+	j.Request, j.size, j.buffer = *r, size, buffer
+	if buffer == nil && size <= smallBody {
+		j.body = append(j.small[:0], r.body...)
+		return j
+	}
+	if buffer == nil {
+		j.buffer = mux.Copy(r.body)
+	}
+	j.footprint = j.buffer.Footprint()
+	s.mux.Account.Hold(j.footprint)
+	return j
 }
 
 func (j *job) serveIfWanted() {
-	j.body = nil
 	if j.buffer != nil {
 		j.buffer.Join()
 		j.body = j.buffer.Bytes[len(j.buffer.Bytes)-j.size:]
@@ -31,6 +61,19 @@ func (j *job) release() {
 	if j.buffer != nil {
 		j.buffer.Free()
 		j.task.session.mux.Account.Hold(-j.footprint)
+	}
+}
+
+// countStartLocked comes before start. The server counts all of a session's handlers as one,
+// which keeps each call off a counter that every core shares.
+func (s *session) countStartLocked(j *job) {
+	if j.method.place != onGoroutine {
+		return
+	}
+	j.awaited = s.direct.waiting
+	s.handlers++
+	if s.handlers == 1 {
+		s.server.running.Add(1)
 	}
 }
 
@@ -47,36 +90,50 @@ func (s *session) start(j *job) {
 	case onWorker:
 		s.server.workers.submit(j)
 	case onGoroutine:
-		if !s.handOver(j) {
-			s.server.running.Add(1)
-			go s.serveOnGoroutine(j)
-			s.host.Loop().Yield()
+		if !j.awaited || !s.handOver(j) {
+			s.startGoroutine(j)
 		}
 	}
 }
 
-// serveOnGoroutine is all that a goroutine does, so a thread that the handler has locked
-// and changed ends with it. Without a job it first waits on the connection for one.
-func (s *session) serveOnGoroutine(j *job) {
-	defer s.server.running.Done()
-	growStack()
-	if j == nil {
-		j = s.awaitDirectly()
+// startGoroutine gives a job a goroutine that does nothing else, so a thread that the handler
+// has locked and changed ends with it.
+func (s *session) startGoroutine(j *job) {
+	if j.goroutine == nil {
+		j.goroutine = func() {
+			growStack(false)
+			s.serveOnGoroutine(j)
+		}
 	}
+	go j.goroutine()
+	s.host.Loop().Yield()
+}
+
+func (s *session) serveOnGoroutine(j *job) {
+	// This is deferred because the handler may call runtime.Goexit.
+	defer s.handlerReturned(j)
+	j.serveIfWanted()
+}
+
+// serveDirectly waits on the connection for one job.
+func (s *session) serveDirectly() {
+	defer s.server.running.Done()
+	growStack(false)
+	j := s.awaitDirectly()
 	if j != nil {
-		// This is deferred because the handler may call runtime.Goexit.
-		defer s.handlerReturned(j)
-		j.serveIfWanted()
+		s.serveOnGoroutine(j)
 	}
 }
 
 // growStack makes one cheap copy of an empty stack, where a handler would make several of
-// a deep one.
+// a deep one. Having the frame is enough for that, and only using it would clear it.
 //
 //go:noinline
-func growStack() {
-	var frame [6 << 10]byte
-	keep(frame[:0])
+func growStack(use bool) {
+	if use {
+		var frame [6 << 10]byte
+		keep(frame[:])
+	}
 }
 
 //go:noinline
@@ -84,13 +141,20 @@ func keep([]byte) {}
 
 func (s *session) handlerReturned(j *job) {
 	j.release()
+	j.Request, j.buffer = Request{}, nil
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.handlers--
+	if len(s.spareJobs) < maxSpareTasks {
+		s.spareJobs = append(s.spareJobs, j)
+	}
 	s.startWaitingLocked()
 	if s.direct.long() && !s.direct.waiting {
 		s.server.running.Add(1)
-		go s.serveOnGoroutine(nil)
+		go s.serveDirectly()
+	}
+	s.handlers--
+	if s.handlers == 0 {
+		s.server.running.Done()
 	}
 }
 
@@ -135,9 +199,7 @@ func (s *session) takeWaiting() *job {
 	}
 	s.waiting.Remove(j.task.waiting)
 	j.task.waiting = nil
-	if j.method.place == onGoroutine {
-		s.handlers++
-	}
+	s.countStartLocked(j)
 	s.startWaitingLocked()
 	return j
 }

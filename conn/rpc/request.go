@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"log/slog"
 	"time"
@@ -26,7 +25,10 @@ type Request struct {
 	body     []byte
 	metadata Metadata
 	// pipe is nil unless the call is a stream.
-	pipe *pipe
+	pipe     *pipe
+	deadline time.Time
+	// traced means that the call has brought a trace or baggage.
+	traced bool
 }
 
 // Method returns the name that was called.
@@ -38,18 +40,6 @@ func (r Request) Body() []byte { return r.body }
 // Conn returns the connection, for its Info, Stats and Value and for lending
 // memory to the caller. Its messages belong to this package.
 func (r Request) Conn() *conn.Conn { return r.task.session.conn }
-
-// Context has the caller's deadline, trace and baggage. It ends when the call is answered
-// or cancelled or its connection ends; context.Cause tells which.
-func (r Request) Context() context.Context {
-	s := r.task.session
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if r.task.use != r.use {
-		return answeredContext
-	}
-	return r.task.contextLocked()
-}
 
 // Reply answers with a copy of body.
 func (r Request) Reply(body []byte) error {
@@ -157,13 +147,9 @@ func (r *Request) serve() {
 
 // serveIfWanted is serve for a request that has waited.
 func (r *Request) serveIfWanted() {
-	s := r.task.session
-	s.mu.Lock()
-	interrupted, deadline := r.task.interruptionLocked(), r.task.deadline
-	s.mu.Unlock()
 	switch {
-	case interrupted != nil:
-	case !deadline.IsZero() && time.Until(deadline) <= 0:
+	case r.task.unwanted.Load():
+	case !r.deadline.IsZero() && time.Until(r.deadline) <= 0:
 		_ = r.fail(wire.Failure{Status: wire.ExpiredInQueue})
 	default:
 		r.serve()

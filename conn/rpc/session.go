@@ -34,7 +34,8 @@ type session struct {
 
 	mu sync.Mutex
 	transport
-	spare []*task
+	spare     []*task
+	spareJobs []*job
 	// calls and streams count the tasks, and handlers the running OnGoroutine handlers.
 	calls, streams, handlers int
 	called                   bool

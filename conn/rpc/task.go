@@ -4,18 +4,15 @@ import (
 	"container/list"
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
-	"go.opentelemetry.io/otel/baggage"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/callmetrics"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
-
-// deadlineSkew is how much later than the client's our deadline is expected to be.
-const deadlineSkew = time.Second
 
 // task is a call on a server, from its first byte until its answer has left. A plain one
 // whose answer leaves at once is used again. session.mu guards it.
@@ -24,6 +21,8 @@ type task struct {
 	// use counts the answers, so that an old Request cannot reach a new call.
 	use  uint64
 	flow mux.Call
+	// unwanted copies whether interrupted is set, and needs no lock. Such a task is not used again.
+	unwanted atomic.Bool
 	taskState
 }
 
@@ -204,6 +203,7 @@ func (t *task) exhaustLocked() {
 func (t *task) interruptLocked(cause error) {
 	s := t.session
 	t.interrupted = cause
+	t.unwanted.Store(true)
 	t.stopWorkLocked(cause)
 	t.leaveLocked()
 	if t.waiting != nil {
@@ -218,53 +218,3 @@ func (t *task) interruptLocked(cause error) {
 		s.laterCounted(func() { observed.end(cause) })
 	}
 }
-
-// contextLocked makes the context, if need be.
-func (t *task) contextLocked() context.Context {
-	if t.ctx != nil {
-		return t.ctx
-	}
-	ctx, cancel := context.WithCancelCause(t.values())
-	t.ctx, t.cancel = ctx, cancel
-	if !t.deadline.IsZero() {
-		var stop context.CancelFunc
-		t.ctx, stop = context.WithDeadline(ctx, t.deadline)
-		t.cancel = func(cause error) {
-			cancel(cause)
-			stop()
-		}
-	}
-	if t.interrupted != nil && !t.aboutToExpire() {
-		t.cancel(t.interrupted)
-	}
-	return t.ctx
-}
-
-func (t *task) values() context.Context {
-	ctx := t.session.base
-	if t.span != nil {
-		ctx = trace.ContextWithSpan(ctx, t.span)
-	} else if t.trace.IsValid() {
-		ctx = trace.ContextWithSpanContext(ctx, t.trace)
-	}
-	if t.baggage != "" {
-		// As in W3C Baggage, what makes no sense is dropped.
-		members, _ := baggage.Parse(t.baggage)
-		ctx = baggage.ContextWithBaggage(ctx, members)
-	}
-	return ctx
-}
-
-// aboutToExpire reports whether the caller's deadline has passed and ours is about
-// to. The context is then left to its own timer, so that its error is
-// context.DeadlineExceeded and not context.Canceled.
-func (t *task) aboutToExpire() bool {
-	return t.interrupted == context.DeadlineExceeded && !t.deadline.IsZero() && time.Until(t.deadline) < deadlineSkew //nolint:errorlint // Only a Cancel sets this very value.
-}
-
-// answeredContext is the context of every call that has been answered.
-var answeredContext = func() context.Context {
-	ctx, cancel := context.WithCancelCause(context.Background())
-	cancel(ErrAnswered)
-	return ctx
-}()
