@@ -37,6 +37,7 @@ type connection struct {
 	// opening and lending count the Opens and Lends that are unanswered.
 	opening, lending int
 
+	queues queues
 	slices map[uint64]*slice
 	quota  quota
 	// loading is the cost of the slices that wait for a disk, and so not for the link.
@@ -189,6 +190,7 @@ func (k *connection) welcome(session uint64) {
 	for _, number := range c.fences {
 		k.send(message{kind: kindFence, id: number})
 	}
+	k.enqueueAll()
 	c.linkChanged()
 }
 

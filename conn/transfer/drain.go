@@ -48,6 +48,8 @@ func (k *connection) leave(scope uint8) {
 	c := k.client
 	if scope == leaveServer {
 		c.serverLeaving, k.lastBatch = errShuttingDown, c.serial
+		// It may now take batches that it had passed over.
+		k.enqueueAll()
 	}
 	k.leaving, k.lastBatch = true, cmp.Or(k.lastBatch, c.serial)
 }

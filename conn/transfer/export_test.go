@@ -36,6 +36,16 @@ func (c *Client) AddOutage(d time.Duration) {
 	})
 }
 
+// Considered counts the batches that the next event would have the links look at.
+func (c *Client) Considered() (n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for k := range c.liveConnections {
+		n += k.queues.fresh.Len() + k.queues.resumed.Len()
+	}
+	return n
+}
+
 // Grants counts the regions that connections have open.
 func (s *Server) Grants() int {
 	s.mu.Lock()

@@ -28,6 +28,8 @@ func (k *connection) loadsLocally(t *Transfer) bool {
 	return t.fileBacked && (k.info.Capabilities.InProcess || k.mustCopy(t) || len(k.routes[t.binding.handle].keys) == 0)
 }
 
+func (k *connection) mayLoad() bool { return k.loading < k.quota.limit }
+
 func (k *connection) loadLocally(s *slice) (started bool) {
 	c, parts := k.client, make([][]byte, len(s.ranges))
 	for i, r := range s.ranges {

@@ -32,7 +32,9 @@ func (q *notices) remove(n *notice) {
 		return
 	}
 	i := slices.Index(q.queue, n)
-	q.queue = slices.Delete(q.queue, i, i+1)
+	// They are answered in order, so few come before it.
+	copy(q.queue[1:], q.queue[:i])
+	q.queue[0], q.queue = nil, q.queue[1:]
 	if i < q.sent {
 		q.sent--
 	}

@@ -36,6 +36,8 @@ type route struct {
 	// used means that a slice has taken it since it last had keys.
 	used     bool
 	inFlight int
+	// waiting holds each *Transfer that waits for the Grant or the keys.
+	waiting list.List
 }
 
 func (k *connection) open(b *binding) {
@@ -57,6 +59,7 @@ func (k *connection) answered(m message) error {
 	}
 	way.answered = true
 	k.opening--
+	k.resume(way)
 	if m.kind == kindRefuse {
 		way.err = statusError(m)
 		if !b.granted() || errors.Is(way.err, ErrWithdrawn) || errors.Is(way.err, ErrReplaced) {
@@ -95,7 +98,11 @@ type readiness uint8
 
 const (
 	ready readiness = iota
-	notReady
+	// unserved means that it never will.
+	unserved
+	// unanswered means that the route waits for the server, and cold that slices wait for a disk.
+	unanswered
+	cold
 	// overloaded means that the connection must have some answers before it asks for more.
 	overloaded
 )
@@ -105,21 +112,21 @@ func (k *connection) prepare(t *Transfer) readiness {
 	way := k.routes[t.binding.handle]
 	switch {
 	case !k.mayServe(t):
-		return notReady
+		return unserved
 	case way == nil && k.opening >= maxOpening+maxPreparing:
 		return overloaded
 	case way == nil:
 		k.open(t.binding)
-		return notReady
+		return unanswered
 	case !way.answered || way.lending:
-		return notReady
+		return unanswered
 	case k.wantsKeys(t, way) && k.lending >= maxPreparing:
 		return overloaded
 	case k.wantsKeys(t, way) && k.makeRoom(keysFor(t.binding.size)):
 		k.lend(way)
-		return notReady
-	case (way.loadFirst || k.loadsLocally(t)) && k.loading >= k.quota.limit:
-		return notReady
+		return unanswered
+	case (way.loadFirst || k.loadsLocally(t)) && !k.mayLoad():
+		return cold
 	}
 	return ready
 }
@@ -172,6 +179,7 @@ func (k *connection) gotKeys(m message) (err error) {
 	}
 	way.lending = false
 	k.lending--
+	k.resume(way)
 	way.keys, err = m.keys(way.binding.size)
 	way.loadFirst = len(way.keys) > 0 && m.code&loadFirst != 0
 	return err

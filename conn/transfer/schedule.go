@@ -29,13 +29,6 @@ func (c *Client) onLoop(handle func()) {
 	}
 }
 
-func (c *Client) dequeue(t *Transfer) {
-	if t.queued != nil {
-		c.ready.Remove(t.queued)
-		t.queued = nil
-	}
-}
-
 // dispatch gives slices to the least loaded connection until all are full.
 func (c *Client) dispatch() {
 	var passed uint64
@@ -60,9 +53,14 @@ func (c *Client) dispatch() {
 
 // next returns the transfer whose turn it is, of those that the connection should serve.
 func (k *connection) next() *Transfer {
-	for at := k.client.ready.Front(); at != nil; at = at.Next() {
-		t := at.Value.(*Transfer)
+	for t := k.first(); t != nil; t = k.first() {
 		switch k.prepare(t) {
+		case unserved:
+			t.places[k.index].leave()
+		case unanswered:
+			k.moveTo(&k.routes[t.binding.handle].waiting, t)
+		case cold:
+			k.moveTo(&k.queues.cold, t)
 		case overloaded:
 			return nil
 		case ready:
@@ -70,7 +68,6 @@ func (k *connection) next() *Transfer {
 				return nil
 			}
 			return t
-		default:
 		}
 	}
 	return nil
@@ -86,7 +83,7 @@ func (t *Transfer) take(s *slice, limit int) {
 		c.dequeue(t)
 	} else if t.turn >= turnSize {
 		t.turn = 0
-		c.ready.MoveToBack(t.queued)
+		c.enqueue(t)
 	}
 }
 

@@ -98,3 +98,27 @@ func TestSlowFileHoldsUpNoOtherClient(t *testing.T) {
 		same(t, "the file", local.Bytes(), make([]byte, readers*size))
 	})
 }
+
+func TestBatchesThatWaitForAFileCostOtherEventsNothing(t *testing.T) {
+	const size, batches = 4 << 10, 4000
+	b := newBed(t, setup{})
+	slow := newSlowFile(b, batches*size)
+	defer slow.release()
+	b.publish("slow", slow.mem, transfer.RegionConfig{})
+	remote, local := b.open("slow"), b.region(1, batches*size)
+	var waiting []*transfer.Transfer
+	for i := range batches {
+		waiting = append(waiting, remote.Read(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Remote: i * size, Length: size}}}))
+	}
+	slow.awaitFaults(t, 1)
+	testbed.Until(t, "every batch waits with its cause", func() bool { return b.client.Considered() == 0 })
+
+	mem := b.memory(2, 1<<20)
+	roundTrip(b, b.share(mem, transfer.RegionConfig{}), mem, b.region(3, len(mem)))
+	b.client.BreakLink(0)
+	slow.release()
+	for _, each := range waiting {
+		succeeds(t, each)
+	}
+	same(t, "the file", local.Bytes(), make([]byte, batches*size))
+}

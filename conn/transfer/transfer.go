@@ -44,8 +44,10 @@ type Transfer struct {
 	unwatch  func() bool
 	plan     plan
 	inFlight int
-	// queued is its place in Client.ready, and turn is what it has started at the front.
+	// queued is its place in Client.ready, and places has one for each link. turn is what
+	// it has started at the front.
 	queued *list.Element
+	places []place
 	turn   int
 	// copyOn has a bit for each link on which its bytes must travel as messages.
 	copyOn uint64
@@ -125,6 +127,7 @@ func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 			return
 		}
 		t.number, c.transfers[t] = c.nextSerial(), struct{}{}
+		t.places = make([]place, len(c.links))
 		c.unmoved += t.total
 		t.unwatch = context.AfterFunc(ctx, func() {
 			c.locked(func() {
@@ -171,7 +174,7 @@ func (t *Transfer) begin() {
 	case b.rights&t.right() == 0:
 		t.fail(ErrDenied)
 	case len(t.plan) > 0:
-		t.queued = t.remote.client.ready.PushBack(t)
+		t.remote.client.enqueue(t)
 	default:
 		t.advance()
 	}
@@ -190,11 +193,9 @@ func (t *Transfer) right() uint8 {
 
 // retry takes back a slice that did not land. It has had its wait, and so goes first.
 func (t *Transfer) retry(s *slice) {
-	c := t.remote.client
 	t.plan.putBack(s.ranges)
 	if t.err == nil {
-		c.dequeue(t)
-		t.queued = c.ready.PushFront(t)
+		t.remote.client.enqueueFirst(t)
 	}
 }
 
