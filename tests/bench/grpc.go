@@ -65,7 +65,7 @@ func (j job) credentials() credentials.TransportCredentials {
 
 func serveGRPC(j job) (string, error) {
 	if j.isNative() {
-		return serveNative(j)
+		return j.serveNative(benchService{})
 	}
 	ln, err := j.listenStream()
 	if err != nil {
@@ -77,13 +77,13 @@ func serveGRPC(j job) (string, error) {
 	return ln.Addr().String(), nil
 }
 
-func serveNative(j job) (string, error) {
+func (j job) serveNative(service pb.BenchmarkServiceServer) (string, error) {
 	r, err := j.reactor()
 	if err != nil {
 		return "", err
 	}
 	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{Conn: conn.Config{TLS: j.tlsConfig()}})
-	pb.RegisterBenchmarkServiceServer(server, benchService{})
+	pb.RegisterBenchmarkServiceServer(server, service)
 	err = server.Listen(r, j.listenAddr())
 	return server.Addr().String(), err
 }

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -21,7 +22,8 @@ const (
 )
 
 // withReleaseAsPeer pits each row's job against the same job on the release, which it
-// builds in dir. Rows that differed only in their peer become one.
+// builds in dir. Rows that differed only in their peer become one, and those that it
+// cannot run are left out.
 func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []row, err error) {
 	program := os.Getenv(releaseVariable)
 	if program == "" {
@@ -31,7 +33,7 @@ func withReleaseAsPeer(ctx context.Context, dir string, rows []row) (compared []
 		}
 	}
 	for _, r := range rows {
-		if slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
+		if r.ours.Kind == besideCall || slices.ContainsFunc(compared, func(earlier row) bool { return earlier.ours == r.ours }) {
 			continue
 		}
 		r.target = 1 - tolerance
@@ -63,6 +65,7 @@ func buildRelease(ctx context.Context, dir, tags string) (program string, err er
 		return "", err
 	}
 	err = os.WriteFile(filepath.Join(string(old), provider), source, 0o600)
+	err = errors.Join(err, os.Remove(filepath.Join(string(old), "tests/bench/unreleased.go")))
 	if err != nil {
 		return "", err
 	}

@@ -64,10 +64,22 @@ var transportRows = []row{
 		ours: job{Kind: "grpc-stream", Native: true, Size: smallSize}, peer: onNetwork("tcp")},
 	{name: "native-drpc", unit: microseconds, target: 1, peerName: "storj.io/drpc over TCP",
 		ours: job{Kind: "unary", Native: true, Size: smallSize, Width: 1}, peer: ofKind("drpc", "tcp")},
+	besideCallRow("native-push-near", job{Near: true}),
+	besideCallRow("native-push-far", job{}),
+	besideCallRow("native-pull-near", job{Upload: true, Near: true}),
+	besideCallRow("native-pull-far", job{Upload: true}),
 	{name: "resume-rate", unit: "messages/s", target: 0.8, peerName: "the same without resuming",
 		ours: job{Kind: "echo", Size: smallSize, Width: concurrency, Spin: spin, Resume: true}, peer: instead(func(j *job) { j.Resume = false })},
 	{name: "transfer-bulk", unit: bytesPerSecond, target: 0.9, peerName: "a TCP copy",
 		ours: job{Kind: "transfer", Upload: true, Memory: 1024 * mib, Size: 1024 * mib, Width: 1}, peer: ofKind("transfer-tcp", "tcp")},
 	{name: "transfer-pages", unit: bytesPerSecond, target: 0.8, peerName: "TCP with writev and readv",
 		ours: job{Kind: "transfer", Upload: true, Memory: 1024 * mib, Size: 16 * kib, Width: 4096}, peer: ofKind("transfer-tcp", "tcp")},
+}
+
+// besideCall is the kind of job that moves bulk data beside a call.
+const besideCall = "beside-call"
+
+func besideCallRow(name string, j job) row {
+	j.Kind, j.Native, j.Memory, j.Size, j.Width = besideCall, true, transferMemory, 4*mib, 1
+	return row{name: name, unit: bytesPerSecond, target: 0.8, peerName: "a TCP copy", ours: j, peer: ofKind("transfer-tcp", "tcp")}
 }
