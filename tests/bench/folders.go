@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -92,22 +93,25 @@ func (c copier) drive(j job) (outcome, error) {
 		return outcome{}, err
 	}
 	var got outcome
-	var copies int
+	var warmUps, copies int
 	err = awaitListener(ctx, port)
 	if err == nil {
-		got, copies, err = j.timeCopies(ctx, get, dir+"/copy")
+		_, warmUps, err = timeCopies(ctx, get, dir+"/warm-up", j.warmUp())
+	}
+	if err == nil {
+		got, copies, err = timeCopies(ctx, get, dir+"/copy", j.Length)
 	}
 	cancel()
 	_ = server.Wait()
-	got.CPUEach += cpuOf(server).Seconds() / float64(max(1, copies))
+	got.CPUEach += cpuOf(server).Seconds() / float64(max(1, warmUps+copies))
 	return got, err
 }
 
 // timeCopies times the whole of each run of the client. Every copy has a place of its own,
 // because ext4 is slow to make files where some have just been deleted.
-func (j job) timeCopies(ctx context.Context, get []string, out string) (got outcome, copies int, err error) {
+func timeCopies(ctx context.Context, get []string, out string, length time.Duration) (got outcome, copies int, err error) {
 	var took, cpu time.Duration
-	for ; took < j.Length; copies++ {
+	for ; took < length; copies++ {
 		client := exec.CommandContext(ctx, get[0], append(get[1:], fmt.Sprint(out, copies))...)
 		start := time.Now()
 		output, err := client.CombinedOutput()
@@ -115,8 +119,23 @@ func (j job) timeCopies(ctx context.Context, get []string, out string) (got outc
 			return got, copies, fmt.Errorf("%v: %w\n%s", client, err, output)
 		}
 		took, cpu = took+time.Since(start), cpu+cpuOf(client)
+		err = emptyFiles(fmt.Sprint(out, copies))
+		if err != nil {
+			return got, copies, err
+		}
 	}
 	return outcome{PerSecond: float64(copies) / took.Seconds(), CPUEach: cpu.Seconds() / float64(copies)}, copies, nil
+}
+
+// emptyFiles leaves a copy's page cache to the next. A virtual machine's host takes back
+// memory that stays free for a second or two, and using that again costs more than the copy.
+func emptyFiles(dir string) error {
+	return filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		return os.Truncate(path, 0)
+	})
 }
 
 // cpuOf includes the processes that a command has waited for.
