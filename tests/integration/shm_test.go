@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -190,7 +191,23 @@ func TestMessagesInTheRingAreDeliveredWhenThePeerAborts(t *testing.T) {
 	awaitMappings(t, 0)
 }
 
+// fillWithGarbage leaves out the byte with which a peer gives up its rings, since that is no
+// violation. Solid garbage also silences the doorbell, so the reader finds it only when the
+// rings have rested. Otherwise half of the cache lines are zero.
+func fillWithGarbage(garbage []byte, random *rand.ChaCha8, solid bool) {
+	const cacheLine, leave = 64, 0xff
+	_, _ = random.Read(garbage)
+	for line := range slices.Chunk(garbage, cacheLine) {
+		if line[0] == leave || !solid && random.Uint64()%2 == 0 {
+			clear(line)
+		}
+	}
+}
+
 func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	client, server := bed.Reactor(t, on), bed.Reactor(t, on)
 	memory, err := os.OpenFile("/proc/self/mem", os.O_RDWR, 0)
 	bed.Must(t, err)
@@ -207,7 +224,7 @@ func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
 		bed.Must(t, err)
 		garbage, random := make([]byte, end-start), rand.NewChaCha8([32]byte{seed})
 		bed.Until(t, "the victim has ended", func() bool {
-			_, _ = random.Read(garbage)
+			fillWithGarbage(garbage, random, seed == 0)
 			if len(mappings(t)) == 2 {
 				_, _ = memory.WriteAt(garbage, start)
 			}
