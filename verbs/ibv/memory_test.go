@@ -73,7 +73,7 @@ func TestAReadOnlyMappingIsASourceButNoSink(t *testing.T) {
 }
 
 func TestABatchTakesOneCgoCallAndNoAllocation(t *testing.T) {
-	// The count is the whole process's, so it takes many rounds to outweigh other goroutines.
+	// The counts are the whole process's, so it takes many rounds to outweigh other goroutines.
 	const batch, rounds = 64, 200
 	n := newNode(t)
 	client, server := pair(n, n)
@@ -103,7 +103,9 @@ func TestABatchTakesOneCgoCallAndNoAllocation(t *testing.T) {
 		calls = 0
 		before := runtime.NumCgoCall()
 		allocations := testing.AllocsPerRun(rounds, round)
-		if made := runtime.NumCgoCall() - before; made != calls {
+		made := runtime.NumCgoCall() - before
+		// Like the allocations, the extra calls of a round are rounded down.
+		if made < calls || (made-calls)/rounds > 0 {
 			t.Errorf("%d calls of the provider made %d cgo calls", calls, made)
 		}
 		if allocations != 0 && !testenv.Race {
