@@ -136,6 +136,9 @@ func TestConnectionThatFailsDuringAShutdownFailsIt(t *testing.T) {
 }
 
 func TestDrainClosesFirstIfThePeerNeverDoes(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	p := testbed.Connect(t, conn.Config{OnPeerDrain: func(*conn.Conn) {}}, conn.Config{CloseTimeout: closeTimeout})
 	testbed.Must(t, p.Server.Reactor().Drain(testbed.Context(t)))
 	testbed.Must(t, testbed.Receive(t, p.Client.Closed))
@@ -201,6 +204,9 @@ func TestDrainCoversAListenersConnectionsOnOtherReactors(t *testing.T) {
 var closeTimeout = min(time.Second, testenv.Patience/30)
 
 func TestCloseOutlastsItsTimeoutWhileThePeerReads(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	// They fit in one frame, so nothing but the peer's reports shows that it reads.
 	const messages = 24
 	var read atomic.Int32

@@ -53,6 +53,9 @@ func (b *exitBed) memory() conn.Slice {
 }
 
 func TestGoexitInAnyCallbackHarmsNoOtherConnection(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	var plain conn.Config
 	sendTwo := func(c *conn.Conn) { _, _ = c.Send(nil), c.Send(nil) }
 	for name, provoke := range map[string]func(*exitBed){

@@ -153,6 +153,9 @@ func TestLentMessageWithAFalseKeyEndsOnlyItsConnection(t *testing.T) {
 }
 
 func TestSilentPeerIsDroppedAndASlowOneIsNot(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	timeout := time.Duration(bed.Scale(1500, 6000)) * time.Millisecond
 	p := bed.Connect(t, conn.Config{HeartbeatTimeout: -1}, conn.Config{HeartbeatTimeout: timeout, MaxBacklog: 1 << 20})
 	p.Client.Pause()

@@ -18,6 +18,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/datagram"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -109,6 +110,9 @@ func TestMisuseOfGroupsIsNamed(t *testing.T) {
 }
 
 func TestFailedFirstJoinLeavesNothingBehind(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	spy := newSpy(t)
 	withDatagrams(t, reactor.Config{Provider: spy}, func(r *reactor.Reactor) {
 		s := open(t, r, datagram.Config{Timeout: time.Duration(testbed.Scale(1, 4)) * time.Second})

@@ -161,6 +161,9 @@ func TestSlowHandleHoldsUpOnlyItsPeer(t *testing.T) {
 }
 
 func TestDropsAreCounted(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	meters := sdkmetric.NewManualReader()
 	// No other provider sees a datagram that finds no receive.

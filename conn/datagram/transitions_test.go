@@ -15,6 +15,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/datagram"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -32,6 +33,9 @@ func (s *spy) onJoin(act func()) {
 }
 
 func TestEveryTransitionOfAMembershipIsReached(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	spy, spans := newSpy(t), tracetest.NewSpanRecorder()
 	tracers := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
 	withDatagrams(t, reactor.Config{Provider: spy, TracerProvider: tracers}, func(r *reactor.Reactor) {

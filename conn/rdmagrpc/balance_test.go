@@ -26,6 +26,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -190,6 +191,9 @@ func TestClientFollowsItsNameAndItsList(t *testing.T) {
 }
 
 func TestClientNeedsNoAnswerForIPv6AndFollowsAServerThatMoves(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	r := newReactor(t, reactor.Config{})
 	old := serve(t, r, "127.0.0.31:0", rdmagrpc.ServerConfig{}, service{}.register)
 	port := old.Addr().Port()

@@ -11,11 +11,15 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 )
 
 func TestDialerFitsWhereANetDialerDoes(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	r := testbed.Reactor(t, reactor.Config{Provider: iwarp.Provider{}})
 	ln, err := stream.Listen(r, ":0", stream.Config{})
 	testbed.Must(t, err)

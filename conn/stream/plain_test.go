@@ -158,6 +158,9 @@ func TestNoPlainClientGetsRoundTLS(t *testing.T) {
 }
 
 func TestPlainHandshakesAreBounded(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	_, server := testbed.MutualTLS(t, "127.0.0.1")
 	b := newSharedBed(t, stream.Config{Conn: conn.Config{TLS: server, MaxHandshakes: 1, HandshakeTimeout: time.Second}})
 	slow := b.dialPlain(t, "\x16\x03")

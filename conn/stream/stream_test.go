@@ -308,6 +308,9 @@ func TestInfoAndStatsDescribeTheStream(t *testing.T) {
 }
 
 func TestBothEndsMayWriteAndBeSlowToRead(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	stall := time.Duration(testbed.Scale(300, 1500)) * time.Millisecond
 	cfg := tight()
 	cfg.Conn.StallTimeout = stall

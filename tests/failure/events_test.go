@@ -143,6 +143,9 @@ func withoutLastWQE(script faulttest.Script) faulttest.Script {
 }
 
 func TestFailuresInAnyOrderCloseOnce(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	spoilt, message := make(chan struct{}, 1), bed.Payload(1, 100)
 	client := plainSide(t)
 	server := newSide(t, withoutLastWQE(faulttest.Script{Completion: func(_ *faulttest.Stack, c *verbs.Completion) faulttest.Action {

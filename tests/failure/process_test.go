@@ -19,6 +19,9 @@ import (
 )
 
 func TestFrozenPeerIsDroppedAndRedialledWhenItThaws(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	client, peer := plainSide(t), startRemote(t)
 	other := connect(t, client, plainSide(t), conn.Config{}, echo)

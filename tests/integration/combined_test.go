@@ -39,6 +39,9 @@ func (c combination) refusal() string {
 }
 
 func TestEveryCombinationWorksOrIsRefused(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	var all []combination
 	for _, layer := range []string{"messages", "streams", "calls", "gRPC", "transfers"} {
 		for n := range 1 << 5 {

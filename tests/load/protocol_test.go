@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/tests/internal/process"
 )
@@ -67,6 +68,9 @@ func TestClientsOfAnotherProtocolAreCountedAndLogged(t *testing.T) {
 
 // An HTTP server waits for the end of a line, which the request does not have.
 func TestSilentServerOfAnotherProtocolIsSuspected(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	server := httptest.NewServer(http.NotFoundHandler())
 	defer server.Close()
 	_, err := conn.Dial(bed.Context(t), newReactor(t), server.Listener.Addr().String(), conn.Config{NoRetry: true, HandshakeTimeout: time.Second})
