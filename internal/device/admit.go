@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -77,7 +78,7 @@ func (d *Device) admit() {
 	d.admitting = true
 	defer func() { d.admitting = false }()
 	for served := 0; d.admissions.Len() > 0; served++ {
-		if served == batchSize {
+		if served == loop.BatchSize {
 			d.admitMore.Schedule()
 			return
 		}

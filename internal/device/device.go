@@ -95,7 +95,7 @@ func (h *Hub) addDevice(of verbs.Device, done func(*Device, error)) {
 		}
 		waiters := d.opened
 		d.opened = nil
-		forEach(h, waiters, func(done func(*Device, error)) { done(d, d.retired) }, h.finishClose)
+		loop.EachThen(h.loop, waiters, func(done func(*Device, error)) { done(d, d.retired) }, h.finishClose)
 	})
 }
 
@@ -228,8 +228,8 @@ func (d *Device) put(buffer verbs.Segment) {
 
 func (d *Device) wakeBufferWaiters() {
 	n := min(d.bufferWaiters.Len(), d.free())
-	if n > batchSize {
-		n = batchSize
+	if n > loop.BatchSize {
+		n = loop.BatchSize
 		d.wakeMore.Schedule()
 	}
 	for range n {

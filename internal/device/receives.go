@@ -204,7 +204,7 @@ func (r *Receives) relocate() {
 	}
 	r.relocating = true
 	left := r.posted
-	r.device.hub.inBatches(func() bool {
+	r.device.hub.loop.InBatches(func() bool {
 		if r.closed || left <= 0 {
 			return false
 		}
@@ -298,7 +298,7 @@ func (r *Receives) close(done func()) {
 	chunks := slices.Collect(slices.Chunk(r.slots, refillBatch))
 	r.device.posted -= r.posted
 	r.slots, r.waiting, r.posted, r.closed = nil, nil, 0, true
-	forEach(r.device.hub, chunks, func(chunk []verbs.Segment) {
+	loop.EachThen(r.device.hub.loop, chunks, func(chunk []verbs.Segment) {
 		for _, buffer := range chunk {
 			if buffer.Bytes != nil {
 				r.put(buffer)

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -133,7 +134,7 @@ func (r *Region) Release() {
 // that have the region, since the caller may be a loop itself.
 func (r *Region) revokeLoans() {
 	r.mu.Lock()
-	batch := slices.Clone(r.loans[max(0, len(r.loans)-batchSize):])
+	batch := slices.Clone(r.loans[max(0, len(r.loans)-loop.BatchSize):])
 	for _, l := range slices.Backward(batch) {
 		r.removeLoan(l)
 	}

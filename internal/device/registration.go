@@ -83,7 +83,7 @@ func (d *Device) deregisterAll() {
 		return
 	}
 	d.deregistering = true
-	d.hub.inBatches(func() bool {
+	d.hub.loop.InBatches(func() bool {
 		oldest := d.byAge.Front()
 		if oldest != nil {
 			d.deregister(oldest.Value.(*Registration).region)

@@ -1,15 +1,32 @@
 package loop
 
-// eachBatch is how many items Each visits before other work runs.
-const eachBatch = 64
+// BatchSize is how many steps of a long job are taken before other work runs.
+const BatchSize = 64
 
-// Each visits items in order: the first few at once, and the rest in batches on
-// the loop, or at once if that has ended. It may be called anywhere that visit may.
-func Each[T any](l *Loop, items []T, visit func(T)) {
-	for i, item := range items {
-		if i > 0 && i%eachBatch == 0 && l.Post(func() { Each(l, items[i:], visit) }) {
+// InBatches calls step until it reports false, and then done, which may be nil. The first
+// batch runs at once, and the others on the loop, or at once if that has ended. It may be
+// called anywhere that step may.
+func (l *Loop) InBatches(step func() (more bool), done func()) {
+	for n := 1; step(); n++ {
+		if n%BatchSize == 0 && l.Post(func() { l.InBatches(step, done) }) {
 			return
 		}
-		visit(item)
 	}
+	if done != nil {
+		done()
+	}
+}
+
+// Each is InBatches over items, in order.
+func Each[T any](l *Loop, items []T, visit func(T)) { EachThen(l, items, visit, nil) }
+
+// EachThen is Each with a callback for the end.
+func EachThen[T any](l *Loop, items []T, visit func(T), done func()) {
+	l.InBatches(func() bool {
+		if len(items) > 0 {
+			visit(items[0])
+			items = items[1:]
+		}
+		return len(items) > 0
+	}, done)
 }
