@@ -11,7 +11,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
-	"github.com/rdmareactor/rdmareactor/conn/internal/resume"
+	"github.com/rdmareactor/rdmareactor/conn/internal/flow"
 	"github.com/rdmareactor/rdmareactor/conn/internal/secure"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -85,12 +85,12 @@ func (c Config) resolve(e *engine.Engine, maxPrivateData int) (*settings, error)
 	duration("HealthyAfter", &c.HealthyAfter, 10*time.Second)
 	duration("ACKTimeout", &c.ACKTimeout, 0)
 	c.HeartbeatTimeout = max(0, cmp.Or(c.HeartbeatTimeout, 15*time.Second))
-	if t := c.HeartbeatTimeout; t != 0 && (t < endpoint.MinHeartbeat || t > maxHeartbeat) {
-		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, endpoint.MinHeartbeat, maxHeartbeat))
+	if t := c.HeartbeatTimeout; t != 0 && (t < flow.MinTimeout || t > maxHeartbeat) {
+		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, flow.MinTimeout, maxHeartbeat))
 	}
 	timeout("Resume", &c.Resume, 0)
-	if c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond); c.BreakTimeout < resume.MinTimeout || c.BreakTimeout > time.Minute {
-		errs = append(errs, fmt.Errorf("BreakTimeout is %v; use %v to a minute, or 0 for the default", c.BreakTimeout, resume.MinTimeout))
+	if c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond); c.BreakTimeout < flow.MinTimeout || c.BreakTimeout > time.Minute {
+		errs = append(errs, fmt.Errorf("BreakTimeout is %v; use %v to a minute, or 0 for the default", c.BreakTimeout, flow.MinTimeout))
 	}
 	if c.Raw != nil && (c.TLS != nil || c.Resume > 0) {
 		errs = append(errs, errors.New("TLS and Resume need a managed connection, so they do not go with Raw"))

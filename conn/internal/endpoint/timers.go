@@ -12,8 +12,6 @@ import (
 )
 
 const (
-	// MinHeartbeat is the shortest heartbeat timeout, so that no peer can make us spin.
-	MinHeartbeat = 300 * time.Millisecond
 	// Bounds of the period of a tick.
 	slowestTick = time.Second
 	fastestTick = 10 * time.Millisecond
@@ -39,7 +37,7 @@ type timers struct {
 func newLiveness(timeout, peerTimeout time.Duration) flow.Liveness {
 	l := flow.Liveness{Timeout: timeout, Heartbeat: timeout}
 	if peerTimeout > 0 {
-		theirs := max(peerTimeout, MinHeartbeat)
+		theirs := max(peerTimeout, flow.MinTimeout)
 		l.Heartbeat = min(cmp.Or(timeout, theirs), theirs)
 	}
 	return l

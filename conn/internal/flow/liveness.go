@@ -5,10 +5,12 @@ import (
 	"time"
 )
 
-// How many ticks and heartbeats there are in the time that a peer may be silent.
 const (
+	// MinTimeout is the shortest time that a peer may be silent, so that none can make us spin.
+	MinTimeout = 300 * time.Millisecond
+	// BeatsPerTimeout is how many heartbeats there are in that time.
+	BeatsPerTimeout = 3
 	ticksPerTimeout = 15
-	beatsPerTimeout = 3
 )
 
 // Liveness decides when to send a heartbeat, and when a peer has been silent for too
@@ -28,13 +30,13 @@ func (l *Liveness) TickPeriod(longest time.Duration) time.Duration {
 
 // MaxDelay returns how long a heartbeat may wait behind other work.
 func (l *Liveness) MaxDelay() time.Duration {
-	return min(time.Second, cmp.Or(l.Heartbeat/beatsPerTimeout, time.Second))
+	return min(time.Second, cmp.Or(l.Heartbeat/BeatsPerTimeout, time.Second))
 }
 
 // Stagger brings the first heartbeat forward by a fraction of its period, which keeps
 // thousands of them out of one tick.
 func (l *Liveness) Stagger(fraction float64) {
-	l.sinceSent = time.Duration(fraction * float64(l.Heartbeat/beatsPerTimeout))
+	l.sinceSent = time.Duration(fraction * float64(l.Heartbeat/BeatsPerTimeout))
 }
 
 // Heard records a sign of the peer.
@@ -42,6 +44,13 @@ func (l *Liveness) Heard() { l.sinceHeard = 0 }
 
 // Sent records a frame of ours, which stands for a heartbeat.
 func (l *Liveness) Sent() { l.sinceSent = 0 }
+
+// Missed records time that no tick will count. It brings the next heartbeat forward, because
+// the peer's timeout does not wait for our ticks.
+func (l *Liveness) Missed(d time.Duration) { l.sinceSent += max(0, d) }
+
+// Forgive shortens the silence to at most d.
+func (l *Liveness) Forgive(d time.Duration) { l.sinceHeard = min(l.sinceHeard, max(0, d)) }
 
 // Silence returns the time since Heard.
 func (l *Liveness) Silence() time.Duration { return l.sinceHeard }
@@ -51,7 +60,7 @@ func (l *Liveness) Silence() time.Duration { return l.sinceHeard }
 func (l *Liveness) Tick(elapsed time.Duration) (beat, silent bool) {
 	l.sinceHeard += elapsed
 	l.sinceSent += elapsed
-	beat = l.Heartbeat > 0 && l.sinceSent+elapsed/2 >= l.Heartbeat/beatsPerTimeout
+	beat = l.Heartbeat > 0 && l.sinceSent+elapsed/2 >= l.Heartbeat/BeatsPerTimeout
 	if beat {
 		l.sinceSent = 0
 	}

@@ -24,7 +24,7 @@ func TestHeartbeatsKeepAPeerAliveUntilTheyStop(t *testing.T) {
 		for silent := false; !silent; {
 			_, silent = watcher.Tick(tick)
 		}
-		if beats != 10*beatsPerTimeout || watcher.Silence() > timeout || watcher.Silence() < timeout-tick {
+		if beats != 10*BeatsPerTimeout || watcher.Silence() > timeout || watcher.Silence() < timeout-tick {
 			t.Errorf("with a timeout of %v there were %d beats, and a silence of %v was borne", timeout, beats, watcher.Silence())
 		}
 	}

@@ -34,7 +34,8 @@ func (l *Leg) current() bool { return l.path.leg == l }
 func (l *Leg) AppendTrailer(body []byte) []byte {
 	p := l.path
 	t := wire.Trailer{Received: p.received, Ended: p.ended, Timeout: p.announcedTimeout(), Last: p.refusesLinks(), Resting: p.resting}
-	p.live.stamp(&t, p.clock())
+	p.link.stamp(&t, p.clock())
+	p.liveness.Sent()
 	p.told = p.received
 	return t.Append(body)
 }

@@ -6,28 +6,10 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
-	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
+	"github.com/rdmareactor/rdmareactor/conn/internal/flow"
 )
 
-const (
-	// MinTimeout is the shortest timeout, so that no peer can make us spin.
-	MinTimeout = 300 * time.Millisecond
-
-	beatsPerTimeout = 3
-	ticksPerTimeout = 7
-	// tripsPerTimeout leaves a round trip room to vary.
-	tripsPerTimeout = 4
-	// maxRoundTrip bounds a sample, which a long queue or a pause can stretch.
-	maxRoundTrip = 4 * time.Second
-	// A link is slow if no round trip on it has been under this fraction of the least
-	// timeout, and it must then work for steadyTimeouts to be trusted.
-	quickFraction  = 16
-	steadyTimeouts = 16
-	// maxDoublings bounds how far false alarms raise the timeout.
-	maxDoublings = 4
-	// provingTrailers is more than a peer can send without hearing what followed our replay.
-	provingTrailers = 6
-)
+const ticksPerTimeout = 7
 
 // Supervisor decides how long a connection waits for a link that works.
 type Supervisor interface {
@@ -45,99 +27,20 @@ type Patience struct {
 	Last time.Duration
 }
 
-// liveness decides when a link has been silent for too long. It adds up ticks, not
-// the clock, so that a process which was paused blames no link for it.
-type liveness struct {
-	base, peerTimeout time.Duration
-	// roundTrip rises at once and falls slowly, and includes the time in queues.
-	roundTrip time.Duration
-	// doublings counts the times in a row that a link went silent before it was trusted.
-	doublings int
-	// outage runs from a break until a link is proven, which a handshake does not do.
-	outage   time.Duration
-	lastTick time.Time
-
-	linkTimes
-}
-
-type linkTimes struct {
-	age, sinceHeard, sinceBeat time.Duration
-	quick, silent, sentData    bool
-	// proven means that what we have sent since the last break is getting through.
-	proven   bool
-	trailers int
-	// clockOffset turns our clock into the peer's, as of its last trailer.
-	clockOffset uint32
-	hasOffset   bool
-}
-
-func (v *liveness) timeout() time.Duration {
-	return min(wire.MaxTimeout, max(v.base<<v.doublings, tripsPerTimeout*v.roundTrip))
-}
-
-func (v *liveness) trusted() bool {
-	return v.proven && (v.quick || v.age > steadyTimeouts*v.timeout())
-}
-
-func (v *liveness) stamp(t *wire.Trailer, now uint32) {
-	t.Clock, t.Echo, t.HasEcho = now, now+v.clockOffset, v.hasOffset
-	v.sinceBeat = 0
-}
-
-// note takes in a trailer. Delivered means that it acknowledges more, or all.
-func (v *liveness) note(t *wire.Trailer, now uint32, delivered bool) {
-	v.peerTimeout, v.clockOffset, v.hasOffset = max(MinTimeout, t.Timeout), t.Clock-now, true
-	v.trailers++
-	if delivered || v.trailers >= provingTrailers {
-		v.proven, v.outage = true, 0
-	}
-	if t.HasEcho {
-		sample := min(max(0, time.Duration(int32(now-t.Echo))*time.Millisecond), maxRoundTrip)
-		v.roundTrip = max(sample, v.roundTrip+(sample-v.roundTrip)/4)
-		v.quick = v.quick || sample < v.base/quickFraction
-	}
-}
-
-func (v *liveness) advance(elapsed time.Duration, now time.Time) {
-	v.age += elapsed
-	v.sinceHeard += elapsed
-	if !v.proven {
-		v.outage += elapsed
-	}
-	if v.trusted() {
-		v.doublings = 0
-	}
-	// A busy loop drops ticks, and the peer's timeout does not wait for them.
-	if v.sentData {
-		v.sinceBeat += elapsed
-	} else {
-		v.sinceBeat += max(elapsed, now.Sub(v.lastTick))
-	}
-	v.lastTick, v.sentData = now, false
-}
-
-func (v *liveness) fallSilent() {
-	if !v.trusted() {
-		// The link may only be slow.
-		v.doublings = min(maxDoublings, v.doublings+1)
-	}
-	v.silent, v.proven, v.trailers = true, false, 0
-}
-
 // TickPeriod returns the longest time between calls of Tick.
 func (p *Path) TickPeriod() time.Duration {
-	// The peer's timeout may be as short as MinTimeout.
-	return min(p.cfg.Timeout/ticksPerTimeout, MinTimeout/beatsPerTimeout)
+	// The peer's timeout may be as short as flow.MinTimeout.
+	return min(p.cfg.Timeout/ticksPerTimeout, flow.MinTimeout/flow.BeatsPerTimeout)
 }
 
 // Watch makes silence count from now on.
 func (p *Path) Watch(by Supervisor, patience Patience) { p.supervisor, p.patience = by, patience }
 
 // Silence returns how long the peer has given no sign on the latest link.
-func (p *Path) Silence() time.Duration { return p.live.sinceHeard }
+func (p *Path) Silence() time.Duration { return p.liveness.Silence() }
 
 // Outage returns how long it is since a break, unless data has got through since.
-func (p *Path) Outage() time.Duration { return p.live.outage }
+func (p *Path) Outage() time.Duration { return p.link.outage }
 
 // Last reports whether one of the ends can take no other link.
 func (p *Path) Last() bool { return p.peer.Last || p.refusesLinks() }
@@ -150,9 +53,9 @@ func (p *Path) refusesLinks() bool {
 }
 
 func (p *Path) heard() {
-	p.live.sinceHeard = 0
-	if p.live.silent {
-		p.live.silent = false
+	p.liveness.Heard()
+	if p.link.silent {
+		p.link.silent = false
 		p.events.Writable()
 	}
 }
@@ -162,10 +65,11 @@ func (p *Path) heard() {
 func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 	p.log.trim()
 	p.tickCarrier(elapsed)
-	p.live.advance(elapsed, p.cfg.Now())
+	p.link.advance(elapsed)
+	beat := p.tickLiveness(elapsed)
 	if p.leg != nil {
 		p.reviewRest(elapsed)
-		if p.live.sinceBeat+elapsed > p.beatPeriod() {
+		if beat {
 			p.beat()
 		}
 	}
@@ -190,17 +94,25 @@ func (p *Path) tickCarrier(elapsed time.Duration) {
 	}
 }
 
-func (p *Path) beatPeriod() time.Duration {
-	timeout := min(p.announcedTimeout(), p.live.peerTimeout)
+// tickLiveness reports whether a heartbeat is due.
+func (p *Path) tickLiveness(elapsed time.Duration) (beat bool) {
+	l, now := &p.liveness, p.cfg.Now()
+	if !p.sentData {
+		// A busy loop drops ticks.
+		l.Missed(now.Sub(p.lastTick) - elapsed)
+	}
+	p.lastTick, p.sentData = now, false
+	l.Heartbeat = min(p.announcedTimeout(), p.link.peerTimeout)
 	if p.resting && !p.cfg.Dialled {
 		// Its replies to the dialler's heartbeats then come first, and take the place of its own.
-		return timeout / (beatsPerTimeout - 1)
+		l.Heartbeat += l.Heartbeat / 2
 	}
-	return timeout / beatsPerTimeout
+	beat, _ = l.Tick(elapsed)
+	return beat
 }
 
 func (p *Path) beat() {
-	p.live.sinceBeat = 0
+	p.liveness.Sent()
 	p.leg.carrier.Announce(p.status)
 	p.leg.carrier.SendControl()
 	p.events.Writable()
@@ -210,16 +122,16 @@ func (p *Path) beat() {
 func (p *Path) checkSilence() error {
 	limit := p.announcedTimeout()
 	if p.resting && p.peer.Resting {
-		limit = max(p.live.timeout(), min(limit, p.live.peerTimeout))
+		limit = max(p.link.timeout(), min(limit, p.link.peerTimeout))
 	}
 	switch {
-	case p.leg == nil || p.live.silent || p.live.sinceHeard <= min(limit, cmp.Or(p.patience.Last, limit)):
+	case p.leg == nil || p.link.silent || p.liveness.Silence() <= min(limit, cmp.Or(p.patience.Last, limit)):
 	case !p.Last():
-		p.live.fallSilent()
+		p.link.fallSilent()
 		p.resting = false
 		p.raiseAlarm()
 		p.events.Failed(silentFor(limit))
-	case p.patience.Last > 0 && p.live.sinceHeard > p.patience.Last:
+	case p.patience.Last > 0 && p.liveness.Silence() > p.patience.Last:
 		return silentFor(p.patience.Last)
 	}
 	return nil

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/bulk"
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
+	"github.com/rdmareactor/rdmareactor/conn/internal/flow"
 	"github.com/rdmareactor/rdmareactor/conn/internal/path"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 )
@@ -40,8 +41,13 @@ type Path struct {
 	cfg    Config
 	events path.Events
 	log    replayLog
-	live   liveness
+	// liveness has no Timeout of its own, since that follows from link and from rest.
+	liveness flow.Liveness
+	link     estimate
 	rest
+	// sentData means that a frame has left since lastTick.
+	sentData bool
+	lastTick time.Time
 	// supervisor is nil until the connection is open.
 	supervisor Supervisor
 	patience   Patience
@@ -64,9 +70,9 @@ type Path struct {
 // New returns a path without a link.
 func New(cfg Config) *Path {
 	return &Path{
-		cfg:  cfg,
+		cfg: cfg, lastTick: cfg.Now(),
 		log:  replayLog{buffers: cfg.Buffers, frameBody: cfg.FrameBody, limit: min(cfg.Limit, maxLog), total: &cfg.Shared.logged},
-		live: liveness{base: cfg.Timeout, peerTimeout: MinTimeout, lastTick: cfg.Now()},
+		link: estimate{base: cfg.Timeout, peerTimeout: flow.MinTimeout},
 	}
 }
 
@@ -76,7 +82,7 @@ func (p *Path) Notify(events path.Events) { p.events = events }
 // Attach goes on over a new link, whose events must go to the result.
 func (p *Path) Attach(carrier Carrier, on Route, first bool) *Leg {
 	p.leg, p.synced = &Leg{path: p, carrier: carrier}, first
-	p.live.linkTimes = linkTimes{proven: first}
+	p.link.linkTimes, p.liveness = linkTimes{proven: first}, flow.Liveness{}
 	p.peer.Last, p.peer.Resting = false, false
 	if p.cfg.Dialled {
 		p.joinRoute(on)
@@ -90,7 +96,7 @@ func (p *Path) Attach(carrier Carrier, on Route, first bool) *Leg {
 func (p *Path) Detach() {
 	p.raiseAlarm()
 	p.leaveRoute()
-	p.leg, p.synced, p.log.sent, p.live.proven = nil, false, 0, false
+	p.leg, p.synced, p.log.sent, p.link.proven = nil, false, 0, false
 }
 
 // Leave tells the peer not to wait for another link, and reports whether it could try.
@@ -105,7 +111,7 @@ func (p *Path) Leave() bool {
 }
 
 // Flowing reports whether there is a link on which the peer is heard, and has said where to go on.
-func (p *Path) Flowing() bool { return p.synced && !p.live.silent }
+func (p *Path) Flowing() bool { return p.synced && !p.link.silent }
 
 // End says that the owner needs nothing more from the peer.
 func (p *Path) End() {
@@ -154,7 +160,7 @@ func (p *Path) send() {
 		if !p.leg.carrier.Send(f.kind, f.body) {
 			return
 		}
-		p.live.sentData = true
+		p.sentData = true
 		if l.acked+uint32(l.sent) == p.everSent {
 			p.everSent++
 		}
@@ -232,8 +238,8 @@ func (p *Path) noteTrailer(body []byte) error {
 	p.peer, p.synced = t, true
 	if p.resting {
 		// Samples are rare now, and one that a break has stretched would last for minutes.
-		p.live.roundTrip = 0
+		p.link.roundTrip = 0
 	}
-	p.live.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
+	p.link.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
 	return nil
 }

@@ -84,9 +84,9 @@ func (p *Path) raiseAlarm() {
 // announcedTimeout is the one that the peer's heartbeats must keep.
 func (p *Path) announcedTimeout() time.Duration {
 	if p.resting {
-		return max(p.live.timeout(), p.patience.Resting)
+		return max(p.link.timeout(), p.patience.Resting)
 	}
-	return p.live.timeout()
+	return p.link.timeout()
 }
 
 func (p *Path) reviewRest(elapsed time.Duration) {
@@ -98,7 +98,7 @@ func (p *Path) reviewRest(elapsed time.Duration) {
 	if p.route != nil {
 		covered = p.coveredByMonitor()
 	}
-	mayRest := covered && p.idle >= restAfter && p.supervisor != nil && p.Flowing() && p.live.proven && !p.ended
+	mayRest := covered && p.idle >= restAfter && p.supervisor != nil && p.Flowing() && p.link.proven && !p.ended
 	switch {
 	case mayRest && !p.resting:
 		p.resting = true
@@ -121,7 +121,7 @@ func (p *Path) coveredByMonitor() bool {
 		r.monitor = p
 	}
 	if r.monitor == p && !p.resting {
-		r.roundTrip = p.live.roundTrip
+		r.roundTrip = p.link.roundTrip
 	}
 	return r.monitor != p && p.alarms == r.alarms
 }
@@ -134,16 +134,16 @@ func (p *Path) wake() {
 		return
 	}
 	p.resting = false
-	v, r := &p.live, p.route
+	v, r := &p.link, p.route
 	var doubt time.Duration
 	if r != nil {
 		v.roundTrip = max(v.roundTrip, r.roundTrip)
 		if p.alarms != r.alarms {
 			doubt = v.timeout()
 		} else if r.monitor != nil && r.monitor != p {
-			doubt = r.monitor.live.sinceHeard
+			doubt = r.monitor.liveness.Silence()
 		}
 	}
 	probeTime := max(probeTicks*p.TickPeriod(), tripsPerTimeout*v.roundTrip)
-	v.sinceHeard = max(0, min(v.sinceHeard, doubt, v.timeout()-probeTime))
+	p.liveness.Forgive(min(doubt, v.timeout()-probeTime))
 }
