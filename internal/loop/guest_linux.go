@@ -39,13 +39,16 @@ func (g *Guest) Delivered(awaited bool) {
 	g.job = cmp.Or(l.inner, l.running)
 	switch {
 	case !awaited:
-		if g.streak = 0; g.loan.Load() != nil {
-			p.loan.end()
+		g.streak = 0
+		n := g.loan.Load()
+		if n != nil {
+			n.end()
 		}
 	case g.source != p.busiest:
 		g.source, g.streak = p.busiest, 0
-	case p.loan == nil && g.source != nil:
-		if g.streak++; g.streak >= max(minStreak, g.needed) {
+	case g.source != nil && g.source.loan == nil && g.loan.Load() == nil:
+		g.streak++
+		if g.streak >= max(minStreak, g.needed) {
 			g.streak = 0
 			p.lend(g.source, g)
 		}

@@ -2,6 +2,7 @@ package loop
 
 import (
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -145,6 +146,28 @@ func TestInputArrivesWhateverTheGuestDoes(t *testing.T) {
 			c.exchange(burst, comesBack)
 		}
 	}
+}
+
+func TestSeveralGuestsWaitOnTheirOwnDescriptors(t *testing.T) {
+	l := startLoop(t, Config{})
+	lines := []*line{newLine(t, l, func() {}), newLine(t, l, func() {}), newLine(t, l, func() {})}
+	unlent := func(c *line) bool { return c.guest.loan.Load() == nil }
+	for i := 0; slices.ContainsFunc(lines, unlent); i++ {
+		if i == 100*maxStreak {
+			t.Fatal("the descriptors were never all lent at once")
+		}
+		lines[i%len(lines)].exchange(1, true)
+	}
+	// Guests that get in each other's way lose no input.
+	var crowd sync.WaitGroup
+	for _, c := range lines {
+		crowd.Go(func() {
+			for range 2000 {
+				c.exchange(1, true)
+			}
+		})
+	}
+	crowd.Wait()
 }
 
 func TestStoppingALentWatchClosesItsDuplicate(t *testing.T) {

@@ -19,6 +19,11 @@ const (
 	worthwhileLoan = 64
 	// readsPerLook bounds what a guest reads before it leaves the rest to the loop.
 	readsPerLook = 16
+	// A loan also ends if the loop was busy for more than one read in missShare of a period,
+	// because those cost two wake-ups, and the loop is better at batches.
+	missShare = 4
+	// maxLoans bounds a loop's extra descriptors.
+	maxLoans = 64
 )
 
 // loan is a descriptor that has left the loop's poller for the runtime's, where it wakes
@@ -34,6 +39,8 @@ type loan struct {
 	// These belong to whoever holds the loop.
 	timer          verbs.Timer
 	reads, checked int
+	// missed counts the reads of this period that the loop has had to make.
+	missed int
 
 	mu sync.Mutex
 	// A guest that is present is in Wait, and one that is parked may be asleep there.
@@ -46,7 +53,7 @@ type loan struct {
 
 // lend leaves the watch as it is if anything fails.
 func (p *poller) lend(w *watch, g *Guest) {
-	if w.want != verbs.Readable || w.slot.watch != w {
+	if w.want != verbs.Readable || w.slot.watch != w || len(p.loans) == maxLoans {
 		return
 	}
 	fd, err := unix.FcntlInt(uintptr(w.slot.FD), unix.F_DUPFD_CLOEXEC, 0)
@@ -59,23 +66,26 @@ func (p *poller) lend(w *watch, g *Guest) {
 		_ = n.file.Close()
 		return
 	}
-	n.lookFunc, n.timer, p.loan = n.look, p.loop.NewTimer(n.check), n
+	n.lookFunc, n.timer, w.loan = n.look, p.loop.NewTimer(n.check), n
+	p.loans[n] = struct{}{}
 	n.timer.Reset(loanPeriod)
 	g.loan.Store(n)
 }
 
 func (n *loan) check() {
-	if n.reads == n.checked {
+	if n.reads == n.checked || n.crowded() {
 		n.end()
 		return
 	}
-	n.checked = n.reads
+	n.checked, n.missed = n.reads, 0
 	n.timer.Reset(loanPeriod)
 }
 
+func (n *loan) crowded() bool { return n.missed > max(1, (n.reads-n.checked)/missShare) }
+
 func (n *loan) end() {
 	p, w := n.watch.poller, n.watch
-	if p.loan != n {
+	if w.loan != n {
 		return
 	}
 	if p.net.AddRead(&w.slot.PollAttachment, false) != nil {
@@ -90,9 +100,10 @@ func (n *loan) end() {
 // close ends the loan of a descriptor that the poller has back, or no longer wants.
 func (n *loan) close() {
 	g := n.guest
-	n.watch.poller.loan = nil
+	n.watch.loan = nil
+	delete(n.watch.poller.loans, n)
 	n.timer.Stop()
-	if n.reads < worthwhileLoan {
+	if n.reads < worthwhileLoan || n.crowded() {
 		g.needed = min(2*max(minStreak, g.needed), maxStreak)
 	} else {
 		g.needed = 0
@@ -111,7 +122,7 @@ func (n *loan) close() {
 // read reports whether there was input. The caller holds the loop.
 func (n *loan) read() bool {
 	p := n.watch.poller
-	if p.loan != n {
+	if n.watch.loan != n {
 		return false
 	}
 	p.gotInput = false
@@ -125,6 +136,7 @@ func (n *loan) read() bool {
 // reports only new input.
 func (n *loan) readOnLoop() {
 	if n.read() {
+		n.missed++
 		n.guest.loop.Post(n.readOnLoop)
 	}
 }

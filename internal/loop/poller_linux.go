@@ -41,8 +41,7 @@ type poller struct {
 	busiest  *watch
 	tries    int
 	gotInput bool
-	// loan is the one descriptor that a Guest waits on in the poller's place.
-	loan *loan
+	loans    map[*loan]struct{}
 }
 
 type slot struct {
@@ -55,7 +54,7 @@ func openPoller(l *Loop) (*poller, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open the poller: %w", err)
 	}
-	p := &poller{loop: l, net: net}
+	p := &poller{loop: l, net: net, loans: map[*loan]struct{}{}}
 	p.beginFunc = p.begin
 	p.sleeper.init(net)
 	var errs [3]error
@@ -84,8 +83,8 @@ func (p *poller) run() {
 }
 
 func (p *poller) close() {
-	if p.loan != nil {
-		p.loan.close()
+	for n := range p.loans {
+		n.close()
 	}
 	for _, fd := range []int{p.wakeFD, p.spinFD, p.timerFD} {
 		if fd >= 0 {

@@ -13,6 +13,8 @@ type watch struct {
 	slot   *slot
 	ready  func(verbs.Readiness)
 	want   verbs.Readiness
+	// loan is not nil while a Guest waits on the descriptor in the poller's place.
+	loan *loan
 }
 
 func (w *watch) deliver(events netpoll.IOEvent) {
@@ -32,8 +34,8 @@ func (w *watch) Want(want verbs.Readiness) error {
 	if want == w.want {
 		return nil
 	}
-	if loan := w.poller.loan; loan != nil && loan.watch == w {
-		loan.close()
+	if w.loan != nil {
+		w.loan.close()
 		w.want = 0
 	}
 	// gnet can change a registration only to one that includes reading.
