@@ -53,7 +53,7 @@ func (q *QP) fairShare() int {
 
 func (q *QP) noteArrival(starved bool) {
 	q.arrivedNow++
-	if starved || q.credits.Outstanding() == 0 {
+	if starved || q.credits.Outstanding() <= 1 {
 		q.considerWidening(starved)
 	}
 }
@@ -62,7 +62,8 @@ func (q *QP) noteArrival(starved bool) {
 // period. On a slower link more credits would only lengthen its queue.
 func (q *QP) considerWidening(starved bool) {
 	window, recent := q.credits.Window(), q.arrivedNow+q.arrivedBefore
-	cramped := recent >= firstWindow && window < firstWindow && q.credits.Outstanding() == 0
+	// In so narrow a window, each frame is answered by a control frame that grants its credit.
+	cramped := window < firstWindow && recent >= 2*window && q.credits.Outstanding() <= 1
 	q.wantsWindow = q.wantsWindow || cramped || (starved && recent >= window)
 }
 
