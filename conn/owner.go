@@ -85,10 +85,15 @@ func (o owner) Writable() {
 }
 
 func (o owner) PeerClosed(tell bool) (closesItself bool) {
-	if closesItself = o.c.cfg.OnPeerClose != nil; closesItself && tell {
-		o.c.cfg.OnPeerClose(o.c)
+	c := o.c
+	if c.cfg.OnPeerClose == nil || !tell {
+		return c.cfg.OnPeerClose != nil
 	}
-	return closesItself
+	c.cfg.OnPeerClose(c)
+	// If it has called Close, the endpoint does that in this turn, and one write ends both directions.
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closedBy == byNobody || c.abort != nil
 }
 
 func (o owner) PeerDraining(tell bool) (closesItself bool) {

@@ -249,7 +249,7 @@ func (q *QP) Flush(hints path.Hints) (idle bool) {
 		q.widen()
 	}
 	// This tells the peer what no data frame has.
-	if q.mustTell || q.controlBody != nil || q.credits.ShouldGrant() || (q.credits.OwesReply() && (hints.Waiting || q.starved || q.limits.AnswersUpdates)) {
+	if q.mustTell || q.controlBody != nil || q.credits.ShouldGrant() || (q.credits.OwesReply() && (hints.Waiting || q.starved || q.answersAtOnce())) {
 		q.addControl()
 	}
 	if q.wantsUpdate && q.hasRoom(1) {
@@ -261,6 +261,12 @@ func (q *QP) Flush(hints path.Hints) (idle bool) {
 	q.starved, q.keepalive, q.wantsWindow = false, false, false
 	q.submit(hints.Closing)
 	return hints.Closing && q.sending && q.slots.Settled() && !q.mustTell && q.exposed == 0
+}
+
+// answersAtOnce reports whether the peer may be waiting for the proof of its Writes. It is not
+// once both directions have ended.
+func (q *QP) answersAtOnce() bool {
+	return q.limits.AnswersUpdates && q.status.Flags&q.peerStatus.Flags&wire.FinAck == 0
 }
 
 func (q *QP) addControl() {
