@@ -13,8 +13,9 @@ import (
 
 const (
 	// A connection is offered rings when it has had busyFrames, of which half are forgotten
-	// each usagePeriod. It gives them back after restTime without a frame.
-	busyFrames = 48
+	// each usagePeriod. By then the queue pair has cost about as much as making rings does.
+	// It gives them back after restTime without a frame.
+	busyFrames = 16
 	restTime   = 5 * time.Second
 	// framesPerLend is what a lent message counts for.
 	framesPerLend = busyFrames / 4
@@ -25,7 +26,7 @@ const (
 	maxHoldOff   = time.Minute
 	// fragmentSize lets the reader copy one part of a large message while the writer
 	// copies the next.
-	fragmentSize = 32<<10 - 8
+	fragmentSize = 32 << 10
 )
 
 // rings is the shared memory beside a queue pair, which stays for control frames, one-sided

@@ -246,9 +246,13 @@ func (r *reader) release(number uint32) {
 	}
 }
 
-// owesTail reports whether the writer is to hear of what has been freed.
+// owesTail reports whether the writer is to hear of what has been freed. Waking one that waits
+// costs system calls, so that is left until half of the records are done with.
 func (r *reader) owesTail() bool {
-	return r.untold >= tailStep || (r.untold > 0 && r.shared.writerWaits.Load() != 0)
+	if r.shared.writerWaits.Load() != 0 {
+		return r.untold >= max(1, r.heldBytes)
+	}
+	return r.untold >= tailStep
 }
 
 // tellTail reports whether the writer must be woken.

@@ -150,3 +150,22 @@ func FuzzRing(f *testing.F) {
 		}
 	})
 }
+
+func TestWaitingWriterIsWokenWhenHalfHasBeenReleased(t *testing.T) {
+	const records = 6
+	w, r := newRing(0)
+	for range records {
+		w.commit(wire.More, 500, 0)
+		_, _ = r.read(0)
+	}
+	w.shared.writerWaits.Store(1)
+	for released := range uint32(records / 2) {
+		if r.owesTail() {
+			t.Fatalf("it is woken after %d of %d records", released, records)
+		}
+		r.release(released)
+	}
+	if !r.owesTail() || !r.tellTail() {
+		t.Error("it is not woken")
+	}
+}

@@ -173,8 +173,18 @@ func (c *channel) sendWake() {
 	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(c.fd), uintptr(unsafe.Pointer(&packet)), 1, unix.MSG_NOSIGNAL, 0, 0)
 }
 
-// receive takes one packet.
+// receive takes all the rings that are waiting, because among thousands of busy sockets this
+// one's turn is rare.
 func (c *channel) receive(verbs.Readiness) {
+	for range maxOffers {
+		if !c.receivePacket() {
+			return
+		}
+	}
+}
+
+// receivePacket reports whether there was one, and more are likely.
+func (c *channel) receivePacket() (more bool) {
 	var (
 		packet  [pairPacketSize]byte
 		control struct {
@@ -188,7 +198,7 @@ func (c *channel) receive(verbs.Readiness) {
 	message.SetControllen(int(unsafe.Sizeof(control)))
 	size, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), unix.MSG_CMSG_CLOEXEC)
 	if errno == unix.EAGAIN || errno == unix.EINTR {
-		return
+		return false
 	}
 	var fds []int32
 	if errno == 0 && message.Controllen > 0 && control.header.Type == unix.SCM_RIGHTS {
@@ -201,6 +211,7 @@ func (c *channel) receive(verbs.Readiness) {
 	for _, fd := range fds {
 		_ = unix.Close(int(fd))
 	}
+	return !c.closed && len(c.hub.offers) > 0
 }
 
 func (c *channel) handle(packet []byte, fds []int32) error {
