@@ -77,6 +77,7 @@ func (c *Conn) open(step tracing.Step) {
 	if c.cfg.OnOpen != nil {
 		c.guard(func() { c.cfg.OnOpen(c) })
 	}
+	e.Parts, _ = c.Value().(endpoint.PartReceiver)
 }
 
 // flush is the action of Flushing.

@@ -12,7 +12,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// tickPeriod is the delay of an acknowledgement, and the unit of a stream's other times.
+// tickPeriod is the time between acknowledgements, and the unit of a stream's other times.
 // A stream has ticks only while something depends on them.
 const tickPeriod = 200 * time.Millisecond
 
@@ -63,11 +63,11 @@ func attach(under *conn.Conn, cfg *Config, listener *Listener) *Conn {
 	// A peer whose greeting is wrong gives no room, and is turned away by the caller.
 	c.out.firstRoom, _ = parseGreeting(info.PeerData)
 	c.out.room = c.out.firstRoom
-	under.SetValue(c)
+	under.SetValue(receiver{c})
 	return c
 }
 
-func streamOf(c *conn.Conn) *Conn { return c.Value().(*Conn) }
+func streamOf(c *conn.Conn) *Conn { return c.Value().(receiver).Conn }
 
 func (c *Conn) engine() *engine.Engine { return (*engine.Engine)(c.conn.Reactor()) }
 

@@ -1,6 +1,9 @@
 package stream
 
-import "io"
+import (
+	"io"
+	"sync/atomic"
+)
 
 // reader is the direction from the peer.
 type reader struct {
@@ -10,8 +13,10 @@ type reader struct {
 	// dst is the unfilled part of a waiting Read's slice. Messages go straight
 	// there, and go on doing so until its goroutine runs.
 	dst []byte
-	// received counts the bytes that have arrived, and confirmed those that the peer has been told of.
-	received, confirmed uint64
+	// received counts the bytes that have arrived. Of them, due are to be confirmed by the next
+	// tick, which a Write can do sooner and for nothing. It needs no lock.
+	received uint64
+	due      atomic.Uint64
 	// finished means that the peer has ended its direction, and cut is why, unless its program did.
 	finished bool
 	cut      error
@@ -71,7 +76,7 @@ func (c *Conn) noteLast(read bool) {
 	}
 }
 
-func (c *Conn) receiveData(message []byte) error {
+func (c *Conn) receiveData(message []byte, small bool) error {
 	r := &c.in
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -88,8 +93,11 @@ func (c *Conn) receiveData(message []byte) error {
 		c.progress.Add(1)
 		return nil
 	}
-	c.needTick()
-	c.guest.Delivered(r.dst != nil && len(message) <= smallMessage)
+	if !c.ticking {
+		r.due.Store(r.received)
+		c.needTick()
+	}
+	c.guest.Delivered(r.dst != nil && small)
 	if c.out.direct.Load() != directWrites {
 		c.out.direct.Store(directWrites)
 	}
@@ -114,18 +122,36 @@ func (c *Conn) receiveEnd(cut error) error {
 	}
 	r.finished, r.cut = true, cut
 	r.endWindow()
-	c.confirm()
+	c.out.mu.Lock()
+	c.confirm(r.received)
+	c.out.mu.Unlock()
 	r.signal()
 	c.conn.Reactor().Yield()
 	return nil
 }
 
-// confirm tells the peer what has arrived. c.in.mu is held.
-func (c *Conn) confirm() {
-	r := &c.in
-	if r.confirmed != r.received {
-		r.confirmed = r.received
-		c.control(controlAck, r.received)
+// confirm tells the peer that so many bytes have arrived, unless it knows. c.out.mu is held.
+func (c *Conn) confirm(received uint64) {
+	if received > c.out.acknowledged {
+		c.out.acknowledged = received
+		// A failure reaches the program through OnClose.
+		_ = c.controlLocked(controlAck, received)
+	}
+}
+
+// confirmDue sends an Ack in a frame of its own only if no Write has carried the one that was
+// due. So a stream that talks both ways never does. c.in.mu is held.
+func (c *Conn) confirmDue() {
+	r, w := &c.in, &c.out
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.acknowledged < r.due.Load() || !w.wroteLately {
+		c.confirm(r.received)
+	}
+	w.wroteLately = false
+	r.due.Store(r.received)
+	if w.acknowledged < r.received {
+		c.needTick()
 	}
 }
 
@@ -133,7 +159,7 @@ func (c *Conn) tickReader() {
 	r := &c.in
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	c.confirm()
+	c.confirmDue()
 	if r.window.wanted > 0 && r.window.room == 0 {
 		c.growWindow()
 	}

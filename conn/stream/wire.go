@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 )
 
 // The wire format, which docs/stream.md describes. Both sides' private data is the tag,
@@ -117,8 +118,25 @@ func (c *Conn) received(message []byte) {
 	case len(message) == 0:
 		c.controlFollows = true
 	default:
-		err = c.receiveData(message)
+		err = c.receiveData(message, len(message) <= smallMessage)
 	}
+	c.checkPeer(err)
+}
+
+// receiver is the value of a stream's connection. It keeps its method out of the public set.
+type receiver struct{ *Conn }
+
+// ReceivePart implements endpoint.PartReceiver. A control message is never split.
+func (r receiver) ReceivePart(part endpoint.Part) {
+	if r.controlFollows {
+		r.checkPeer(errControl)
+	} else {
+		r.checkPeer(r.receiveData(part, false))
+	}
+}
+
+// checkPeer breaks the stream after a violation.
+func (c *Conn) checkPeer(err error) {
 	if err != nil {
 		c.fail(violation(err))
 		c.conn.Abort()

@@ -53,6 +53,25 @@ func TestGoldenBytes(t *testing.T) {
 	}
 }
 
+func TestAnAnswerCarriesTheConfirmation(t *testing.T) {
+	b := newBed(t, stream.Config{})
+	cfg := conn.Config{PrivateData: []byte(greeting)}
+	peer := testbed.Record(&cfg)
+	under, err := conn.Dial(testbed.Context(t), b.clientSide, b.ln.Addr().String(), cfg)
+	testbed.Must(t, err)
+	c, err := b.ln.Accept()
+	testbed.Must(t, errors.Join(err, under.Send([]byte("a"))))
+	testbed.Must(t, errors.Join(readOne(c), write(c, []byte("b"))))
+	for _, m := range append(control(3, 1), []byte("b")) {
+		peer.Expect(t, m)
+	}
+	// What no answer follows is confirmed all the same.
+	testbed.Must(t, under.Send([]byte("cd")))
+	for _, m := range control(3, 3) {
+		peer.Expect(t, m)
+	}
+}
+
 func TestOtherProtocolsAndVersionsAreTurnedAway(t *testing.T) {
 	b := newBed(t, stream.Config{})
 	for hello, want := range map[string]string{
@@ -80,6 +99,8 @@ func TestImpossibleMessagesBreakTheStream(t *testing.T) {
 		"a second end":            append(control(1, 0), control(1, 0)...),
 		"data beyond the room":    {make([]byte, 1024)},
 		"a short control message": {{}, {1}},
+		"a split control message": {{}, make([]byte, 20_000)},
+		"a split overrun":         {make([]byte, 20_000)},
 		"an unknown kind":         control(99, 0),
 		"too much room":           control(2, 1<<40),
 		"an early confirmation":   control(3, 1),

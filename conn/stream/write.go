@@ -51,6 +51,10 @@ type writer struct {
 	saidBlocked     bool
 	// sent counts the bytes that Write has taken, and confirmed those that the peer has.
 	sent, confirmed uint64
+	// acknowledged counts the peer's bytes that it has been told of, and wroteLately means
+	// that a Write has sent something since the last tick.
+	acknowledged uint64
+	wroteLately  bool
 	// idleTicks counts the ticks since sent was sentAtTick.
 	sentAtTick uint64
 	idleTicks  int
@@ -130,6 +134,8 @@ func (c *Conn) awaitRoom(left int) error {
 
 func (c *Conn) send(piece []byte) (n int, err error) {
 	w := &c.out
+	c.confirm(c.in.due.Load())
+	w.wroteLately = true
 	w.inBatch += len(piece) + messageCost
 	if w.inBatch < w.batchSize {
 		err = c.conn.Send(piece)

@@ -49,6 +49,8 @@ type Owner interface {
 type Endpoint struct {
 	// OnMessage calls the application. If it does not return, the next turn goes on behind it.
 	OnMessage func([]byte)
+	// Parts, if not nil, gets the messages that are split over frames, in place of OnMessage.
+	Parts PartReceiver
 
 	shared   *Shared
 	cfg      *Config
@@ -155,7 +157,7 @@ func (e *Endpoint) Turn() {
 	if e.running() && e.send() {
 		e.owner.Fire(fsm.Drain, nil)
 	}
-	e.caughtUp = e.state == fsm.Established && !e.closeWhenIdle && !e.finArrived && !e.discarding && e.ready.Len()+e.arrived.Len() == 0
+	e.caughtUp = e.state == fsm.Established && !e.closeWhenIdle && !e.finArrived && !e.discarding && e.ready.Len()+e.arrived.Len()+e.partsLeft == 0
 }
 
 // announceRoom lets OnMessage and OnWritable go first in turn. Either can fill the backlog,

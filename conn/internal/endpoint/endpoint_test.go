@@ -32,6 +32,9 @@ func TestRandomSchedules(t *testing.T) {
 			harmed := map[*end]bool{}
 			for _, e := range w.ends {
 				e.onMessage = e.reactAtRandom
+				if r.IntN(4) == 0 {
+					e.endpoint.Parts = e
+				}
 			}
 			for range 150 {
 				e := pick(r, w.ends...)

@@ -22,6 +22,8 @@ type reassembly struct {
 	unfinished []*largeMessage
 	// filling is the split message whose fragments are arriving.
 	filling *largeMessage
+	// partsLeft is what is still to come of a split message that goes to Endpoint.Parts.
+	partsLeft int
 	// starting is the next large message, while it waits for its first memory.
 	starting *largeMessage
 	// undelivered is the size of them all, complete ones included.
@@ -50,6 +52,9 @@ type largeMessage struct {
 var largePool = sync.Pool{New: func() any { return new(largeMessage) }}
 
 func (m *largeMessage) complete() bool { return m.filled == m.size }
+
+// midMessage reports whether the next data frame must be a fragment.
+func (e *Endpoint) midMessage() bool { return e.filling != nil || e.partsLeft > 0 }
 
 // mayBegin keeps a paused connection from taking memory that others wait for.
 func (e *Endpoint) mayBegin(size int) bool {

@@ -84,7 +84,7 @@ func (e *Endpoint) Frame(f *path.Frame) error {
 	if f.Kind.IsData() {
 		// Small messages that wait behind nothing are taken in at once.
 		queue := &e.arrived
-		if f.Kind == wire.Packed && queue.Len() == 0 && e.filling == nil && !e.discarding && e.countRecords(f.Body) == nil {
+		if f.Kind == wire.Packed && queue.Len() == 0 && !e.midMessage() && !e.discarding && e.countRecords(f.Body) == nil {
 			queue = &e.ready
 		}
 		e.caughtUp = false
@@ -324,11 +324,11 @@ func (e *Endpoint) takeInFirst() bool {
 }
 
 func (e *Endpoint) takeIn(a *arrival) (taken bool, err error) {
-	if (a.kind == wire.More) != (e.filling != nil) {
+	if (a.kind == wire.More) != e.midMessage() {
 		return false, errFragment
 	}
-	switch a.kind {
-	case wire.Packed, wire.Fin:
+	switch {
+	case a.kind == wire.Packed || a.kind == wire.Fin:
 		if a.kind == wire.Packed {
 			err = e.countRecords(a.body)
 		}
@@ -336,7 +336,9 @@ func (e *Endpoint) takeIn(a *arrival) (taken bool, err error) {
 			e.ready.Push(e.arrived.Pop())
 		}
 		return err == nil, err
-	case wire.More:
+	case e.Parts != nil && a.kind != wire.Lend:
+		taken, err = e.passPart(a)
+	case a.kind == wire.More:
 		taken, err = e.fill(e.filling, a.body)
 	default:
 		taken, err = e.beginLarge(a)

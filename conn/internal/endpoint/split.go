@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 )
@@ -58,6 +59,10 @@ func (e *Endpoint) sendFragment(op *Op) bool {
 		kind, body = wire.Packed, wire.AppendRecordLength(body, op.Size)
 	} else if first {
 		kind, body = wire.First, wire.AppendSize(body, op.Size)
+		if e.layer == nil && e.qp.rings.reserved {
+			// The peer copies a First frame out of the ring before it parses it, and no More frame.
+			body = slices.Clip(body)
+		}
 	}
 	body = append(body, op.TakeHeader(cap(body)-len(body))...)
 	for !gathers && op.Posted < op.Size && len(body) < cap(body) {

@@ -85,6 +85,8 @@ type end struct {
 	unfinished int
 	retained   []retained
 	peerClosed bool
+	// parts is what has come of a message that is delivered in them.
+	parts []byte
 	// onMessage is the rest of the application.
 	onMessage func(message []byte)
 }
@@ -163,6 +165,20 @@ func (e *end) receive(message []byte) {
 	p.delivered++
 	if e.onMessage != nil {
 		e.onMessage(message)
+	}
+}
+
+func (e *end) ReceivePart(part Part) {
+	if len(part) == 0 || e.backlog.Any() && !e.ending {
+		e.fatalf("got an empty part, or one while paused")
+	}
+	e.parts = append(e.parts, part...)
+	if e.endpoint.partsLeft == 0 {
+		// A part is never the application's to retain, or to panic on.
+		react := e.onMessage
+		e.onMessage = nil
+		e.receive(e.parts)
+		e.onMessage, e.parts = react, nil
 	}
 }
 
