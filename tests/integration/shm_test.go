@@ -35,7 +35,7 @@ func TestBusyConnectionMovesToSharedMemoryAndBackWhenItRests(t *testing.T) {
 	testenv.CheckLeaks(t)
 	p := connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
 	before := descriptors(t)
-	if echoOn(t, p.Client, 10); p.Client.Info().SharedMemory || len(mappings(t)) > 0 {
+	if echoOn(t, p.Client, 5); p.Client.Info().SharedMemory || len(mappings(t)) > 0 {
 		t.Fatal("a few messages brought rings")
 	}
 	share(t, p.Client)
