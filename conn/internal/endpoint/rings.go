@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// A connection is offered rings when it has had busyFrames, of which half are forgotten
-	// each usagePeriod. By then the queue pair has cost about as much as making rings does.
-	// It gives them back after restTime without a frame.
+	// A connection is offered rings when it has had busyFrames, of which a quarter are
+	// forgotten each usagePeriod. By then the queue pair has cost about as much as making
+	// rings does. It gives them back after restTime without a frame.
 	busyFrames = 16
 	restTime   = 5 * time.Second
 	// framesPerLend is what a lent message counts for.

@@ -104,6 +104,6 @@ func (q *QP) measureUsage(elapsed time.Duration) {
 	if q.credits.Window() > fairWindow {
 		q.excess = q.credits.Window() - q.fairShare()
 	}
-	q.rings.busy /= 2
+	q.rings.busy = q.rings.busy * 3 / 4
 	q.sentBefore, q.arrivedBefore, q.sentNow, q.arrivedNow, q.measured = q.sentNow, q.arrivedNow, 0, 0, 0
 }
