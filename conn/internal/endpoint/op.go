@@ -61,7 +61,7 @@ type Descriptor struct {
 // Op is an operation on its way out. The exported fields of conn.Op mean the same.
 type Op struct {
 	Kind Kind
-	// Header is the bytes of Copy.
+	// Header is the bytes of Copy, or lies in short if that is nil.
 	Header []byte
 	Copy   *bulk.Buffer
 	Local  []Slice
@@ -97,7 +97,12 @@ type Op struct {
 	Posted     int
 	next, skip int
 	refs       int
+
+	short [shortHeader]byte
 }
+
+// shortHeader is the most that an op holds itself. A buffer has at least 1 KiB, and costs a lock.
+const shortHeader = 96
 
 // Claim settles the race between the start of an op and its cancellation.
 type Claim struct {
@@ -159,6 +164,9 @@ func (o *Op) TakeSlice(n int) Slice {
 // empty slices. After a failure, Local has those that were acquired.
 func (o *Op) AcquireSlices() error {
 	given := o.Local
+	if len(given) == 0 {
+		return nil
+	}
 	o.Local = o.Local[:0]
 	defer func() { clear(given[len(o.Local):]) }()
 	for _, s := range given {

@@ -110,7 +110,9 @@ func (b *Backlog) acquire(r Request) error {
 	if op.Kind == Send {
 		op.charge += op.Size
 	}
-	if len(r.Header) > 0 {
+	if len(r.Header) <= shortHeader {
+		op.Header = op.short[:copy(op.short[:], r.Header)]
+	} else {
 		op.Copy = b.shared.buffers.Get(len(r.Header))
 		op.Header = op.Copy.Bytes
 		copy(op.Header, r.Header)

@@ -94,8 +94,14 @@ func (e *Endpoint) reserveFor(op *Op, size int) []byte {
 func (e *Endpoint) worthLending(op *Op) bool {
 	// Copying through the rings is faster than a Read.
 	copies := e.qp.writesRing() && !e.cfg.AlwaysLends
-	return e.lendFrom > 0 && op.Size >= e.lendFrom && !op.Invalidate && !op.Split && !copies &&
-		(len(op.Local) == 0 || (len(op.Header) <= wire.MaxPrefix && len(op.Local) <= wire.MaxPieces))
+	return e.lendFrom > 0 && op.Size >= e.lendFrom && !op.Invalidate && !op.Split && !copies && op.lendable()
+}
+
+func (o *Op) lendable() bool {
+	if len(o.Local) == 0 {
+		return o.Copy != nil
+	}
+	return len(o.Header) <= wire.MaxPrefix && len(o.Local) <= wire.MaxPieces
 }
 
 var errUnconfined = errors.New("a window would reach more than the message")
