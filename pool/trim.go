@@ -38,11 +38,14 @@ func (p *Pool) Trim(reserve int) (waiting bool) {
 	return waiting
 }
 
+// Draining reports whether Trim has chosen slabs that are still in use.
+func (p *Pool) Draining() bool { return p.draining > 0 }
+
 // Relocate exchanges a buffer of a draining slab for another, and reports whether
 // it did. It is for buffers that are reused without ever being returned, such as
 // receives. The contents are not copied.
 func (p *Pool) Relocate(buffer verbs.Segment) (verbs.Segment, bool) {
-	if p.draining == 0 || len(p.ready) == 0 {
+	if !p.Draining() || len(p.ready) == 0 {
 		return buffer, false
 	}
 	if s, _ := p.locate(buffer); !s.draining {

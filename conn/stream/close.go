@@ -39,6 +39,11 @@ func (c *Conn) Close() error {
 	if !c.beginClose() {
 		return c.opError("close", net.ErrClosed)
 	}
+	select {
+	case <-c.delivery.done:
+		return c.opError("close", c.delivery.err)
+	default:
+	}
 	if loop.OnAnyLoop() {
 		return nil
 	}

@@ -183,8 +183,11 @@ func (r *Receives) release(buffer verbs.Segment) {
 		return
 	}
 	buffer.Bytes = buffer.Bytes[:cap(buffer.Bytes)]
-	buffer, _ = r.device.pool.Relocate(buffer)
-	if r.waiting = append(r.waiting, buffer); len(r.waiting) >= refillBatch {
+	if r.device.pool.Draining() {
+		buffer, _ = r.device.pool.Relocate(buffer)
+	}
+	r.waiting = append(r.waiting, buffer)
+	if len(r.waiting) >= refillBatch {
 		r.refill.Schedule()
 	}
 }
