@@ -67,7 +67,9 @@ linters:
             - "!$test"
             - ${config-path}/internal/device/**
             - ${config-path}/internal/engine/**
+            - ${config-path}/internal/pairing/**
           allow:
+            - github.com/rdmareactor/rdmareactor/internal/pairing
             - github.com/rdmareactor/rdmareactor/verbs$
             - github.com/rdmareactor/rdmareactor/fsm
             - github.com/rdmareactor/rdmareactor/pool
@@ -188,6 +190,7 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/engine
             - github.com/rdmareactor/rdmareactor/internal/fifo
             - github.com/rdmareactor/rdmareactor/internal/loop
+            - github.com/rdmareactor/rdmareactor/internal/pairing
           deny: *outside
         conn:
           list-mode: lax

@@ -107,6 +107,9 @@ type Config struct {
 	// 7, which for RNRRetryCount is without end.
 	RetryCount, RNRRetryCount int
 
+	// PortPair, if not zero, makes a dial connect by pairing or not at all, on that pair
+	// of ports. Info.Pairing of an earlier connection tells how many there are.
+	PortPair int
 	// Source is the IP address or interface to dial from. Empty leaves it to the
 	// routing table.
 	Source string

@@ -136,6 +136,9 @@ type Info struct {
 	Provider string
 	// Fallback is why a dial on reactor.Any did not connect by RDMA. Otherwise it is nil.
 	Fallback error
+	// Pairing is nil unless the two ends paired their ports over TCP, in place of rdma_cm.
+	// Local and Remote are then those of the TCP connection. It must not be modified.
+	Pairing *verbs.Pairing
 	// SharedMemory means that the messages take shared memory now. It comes and goes
 	// with the traffic; see reactor.Config.SharedMemory.
 	SharedMemory bool

@@ -35,6 +35,7 @@ func (c *Conn) startEndpoint() {
 func (c *Conn) describeLinkLocked() {
 	l, d, i := c.link, c.link.Limits.Device, &c.info
 	i.Local, i.Remote, i.Port, i.MTU, i.Provider, i.Fallback = l.Route.Local, l.Route.Remote, l.Route.Port, l.Route.MTU, l.Provider(), l.Fallback
+	i.Pairing = l.Route.Pairing
 	i.Device, i.Transport, i.Capabilities, i.ReadDepth = d.Name, d.Transport, d.Capabilities, l.Limits.ReadDepth
 	if caps := &i.Capabilities; i.Resumable || i.TLS != nil {
 		caps.Windows, caps.SendInvalidate, caps.Atomics, i.ReadDepth = false, false, false, 0

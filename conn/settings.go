@@ -95,6 +95,12 @@ func (c Config) resolve(e *engine.Engine, maxPrivateData int) (*settings, error)
 	if c.Raw != nil && (c.TLS != nil || c.Resume > 0) {
 		errs = append(errs, errors.New("TLS and Resume need a managed connection, so they do not go with Raw"))
 	}
+	if c.PortPair < 0 {
+		errs = append(errs, fmt.Errorf("PortPair is %d; use a pair's number, from 1, or 0 for any path", c.PortPair))
+	}
+	if c.Raw != nil && c.PortPair != 0 {
+		errs = append(errs, errors.New("a raw connection is never paired, so PortPair does not go with Raw"))
+	}
 	if c.TLS != nil {
 		// Without a Read depth, the device serves no Read that could bypass TLS.
 		if c.TLS, c.ReadDepth = secure.Prepare(c.TLS), 0; c.TLS.MaxVersion != 0 && c.TLS.MaxVersion < c.TLS.MinVersion {
@@ -152,7 +158,7 @@ func (c *Config) checkPrivateData(data []byte, managedLimit int) error {
 }
 
 func (c *Config) idOptions() verbs.IDOptions {
-	options := verbs.IDOptions{TypeOfService: c.TypeOfService}
+	options := verbs.IDOptions{TypeOfService: c.TypeOfService, PortPair: c.PortPair}
 	if c.ACKTimeout > 0 {
 		const unit = 4096 * time.Nanosecond
 		options.ACKTimeout = uint8(min(31, max(1, bits.Len64(uint64((c.ACKTimeout-1)/unit)))))

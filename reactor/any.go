@@ -37,6 +37,7 @@ func (Any) Open(verbs.Host, verbs.Sink) (verbs.Stack, error) {
 
 func (a Any) start(cfg engine.Config) (*engine.Engine, error) {
 	cfg.Provider, cfg.Devices.Fallback = a.RDMA, a.Fallback
+	cfg.Devices.NoPairing = a.NoPairing
 	if a.RDMA == nil {
 		cfg.Provider = ibv.Provider{SkipSIW: true}
 	}

@@ -13,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // Scope is the instrumentation scope of every span and metric.
@@ -35,6 +36,8 @@ type Step struct {
 	// Provider carries the connection, and Fallback is why the preferred one does not.
 	Provider string
 	Fallback error
+	// Pairing is set if the connection was paired.
+	Pairing *verbs.Pairing
 }
 
 // Lifecycle is the trace of one connection or membership: a series of phases,
@@ -137,6 +140,9 @@ func (s Step) place() []attribute.KeyValue {
 	}
 	if s.Provider != "" {
 		attrs = append(attrs, attribute.String("rdma.provider", s.Provider))
+	}
+	if s.Pairing != nil {
+		attrs = append(attrs, attribute.String("rdma.pairing", s.Pairing.String()))
 	}
 	if s.Fallback != nil {
 		attrs = append(attrs, attribute.String("rdma.fallback", s.Fallback.Error()))

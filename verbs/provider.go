@@ -122,6 +122,8 @@ type IDOptions struct {
 	TypeOfService uint8
 	// ACKTimeout is the exponent n of 4.096 µs × 2^n.
 	ACKTimeout uint8
+	// PortPair is the only pair of ports that pairing may use; see [Pairing].
+	PortPair int
 }
 
 // Path is where an ID stands in the network.
@@ -134,6 +136,8 @@ type Path struct {
 	MTU int
 	// Local and Remote hold IPv4 addresses unmapped.
 	Local, Remote netip.AddrPort
+	// Pairing is nil unless the ID was paired. Local and Remote are then its socket's.
+	Pairing *Pairing
 }
 
 // ConnParams is one side's terms for a connection.

@@ -122,6 +122,10 @@ func (m *meter) summarize(to io.Writer) {
 	took := time.Since(m.began)
 	var total int64
 	for i, l := range m.client.Links() {
+		if l.PortPair != 0 && l.Device == "" {
+			// No cable joins that pair of ports.
+			continue
+		}
 		carried := l.BytesRead - m.before[i].BytesRead
 		total += carried
 		line := fmt.Sprintf("link %s: %d bytes, %s/s", l.Addr, carried, inUnits(float64(carried)/took.Seconds()))

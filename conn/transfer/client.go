@@ -38,7 +38,6 @@ type Client struct {
 	token     token
 	telemetry telemetry
 	bytes     metric.Int64Counter
-	links     []*link
 	member    *member
 	// fileBacked remembers which local regions may be mapped files, and loaders wait for
 	// their pages.
@@ -50,6 +49,9 @@ type Client struct {
 
 	// mu guards the rest, and the state of every link, connection, Remote and Transfer.
 	mu sync.Mutex
+	// links grows only until one has been up, and so never after Dial.
+	links []*link
+	wasUp bool
 	// server is that of the first link to connect, whose address is serverAddr.
 	server     token
 	serverAddr string
@@ -90,6 +92,9 @@ type Client struct {
 // Dial connects to one server at each of addrs, which are HOST:PORT. It retries until
 // ctx ends or one link is up, and then waits up to a second for the rest. Links that
 // are down, then or later, are dialled again for as long as the client is open.
+//
+// If there is one address and its connection is paired, every other pair of ports gets a
+// link too.
 //
 // If the addresses lead to different servers, the error wraps ErrDifferentServer.
 // An address that turns out to do so later is not used. If the server restarts, the
@@ -141,7 +146,11 @@ func newClient(r *reactor.Reactor, addrs []string, cfg ClientConfig) (c *Client,
 	// It fails only for a size below 1.
 	c.fileBacked, _ = lru.New[weak.Pointer[conn.Region], bool](maxBatches)
 	for i, addr := range addrs {
-		c.links = append(c.links, newLink(c, i, addr))
+		source := cfg.Conn.Source
+		if len(cfg.Sources) > 0 {
+			source = cfg.Sources[i]
+		}
+		c.addLink(addr, source, 0)
 	}
 	c.bytes, err = c.telemetry.bytesCounter()
 	return c, err
@@ -154,11 +163,11 @@ func (c *Client) connect(ctx context.Context) error {
 	}
 	var stragglers <-chan time.Time
 	for late := false; ; {
-		up, failed, err := c.census()
+		up, pending, err := c.census()
 		switch {
-		case errors.Is(err, ErrDifferentServer), failed == len(c.links):
+		case errors.Is(err, ErrDifferentServer), up+pending == 0:
 			return err
-		case up > 0 && (late || up+failed == len(c.links)):
+		case up > 0 && (late || pending == 0):
 			return nil
 		case ctx.Err() != nil:
 			return fmt.Errorf("%w: %w", ctx.Err(), err)
@@ -188,23 +197,26 @@ func (c *Client) start(ctx context.Context) error {
 	return err
 }
 
-// census counts the links that are up, and those that a retry would not mend.
-func (c *Client) census() (up, failed int, err error) {
+// census counts the links that are up, and those that a retry may still mend.
+func (c *Client) census() (up, pending int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, l := range c.links {
 		if l.live() != nil {
 			up++
-		} else if l.refused || c.closed != nil {
-			failed++
+		} else if !l.refused && c.closed == nil {
+			pending++
 		}
 	}
-	return up, failed, c.linkErrors()
+	return up, pending, c.linkErrors()
 }
 
-// linkErrors tells, in one line, why each link is down.
+// linkErrors tells, in one line, why each link that was asked for is down.
 func (c *Client) linkErrors() (all error) {
 	for _, l := range c.links {
+		if l.portPair != 0 {
+			break
+		}
 		err := l.problem()
 		if err != nil && all == nil {
 			all = fmt.Errorf("%s: %w", l.addr, err)
@@ -229,14 +241,15 @@ func (c *Client) liveConnections(yield func(*connection) bool) {
 	}
 }
 
-// Links reports on each link, in the order of Dial's addresses.
+// Links reports on each link, in the order of Dial's addresses. Those for further pairs
+// of ports follow, and their number does not change.
 func (c *Client) Links() []LinkStats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	all := make([]LinkStats, len(c.links))
 	for i, l := range c.links {
 		all[i] = l.stats
-		all[i].Addr, all[i].Err = l.addr, l.problem()
+		all[i].Addr, all[i].PortPair, all[i].Err = l.addr, l.portPair, l.problem()
 	}
 	return all
 }

@@ -116,6 +116,8 @@ func connConfig(cfg conn.Config, addrs []string) (conn.Config, error) {
 		return cfg, invalid("of the callbacks in Conn, only OnRequest may be set")
 	case cfg.PrivateData != nil || cfg.Raw != nil || cfg.Reconnect || cfg.NoRetry || cfg.MaxMessageSize != 0 || cfg.MaxBacklog != 0:
 		return cfg, invalid("PrivateData, Raw, Reconnect, NoRetry, MaxMessageSize and MaxBacklog must not be set in Conn")
+	case cfg.PortPair != 0:
+		return cfg, invalid("PortPair must not be set in Conn, because a transfer uses every pair of ports")
 	case cfg.Resume != 0:
 		return cfg, invalid("Resume must not be set in Conn, because a transfer replaces its links itself")
 	}

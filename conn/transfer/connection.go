@@ -191,6 +191,10 @@ func (k *connection) welcome(session uint64) {
 		k.send(message{kind: kindFence, id: number})
 	}
 	k.enqueueAll()
+	if !c.wasUp && len(c.links) == 1 && k.info.Pairing != nil {
+		k.addPortPairs(k.info.Pairing.Pair, k.info.Pairing.Pairs)
+	}
+	c.wasUp = true
 	c.linkChanged()
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"go.opentelemetry.io/otel/metric"
@@ -12,17 +13,20 @@ import (
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
-// The delays before a link is dialled again: after a connection that had worked, and
-// after a refusal.
+// The delays before a link is dialled again: after a connection that had worked,
+// after a refusal, and for a pair of ports that has never worked.
 const (
 	quickRedial = 100 * time.Millisecond
 	slowRedial  = time.Second
+	pairRedial  = 30 * time.Second
 )
 
 // LinkStats describes one of a client's links, over all its connections.
 type LinkStats struct {
 	// Addr is as it was given to Dial, and Device is the one last used to reach it.
 	Addr, Device string
+	// PortPair is set for a link that the client has added, as in conn.Config.
+	PortPair int
 	// Err is why the link is down, and nil while it is up.
 	Err error
 	// BytesRead and BytesWritten count what has landed. BytesCopied is the part of
@@ -35,6 +39,9 @@ type link struct {
 	client *Client
 	addr   string
 	index  int
+	// source and portPair are as in conn.Config.
+	source   string
+	portPair int
 	// current is nil between connections, when redial is running.
 	current *connection
 	redial  *time.Timer
@@ -51,8 +58,27 @@ type link struct {
 	readLabels, writeLabels metric.AddOption
 }
 
-func newLink(c *Client, index int, addr string) *link {
-	return &link{client: c, addr: addr, index: index, readLabels: linkLabels(addr, false), writeLabels: linkLabels(addr, true)}
+func (c *Client) addLink(addr, source string, portPair int) *link {
+	name := addr
+	if portPair != 0 {
+		name = fmt.Sprintf("%s pair %d", addr, portPair)
+	}
+	l := &link{
+		client: c, addr: addr, index: len(c.links), source: source, portPair: portPair,
+		readLabels: linkLabels(name, false), writeLabels: linkLabels(name, true),
+	}
+	c.links = append(c.links, l)
+	return l
+}
+
+// addPortPairs gives a client with one address a link on each other pair of ports.
+func (l *link) addPortPairs(taken, pairs int) {
+	c := l.client
+	for pair := 1; pair <= pairs && len(c.links) < maxLinks; pair++ {
+		if pair != taken {
+			c.addLink(l.addr, l.source, pair).dialAgain()
+		}
+	}
 }
 
 // live returns the link's connection if that can take work.
@@ -77,9 +103,9 @@ func (l *link) dial(ctx context.Context) (err error) {
 	c := l.client
 	k := &connection{link: l, number: c.nextSerial(), quota: quota{limit: minQuota}, routes: map[uint64]*route{}, slices: map[uint64]*slice{}}
 	cfg := c.cfg.Conn
-	if len(c.cfg.Sources) > 0 {
-		cfg.Source = c.cfg.Sources[l.index]
-	}
+	cfg.Source, cfg.PortPair = l.source, l.portPair
+	// Most pairs may be ones that no cable joins.
+	cfg.NoRetry = l.portPair != 0
 	cfg.OnOpen = func(*conn.Conn) { c.onLoop(k.opened) }
 	cfg.OnMessage = func(_ *conn.Conn, m conn.Message) { c.onLoop(func() { k.receive(m.Bytes()) }) }
 	cfg.OnClose = func(_ *conn.Conn, err error) { c.onLoop(func() { k.ended(cmp.Or(err, conn.ErrClosed)) }) }
@@ -106,20 +132,27 @@ func (l *link) down(cause error, wasUp bool) {
 		return
 	}
 	delay := slowRedial
-	if wasUp {
+	switch {
+	case wasUp:
 		delay = quickRedial
+	case l.portPair != 0 && !l.proven:
+		delay = pairRedial
 	}
 	l.redial = time.AfterFunc(delay, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if c.closed != nil {
-			return
-		}
-		err := l.dial(context.Background())
-		if err != nil {
-			l.down(err, false)
+		if c.closed == nil {
+			l.dialAgain()
 		}
 	})
+}
+
+// dialAgain is dial where no caller waits for its error.
+func (l *link) dialAgain() {
+	err := l.dial(context.Background())
+	if err != nil {
+		l.down(err, false)
+	}
 }
 
 func (l *link) close() {

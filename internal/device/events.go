@@ -117,7 +117,8 @@ func (d *Device) failReaddressed(devices []verbs.DeviceInfo, last uint64, cause 
 	}
 	d.failWhere(cause, func(q *QP) bool {
 		local := q.path.Local.Addr().WithZone("")
-		if q.order > last || local.IsLoopback() || local.IsUnspecified() {
+		// A paired QP's address is its socket's. If its GID goes, its requests fail.
+		if q.order > last || q.path.Pairing != nil || local.IsLoopback() || local.IsUnspecified() {
 			return false
 		}
 		for _, port := range devices[i].Ports {

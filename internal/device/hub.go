@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/internal/pairing"
 	"github.com/rdmareactor/rdmareactor/pool"
 	"github.com/rdmareactor/rdmareactor/tracing"
 	"github.com/rdmareactor/rdmareactor/verbs"
@@ -29,6 +30,8 @@ type Config struct {
 	// is tried again whenever Probe, which runs off the loop, is nil or returns nil.
 	Fallback verbs.Provider
 	Probe    func() error
+	// NoPairing keeps the first from pairing through the second.
+	NoPairing bool
 }
 
 // Hub is a loop's open providers.
@@ -38,6 +41,9 @@ type Hub struct {
 	metrics *tracing.Metrics
 
 	providers []*Provider
+	// paired and pairer are nil without pairing.
+	paired *Provider
+	pairer *pairing.Stack
 	// reopen is set if the preferred provider did not open at first.
 	reopen verbs.Timer
 
@@ -125,7 +131,11 @@ func (h *Hub) Close(done func()) {
 func (h *Hub) finishClose() {
 	if done := h.onClosed; done != nil && len(h.devices)+len(h.opening)+h.pending == 0 {
 		h.onClosed = nil
-		closeProviders(h.providers, done)
+		all := h.providers
+		if h.paired != nil {
+			all = slices.Concat([]*Provider{h.paired}, all)
+		}
+		closeProviders(all, done)
 	}
 }
 

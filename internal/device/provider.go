@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/internal/pairing"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -20,6 +21,8 @@ type Provider struct {
 	Name string
 	// Index is its place among the hub's providers.
 	Index int
+	// Paired marks the preferred provider where it pairs, which is not among them.
+	Paired bool
 	// Err is why it is not open. Only a provider that has a fallback can be so.
 	Err error
 
@@ -52,8 +55,27 @@ func (h *Hub) addProvider(of verbs.Provider) *Provider {
 }
 
 func (p *Provider) open(of verbs.Provider) error {
-	p.stack, p.Err = of.Open(p.hub.loop, sink{p.hub})
+	h := p.hub
+	p.stack, p.Err = of.Open(h.loop, sink{h})
+	if p.Err == nil && p.Index == 0 && h.cfg.Fallback != nil && !h.cfg.NoPairing {
+		h.pairer = pairing.New(h.loop, sink{h}, p.stack, h.providers[1].stack)
+	}
+	if h.pairer != nil {
+		h.paired = &Provider{Name: p.Name, Paired: true, hub: h, stack: h.pairer}
+	}
 	return p.Err
+}
+
+// Pairing returns the preferred provider as it is reached through the fallback's sockets,
+// and its stack. Both are nil if it cannot be.
+func (h *Hub) Pairing() (*Provider, *pairing.Stack) { return h.paired, h.pairer }
+
+// Same returns the hub's own provider that stands for one of another hub, or nil.
+func (h *Hub) Same(other *Provider) *Provider {
+	if other.Paired {
+		return h.paired
+	}
+	return h.providers[other.Index]
 }
 
 // keepOpening waits for the provider to get a device.

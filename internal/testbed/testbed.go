@@ -37,6 +37,7 @@ func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 			cfg.Provider = verbstest.NewStrict(t, cfg.Provider, verbstest.Profile(profile), 0)
 		}
 	}
+	cfg = PairedIfAsked(cfg)
 	churn, err := strconv.Atoi(os.Getenv("RDMAREACTOR_TEST_SHM"))
 	forced := err == nil && cfg.SharedMemory == reactor.SharedMemoryDefault
 	if forced {
@@ -57,6 +58,19 @@ func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 	return r
 }
 
+// PairedIfAsked puts the kernel's provider under reactor.Any if only pairing reaches the
+// address under test.
+func PairedIfAsked(cfg reactor.Config) reactor.Config {
+	if !testenv.Paired() || cfg.Provider.Name() != "ibv" {
+		return cfg
+	}
+	cfg.Provider = reactor.Any{RDMA: cfg.Provider}
+	if cfg.SharedMemory == reactor.SharedMemoryDefault {
+		cfg.SharedMemory = reactor.SharedMemoryOff
+	}
+	return cfg
+}
+
 // Listen listens on a free port of the address under test.
 func Listen(t testing.TB, r *reactor.Reactor, cfg conn.Config) *conn.Listener {
 	t.Helper()
@@ -70,6 +84,10 @@ func Dial(t testing.TB, r *reactor.Reactor, ln *conn.Listener, cfg conn.Config) 
 	t.Helper()
 	c, err := conn.Dial(Context(t), r, ln.Addr().String(), cfg)
 	Must(t, err)
+	info := c.Info()
+	if testenv.Paired() && cfg.Raw == nil && info.Pairing == nil {
+		t.Errorf("the connection was not paired: %v", info.Fallback)
+	}
 	return c
 }
 

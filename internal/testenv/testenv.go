@@ -27,14 +27,17 @@ func patience() time.Duration {
 func Provider() verbs.Provider {
 	name := os.Getenv("RDMAREACTOR_TEST_PROVIDER")
 	switch name {
-	case "ibv":
+	case "ibv", "paired":
 		return ibv.Provider{}
 	case "", "iwarp":
 		return iwarp.Provider{}
 	default:
-		panic("RDMAREACTOR_TEST_PROVIDER must be ibv or iwarp, not " + name)
+		panic("RDMAREACTOR_TEST_PROVIDER must be ibv, paired or iwarp, not " + name)
 	}
 }
+
+// Paired reports whether Addr is on no device, so that Provider is reached only by pairing.
+func Paired() bool { return os.Getenv("RDMAREACTOR_TEST_PROVIDER") == "paired" }
 
 // Addr is the local address that tests listen on and dial.
 func Addr() netip.Addr {

@@ -34,7 +34,7 @@ import (
 const serveVariable = "RDMAREACTOR_TEST_SERVE"
 
 func serveUntilKilled(addr string) {
-	r, err := reactor.New(reactor.Config{Provider: testenv.Provider()})
+	r, err := reactor.New(testbed.PairedIfAsked(reactor.Config{Provider: testenv.Provider()}))
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -34,7 +34,7 @@ func serveEchoes(addr string) error {
 	if user, err := strconv.Atoi(os.Getenv(usersVariable)); err == nil {
 		cfg.SharedMemoryUsers = []int{user}
 	}
-	r, err := reactor.New(cfg)
+	r, err := reactor.New(bed.PairedIfAsked(cfg))
 	if err != nil {
 		return err
 	}

@@ -118,7 +118,7 @@ func TestADialFallsBackWithinASecondWhenRoCEIsDropped(t *testing.T) {
 	r, fastest := onAny(t), time.Hour
 	// The emulated machine is noisy, and each port is a place that nothing is remembered of.
 	for range 3 {
-		server := process.New(t, "ip", "netns", "exec", "far", testenv.Example(t, "echo"), "server", "-provider", "any", "-addr", ":0").Start()
+		server := process.New(t, "ip", "netns", "exec", "far", testenv.Example(t, "echo"), "server", "-provider", "iwarp", "-addr", ":0").Start()
 		addr := fmt.Sprint("10.7.0.2:", portOf(server))
 		for _, why := range []string{"ibv: no answer", "ibv: remembered"} {
 			began := time.Now()

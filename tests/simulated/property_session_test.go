@@ -128,6 +128,10 @@ func (w *world) opened(s *session) {
 	}
 	info := s.Info()
 	dialler := fmt.Sprint([2]netip.AddrPort{info.Local, info.Remote}[s.side], " on ", info.Transport)
+	if info.Pairing != nil {
+		// Its port is its socket's, which one of rdma_cm may equal.
+		dialler += ", paired"
+	}
 	if w.pairs[dialler] == nil {
 		w.pairs[dialler] = &pair{opened: w.fabric.Now()}
 	}

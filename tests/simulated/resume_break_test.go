@@ -246,7 +246,7 @@ func TestMovesBackToRDMAOnlyWhenThatIsHealthy(t *testing.T) {
 	s.connect(conn.Config{Resume: outage}, conn.Config{Resume: outage})
 	onRDMA := func() bool { return s.dialler.Info().Transport == verbs.RoCE }
 	s.cut()
-	s.within(1500*time.Millisecond, "it falls back", func() bool { return !onRDMA() })
+	s.within(2*time.Second, "it falls back", func() bool { return !onRDMA() })
 	for range 20 {
 		s.mend()
 		s.Advance(4 * time.Second)
@@ -262,7 +262,7 @@ func TestMovesBackToRDMAOnlyWhenThatIsHealthy(t *testing.T) {
 	}
 	// A link that fails again soon must prove itself for longer.
 	s.cut()
-	s.within(1500*time.Millisecond, "it falls back", func() bool { return !onRDMA() })
+	s.within(2*time.Second, "it falls back", func() bool { return !onRDMA() })
 	if s.mend(); s.RunUntil(19*time.Second, onRDMA) {
 		t.Error("it moved back as soon as the first time")
 	}

@@ -89,6 +89,10 @@ static inline struct rdma_ib_addr *rr_gids(struct rdma_cm_id *id) { return &id->
 
 static inline uint16_t rr_pkey(struct rdma_cm_id *id) { return be16toh(rr_gids(id)->pkey); }
 
+static inline int rr_pkey_index(struct ibv_context *context, uint8_t port, uint16_t key) {
+	return ibv_get_pkey_index(context, port, htobe16(key));
+}
+
 static inline int rr_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr) {
 	return ibv_query_port(context, port, attr);
 }

@@ -103,6 +103,7 @@ func (p Provider) openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, 
 	if p.exclude(name, d.info.Ports) {
 		d.info.Unusable = p.whyExcluded()
 	}
+	d.ports.addresses = p.addressesOf(context, d.ports)
 	if p.SkipSIW && d.vendor == vendorSIW {
 		d.info.Unusable = siwSkipped
 	}

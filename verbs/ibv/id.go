@@ -27,6 +27,8 @@ type cmID struct {
 	qp      *qp
 	stage   stage
 	groups  map[netip.Addr]*group
+	// paired is the address of an id whose QP is connected without the connection manager.
+	paired *portAddress
 
 	// twin listens on IPv4 for an id on the IPv6 wildcard. siw would hand
 	// the kernel mapped addresses, for which it finds no device.

@@ -37,6 +37,7 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 			p, err := queryPorts(d.context, len(info.Ports))
 			if err == nil {
 				s.options.exclude(info.Name, p.infos)
+				p.addresses = s.options.addressesOf(d.context, p)
 				current[d], info.Ports = p, p.infos
 			}
 			return info, failed("query "+info.Name, err)

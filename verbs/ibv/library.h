@@ -29,6 +29,7 @@
 	F(int, ibv_get_async_event, (struct ibv_context *a, struct ibv_async_event *b), (a, b)) \
 	F(int, ibv_get_cq_event, (struct ibv_comp_channel *a, struct ibv_cq **b, void **c), (a, b, c)) \
 	F(struct ibv_device **, ibv_get_device_list, (int *a), (a)) \
+	F(int, ibv_get_pkey_index, (struct ibv_context *a, uint8_t b, __be16 c), (a, b, c)) \
 	F(int, ibv_modify_qp, (struct ibv_qp *a, struct ibv_qp_attr *b, int c), (a, b, c)) \
 	F(int, ibv_modify_srq, (struct ibv_srq *a, struct ibv_srq_attr *b, int c), (a, b, c)) \
 	F(struct ibv_context *, ibv_open_device, (struct ibv_device *a), (a)) \

@@ -24,6 +24,9 @@ type ports struct {
 	transport   verbs.Transport
 	messageSize int
 	gids        []gid
+	attrs       []C.struct_ibv_port_attr
+	// addresses are those that pairing may use.
+	addresses []portAddress
 	// gidRoom is the size of all the GID tables together.
 	gidRoom int
 	// sharedLID means that a LID alone does not name a port, as on a virtual function.
@@ -47,6 +50,7 @@ func queryPorts(context *C.struct_ibv_context, count int) (ports, error) {
 			p.transport = verbs.RoCE
 		}
 		p.messageSize = int(min(uint32(p.messageSize), uint32(attr.max_msg_sz)))
+		p.attrs = append(p.attrs, attr)
 		p.gidRoom += int(attr.gid_tbl_len)
 		p.sharedLID = p.sharedLID || attr.flags&C.IBV_QPF_GRH_REQUIRED != 0
 		p.infos = append(p.infos, verbs.PortInfo{Number: number, Active: attr.state == C.IBV_PORT_ACTIVE, MTU: mtuBytes(int(attr.active_mtu))})

@@ -9,6 +9,9 @@ import "github.com/rdmareactor/rdmareactor/verbs"
 
 // start makes a new QP take receives, and a datagram QP send as well.
 func (q *qp) start(path verbs.Path) error {
+	if q.id.paired != nil {
+		return q.startPaired(q.id.paired)
+	}
 	if err := q.advance(C.IBV_QPS_INIT, keep); err != nil || q.id.service == verbs.Reliable {
 		return err
 	}

@@ -94,7 +94,7 @@ func (t *ticket) Discard() {
 	}
 }
 
-func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
+func redeem(from verbs.Ticket) (*ticket, error) {
 	t, ok := from.(*ticket)
 	if !ok {
 		if from != nil {
@@ -104,6 +104,14 @@ func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
 	}
 	if t.used.Swap(true) {
 		return nil, invalid("the ticket was used already")
+	}
+	return t, nil
+}
+
+func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
+	t, err := redeem(from)
+	if err != nil {
+		return nil, err
 	}
 	id := s.newStreamID()
 	id.fd, id.state, id.local, id.remote, id.request = t.fd, requested, t.local, t.remote, t.request

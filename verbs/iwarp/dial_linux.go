@@ -68,8 +68,7 @@ func (id *streamID) openSocket() error {
 		err = fd.SetTOS(id.tos)
 	}
 	if err == nil && id.pinned {
-		// Leaving the port to connect lets dials to different peers share one.
-		err = errors.Join(fd.Set(unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1), fd.Bind(id.local), fd.LeaveBy(id.local.Addr(), id.remote))
+		err = fd.DialFrom(id.local, id.remote)
 	}
 	id.fd, err = fd.Unless(err)
 	return err

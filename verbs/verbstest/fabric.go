@@ -1,6 +1,7 @@
 package verbstest
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"time"
@@ -79,6 +80,10 @@ func (f *Fabric) Live() Resources { return Resources(f.inner.Live) }
 // protocol with credits never lets happen.
 func (f *Fabric) MissedReceives() int { return f.inner.MissedReceives }
 
+// Strays returns the payloads that have reached a QP which is connected to another, and
+// which dropped them. That happens when networks have the same addresses.
+func (f *Fabric) Strays() [][]byte { return f.inner.Strays }
+
 // Err describes the first 16 breaches of the contract of package verbs, or is
 // nil: a queue that overflowed, a wrong local key, the closing of what is in use,
 // a call on what is closed, and the like.
@@ -118,6 +123,23 @@ func (n *Node) Thaw() { n.inner.SetFrozen(false) }
 // device may share one with a device of another transport, so that two nodes can stand
 // for one machine under reactor.Any.
 func (n *Node) AddDevice(addr netip.Addr) { panicOn(n.inner.AddDevice(addr)) }
+
+// Port describes a device that has no IP address, which only pairing can use.
+type Port struct {
+	// Network names the fabric that it is plugged into. Ports of different ones never
+	// reach each other, and get the same addresses in the order in which they are added.
+	// The devices with IP addresses are on the one without a name.
+	Network string
+	// MTU is in bytes, and zero means 1,024. Speed is in Gbit/s.
+	MTU, Speed int
+}
+
+// AddPort adds such a device to an InfiniBand or RoCE node. It returns the GID, which
+// stands for its address in RemoveDevice and Raise.
+func (n *Node) AddPort(p Port) netip.Addr {
+	p.MTU = cmp.Or(p.MTU, 1024)
+	return n.inner.AddPort(fabric.Port(p))
+}
 
 // RemoveDevice unplugs the device at addr. It flushes nothing and tells no peer.
 func (n *Node) RemoveDevice(addr netip.Addr) { n.Raise(addr, verbs.DeviceRemoved) }

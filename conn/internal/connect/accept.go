@@ -47,8 +47,8 @@ type Request struct {
 	admission *admission
 	conn      Accepted
 	resumable *resumable
-	// provider is an index into the hub's.
-	provider int
+	// provider is that of the listener's own loop.
+	provider *device.Provider
 	// The peer's Read depths, from our side's view.
 	initiatorDepth, responderResources int
 	admitted                           bool
@@ -69,7 +69,7 @@ type Request struct {
 func (ln *Listener) requested(ev verbs.Event, on *device.Provider) {
 	route := ev.ID.Path()
 	r := &Request{
-		listener: ln, provider: on.Index, Remote: route.Remote, Terms: wire.Terms{Data: ev.PrivateData}, Arrived: ln.network.loop.Now(),
+		listener: ln, provider: on, Remote: route.Remote, Terms: wire.Terms{Data: ev.PrivateData}, Arrived: ln.network.loop.Now(),
 		initiatorDepth: ev.InitiatorDepth, responderResources: ev.ResponderResources, refusal: refusalOfSilence,
 	}
 	var malformed error
@@ -159,12 +159,17 @@ func (ln *Listener) nextTarget() *Network {
 }
 
 func (r *Request) adopt(ticket verbs.Ticket) {
-	if r.network.engine.Closed() {
+	provider := r.network.engine.Hub().Same(r.provider)
+	switch {
+	case r.network.engine.Closed():
 		ticket.Discard()
 		r.abandon(cause.ErrClosed)
-		return
+	case provider == nil:
+		ticket.Discard()
+		r.abandon(errors.New("it does not pair"))
+	default:
+		r.begin(provider.Adopt(ticket))
 	}
-	r.begin(r.network.engine.Hub().Providers()[r.provider].Adopt(ticket))
 }
 
 // abandon gives up a request that lost its ID before its connection began.
@@ -180,7 +185,7 @@ func (r *Request) begin(id verbs.ID, err error) {
 	}
 	l := r.conn.Begin()
 	l.id, r.link, r.pending = id, l, true
-	l.provider, l.racing = r.network.engine.Hub().Providers()[r.provider], r.Terms.Racing || r.Terms.Commits
+	l.provider, l.racing = r.network.engine.Hub().Same(r.provider), r.Terms.Racing || r.Terms.Commits
 	l.noteRoute()
 	r.network.engine.Hub().Own(id, l)
 	// OnRequest must not run inside the provider's call.
@@ -223,12 +228,12 @@ func (r *Request) Refuse(refusal wire.Refusal) error {
 // come by RDMA a head start, so that a slow answer does not decide between the two.
 func (r *Request) follow() {
 	answer := r.admission.answer
-	byRDMA := func(rival *Request) bool { return rival.provider == 0 && !rival.ended }
+	byRDMA := func(rival *Request) bool { return rival.provider.Index == 0 && !rival.ended }
 	switch {
 	case answer.refusal != nil:
 		r.byApplication = answer.byApplication
 		r.reject(*answer.refusal)
-	case r.provider > 0 && slices.ContainsFunc(r.admission.rivals(), byRDMA):
+	case r.provider.Index > 0 && slices.ContainsFunc(r.admission.rivals(), byRDMA):
 		r.held = r.network.loop.NewTimer(func() { r.link.owner.Fire(fsm.Accept, nil) })
 		r.held.Reset(min(AttemptDelay, r.listener.cfg.HandshakeTimeout/2))
 	default:

@@ -152,7 +152,7 @@ func (a *attempt) resolveFailed(err error) {
 	if errors.Is(err, syscall.ENODEV) {
 		err = fmt.Errorf("no RDMA device reaches %v: %w", a.remote.Addr(), err)
 	}
-	if !d.mayPass(err) || a.race.hasRival() || len(a.race.failures) > 0 || a.race.releases(a, err) {
+	if !d.mayPass(err) || a.lane.provider.Paired || a.race.hasRival() || len(a.race.failures) > 0 || a.race.releases(a, err) {
 		a.Lost(err)
 		return
 	}

@@ -21,7 +21,9 @@ import (
 func (ln *Listener) CMEvent(ev verbs.Event) {
 	switch ev.Kind {
 	case verbs.EventConnectRequest:
-		ln.requested(ev, ln.provider())
+		if !ln.tookOffer(ev) {
+			ln.requested(ev, ln.provider())
+		}
 	case verbs.EventConnectError:
 		ln.noteInvalid(ev.Err())
 	case verbs.EventUnreachable:
@@ -255,6 +257,7 @@ func (ln *Listener) release(id verbs.ID) {
 func (ln *Listener) stop() {
 	ln.stopped = true
 	ln.stopPlain()
+	ln.closeOffers()
 	ln.rebind.Stop()
 	ln.rescan.Stop()
 	if ln.races.timer != nil {

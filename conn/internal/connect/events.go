@@ -37,6 +37,9 @@ func (l *Link) handle(ev verbs.Event) {
 		switch {
 		case l.in(fsm.Connecting):
 			l.owner.Fire(fsm.Reject, l.rejection(ev))
+		case l.in(fsm.ResolvingAddr):
+			// A listener has no room for an offer to pair.
+			l.fail(l.rejection(ev))
 		case l.in(fsm.Accepting):
 			l.owner.Fire(fsm.Reject, ev.Err())
 		default:

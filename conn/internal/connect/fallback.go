@@ -30,6 +30,8 @@ type fallback struct {
 	// slow means that the dial had to wait, which later ones are spared. A provider
 	// that fails at once costs nothing to try again.
 	slow bool
+	// paired means that pairing has won, so that the wait was only for rdma_cm.
+	paired bool
 }
 
 // fallbacks is the recent ones, at most one for a place.
@@ -50,7 +52,8 @@ func (fs *fallbacks) recall(p place, now time.Time) *fallback {
 // note reports whether the fallback is news. An old one is not renewed, so that the
 // preferred provider gets its turn again.
 func (fs *fallbacks) note(f *fallback) bool {
-	if old := fs.recall(f.place, f.at); old != nil {
+	old := fs.recall(f.place, f.at)
+	if old != nil && old.paired == f.paired {
 		if f.slow && !old.slow {
 			old.why, old.slow = f.why, true
 		}
@@ -67,12 +70,19 @@ func (fs *fallbacks) note(f *fallback) bool {
 // noteWinner returns why the preferred provider did not win, or nil if it did.
 func (r *race) noteWinner(a *attempt) error {
 	d, n := r.dialer, r.dialer.network
-	if a.lane.provider.Index == 0 {
+	f := &fallback{place: d.place(), at: n.loop.Now(), slow: r.secondStarted && r.remembered == nil, paired: a.lane.provider.Paired}
+	switch {
+	case f.paired && f.slow:
+		f.why = errNoAnswer
+		n.fallbacks.note(f)
+		return nil
+	case f.paired && (r.remembered != nil || d.cfg.Options.PortPair != 0):
+		return nil
+	case a.lane.provider.Index == 0:
 		delete(n.fallbacks.byPlace, d.place())
 		return nil
 	}
 	preferred := n.engine.Hub().Providers()[0]
-	f := &fallback{place: d.place(), at: n.loop.Now(), slow: r.secondStarted && r.remembered == nil}
 	// The failure on the winner's own address says the most.
 	onPreferred := slices.DeleteFunc(slices.Clone(r.failures), func(f failure) bool { return f.lane == nil || f.lane.provider != preferred })
 	own := slices.IndexFunc(onPreferred, func(f failure) bool { return f.remote == a.remote })
@@ -89,7 +99,20 @@ func (r *race) noteWinner(a *attempt) error {
 	default:
 		f.why, class = errNoAnswer, "no_answer"
 	}
+	unpaired := slices.IndexFunc(r.failures, func(f failure) bool { return f.remote == a.remote && f.lane.provider.Paired })
+	if unpaired >= 0 {
+		f.why = fmt.Errorf("%w; pairing: %w", f.why, withoutEvent(r.failures[unpaired].err))
+	}
 	return n.announce(f, class, r.remembered == nil)
+}
+
+// withoutEvent drops the name of a CM event from a failure that has its own words.
+func withoutEvent(err error) error {
+	cm, ok := errors.AsType[*verbs.CMError](err)
+	if ok && cm.Cause != nil {
+		return cm.Cause
+	}
+	return err
 }
 
 // announce counts a fallback, and logs it if it is news. It returns the reason.
@@ -111,7 +134,7 @@ func (n *Network) announce(f *fallback, class string, remember bool) error {
 // NoteFallback announces that a datagram endpoint has found a peer on the fallback. A
 // nil reason means that RDMA had not answered.
 func (n *Network) NoteFallback(target string, resolver *net.Resolver, why error) {
-	f, class := &fallback{datagramPlace(target, resolver), n.loop.Now(), why, why == nil}, cause.Class(why)
+	f, class := &fallback{place: datagramPlace(target, resolver), at: n.loop.Now(), why: why, slow: why == nil}, cause.Class(why)
 	if f.slow {
 		f.why, class = errNoAnswer, "no_answer"
 	} else if n.preferred().Err != nil || errors.Is(why, errors.ErrUnsupported) {

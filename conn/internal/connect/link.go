@@ -90,6 +90,7 @@ func (l *Link) Provider() string {
 // Describe adds what is known of the link to a step.
 func (l *Link) Describe(step *tracing.Step) {
 	step.Local, step.Device, step.Provider, step.Fallback = l.Route.Local, l.DeviceName(), l.Provider(), l.Fallback
+	step.Pairing = l.Route.Pairing
 	if l.Route.Remote.IsValid() {
 		step.Remote = l.Route.Remote
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/internal/pairing"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -43,6 +44,7 @@ type Listener struct {
 	// bindings are on the preferred provider, where there are two.
 	bindings         []*binding
 	rescan           verbs.Timer
+	offers           []*pairing.Offer
 	started, stopped bool
 	// logged counts the lines about invalid clients since logSince.
 	logged   int
@@ -54,6 +56,8 @@ type Listener struct {
 	// These hold the *admission of each dial that was admitted and has not ended.
 	handshakes, established    list.List
 	accepted, refused, invalid uint64
+	// pairings counts the offers, which are handshakes that have no request yet.
+	pairings int
 	// shutdown is nil until a graceful end has begun.
 	shutdown *engine.Losses
 	// onEnd is called once the port is free and every connection has ended.

@@ -136,7 +136,9 @@ func (ln *Listener) connsLocked() int {
 	return ln.handshakes.Len() + ln.established.Len() + ln.plain.open
 }
 
-func (ln *Listener) handshakesLocked() int { return ln.handshakes.Len() + ln.plain.handshakes }
+func (ln *Listener) handshakesLocked() int {
+	return ln.handshakes.Len() + ln.plain.handshakes + ln.pairings
+}
 
 func (ln *Listener) releasePlain() {
 	ln.mu.Lock()

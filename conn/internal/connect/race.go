@@ -151,9 +151,7 @@ func (r *race) won(a *attempt) {
 
 func (r *race) failed(a *attempt, f failure) {
 	r.failures = append(r.failures, f)
-	if r.releases(a, f.err) {
-		r.lanes[1].queue = append(r.lanes[1].queue, a.remote)
-	}
+	r.passOn(a, f)
 	if f.refusal != nil && (f.refusal.Cause == wire.Paused || f.refusal.Cause == wire.Closing) {
 		// The listener says the same on every provider.
 		r.skip(a.remote)
@@ -239,7 +237,7 @@ func (f failure) String() string {
 	if !f.remote.IsValid() {
 		return f.err.Error()
 	}
-	return fmt.Sprintf("%v by %s: %v", f.remote, f.lane.provider.Name, f.err)
+	return fmt.Sprintf("%v by %s: %v", f.remote, f.lane, f.err)
 }
 
 // namedFailures is how many other failures a dial's error lists.

@@ -2,6 +2,7 @@ package connect
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -26,6 +27,10 @@ type schedule struct {
 	// lanes has one for each provider that is open. The second starts when the first
 	// has nothing left to try, or has had its head start.
 	lanes []*lane
+	// afterPairing is the fallback's lane if pairing has taken its place among those. It
+	// gets each address at which pairing fails. Pairing needs no head start, since it has
+	// limits of its own and waits for the same TCP port.
+	afterPairing *lane
 	// known has the host that led to each address.
 	known map[netip.AddrPort]string
 	// headStart ends at headStartEnds, which is zero before the first attempt.
@@ -53,10 +58,23 @@ type lane struct {
 	timer   verbs.Timer
 }
 
+func (ln *lane) String() string {
+	if ln.provider.Paired {
+		return "pairing"
+	}
+	return ln.provider.Name
+}
+
 func (r *race) plan() {
 	d := r.dialer
 	r.known = map[netip.AddrPort]string{}
-	for _, p := range d.network.engine.Hub().Providers() {
+	hub := d.network.engine.Hub()
+	paired, stack := hub.Pairing()
+	if d.cfg.Options.PortPair != 0 {
+		r.planPortPair(paired)
+		return
+	}
+	for _, p := range hub.Providers() {
 		if p.Err != nil {
 			r.unavailable = p.Err
 			continue
@@ -65,15 +83,19 @@ func (r *race) plan() {
 		if p.Index > 0 && (d.purpose == toProbe || (d.cfg.Immediate && len(r.lanes) > 0)) {
 			break
 		}
-		ln := &lane{provider: p}
-		ln.timer = d.network.loop.NewTimer(func() {
-			ln.delayed = false
-			r.advance()
-		})
-		r.lanes = append(r.lanes, ln)
+		r.lanes = append(r.lanes, r.newLane(p))
 	}
 	// A raw peer is likely another RDMA program, whose TCP port is something else.
 	r.insists = len(r.lanes) > 1 && d.cfg.Raw != nil
+	f := d.network.fallbacks.recall(d.place(), d.network.loop.Now())
+	slow := f != nil && f.slow && d.purpose != toProbe
+	switch {
+	case paired == nil || d.cfg.Raw != nil || !stack.HasPorts() || (slow && !f.paired):
+	case len(r.lanes) == 1:
+		r.lanes = append(r.lanes, r.newLane(paired))
+	default:
+		r.afterPairing, r.lanes[1] = r.lanes[1], r.newLane(paired)
+	}
 	if len(r.lanes) == 1 || r.insists {
 		return
 	}
@@ -81,9 +103,46 @@ func (r *race) plan() {
 		r.secondStarted = true
 		r.advance()
 	})
-	if f := d.network.fallbacks.recall(d.place(), d.network.loop.Now()); f != nil && f.slow {
+	if slow {
 		r.remembered = f
 		slices.Reverse(r.lanes)
+	}
+}
+
+// planPortPair is plan for a dial that may only pair.
+func (r *race) planPortPair(paired *device.Provider) {
+	if paired == nil {
+		r.failures = append(r.failures, failure{event: fsm.Fail, state: fsm.ResolvingAddr, err: errNoPairing})
+		return
+	}
+	r.lanes = []*lane{r.newLane(paired)}
+}
+
+var errNoPairing = fmt.Errorf("PortPair is set, but the reactor has no RDMA device or does not pair: %w", errors.ErrUnsupported)
+
+func (r *race) newLane(p *device.Provider) *lane {
+	ln := &lane{provider: p}
+	ln.timer = r.dialer.network.loop.NewTimer(func() {
+		ln.delayed = false
+		r.advance()
+	})
+	return ln
+}
+
+func (s *schedule) allLanes() []*lane {
+	if s.afterPairing == nil {
+		return s.lanes
+	}
+	return append(slices.Clip(s.lanes), s.afterPairing)
+}
+
+// passOn gives the fallback an address that an attempt has failed at, if it waits for that.
+func (s *schedule) passOn(a *attempt, f failure) {
+	switch {
+	case s.releases(a, f.err):
+		s.lanes[1].queue = append(s.lanes[1].queue, a.remote)
+	case s.afterPairing != nil && a.lane.provider.Paired && f.refusal == nil:
+		s.afterPairing.queue = append(s.afterPairing.queue, a.remote)
 	}
 }
 
@@ -108,13 +167,13 @@ var noDeviceErrors = []error{syscall.ENODEV, syscall.EADDRNOTAVAIL, errors.ErrUn
 
 // skip drops the attempts on an address that have not started.
 func (s *schedule) skip(addr netip.AddrPort) {
-	for _, ln := range s.lanes {
+	for _, ln := range s.allLanes() {
 		ln.queue = slices.DeleteFunc(ln.queue, func(other netip.AddrPort) bool { return other == addr })
 	}
 }
 
 func (s *schedule) queued() (n int) {
-	for _, ln := range s.lanes {
+	for _, ln := range s.allLanes() {
 		n += len(ln.queue)
 	}
 	return n
@@ -122,9 +181,9 @@ func (s *schedule) queued() (n int) {
 
 // dueLane returns a lane whose next attempt should start now, or nil.
 func (s *schedule) dueLane() *lane {
-	first := s.lanes[0]
-	for _, ln := range s.lanes {
-		if len(ln.queue) > 0 && !ln.delayed && (ln == first || s.secondStarted || first.running+len(first.queue) == 0) {
+	for i, ln := range s.allLanes() {
+		first := s.lanes[0]
+		if len(ln.queue) > 0 && !ln.delayed && (i != 1 || s.secondStarted || first.running+len(first.queue) == 0) {
 			return ln
 		}
 	}
@@ -169,7 +228,7 @@ func (r *race) pauseForSetUp(ln *lane) (resume func()) {
 }
 
 func (s *schedule) stopSchedule() {
-	for _, ln := range s.lanes {
+	for _, ln := range s.allLanes() {
 		ln.timer.Stop()
 	}
 	if s.headStart != nil {

@@ -147,6 +147,12 @@ func Source(src netip.Addr, dst netip.AddrPort) (netip.Addr, error) {
 	return local.Addr(), err
 }
 
+// DialFrom prepares the socket to connect from src. Leaving a port of zero to Connect lets
+// dials to different peers share one.
+func (fd FD) DialFrom(src, dst netip.AddrPort) error {
+	return errors.Join(fd.Set(unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1), fd.Bind(src), fd.LeaveBy(src.Addr(), dst))
+}
+
 // LeaveBy ties the socket to the interface that has src, if dst is in that
 // address's subnet and the routing table prefers another interface there. Linux
 // routes by destination alone, so binding to src is not enough.

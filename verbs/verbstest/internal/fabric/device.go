@@ -16,12 +16,15 @@ const (
 
 var errGone = fmt.Errorf("the device has been removed: %w", syscall.ENODEV)
 
-// device is an adapter with one port and one address.
+// device is an adapter with one port and at most one IP address.
 type device struct {
-	fabric     *Fabric
-	node       *Node
-	name       string
-	addr       netip.Addr
+	fabric *Fabric
+	node   *Node
+	name   string
+	addr   netip.Addr
+	// address is the port's own on its network.
+	address    verbs.PortAddress
+	network    string
 	limits     verbs.Limits
 	can        verbs.Capabilities
 	down, gone bool
@@ -40,8 +43,14 @@ func (n *Node) AddDevice(addr netip.Addr) error {
 	if addr = addr.Unmap(); !addr.IsValid() || addr.IsUnspecified() || n.findDevice(addr) != nil {
 		return fmt.Errorf("cannot add a device at %v: use a specific address that no other device has", addr)
 	}
+	n.fabric.ports[""]++
+	n.addDevice(addr, Port{MTU: mtu})
+	return nil
+}
+
+func (n *Node) addDevice(addr netip.Addr, port Port) *device {
 	d := &device{
-		fabric: n.fabric, node: n, name: fmt.Sprint("sim", n.added), addr: addr,
+		fabric: n.fabric, node: n, name: fmt.Sprint("sim", n.added), addr: addr, network: port.Network,
 		regions: map[uint32]*region{}, windows: map[uint32]*window{},
 		limits: verbs.Limits{
 			QPs: 1 << 16, QueueDepth: 1 << 13, CQDepth: 1 << 15, SRQDepth: 1 << 13, Segments: 6, ReadSegments: 6,
@@ -58,30 +67,36 @@ func (n *Node) AddDevice(addr netip.Addr) error {
 		d.limits.ReadSegments, d.limits.ConnectData, d.limits.AcceptData, d.limits.RejectData = 1, 252, 252, 252
 	}
 	n.added++
+	d.address = d.newAddress(port)
 	n.fabric.devices = append(n.fabric.devices, d)
-	return nil
+	return d
 }
 
 func (d *device) info() verbs.DeviceInfo {
-	return verbs.DeviceInfo{
-		Name: d.name, Transport: d.node.transport, Limits: d.limits, Capabilities: d.can,
-		Ports: []verbs.PortInfo{{Number: 1, Active: !d.down, MTU: mtu, Addrs: []netip.Addr{d.addr}}},
+	port := verbs.PortInfo{Number: 1, Active: !d.down, MTU: d.address.MTU}
+	if d.addr.IsValid() {
+		port.Addrs = []netip.Addr{d.addr}
 	}
+	return verbs.DeviceInfo{Name: d.name, Transport: d.node.transport, Limits: d.limits, Capabilities: d.can, Ports: []verbs.PortInfo{port}}
 }
 
 // Raise makes an event happen to the node's device at addr.
 func (n *Node) Raise(addr netip.Addr, kind verbs.DeviceEventKind) error {
-	d := n.deviceAt(addr)
-	if d == nil {
+	devices := n.devices()
+	at := slices.IndexFunc(devices, func(d *device) bool { return d.address.GID == addr.Unmap() })
+	if at < 0 {
 		return fmt.Errorf("the node has no device at %v", addr)
 	}
+	d := devices[at]
 	switch kind {
 	case verbs.DeviceRemoved:
 		d.remove()
 	case verbs.DeviceFatal:
 		d.announce(kind)
 		d.remove()
-		return n.AddDevice(addr)
+		fresh := n.addDevice(d.addr, Port{Network: d.network})
+		d.address.Device = fresh.name
+		fresh.address = d.address
 	case verbs.PortDown, verbs.PortUp:
 		d.down = kind == verbs.PortDown
 		d.announce(kind)
@@ -130,7 +145,7 @@ func (d *device) announce(kind verbs.DeviceEventKind) {
 func (d *device) tellIDs(kind verbs.EventKind) {
 	for _, s := range d.node.stacks {
 		for _, i := range s.ids {
-			if i.device == d {
+			if i.device == d && i.socket == nil && i.stage != unpaired && i.stage != paired {
 				i.raise(verbs.Event{Kind: kind})
 			}
 		}

@@ -31,6 +31,8 @@ type Fabric struct {
 	Live Counts
 	// MissedReceives counts the messages that found no receive posted.
 	MissedReceives int
+	// Strays holds the payloads that reached a QP which is connected to another.
+	Strays [][]byte
 
 	random    *rand.Rand
 	now       time.Time
@@ -41,7 +43,9 @@ type Fabric struct {
 	watches   []*watch
 	stepping  bool
 
-	devices    []*device
+	devices []*device
+	// ports counts those of each network.
+	ports      map[string]int
 	cuts       map[[2]*Node]bool
 	conditions map[[2]*Node]Conditions
 	stalled    []*pipe
@@ -64,6 +68,7 @@ func New(seed uint64) *Fabric {
 	return &Fabric{
 		random:     rand.New(rand.NewPCG(seed, 0)),
 		now:        time.Date(2000, time.January, 1, 0, 0, 0, 0, time.UTC),
+		ports:      map[string]int{},
 		cuts:       map[[2]*Node]bool{},
 		conditions: map[[2]*Node]Conditions{},
 	}

@@ -127,6 +127,10 @@ func (i *id) Accept(p verbs.ConnParams) error {
 }
 
 func (i *id) answered() {
+	if i.socket != nil {
+		i.socket.ended(verbs.RejectByPeer, []byte{0})
+		return
+	}
 	if i.stage != connecting {
 		return
 	}
@@ -171,6 +175,10 @@ func (i *id) Reject(data []byte) error {
 }
 
 func (i *id) rejected(reason int, data []byte) {
+	if i.socket != nil {
+		i.socket.ended(reason, data)
+		return
+	}
 	if i.stage == requested {
 		i.stage = abandoned
 	}

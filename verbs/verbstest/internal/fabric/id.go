@@ -40,6 +40,8 @@ const (
 	disconnecting   stage = "disconnecting"
 	owingDisconnect stage = "disconnected by its peer"
 	ended           stage = "ended"
+	unpaired        stage = "waiting to be paired"
+	paired          stage = "paired"
 )
 
 type id struct {
@@ -59,6 +61,9 @@ type id struct {
 	peer       *id
 	// out carries the connection manager's messages to the peer.
 	out *pipe
+	// socket is set if the ID carries bytes. hijackedFrom is the stack that is yet to close it.
+	socket       *socket
+	hijackedFrom *stack
 }
 
 func (n *Node) newID() *id {
@@ -160,6 +165,15 @@ func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	if err := i.expect("ResolveAddr", idle); err != nil {
 		return err
 	}
+	err := i.route(src, dst)
+	if err == nil {
+		i.resolve(addrResolved, verbs.EventAddrResolved, verbs.EventAddrError)
+	}
+	return err
+}
+
+// route binds the ID to the device that dials dst.
+func (i *id) route(src netip.Addr, dst netip.AddrPort) error {
 	i.remote = netip.AddrPortFrom(dst.Addr().Unmap(), dst.Port())
 	if i.device == nil {
 		if !src.IsValid() || src.IsUnspecified() {
@@ -175,7 +189,6 @@ func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
 			return err
 		}
 	}
-	i.resolve(addrResolved, verbs.EventAddrResolved, verbs.EventAddrError)
 	return nil
 }
 
@@ -217,6 +230,11 @@ func (*id) Leave(netip.Addr) error { return errNoDatagrams }
 
 // Close lets the QP work until a worker gets round to destroying it.
 func (i *id) Close(done func()) {
+	if i.hijackedFrom != nil {
+		i.hijackedFrom.host.Defer(done)
+		i.hijackedFrom = nil
+		return
+	}
 	if i.closed || i.stack == nil {
 		_ = i.node.fabric.misuse("Close of a closed or detached ID")
 		return

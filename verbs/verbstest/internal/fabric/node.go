@@ -40,6 +40,9 @@ func (n *Node) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	if len(n.devices()) == 0 {
 		return nil, fmt.Errorf("the simulated node has %w; call AddDevice", verbs.ErrNoDevice)
 	}
+	if n.isIWARP() {
+		return socketStack{newStack(n, host, sink)}, nil
+	}
 	return newStack(n, host, sink), nil
 }
 

@@ -19,6 +19,8 @@ type pipe struct {
 	from, to *device
 	packets  fifo.Queue[packet]
 	pause    time.Duration
+	// mtu, if not zero, is the largest payload of one packet.
+	mtu int
 }
 
 type packet struct {
@@ -49,6 +51,9 @@ func (p *pipe) carry(size int, arrive func() bool) {
 	due := f.now.Add(link.Delay)
 	for resend := firstResend; link.Loss > 0 && f.random.Float64() < link.Loss; resend = min(2*resend, time.Minute) {
 		due = due.Add(resend)
+	}
+	if p.mtu > 0 {
+		size = min(size, p.mtu)
 	}
 	p.packets.Push(packet{arrive, size, due})
 	if p.packets.Len() == 1 {

@@ -32,6 +32,8 @@ type qp struct {
 	receives          *receiveQueue
 	state             verbs.QPState
 	windowsBound      int
+	// paired is set if the QP was connected without the connection manager.
+	paired *verbs.PairedParams
 
 	// out carries requests and answers; on iWARP it is the ID's own pipe.
 	out, back *pipe
@@ -76,12 +78,12 @@ func (i *id) createQP(p verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
 		q.sizes.ReceiveDepth, q.sizes.ReceiveSegments = clamp(s.ReceiveDepth, limits.QueueDepth), clamp(s.ReceiveSegments, limits.Segments)
 		q.receives = &receiveQueue{owner: q.pd, depth: q.sizes.ReceiveDepth, segments: q.sizes.ReceiveSegments}
 	}
-	// The lowest free number is reused at once.
+	// The lowest free number is reused at once. The first two are those of a port's management.
 	at := 0
-	for at < len(q.qps) && q.qps[at].number == uint32(at+1) {
+	for at < len(q.qps) && q.qps[at].number == uint32(at+2) {
 		at++
 	}
-	q.number, q.qps, i.qp = uint32(at+1), slices.Insert(q.qps, at, q), q
+	q.number, q.qps, i.qp = uint32(at+2), slices.Insert(q.qps, at, q), q
 	for _, part := range q.parts() {
 		part.users++
 	}
@@ -113,6 +115,13 @@ func (q *qp) status() verbs.QPStatus {
 	s := verbs.QPStatus{State: q.state}
 	if q.out == nil {
 		return s
+	}
+	if q.paired != nil {
+		p := q.paired
+		return verbs.QPStatus{
+			State: q.state, InitiatorDepth: p.InitiatorDepth, ResponderResources: p.ResponderResources,
+			ACKTimeout: p.ACKTimeout, RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, RNRTimer: rnrTimer,
+		}
 	}
 	ours, theirs := &q.id.params, &q.id.peer.params
 	s.InitiatorDepth, s.ResponderResources = min(ours.InitiatorDepth, theirs.ResponderResources), ours.ResponderResources

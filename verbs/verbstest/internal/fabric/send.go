@@ -132,7 +132,7 @@ func (q *qp) start(r *request) {
 			q.reads++
 		}
 		// The source is read as late as can be, which shows up its early reuse.
-		q.out.carry(r.outgoing(), func() bool { return !q.working() || q.id.peer.qp.serve(q, r) })
+		q.out.carry(r.outgoing(), func() bool { return !q.working() || q.deliver(r) })
 		q.watch()
 	}
 }
