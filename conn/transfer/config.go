@@ -30,6 +30,10 @@ const (
 	defaultHeartbeat = 1500 * time.Millisecond
 	// defaultReadDepth keeps a link busy with Reads of small pages.
 	defaultReadDepth = 128
+	// defaultMaxWindow is as many receive buffers of the default size as hold a whole quota.
+	defaultMaxWindow = maxQuota / (4 << 10)
+	// serverBacklog bounds the answers that a client which does not read makes us keep.
+	serverBacklog = 16 << 20
 )
 
 // ServerConfig describes a server. The zero value is a good default.
@@ -52,9 +56,9 @@ type ServerConfig struct {
 	// ReplaceTimeout is how long batches may go on with a version that was replaced.
 	// Zero means 30 s.
 	ReplaceTimeout time.Duration
-	// Conn tunes the connections, and its ReadDepth defaults to 128. Its callbacks
-	// other than OnRequest must be unset, as must PrivateData, Raw, Reconnect,
-	// NoRetry, Resume, MaxMessageSize and MaxBacklog.
+	// Conn tunes the connections. By default its ReadDepth is 128, its MaxWindow is
+	// 8,192, and no message is lent. Its callbacks other than OnRequest must be unset,
+	// as must PrivateData, Raw, Reconnect, NoRetry, Resume, MaxMessageSize and MaxBacklog.
 	Conn conn.Config
 }
 
@@ -122,6 +126,8 @@ func connConfig(cfg conn.Config, addrs []string) (conn.Config, error) {
 		return cfg, invalid("Resume must not be set in Conn, because a transfer replaces its links itself")
 	}
 	cfg.MaxMessageSize, cfg.ReadDepth = maxMessage, cmp.Or(cfg.ReadDepth, defaultReadDepth)
+	// Fetching a lent message would take a second round trip, and one of the few Reads.
+	cfg.ReadThreshold, cfg.MaxWindow = cmp.Or(cfg.ReadThreshold, -1), cmp.Or(cfg.MaxWindow, defaultMaxWindow)
 	return cfg, nil
 }
 

@@ -7,7 +7,7 @@ import (
 
 const (
 	minQuota = 64 << 10
-	maxQuota = 16 << 20
+	maxQuota = 32 << 20
 	// slicesPerQuota keeps a link busy while its oldest slice is acknowledged.
 	slicesPerQuota = 4
 	// queueDelay is how long a slice should wait behind others.
@@ -59,7 +59,7 @@ func (q *quota) roundTrip() time.Duration { return min(q.greeting, cmp.Or(q.fast
 
 func (q *quota) full() bool { return q.used >= q.limit }
 
-func (q *quota) sliceSize() int { return q.limit / slicesPerQuota &^ (4<<10 - 1) }
+func (q *quota) sliceSize() int { return min(q.limit/slicesPerQuota, maxSlice) &^ (4<<10 - 1) }
 
 // before orders links by how full they are, and idle ones by their speed. An idle link
 // always comes before a busy one, or one that has just returned would never be measured.

@@ -14,9 +14,7 @@ const (
 	// maxPreparing is how many regions a connection gets ready ahead of their batches.
 	maxPreparing = 256
 	// messageRate is about the bytes a second that a core copies through messages.
-	messageRate = 500e6
-	// messageWindow is about the bytes that they move in a round trip.
-	messageWindow = 1 << 20
+	messageRate = 1e9
 )
 
 // route is a binding as one connection reaches it.
@@ -141,10 +139,10 @@ func (k *connection) mustCopy(t *Transfer) bool {
 }
 
 // readsTooSlowly reports whether messages would beat RDMA Reads, of which only so many
-// fit in a round trip however small they are.
+// fit in a round trip however small they are. The other batches are taken to be like this one.
 func (k *connection) readsTooSlowly(t *Transfer) bool {
-	roundTrips := t.ranges / k.info.ReadDepth
-	return t.total < int64(roundTrips)*messageWindow && float64(roundTrips)*k.quota.roundTrip().Seconds() > float64(t.total)/messageRate
+	perTrip := float64(k.info.ReadDepth) * float64(t.total) / float64(t.ranges)
+	return float64(k.client.unmoved) > perTrip && perTrip < messageRate*k.quota.roundTrip().Seconds()
 }
 
 // makeRoom returns the keys of idle regions, from the one that was used longest ago,

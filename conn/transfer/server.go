@@ -74,7 +74,7 @@ func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, erro
 	_, _ = rand.Read(id[:])
 	connCfg.PrivateData, connCfg.OnRequest = append([]byte(tag), id[:]...), s.admit
 	// The answers to a client's whole quota of Gets may be on their way.
-	connCfg.MaxBacklog = maxQuota
+	connCfg.MaxBacklog = serverBacklog
 	connCfg.OnOpen = s.accept
 	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { acceptedOf(c).receive(m) }
 	connCfg.OnWritable = func(c *conn.Conn) { acceptedOf(c).flush() }

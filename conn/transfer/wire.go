@@ -29,7 +29,7 @@ const (
 	maxText       = 512
 	// A slice has up to maxExtents ranges and maxSlice bytes, or as a message maxCopied.
 	maxExtents = 256
-	maxSlice   = maxQuota / slicesPerQuota
+	maxSlice   = 4 << 20
 	maxCopied  = 252 << 10
 	maxMessage = 256 << 10
 	// keySpan is how much of a region one key covers. It is within every device's

@@ -122,3 +122,26 @@ func TestQuotaFollowsTheRate(t *testing.T) {
 		}
 	}
 }
+
+func TestMessagesReplaceReadsThatWouldWaitForRoundTrips(t *testing.T) {
+	for _, c := range []struct {
+		roundTrip             time.Duration
+		page, ranges, batches int
+		want                  bool
+	}{
+		{50 * time.Microsecond, 4 << 10, 4096, 1, false},
+		{2 * time.Millisecond, 4 << 10, 4096, 1, true},
+		{2 * time.Millisecond, 4 << 10, 1, 4096, true},
+		{2 * time.Millisecond, 64 << 10, 4096, 1, false},
+		{20 * time.Millisecond, 64 << 10, 256, 1, true},
+		{20 * time.Millisecond, 4 << 10, 100, 1, false},
+		{20 * time.Millisecond, 1 << 30, 1, 1000, false},
+	} {
+		batch := &Transfer{total: int64(c.page * c.ranges), ranges: c.ranges}
+		k := &connection{link: &link{client: &Client{unmoved: int64(c.batches) * batch.total}}, quota: quota{greeting: c.roundTrip}}
+		k.info.ReadDepth = defaultReadDepth
+		if k.mustCopy(batch) != c.want {
+			t.Errorf("%+v: got the opposite", c)
+		}
+	}
+}
