@@ -190,7 +190,8 @@ func (s *session) readLocked() {
 func (s *session) readEnded(p *pull, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.pulls.pacer.Confirm(s.Now())
+	now := s.Now()
+	s.pulls.pacer.Confirm(now, now)
 	p.reads--
 	if err != nil || p.err != nil || p.moved == p.into.Len() {
 		s.stopPullLocked(p, err)

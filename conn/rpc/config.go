@@ -112,7 +112,7 @@ const (
 	maxConnMetadata = 4 << 10
 	// The multiplexer keeps a connection's backlog short, so these need only stay out of its way.
 	defaultMaxBacklog = mux.MaxFlight
-	defaultMaxWindow  = 4096
+	defaultMaxWindow  = 2 * mux.MaxFlight / (4 << 10)
 )
 
 func (c *ServerConfig) resolve() error {

@@ -78,7 +78,7 @@ func TestUploadsFillAnyLinkAndDelayNoSmallCall(t *testing.T) {
 				}
 				b.runFor(2 * unit)
 				share, delay := b.share(unit), b.delayOf(10)
-				most := 2*c.trip + 2*queueTime + time.Duration(2*minFlight/c.rate*float64(time.Second))
+				most := c.trip/2 + 2*queueTime + time.Duration(2*minFlight/c.rate*float64(time.Second))
 				if share < 0.9 || delay > most {
 					t.Errorf("the uploads get %.2f of the link, and a small call waits for %v, where %v is the most", share, delay, most)
 				}
@@ -105,13 +105,31 @@ func TestPacingFollowsALinkThatChanges(t *testing.T) {
 	}
 }
 
+func TestALongLinkIsFilledWithinAFewRoundTrips(t *testing.T) {
+	const trip = 20 * time.Millisecond
+	b := newBench(t, 400e6, trip)
+	b.upload(noise[:1<<20], -1)
+	b.runFor(15 * trip)
+	share := b.share(5 * trip)
+	if share < 0.9 {
+		t.Errorf("the upload gets %.2f of the link", share)
+	}
+}
+
 func TestBulkBothWaysBuildsNoQueue(t *testing.T) {
-	b := newBench(t, 2.5e6, time.Millisecond)
-	b.upload(noise[:1<<20], -1).next = func() []byte { return noise[:1<<20] }
-	b.runFor(30 * time.Second)
-	share, delay := b.share(time.Second), b.delayOf(10)
-	if share < 0.75 || delay > 30*time.Millisecond {
-		t.Errorf("the upload gets %.2f of the link, and a small call waits for %v", share, delay)
+	for _, c := range []struct {
+		rate float64
+		trip time.Duration
+	}{{2e6, time.Millisecond}, {2.5e6, time.Millisecond}, {3e6, time.Millisecond}, {25e6, time.Millisecond}, {25e6, 20 * time.Millisecond}} {
+		b := newBench(t, c.rate, c.trip)
+		b.upload(noise[:1<<20], -1).next = func() []byte { return noise[:1<<20] }
+		b.runFor(5 * time.Second)
+		before := b.server.pacer.confirmed
+		up := b.share(4 * time.Second)
+		down, delay := float64(b.server.pacer.confirmed-before)/4/c.rate, b.delayOf(10)
+		if min(up, down) < 0.6 || up+down < 1.6 || delay > 2*c.trip+5*queueTime {
+			t.Fatalf("%v: the two get %.2f and %.2f of the link, and a small call waits for %v", c, up, down, delay)
+		}
 	}
 }
 

@@ -23,6 +23,10 @@ const (
 	periodTrips = 8
 	// probePeriods is how often a busy link is left to empty, to measure its round trip.
 	probePeriods = 8
+	// leastGrowth is by how much a round trip must raise the rate for it to count as growing.
+	leastGrowth = 1.15
+	// A busy link has between so many marks in flight, one for each piece.
+	fewestMarks, mostMarks = 4, 16
 )
 
 // Pacer keeps little more in flight than a link can carry, so that what goes next is decided
@@ -38,14 +42,25 @@ type Pacer struct {
 	// trip is the round trip of the empty link, and periodTrip the least of this period.
 	trip, periodTrip time.Duration
 	periodStart      time.Duration
+	// offset turns the peer's clock into ours. It is a guess, whose error is added to the
+	// way out and taken from the way back. out is that of the empty link, and back is a
+	// recent mean, with the peer's queue.
+	offset, out, back time.Duration
 	// periods counts those in which the limit was reached. Only they can lower it.
 	periods int
 	limited bool
 	// draining means that the link is to empty, after which the next mark is a probe.
 	draining bool
-	// crossed means that the peer has been sending in bulk since the probe left.
-	crossed bool
-	limit   int
+	// A round lasts until the bytes past roundEnd are confirmed, and began at roundRate.
+	roundEnd  int64
+	roundRate float64
+	// steady means that the last round did not raise the rate.
+	steady bool
+	// These count each end's marks in this period. crossed means that in the last, the peer
+	// sent in bulk too.
+	ownMarks, peerMarks int
+	crossed             bool
+	limit               int
 }
 
 type point struct {
@@ -73,7 +88,7 @@ func (p *Pacer) rate() float64 { return max(p.rates[0], p.rates[1]) }
 
 // Piece returns how many bytes make one turn.
 func (p *Pacer) Piece() int {
-	piece := p.Limit() / 4
+	piece := p.Limit() / fewestMarks
 	if p.periods > 0 || p.limit > initialFlight {
 		piece = min(piece, int(p.rate()*pieceTime.Seconds()))
 	}
@@ -90,8 +105,9 @@ func (p *Pacer) HasRoom() bool {
 // Sent counts bytes that have left.
 func (p *Pacer) Sent(bytes int) { p.sent += int64(bytes) }
 
-// markDue keeps about four marks in flight on a busy link.
-func (p *Pacer) markDue() bool { return int(p.sent-p.marked) >= p.Limit()/4 }
+func (p *Pacer) markDue() bool {
+	return int(p.sent-p.marked) >= min(p.Limit()/fewestMarks, max(p.Limit()/mostMarks, p.Piece()))
+}
 
 // needsMark reports whether the link is to be measured, or nothing else would make room.
 func (p *Pacer) needsMark() bool {
@@ -103,30 +119,46 @@ func (p *Pacer) Mark(now time.Duration) {
 	m := mark{point: point{p.sent, now}, from: p.from}
 	if p.marks.Len() == 0 {
 		// The link may have been idle, which must not count against the marks that follow.
-		p.from = m.point
-		m.probe, p.draining, p.crossed = p.draining, false, false
+		p.from = point{p.sent, now - p.back}
+		m.probe, p.draining = p.draining, false
 	}
 	p.marks.Push(m)
 	p.marked = p.sent
+	p.ownMarks++
 }
 
-// Confirm takes the confirmation of the oldest mark.
-func (p *Pacer) Confirm(now time.Duration) {
+// Confirm takes the confirmation of the oldest mark, which has arrived at a time on the
+// peer's clock. Confirmations that wait in the peer's own queue come in bursts, and only
+// that time tells the rate.
+func (p *Pacer) Confirm(now, arrived time.Duration) {
 	m := p.marks.Pop()
 	p.confirmed = m.bytes
-	if m.bytes >= p.from.bytes {
-		p.from = point{m.bytes, now}
-	}
 	trip := max(1, now-m.at)
-	// Behind the peer's own queue, each end would take the other's for the link's.
-	if p.trip == 0 || trip < p.trip || m.probe && (!p.crossed || p.limit == minFlight) {
-		p.trip = trip
+	if p.trip == 0 {
+		p.offset, p.trip, p.out = now-arrived, trip, trip
 	}
+	arrived += p.offset
+	if m.bytes >= p.from.bytes {
+		p.from = point{m.bytes, arrived}
+	}
+	out, back := arrived-m.at, now-arrived
+	if m.probe && p.crossed {
+		// Only the way out has been emptied.
+		p.trip, p.out = p.trip+max(0, out-p.out), out
+	} else if m.probe {
+		p.trip, p.out = trip, out
+	}
+	p.out = min(p.out, out)
+	p.trip = min(p.trip, p.out+back)
+	p.back += (back - p.back) / mostMarks
 	if p.periodTrip == 0 {
 		p.periodStart, p.periodTrip = now, math.MaxInt64
 	}
 	p.periodTrip = min(p.periodTrip, trip)
-	p.rates[0] = max(p.rates[0], float64(m.bytes-m.from.bytes)/max(1, now-m.from.at).Seconds())
+	p.rates[0] = max(p.rates[0], float64(m.bytes-m.from.bytes)/max(1, arrived-m.from.at).Seconds())
+	if m.bytes > p.roundEnd {
+		p.roundEnd, p.roundRate, p.steady = p.sent, p.rate(), p.rate() < leastGrowth*p.roundRate
+	}
 	if now-p.periodStart >= max(minPeriod, periodTrips*p.periodTrip) {
 		p.endPeriod()
 	}
@@ -137,8 +169,19 @@ func (p *Pacer) Confirm(now time.Duration) {
 	p.limit = max(least, int(min(p.rate()*p.flightTime().Seconds(), MaxFlight)))
 }
 
-// flightTime has twice the round trip, so that the rate can double with each.
-func (p *Pacer) flightTime() time.Duration { return 2*p.trip + queueTime }
+// flightTime lets the rate double with each round trip while it grows. After that, as much
+// would only make a queue of a whole round trip, unless confirmations come in bursts from
+// behind the peer's queue. It exceeds that queue only a little, since the peer does the same.
+func (p *Pacer) flightTime() time.Duration {
+	empty := max(0, p.trip)
+	switch {
+	case p.crossed:
+		return max(2*empty+queueTime, (p.out+p.back)*9/8)
+	case p.steady:
+		return empty*5/4 + queueTime
+	}
+	return 2*empty + queueTime
+}
 
 func (p *Pacer) endPeriod() {
 	if p.limited {
@@ -148,6 +191,7 @@ func (p *Pacer) endPeriod() {
 		p.draining = p.periods%probePeriods == 0 || p.periodTrip > p.flightTime()*5/4
 	}
 	p.limited, p.periodTrip = false, 0
+	p.crossed, p.ownMarks, p.peerMarks = fewestMarks*p.peerMarks > p.ownMarks, 0, 0
 }
 
 // shortTrip reports whether a round trip takes less time than sending so many bytes.

@@ -48,8 +48,9 @@ type receiver struct {
 	// detached means that the next frame is the bytes of a More for the call detachedID.
 	detached   bool
 	detachedID uint64
-	// pinged is the Ping that is yet to be answered, or zero.
-	pinged uint64
+	// pinged is the Ping that is yet to be answered, or zero, and pingedAt is when it came.
+	pinged   uint64
+	pingedAt time.Duration
 }
 
 // inbound is the peer's direction of a call.
@@ -91,10 +92,11 @@ func (m *Mux) Receive(frame []byte, a *Arrival) error {
 		m.peerFlight = int64(min(h.ID, MaxFlight))
 		m.adjustWindow()
 	case wire.KindPing:
-		m.pinged, m.pacer.crossed = h.ID, true
+		m.pinged, m.pingedAt = h.ID, m.link.Now()
+		m.pacer.peerMarks++
 		m.answerPing()
 	case wire.KindPong:
-		return m.ponged(h.ID)
+		return m.ponged(h.ID, body)
 	case wire.KindReady, wire.KindGoAway, wire.KindFatal, wire.KindHello:
 		a.Header, a.Body, a.Size = h, body, size
 	default:
@@ -106,7 +108,7 @@ func (m *Mux) Receive(frame []byte, a *Arrival) error {
 // answerPing lets one Pong answer all the Pings that came while the link was full.
 func (m *Mux) answerPing() {
 	if m.pinged != 0 && !m.link.Full() {
-		m.SendNow(wire.Header{Kind: wire.KindPong, ID: m.pinged}, nil)
+		m.link.Send(wire.AppendNumber(wire.Header{Kind: wire.KindPong, ID: m.pinged}.Append(m.small[:0]), int64(m.pingedAt)))
 		m.pinged = 0
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
@@ -146,13 +147,14 @@ func (m *Mux) ping() {
 	m.SendNow(wire.Header{Kind: wire.KindPing, ID: m.pings}, nil)
 }
 
-func (m *Mux) ponged(number uint64) error {
-	if number > m.pings {
-		return errors.New("a Pong answers no Ping")
+func (m *Mux) ponged(number uint64, body []byte) error {
+	arrived, _, err := wire.CutNumber(body)
+	if err != nil || number > m.pings {
+		return errors.New("a Pong answers no Ping, or has no time")
 	}
 	draining := m.pacer.draining
 	for now := m.link.Now(); m.pongs < number; m.pongs++ {
-		m.pacer.Confirm(now)
+		m.pacer.Confirm(now, time.Duration(arrived))
 	}
 	if !draining && m.pacer.draining && m.pacer.sent > m.pacer.marked {
 		// The link is empty only when these have arrived too.

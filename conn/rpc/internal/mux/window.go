@@ -18,7 +18,7 @@ const (
 
 // adjustWindow gives one call enough to fill the link, as far as memory allows.
 func (m *Mux) adjustWindow() {
-	want := max(InitialWindow, 2*m.peerFlight)
+	want := max(InitialWindow, min(3*m.peerFlight, MaxWindow))
 	want = max(minWindow, min(want, int64(m.Account.plenty()/windowsInPlenty)))
 	narrower := want <= m.window/2 || want == minWindow && m.window > minWindow
 	// A full link must not collect Windows for a peer that does not read.

@@ -72,6 +72,9 @@ type end struct {
 	*world
 	cable *cable
 	peer  *end
+	// Its clock starts at epoch, and gains drift of the time that passes.
+	epoch time.Duration
+	drift float64
 	// idleAt is when the link will have sent all that it has, and arrivesAt when that arrives.
 	idleAt, arrivesAt time.Duration
 	unsent, largest   int
@@ -80,7 +83,7 @@ type end struct {
 }
 
 func (w *world) connect(c *cable, client, server *Budget) (a, b *end) {
-	a, b = &end{world: w, cable: c}, &end{world: w, cable: c}
+	a, b = &end{world: w, cable: c}, &end{world: w, cable: c, epoch: time.Hour, drift: 50e-6}
 	a.peer, b.peer = b, a
 	a.Init(Config{Link: (*link)(a), Budget: client, MaxFrame: c.maxFrame, LendFrom: c.lendFrom})
 	b.Init(Config{Link: (*link)(b), Budget: server, MaxFrame: c.maxFrame, LendFrom: c.lendFrom})
@@ -91,7 +94,7 @@ type link end
 
 func (l *link) Full() bool         { return l.unsent >= l.cable.backlog }
 func (l *link) Wake()              { l.after(0, l.Poll) }
-func (l *link) Now() time.Duration { return l.now }
+func (l *link) Now() time.Duration { return l.epoch + l.now + time.Duration(l.drift*float64(l.now)) }
 
 func (l *link) Send(frame []byte) {
 	frame = bytes.Clone(frame)

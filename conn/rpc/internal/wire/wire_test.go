@@ -70,7 +70,7 @@ var golden = map[string][]byte{
 	"22 00 0000000000100000":                                   frame(KindWindow, 0, 1<<20, nil),
 	"23 00 0000000000080000":                                   frame(KindFlight, 0, 512<<10, nil),
 	"24 00 0000000000000001":                                   frame(KindPing, 0, 1, nil),
-	"25 00 0000000000000001":                                   frame(KindPong, 0, 1, nil),
+	"25 00 0000000000000001 00000000000f4240":                  frame(KindPong, 0, 1, AppendNumber(nil, 1e6)),
 }
 
 func TestGoldenBytes(t *testing.T) {
