@@ -101,7 +101,8 @@ func TestSlowFileHoldsUpNoOtherClient(t *testing.T) {
 
 func TestBatchesThatWaitForAFileCostOtherEventsNothing(t *testing.T) {
 	const size, batches = 4 << 10, 4000
-	b := newBed(t, setup{})
+	// A link that leaves the work to a better one would not look at its batches at all.
+	b := newBed(t, setup{links: 1})
 	slow := newSlowFile(b, batches*size)
 	defer slow.release()
 	b.publish("slow", slow.mem, transfer.RegionConfig{})
