@@ -106,6 +106,19 @@ func (s *Stack) enqueue(it item[*id, event], action Action) {
 // Inject raises a CM event on one of the stack's IDs, ahead of any that are held.
 func (s *Stack) Inject(ev verbs.Event) { s.inject(event{subject: unwrap[id](ev.ID), cm: ev}) }
 
+// Break fails the connection of an ID, without a word to its peer.
+func (s *Stack) Break(of verbs.ID) {
+	i := unwrap[id](of)
+	_, paired := i.ID.(*pairedAsID)
+	switch {
+	case !paired:
+		s.Inject(verbs.Event{Kind: verbs.EventAddrChange, ID: of})
+	case i.qp != nil:
+		// A paired ID has no events.
+		s.InjectDevice(verbs.DeviceEvent{Kind: verbs.QPFatal, Device: i.Path().Device, QP: i.qp.self})
+	}
+}
+
 // InjectDevice raises a device event: without a Device, on each that has a PD.
 func (s *Stack) InjectDevice(ev verbs.DeviceEvent) {
 	if ev.Device != nil {

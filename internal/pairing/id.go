@@ -193,7 +193,7 @@ func (i *id) Connect(p verbs.ConnParams) (err error) {
 	if err != nil {
 		return err
 	}
-	i.stage = connecting
+	i.stage, i.request.ACKTimeout = connecting, i.options.ACKTimeout
 	i.channel.send(kindRequest, append(appendFields(nil, i.request), p.PrivateData...))
 	return nil
 }
@@ -211,12 +211,12 @@ func (i *id) Accept(p verbs.ConnParams) error {
 	return nil
 }
 
-// connectQP takes the retry counts from where rdma_cm does.
+// connectQP takes the timeout and the retry counts from where rdma_cm does.
 func (i *id) connectQP(meanwhile stage, own, peer terms, connected func()) {
 	i.stage = meanwhile
 	i.inner.ConnectQP(verbs.PairedParams{
 		Remote: i.route.remote, RemoteQP: peer.QP.Number, PSN: own.QP.PSN, RemotePSN: peer.QP.PSN, MTU: i.route.mtu,
-		TypeOfService: i.class, ACKTimeout: cmp.Or(i.options.ACKTimeout, defaultACKTimeout),
+		TypeOfService: i.class, ACKTimeout: cmp.Or(i.options.ACKTimeout, i.request.ACKTimeout, defaultACKTimeout),
 		RetryCount: i.request.Terms.RetryCount, RNRRetryCount: peer.RNRRetryCount,
 		InitiatorDepth: int(min(own.InitiatorDepth, peer.ResponderResources)), ResponderResources: int(own.ResponderResources),
 	}, func(err error) {

@@ -154,7 +154,7 @@ func (o *Offer) try(body []byte) error {
 // request takes a path only from a dialler that our packet has reached on it.
 func (o *Offer) request(body []byte) error {
 	req, data, err := parseFields[request](body)
-	if err != nil || req.Probe >= maxProbes || !req.Terms.valid() || req.Pair == 0 || req.Pair > req.Pairs {
+	if err != nil || req.Probe >= maxProbes || req.ACKTimeout > maxACKTimeout || !req.Terms.valid() || req.Pair == 0 || req.Pair > req.Pairs {
 		return errMalformed
 	}
 	r := o.probes[req.Probe]

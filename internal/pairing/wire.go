@@ -28,6 +28,7 @@ const (
 	maxNumber, firstQP = 1<<24 - 1, 2
 	firstMulticastLID  = 0xc000
 	maxRetries         = 7
+	maxACKTimeout      = 31
 )
 
 var errMalformed = errors.New("the peer's pairing message is malformed")
@@ -112,10 +113,10 @@ type terms struct {
 
 // request asks for a connection on a probe's path. Secret has come by that path alone.
 type request struct {
-	Probe       uint8
-	Pair, Pairs uint16
-	Secret      nonce
-	Terms       terms
+	Probe, ACKTimeout uint8
+	Pair, Pairs       uint16
+	Secret            nonce
+	Terms             terms
 }
 
 type fields interface {

@@ -38,7 +38,10 @@ func TestEveryUseWorksOnWhicheverProviderWon(t *testing.T) {
 	defer local.Close()
 	bed.Must(t, local.Pin(bed.Context(t), client))
 	servers := []verbs.Provider{reactor.Any{}, iwarp.Provider{}}
-	if testenv.InGuest() {
+	switch {
+	case testenv.Paired():
+		servers = servers[:1]
+	case testenv.InGuest():
 		servers = append(servers, testenv.Provider())
 	}
 	for _, provider := range servers {

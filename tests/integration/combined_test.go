@@ -134,6 +134,6 @@ func (s *setup) exercise(c combination, exchange roundtrip.Func, random *rand.Ra
 
 func breakLinks(s *faulttest.Stack) {
 	for _, id := range s.IDs() {
-		s.Inject(verbs.Event{Kind: verbs.EventAddrChange, ID: id})
+		s.Break(id)
 	}
 }

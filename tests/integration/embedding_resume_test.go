@@ -23,7 +23,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // fragile is two reactors whose connections are resumable, and break on request.
@@ -55,7 +54,7 @@ func withAndWithoutTLS(t *testing.T, test func(*testing.T, *fragile)) {
 func (f *fragile) breakLink() {
 	f.provider.Post(func(s *faulttest.Stack) {
 		for _, id := range s.IDs() {
-			s.Inject(verbs.Event{Kind: verbs.EventAddrChange, ID: id})
+			s.Break(id)
 		}
 	})
 	testbed.Receive(f.t, f.resumed)

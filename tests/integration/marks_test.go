@@ -27,7 +27,6 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	roundtrip "github.com/rdmareactor/rdmareactor/tests/internal/echo"
-	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // failingCallbacks lists the kinds of callback, each with the number of calls in which one fails.
@@ -250,8 +249,9 @@ func (m *markTest) breakLink(c *conn.Conn) {
 	local := c.Info().Local
 	m.provider.Post(func(s *faulttest.Stack) {
 		for _, id := range s.IDs() {
-			if id.Path().Local == local {
-				s.Inject(verbs.Event{Kind: verbs.EventAddrChange, ID: id})
+			// A paired ID does not know its socket's address.
+			if id.Path().Local == local || testenv.Paired() {
+				s.Break(id)
 			}
 		}
 	})

@@ -67,6 +67,9 @@ func TestSharedMemoryIsOnUnlessAProviderIsNamed(t *testing.T) {
 		"named, on": {reactor.Config{Provider: named, SharedMemory: reactor.SharedMemoryOn}, true},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if testenv.Paired() && c.cfg.Provider == named {
+				t.Skip("a named provider does not pair")
+			}
 			r, err := reactor.New(c.cfg)
 			bed.Must(t, err)
 			defer func() { bed.Must(t, r.Shutdown(bed.Context(t))) }()

@@ -59,7 +59,9 @@ func (y *relay) connect(t *testing.T, client, server conn.Config) *bed.Pair {
 			})
 		},
 	})
-	p.Client.Conn = bed.Dial(t, r, ln, client)
+	var err error
+	p.Client.Conn, err = conn.Dial(bed.Context(t), r, ln.Addr().String(), client)
+	bed.Must(t, err)
 	p.Server.Conn = bed.Receive(t, p.Server.Opened)
 	return p
 }

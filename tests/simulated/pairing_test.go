@@ -388,3 +388,13 @@ func TestAPairedConnectionResumesOnAnotherPortAndThenOnTCP(t *testing.T) {
 	}
 	srv.want(t, 1, 1)
 }
+
+func TestAFailedPairingDoesNotHideWhyTCPFailsForGood(t *testing.T) {
+	s := newDialSite(t)
+	client, server := s.twoHosts()
+	s.serve(server.Reactor, at(2), conn.Config{Raw: &conn.RawConfig{}}, accept)
+	o := s.dial(client.Reactor, at(2), conn.Config{})
+	if !errors.Is(o.err, conn.ErrProtocol) {
+		t.Errorf("the dial of a raw listener gave %v", o.err)
+	}
+}

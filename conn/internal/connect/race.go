@@ -247,6 +247,10 @@ const namedFailures = 4
 // most worth waiting out, and among those the one that came furthest.
 func (r *race) mostTelling() failure {
 	rank := func(f failure) (n int) {
+		if r.passedOn(f) {
+			// The fallback has had its turn at the same port.
+			return -1
+		}
 		for _, holds := range [...]bool{r.dialer.passes(f), f.refusal != nil, f.state == fsm.Connecting, f.remote.IsValid()} {
 			if n <<= 1; holds {
 				n++

@@ -141,9 +141,14 @@ func (s *schedule) passOn(a *attempt, f failure) {
 	switch {
 	case s.releases(a, f.err):
 		s.lanes[1].queue = append(s.lanes[1].queue, a.remote)
-	case s.afterPairing != nil && a.lane.provider.Paired && f.refusal == nil:
+	case s.passedOn(f):
 		s.afterPairing.queue = append(s.afterPairing.queue, a.remote)
 	}
+}
+
+// passedOn reports whether a failure is one of pairing that the fallback follows.
+func (s *schedule) passedOn(f failure) bool {
+	return s.afterPairing != nil && f.lane != nil && f.lane.provider.Paired && f.refusal == nil
 }
 
 func (s *schedule) add(addr netip.AddrPort, host string) {
