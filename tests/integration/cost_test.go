@@ -34,6 +34,8 @@ func echoLoop(t *testing.T, cfg reactor.Config, size, inFlight int) func(n int) 
 			finished <- struct{}{}
 		}
 	}}, echo)
+	// A listener on an address without a device keeps looking for one.
+	bed.Must(t, p.Listener.Close())
 	return func(n int) {
 		bed.Must(t, p.Client.Reactor().Post(func() {
 			toSend, toReceive = n, n
