@@ -13,7 +13,7 @@ import (
 const (
 	maxPairs    = 16 << 10
 	maxChannels = 1024
-	maxOffers   = 128
+	maxOffers   = 256
 	// maxGrowth is what the rings that it writes may take beyond their first size.
 	maxGrowth = 64 << 20
 	// looksPerRound bounds the words of each doorbell that are taken before other work runs.

@@ -176,11 +176,14 @@ func (c *channel) sendWake() {
 // receive takes all the rings that are waiting, because among thousands of busy sockets this
 // one's turn is rare.
 func (c *channel) receive(verbs.Readiness) {
-	for range maxOffers {
-		if !c.receivePacket() {
-			return
-		}
+	if !c.receivePacket() {
+		return
 	}
+	left := maxOffers
+	c.hub.loop.InBatches(func() bool {
+		left--
+		return !c.closed && c.receivePacket() && left > 0
+	}, nil)
 }
 
 // receivePacket reports whether there was one, and more are likely.
