@@ -238,18 +238,17 @@ func (r *Receives) post() {
 		return
 	}
 	h := r.device.hub
-	requests := h.requests[:0]
-	for i := range r.waiting {
-		tag := uint32(len(r.slots))
-		if n := len(r.vacant); n > 0 {
-			tag, r.vacant = r.vacant[n-1], r.vacant[:n-1]
-		} else {
-			r.slots = append(r.slots, verbs.Segment{})
-		}
-		r.slots[tag] = r.waiting[i]
-		requests = append(requests, verbs.ReceiveRequest{ID: r.prefix | uint64(tag), Segments: r.waiting[i : i+1]})
+	waiting := r.waiting
+	for len(r.vacant) < len(waiting) {
+		r.vacant, r.slots = append(r.vacant, uint32(len(r.slots))), append(r.slots, verbs.Segment{})
 	}
-	h.requests = requests
+	first := len(r.vacant) - len(waiting)
+	tags, requests := r.vacant[first:], slices.Grow(h.requests[:0], len(waiting))[:len(waiting)]
+	for i, tag := range tags {
+		r.slots[tag] = waiting[i]
+		requests[i].ID, requests[i].Segments = r.prefix|uint64(tag), waiting[i:i+1:i+1]
+	}
+	r.vacant, h.requests = r.vacant[:first], requests
 	// Buffers that were refused stay in their slots until the queue is closed.
 	r.posted += len(requests)
 	r.device.posted += len(requests)

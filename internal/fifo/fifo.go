@@ -20,20 +20,24 @@ func (q *Queue[T]) Extend() *T {
 		q.grow()
 	}
 	q.count++
-	return q.Back()
+	return &q.ring[(q.head+q.count-1)&uint32(len(q.ring)-1)]
 }
 
 // Pop removes the front element, which must exist.
 func (q *Queue[T]) Pop() T {
-	v := *q.Front()
-	q.Drop()
+	var zero T
+	front := &q.ring[q.head&uint32(len(q.ring)-1)]
+	v := *front
+	*front = zero
+	q.head++
+	q.count--
 	return v
 }
 
 // Drop is Pop without the copy.
 func (q *Queue[T]) Drop() {
 	var zero T
-	*q.Front() = zero
+	q.ring[q.head&uint32(len(q.ring)-1)] = zero
 	q.head++
 	q.count--
 }
@@ -42,7 +46,7 @@ func (q *Queue[T]) Drop() {
 func (q *Queue[T]) At(i int) *T { return &q.ring[(q.head+uint32(i))&uint32(len(q.ring)-1)] }
 
 // Front points to the oldest element.
-func (q *Queue[T]) Front() *T { return q.At(0) }
+func (q *Queue[T]) Front() *T { return &q.ring[q.head&uint32(len(q.ring)-1)] }
 
 // Back points to the newest element.
 func (q *Queue[T]) Back() *T { return q.At(int(q.count) - 1) }

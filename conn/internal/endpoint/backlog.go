@@ -122,7 +122,13 @@ func (b *Backlog) Totals() Totals {
 
 // wake has the loop come to the backlog, with one post however often it is called.
 func (b *Backlog) wake() {
-	if b.turn.Load() == asleep && b.turn.CompareAndSwap(asleep, due) {
+	if b.turn.Load() == asleep {
+		b.postTurn()
+	}
+}
+
+func (b *Backlog) postTurn() {
+	if b.turn.CompareAndSwap(asleep, due) {
 		b.cfg.Job.Post()
 	}
 }
@@ -140,7 +146,7 @@ func (b *Backlog) Send(message []byte) error {
 	}
 	end := len(b.open.body)
 	b.open.body = b.open.body[:end+size]
-	record := b.open.body[end:]
+	record := b.open.body[end : end+size : end+size]
 	binary.BigEndian.PutUint16(record, uint16(len(message)))
 	copy(record[wire.RecordOverhead:], message)
 	b.open.messages++

@@ -239,7 +239,10 @@ func (q *QP) Flush(hints path.Hints) (idle bool) {
 		return false
 	}
 	if q.rings.pair != nil {
-		q.flushRings()
+		q.rings.pair.Flush()
+		if q.shared.sharedMemory.Churn > 0 {
+			q.churnRings()
+		}
 		// No data frame on the queue pair will acknowledge the peer's heartbeat.
 		hints.Waiting = true
 	} else if q.rings.offers && !hints.Closing {
@@ -259,7 +262,9 @@ func (q *QP) Flush(hints path.Hints) (idle bool) {
 		q.addEmptyWrite()
 	}
 	q.starved, q.keepalive, q.wantsWindow = false, false, false
-	q.submit(hints.Closing)
+	if q.shared.batch.n > 0 || q.signalNext {
+		q.submit(hints.Closing)
+	}
 	return hints.Closing && q.sending && q.slots.Settled() && !q.mustTell && q.exposed == 0
 }
 
@@ -429,7 +434,10 @@ func (q *QP) violated(err error) {
 // Release implements path.Path. The buffer of a ring's record has only a number.
 func (q *QP) Release(buffer path.Buffer) {
 	if buffer.Bytes == nil {
-		q.releaseRecord(buffer.Key)
+		q.rings.pair.Release(buffer.Key)
+		if q.rings.leaving {
+			q.closeRingsIfDone()
+		}
 		return
 	}
 	q.dev.Release(verbs.Segment(buffer))

@@ -212,10 +212,10 @@ func (q *QP) commitOpRecord(kind wire.Kind, body []byte, op *Op, gather int) {
 	}
 }
 
-func (q *QP) flushRings() {
-	q.rings.pair.Flush()
+// churnRings leaves them now and then, for a test.
+func (q *QP) churnRings() {
 	churn := q.shared.sharedMemory.Churn
-	if churn > 0 && q.rings.inUse && q.churns(churn*churn) {
+	if q.rings.inUse && q.churns(churn*churn) {
 		q.leaveRings()
 		q.closeRingsIfDone()
 	}
@@ -282,16 +282,13 @@ func (q *QP) passRecord(f *path.Frame) { q.checkRecord(q.deliver(f)) }
 
 func (q *QP) checkRecord(err error) {
 	if err != nil {
-		q.rings.abandoned = true
-		q.events.Failed(cause.Protocol(err))
+		q.abandonRings(err)
 	}
 }
 
-func (q *QP) releaseRecord(number uint32) {
-	q.rings.pair.Release(number)
-	if q.rings.leaving {
-		q.closeRingsIfDone()
-	}
+func (q *QP) abandonRings(violation error) {
+	q.rings.abandoned = true
+	q.events.Failed(cause.Protocol(violation))
 }
 
 // leaveRings sends later frames through the queue pair, and asks the peer to do so too.

@@ -153,10 +153,9 @@ func (e *Endpoint) sendPacked(frame *packed) bool {
 	if !e.sendFrame(wire.Packed, frame.body) {
 		return false
 	}
-	size := len(frame.body)
+	b, size := e.backlog, len(frame.body)
 	e.countSent(frame.messages, size-frame.messages*wire.RecordOverhead)
-	e.backlog.freed += size
-	e.backlog.active = true
+	b.freed, b.active = b.freed+size, true
 	return true
 }
 
@@ -189,8 +188,9 @@ func (e *Endpoint) mayUnblock(size int) bool {
 }
 
 func (e *Endpoint) countSent(messages, bytes int) {
-	e.shared.totals.MessagesSent += int64(messages)
-	e.shared.totals.BytesSent += int64(bytes)
+	totals := e.shared.totals
+	totals.MessagesSent += int64(messages)
+	totals.BytesSent += int64(bytes)
 }
 
 // reserve gets memory for a data frame, whose header must no longer say Blocked.

@@ -78,7 +78,8 @@ func (l *replayLog) dropTail() {
 
 func (l *replayLog) commit(kind wire.Kind, body []byte) {
 	l.tail.Bytes = l.tail.Bytes[:len(l.tail.Bytes)+len(body)]
-	l.frames.Push(keptFrame{kind, body, l.tail})
+	f := l.frames.Extend()
+	f.kind, f.body, f.chunk = kind, body, l.tail
 	l.charge(len(body) + frameCharge)
 	l.reserved = false
 }
@@ -86,10 +87,12 @@ func (l *replayLog) commit(kind wire.Kind, body []byte) {
 // drop forgets the first n frames.
 func (l *replayLog) drop(n int) {
 	for range n {
-		f := l.frames.Pop()
+		f := l.frames.Front()
+		chunk := f.chunk
 		l.charge(-len(f.body) - frameCharge)
-		if f.chunk != l.tail && (l.frames.Len() == 0 || l.frames.Front().chunk != f.chunk) {
-			l.buffers.Put(f.chunk)
+		l.frames.Drop()
+		if chunk != l.tail && (l.frames.Len() == 0 || l.frames.Front().chunk != chunk) {
+			l.buffers.Put(chunk)
 		}
 	}
 	l.acked, l.sent = l.acked+uint32(n), max(0, l.sent-n)

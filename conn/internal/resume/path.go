@@ -155,6 +155,12 @@ func (p *Path) Cancel() { p.log.reserved = false }
 
 // send gives the link the frames that it has not had.
 func (p *Path) send() {
+	if !p.log.allSent() {
+		p.sendUnsent()
+	}
+}
+
+func (p *Path) sendUnsent() {
 	for l := &p.log; p.synced && !l.allSent() && p.leg.carrier.Sending(); l.sent++ {
 		f := l.frames.At(l.sent)
 		if !p.leg.carrier.Send(f.kind, f.body) {
@@ -181,10 +187,12 @@ func (p *Path) Flush(hints path.Hints) (idle bool) {
 	if leg == nil {
 		return false
 	}
-	err := leg.passWaiting()
-	if err != nil {
-		p.events.Failed(cause.Protocol(err))
-		return false
+	if leg.waiting.Len() > 0 {
+		err := leg.passWaiting()
+		if err != nil {
+			p.events.Failed(cause.Protocol(err))
+			return false
+		}
 	}
 	p.send()
 	if p.received-p.told >= ackFrames {

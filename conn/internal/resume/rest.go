@@ -130,9 +130,12 @@ func (p *Path) coveredByMonitor() bool {
 // work which comes during a cut is not held up by the rest before it.
 func (p *Path) wake() {
 	p.idle, p.active = 0, true
-	if !p.resting {
-		return
+	if p.resting {
+		p.endRest()
 	}
+}
+
+func (p *Path) endRest() {
 	p.resting = false
 	v, r := &p.link, p.route
 	var doubt time.Duration

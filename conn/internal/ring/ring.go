@@ -240,9 +240,13 @@ func (r *reader) copyOut(body []byte) []byte {
 // release frees a record.
 func (r *reader) release(number uint32) {
 	r.held.At(int(number - r.oldest)).released = true
-	for r.held.Len() > 0 && r.held.Front().released {
-		size := r.held.Pop().size
-		r.oldest, r.heldBytes, r.untold = r.oldest+1, r.heldBytes-size, r.untold+size
+	for r.held.Len() > 0 {
+		first := r.held.Front()
+		if !first.released {
+			return
+		}
+		r.oldest, r.heldBytes, r.untold = r.oldest+1, r.heldBytes-first.size, r.untold+first.size
+		r.held.Drop()
 	}
 }
 

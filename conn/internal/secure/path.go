@@ -157,7 +157,9 @@ func (p *Path) Cancel() {
 }
 
 // sendOwn sends what must precede the owner's next frame, and reports whether it has.
-func (p *Path) sendOwn() bool {
+func (p *Path) sendOwn() bool { return (p.unsent == nil && !p.owesFinAck) || p.sendOwed() }
+
+func (p *Path) sendOwed() bool {
 	for len(p.unsent) > 0 {
 		body := p.under.Reserve(min(len(p.unsent), p.cfg.FrameBody))
 		if body == nil {
@@ -187,7 +189,9 @@ func (p *Path) Announce(status path.Status) {
 // Flush implements path.Path.
 func (p *Path) Flush(hints path.Hints) (idle bool) {
 	p.advanceHandshake()
-	p.releaseSpent()
+	if len(p.spent) > 0 {
+		p.releaseSpent()
+	}
 	sent := p.outer == nil && p.sendOwn()
 	idle = p.under.Flush(hints) && sent
 	if p.opened && p.failure != nil {
