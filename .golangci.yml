@@ -31,6 +31,7 @@ linters:
             - ${config-path}/fsm/**
             - ${config-path}/internal/fifo/**
             - ${config-path}/internal/address/**
+            - ${config-path}/internal/sysfs/**
           deny: &outside
             - { pkg: github.com/rdmareactor/rdmareactor, desc: a package imports only the layers below it }
             - { pkg: google.golang.org/grpc, desc: the library does not depend on gRPC }
@@ -47,6 +48,7 @@ linters:
             # It stands in for a listening socket that siw has lost.
             - github.com/rdmareactor/rdmareactor/verbs/iwarp$
             - github.com/rdmareactor/rdmareactor/verbs/iwarp/internal
+            - github.com/rdmareactor/rdmareactor/internal/sysfs
             - github.com/rdmareactor/rdmareactor/internal/fifo
           deny: *outside
         foundations:
@@ -60,6 +62,7 @@ linters:
             - github.com/rdmareactor/rdmareactor/verbs$
             - github.com/rdmareactor/rdmareactor/fsm
             - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/sysfs
           deny: *outside
         devices:
           list-mode: lax

@@ -100,7 +100,8 @@ type Config struct {
 	// TypeOfService is the IP TOS or traffic-class byte. Zero means the reactor's.
 	TypeOfService uint8
 	// ACKTimeout is how long InfiniBand and RoCE wait before they resend, rounded
-	// up to 4.096 µs times a power of two. Zero leaves it to the kernel.
+	// up to 4.096 µs times a power of two. Zero leaves it to the kernel, unless
+	// HeartbeatTimeout is under 4 s. It then means a quarter of that, and at most 512 ms.
 	ACKTimeout time.Duration
 	// RetryCount is how often they resend, and RNRRetryCount how often a peer
 	// does when no receive is posted: 1 to 7, or negative for never. Zero means

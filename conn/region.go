@@ -26,6 +26,11 @@ const (
 	RemoteWrite = Access(verbs.RemoteWrite)
 	// RemoteAtomic lets a peer run atomics on it. On a region it implies LocalWrite.
 	RemoteAtomic = Access(verbs.RemoteAtomic)
+	// RelaxedOrdering is no right, and is for [Register] alone. It lets an adapter put
+	// incoming bytes into the region in any order, which is much faster on some machines.
+	// A completion, or a message that follows a Write, still shows that they are all
+	// there. But do not poll the memory, or overlap two Writes that are in flight.
+	RelaxedOrdering = Access(verbs.RelaxedOrdering)
 
 	remoteRights = RemoteRead | RemoteWrite | RemoteAtomic
 	writeRights  = RemoteWrite | RemoteAtomic
@@ -43,7 +48,7 @@ func Register(mem []byte, access Access) (*Region, error) {
 	if len(mem) == 0 {
 		return nil, cause.Invalid("cannot register no memory")
 	}
-	if access&^(LocalWrite|remoteRights) != 0 {
+	if access&^(LocalWrite|remoteRights|RelaxedOrdering) != 0 {
 		return nil, cause.Invalid("unknown access rights %#x", uint8(access))
 	}
 	if access&writeRights != 0 {

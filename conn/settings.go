@@ -159,9 +159,21 @@ func (c *Config) checkPrivateData(data []byte, managedLimit int) error {
 
 func (c *Config) idOptions() verbs.IDOptions {
 	options := verbs.IDOptions{TypeOfService: c.TypeOfService, PortPair: c.PortPair}
-	if c.ACKTimeout > 0 {
+	timeout := cmp.Or(c.ACKTimeout, c.defaultACKTimeout())
+	if timeout > 0 {
 		const unit = 4096 * time.Nanosecond
-		options.ACKTimeout = uint8(min(31, max(1, bits.Len64(uint64((c.ACKTimeout-1)/unit)))))
+		options.ACKTimeout = uint8(min(31, max(1, bits.Len64(uint64((timeout-1)/unit)))))
 	}
 	return options
+}
+
+// defaultACKTimeout keeps a lost packet from looking like a dead peer. Zero leaves it to the
+// kernel, which takes 0.5 s, or 2.1 s if it is older. A resumable connection keeps that: a
+// false alarm costs it nothing, whereas a device gives up on a link after eight timeouts.
+func (c *Config) defaultACKTimeout() time.Duration {
+	const longest, anyKernelFits = 512 * time.Millisecond, 4 * time.Second
+	if c.Raw != nil || c.HeartbeatTimeout >= anyKernelFits {
+		return 0
+	}
+	return min(c.HeartbeatTimeout/4, longest)
 }

@@ -166,7 +166,7 @@ func (p *Pool) Grow() error {
 		return p.fail(size, err)
 	}
 	p.growing = true
-	p.pd.Register(mem, verbs.LocalWrite, func(mr verbs.MR, err error) {
+	p.pd.Register(mem, verbs.LocalWrite|verbs.RelaxedOrdering, func(mr verbs.MR, err error) {
 		p.growing = false
 		if err != nil {
 			unmapSlab(mem)

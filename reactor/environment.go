@@ -67,6 +67,7 @@ func (env *environment) configure(provider verbs.Provider) verbs.Provider {
 		p.GIDIndex = cmp.Or(p.GIDIndex, env.ports.GIDIndex)
 		p.Partition = cmp.Or(p.Partition, env.ports.Partition)
 		p.ServiceLevel = cmp.Or(p.ServiceLevel, env.ports.ServiceLevel)
+		p.StrictOrdering = p.StrictOrdering || env.ports.StrictOrdering
 		return p
 	}
 	return provider
@@ -77,10 +78,11 @@ func readEnvironment() (environment, error) {
 	env := environment{
 		provider: variable(&errs, "PROVIDER", ProviderNamed),
 		ports: ibv.Provider{
-			Devices:      variable(&errs, "DEVICES", parseDevices),
-			GIDIndex:     variable(&errs, "GID_INDEX", parseOptional(ibv.MaxGIDIndex)),
-			Partition:    variable(&errs, "PARTITION", parsePartition),
-			ServiceLevel: variable(&errs, "SERVICE_LEVEL", parseOptional(ibv.MaxServiceLevel)),
+			Devices:        variable(&errs, "DEVICES", parseDevices),
+			GIDIndex:       variable(&errs, "GID_INDEX", parseOptional(ibv.MaxGIDIndex)),
+			Partition:      variable(&errs, "PARTITION", parsePartition),
+			ServiceLevel:   variable(&errs, "SERVICE_LEVEL", parseOptional(ibv.MaxServiceLevel)),
+			StrictOrdering: variable(&errs, "RELAXED_ORDERING", parseOff),
 		},
 		noPairing:     variable(&errs, "PAIRING", parseOff),
 		typeOfService: variable(&errs, "TRAFFIC_CLASS", parseTrafficClass),

@@ -33,6 +33,9 @@ const (
 	// BindWindows lets windows be bound to the region. Linux pins such a region
 	// for writing, so it refuses this right on a read-only mapping.
 	BindWindows
+	// RelaxedOrdering is no right, but a hint that any device may ignore: it may put
+	// incoming bytes into a region in any order, until a completion reports them.
+	RelaxedOrdering
 )
 
 // MR is a registered memory region.

@@ -24,8 +24,21 @@ const (
 	srqShare = 4
 )
 
-// pinnedSendQueue is the most bytes that a pinned send queue should take.
-const pinnedSendQueue = 16 << 10
+const (
+	// pinnedSendQueue is the most bytes that a pinned send queue should take on a
+	// device with windows, where a few requests move a large message.
+	pinnedSendQueue = 16 << 10
+	// framedSendDepth is for the other adapters, where each frame of a large message takes
+	// a slot. Their slots are small, and this is the most before bnxt_re doubles its ring.
+	framedSendDepth = 127
+)
+
+func pinnedSendDepth(can verbs.Capabilities, s verbs.QPSizes) int {
+	if can.Windows {
+		return pinnedSendQueue / sendSlotSize(s)
+	}
+	return framedSendDepth
+}
 
 // sendSlotSize is the memory that one request takes in mlx5's send queue. No
 // attribute reports it, and the other drivers' slots are smaller.
@@ -41,7 +54,7 @@ func (d *Device) clamp(spec Spec) Spec {
 	sizes.SendDepth = min(sizes.SendDepth, d.info.Limits.QueueDepth)
 	sizes.ReceiveDepth = min(sizes.ReceiveDepth, d.info.Limits.QueueDepth)
 	if can.PinnedQueues {
-		sizes.SendDepth = min(sizes.SendDepth, pinnedSendQueue/sendSlotSize(*sizes))
+		sizes.SendDepth = min(sizes.SendDepth, pinnedSendDepth(can, *sizes))
 	}
 	// Otherwise a peer that ignores its credits could take the receives of others, and end their connections.
 	spec.Shared = spec.Shared && can.SRQ && (can.RNRRetry || can.ReceiveLimits)

@@ -88,6 +88,10 @@ func (p *pd) Register(mem []byte, access verbs.Access, done func(verbs.MR, error
 		s.host.Defer(func() { done(nil, err) })
 		return
 	}
+	registered := s.script().Registered
+	if registered != nil {
+		registered(mem, access)
+	}
 	p.PD.Register(mem, access, func(inner verbs.MR, err error) {
 		if err != nil {
 			p.provider.unpin(memory)

@@ -85,14 +85,14 @@ var mlx5 = Profile{
 }
 
 // See providers/bnxt_re/verbs.c. This is the worst pairing: a provider that doubles
-// a CQ, on a kernel that then rounds it up. The provider cannot allocate a window.
+// a CQ, on a kernel that then rounds it up. The provider cannot allocate a window,
+// and drops the completion of a flushed SRQ receive, so package ibv claims neither.
 var bnxtRE = Profile{
 	name: "bnxt_re", Transport: verbs.RoCE, inline: 96,
 	limits: verbs.Limits{
-		QueueDepth: 1<<16 - 130, CQDepth: 1<<20 - 1, SRQDepth: 1<<16 - 2, Segments: 6, ReadSegments: 6, MessageSize: 1 << 30,
+		QueueDepth: 1<<16 - 130, CQDepth: 1<<20 - 1, Segments: 6, ReadSegments: 6, MessageSize: 1 << 30,
 	},
-	cq:  func(depth int) (int, int) { return pow2(2*depth + 1), 32 * pow2(2*depth+1) },
-	srq: func(depth, _ int) (int, int) { return depth, 128 * pow2(depth+1) },
+	cq: func(depth int) (int, int) { return pow2(2*depth + 1), 32 * pow2(2*depth+1) },
 	qp: func(s verbs.QPSizes) (verbs.QPSizes, int) {
 		// A send slot has a record of its sequence numbers, and 128 slots are reserved.
 		bytes := roundUp((128+16)*pow2(s.SendDepth+1+128), pageSize)

@@ -64,6 +64,8 @@ type Script struct {
 	Polled func(verbs.Completion)
 	// PostedShared sees the requests that an SRQ is offered, and says whether it gets them.
 	PostedShared func([]verbs.ReceiveRequest) bool
+	// Registered sees the memory that is registered.
+	Registered func(mem []byte, access verbs.Access)
 	// Describe changes what a device claims. Queues are then clamped to its
 	// limits, and SRQs and windows are refused if it lacks them.
 	Describe func(*verbs.DeviceInfo)

@@ -101,6 +101,8 @@ func (q *qp) checkSend(r *verbs.SendRequest) error {
 		return p.breach("%d bytes are inline, of at most %d: %w", size, sizes.Inline, syscall.EINVAL)
 	case size > info.Limits.MessageSize:
 		return p.breach("a request has %d bytes, of at most %d: %w", size, info.Limits.MessageSize, syscall.EINVAL)
+	case p.profile.Transport == verbs.IWARP && r.Key == 0 && (r.Op == verbs.OpRead || r.Op == verbs.OpWrite):
+		return p.breach("opcode %d names STag 0, which an adapter may treat specially: %w", r.Op, verbs.ErrAccess)
 	case r.Op == verbs.OpBind && r.Bind != nil && info.Limits.WindowSize > 0 && r.Bind.Length > info.Limits.WindowSize:
 		return p.breach("a window covers %d bytes, of at most %d: %w", r.Bind.Length, info.Limits.WindowSize, errors.ErrUnsupported)
 	case !can.Windows && (r.Op == verbs.OpBind || r.Op == verbs.OpInvalidate || r.Op == verbs.OpSendInvalidate),

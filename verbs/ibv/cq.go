@@ -53,7 +53,9 @@ func (d *device) createCQ(cfg verbs.CQConfig) creation[verbs.CQ] {
 	d.users++
 	return creation[verbs.CQ]{object: q, slowCall: slowCall{
 		work: func() (errno error) {
-			q.c, errno = C.ibv_create_cq(d.context, C.int(clamp(cfg.Depth, 1, limits.CQDepth)), nil, d.completions, C.int(cfg.Vector))
+			d.numa.prefer(func() {
+				q.c, errno = C.ibv_create_cq(d.context, C.int(clamp(cfg.Depth, 1, limits.CQDepth)), nil, d.completions, C.int(cfg.Vector))
+			})
 			if q.c == nil {
 				return pinFailed("create a completion queue on "+name, errno)
 			}

@@ -11,6 +11,7 @@ import (
 	"math"
 	"unsafe"
 
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -78,6 +79,7 @@ type description struct {
 	ports       ports
 	vendor      uint32
 	srqSegments int
+	numa        numaNode
 }
 
 // Vendor numbers, for the few things that no attribute or probe can tell.
@@ -86,6 +88,7 @@ const (
 	vendorSoftRoCE = 0xffffff
 	vendorMellanox = 0x02c9
 	vendorERDMA    = 0x1ded
+	vendorBroadcom = 0x14e4
 )
 
 func (p Provider) openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, description, error) {
@@ -106,6 +109,9 @@ func (p Provider) openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, 
 	d.ports.addresses = p.addressesOf(context, d.ports)
 	if p.SkipSIW && d.vendor == vendorSIW {
 		d.info.Unusable = siwSkipped
+	}
+	if lacksLocks(name) {
+		d.info.Unusable = unlocked
 	}
 	return context, d, nil
 }
@@ -139,7 +145,8 @@ func describe(context *C.struct_ibv_context, name string) (description, error) {
 	windows := !iwarp && attr.device_cap_flags&(C.IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0 &&
 		canAllocWindow(context)
 	info.Capabilities = verbs.Capabilities{
-		SRQ:             attr.max_srq > 0,
+		// bnxt_re drops the completion of a shared receive that is flushed, and so loses its buffer.
+		SRQ:             attr.max_srq > 0 && attr.vendor_id != vendorBroadcom,
 		Windows:         windows,
 		SendInvalidate:  windows,
 		Immediate:       !iwarp,
@@ -158,7 +165,11 @@ func describe(context *C.struct_ibv_context, name string) (description, error) {
 		DiallerSendsFirst:     iwarp,
 		UncheckedWindowBounds: attr.vendor_id == vendorSoftRoCE,
 	}
-	return description{info, p, uint32(attr.vendor_id), int(attr.max_srq_sge)}, nil
+	node, attached := sysfs.Class(deviceClass).Device(name).NUMANode()
+	if !attached {
+		node = -1
+	}
+	return description{info, p, uint32(attr.vendor_id), int(attr.max_srq_sge), numaNode(node)}, nil
 }
 
 // canAllocWindow tries it, because bnxt_re's kernel driver claims windows that

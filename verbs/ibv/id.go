@@ -165,7 +165,12 @@ func (id *cmID) SetOptions(options verbs.IDOptions) error {
 	if options.ACKTimeout == 0 || id.service == verbs.Datagram {
 		return nil
 	}
-	return failed("set the ACK timeout", setOption(id.c, C.RDMA_OPTION_ID_ACK_TIMEOUT, options.ACKTimeout))
+	err := setOption(id.c, C.RDMA_OPTION_ID_ACK_TIMEOUT, options.ACKTimeout)
+	if errors.Is(err, syscall.ENOSYS) {
+		// Before Linux 5.1 the kernel's own is all there is.
+		return nil
+	}
+	return failed("set the ACK timeout", err)
 }
 
 func setOption[T uint8 | int32](c *C.struct_rdma_cm_id, option C.int, value T) error {

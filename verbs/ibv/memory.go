@@ -126,6 +126,7 @@ var accessFlags = [...]struct {
 	{verbs.RemoteWrite, C.IBV_ACCESS_REMOTE_WRITE},
 	{verbs.RemoteAtomic, C.IBV_ACCESS_REMOTE_ATOMIC},
 	{verbs.BindWindows, C.IBV_ACCESS_MW_BIND},
+	{verbs.RelaxedOrdering, C.IBV_ACCESS_RELAXED_ORDERING},
 }
 
 func encodeAccess(access verbs.Access) (flags C.uint) {
@@ -135,6 +136,13 @@ func encodeAccess(access verbs.Access) (flags C.uint) {
 		}
 	}
 	return flags
+}
+
+func (p Provider) allowedAccess(access verbs.Access) verbs.Access {
+	if p.StrictOrdering {
+		return access &^ verbs.RelaxedOrdering
+	}
+	return access
 }
 
 type mr struct {
@@ -155,9 +163,10 @@ func (p *pd) Register(mem []byte, access verbs.Access, done func(verbs.MR, error
 	m := &mr{pd: p, addr: uint64(key(&mem[0])), length: len(mem)}
 	m.pinner.Pin(&mem[0])
 	p.children++
+	flags := encodeAccess(s.options.allowedAccess(access))
 	var errno error
 	s.offload(verbs.LaneMemory, func() {
-		m.c, errno = C.rr_register(p.c, C.uintptr_t(m.addr), C.size_t(m.length), encodeAccess(access))
+		p.device.numa.prefer(func() { m.c, errno = C.rr_register(p.c, C.uintptr_t(m.addr), C.size_t(m.length), flags) })
 	}, func() {
 		if m.c != nil {
 			m.localKey, m.remoteKey = uint32(m.c.lkey), uint32(m.c.rkey)

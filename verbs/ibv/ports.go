@@ -80,9 +80,9 @@ func (p *ports) findInterfaces(port *verbs.PortInfo, interfaces []net.Interface)
 func (p *ports) unusable() string {
 	switch {
 	case p.transport == otherTransport:
-		return "it speaks neither InfiniBand, RoCE nor iWARP, and so has no reliable connections (use the provider iwarp)"
+		return ownTransport
 	case p.transport == verbs.RoCE && p.gidRoom == 0:
-		return "its Ethernet ports have no GID table, so RoCE is switched off (see enable_roce in `devlink dev param`)"
+		return roceOff
 	}
 	return ""
 }

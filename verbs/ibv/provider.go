@@ -30,11 +30,10 @@ package ibv
 import (
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -65,6 +64,8 @@ type Provider struct {
 	// ServiceLevel is that of the packets which we send, from 0 to 15; on RoCE it is their
 	// VLAN priority. Nil leaves it to the route.
 	ServiceLevel *int
+	// StrictOrdering ignores verbs.RelaxedOrdering, which makes a few machines slower.
+	StrictOrdering bool
 }
 
 // Name returns "ibv". It may be called anywhere.
@@ -92,6 +93,13 @@ func (p Provider) Check() error {
 	if p.SkipSIW && onlySIW() {
 		return fmt.Errorf("%w but siw, and %s", verbs.ErrNoDevice, siwSkipped)
 	}
+	infos := p.glance()
+	if len(infos) > 0 && load() == nil {
+		err = checkUsable(infos, nil)
+		if err != nil {
+			return err
+		}
+	}
 	return checkUsable(p.listDevices())
 }
 
@@ -114,15 +122,11 @@ func checkUsable(infos []verbs.DeviceInfo, listErr error) error {
 	return noneUsable(errors.New(strings.Join(reasons, "; ")))
 }
 
-const siwSkipped = "siw is unsafe with peers that you do not trust, so only the provider ibv uses it"
-
 // onlySIW reports whether the machine has devices, and all of them are siw.
 func onlySIW() bool {
-	entries, _ := os.ReadDir(deviceClass)
-	return len(entries) > 0 && !slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
-		description, _ := os.ReadFile(filepath.Join(deviceClass, entry.Name(), "node_desc"))
-		return !strings.HasPrefix(string(description), "Software iWARP stack")
-	})
+	class := sysfs.Class(deviceClass)
+	names := class.Devices()
+	return len(names) > 0 && !slices.ContainsFunc(names, func(name string) bool { return !class.Device(name).SIW() })
 }
 
 // Devices describes the machine's devices, also those whose ports are down. If
@@ -132,23 +136,19 @@ func onlySIW() bool {
 func Devices() ([]verbs.DeviceInfo, error) { return Provider{}.listDevices() }
 
 // deviceClass lists the kernel's devices, whether or not we can use them.
-var deviceClass = "/sys/class/infiniband"
+var deviceClass = string(sysfs.System)
 
 // noneUsable explains why no device can be used. Only a machine without any
 // gives ErrNoDevice, which is no cause for a warning.
 func noneUsable(cause error) error {
-	entries, _ := os.ReadDir(deviceClass)
-	if len(entries) == 0 {
+	names := sysfs.Class(deviceClass).Devices()
+	if len(names) == 0 {
 		absent := fmt.Errorf("%w in %s (load the adapter's driver, or make one with `rdma link add`)",
 			verbs.ErrNoDevice, deviceClass)
 		if errors.Is(cause, ErrNotBuilt) || errors.Is(cause, errNoLibraries) {
 			return fmt.Errorf("%w, and there is %w", cause, absent)
 		}
 		return absent
-	}
-	names := make([]string, len(entries))
-	for i, entry := range entries {
-		names[i] = entry.Name()
 	}
 	return fmt.Errorf("cannot use RDMA device %s: %w", strings.Join(names, ", "), cause)
 }

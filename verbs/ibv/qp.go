@@ -142,9 +142,10 @@ func (q *qp) create(want verbs.QPSizes, info verbs.DeviceInfo) error {
 	}
 	for {
 		init.cap = ask
-		c, errno := C.ibv_create_qp(q.pd.c, init)
-		if c != nil {
-			q.c, q.number = c, uint32(c.qp_num)
+		var errno error
+		q.pd.device.numa.prefer(func() { q.c, errno = C.ibv_create_qp(q.pd.c, init) })
+		if q.c != nil {
+			q.number = uint32(q.c.qp_num)
 			break
 		}
 		if reported := C.uint32_t(max(info.Limits.Segments, 1)); ask.max_send_sge > reported {

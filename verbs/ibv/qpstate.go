@@ -42,9 +42,10 @@ func (q *qp) connect(initiatorDepth, responderResources int) error {
 	}
 	if err := q.advance(C.IBV_QPS_RTR, func(attr *C.struct_ibv_qp_attr) {
 		attr.max_dest_rd_atomic, attr.min_rnr_timer = C.uint8_t(responderResources), rnrTimer
-		if tos := q.id.typeOfService; tos != 0 && attr.ah_attr.is_global != 0 {
+		class := q.id.typeOfService
+		if class != 0 && attr.ah_attr.is_global != 0 && C.uint8_t(class) != attr.ah_attr.grh.traffic_class {
 			// An accepted connection would take the class of the dialler's request.
-			attr.ah_attr.grh.traffic_class = C.uint8_t(tos)
+			q.setClass(&attr.ah_attr, decodeSockaddr(C.rdma_get_local_addr(q.id.c)).Addr(), class)
 		}
 		q.id.stack.options.setServiceLevel(&attr.ah_attr)
 	}); err != nil {

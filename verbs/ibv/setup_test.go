@@ -94,3 +94,16 @@ func TestAListenerLearnsThatItsAddressHasMoved(t *testing.T) {
 	listener, local = n.listen(local)
 	connect(n, n, listener, local)
 }
+
+func TestAListenerMayHaveAnotherTrafficClassThanItsDialler(t *testing.T) {
+	n := newNode(t)
+	listener, dst := n.listen(here())
+	client := n.dial(dst)
+	server := n.equip(n.next(listener, verbs.EventConnectRequest).ID)
+	n.do(func() error { return server.id.SetOptions(verbs.IDOptions{TypeOfService: 106}) })
+	n.do(func() error { return server.id.Accept(terms) })
+	n.next(client.id, verbs.EventEstablished)
+	n.next(server.id, verbs.EventEstablished)
+	client.says(server, "hello")
+	server.says(client, "hello to you")
+}

@@ -32,7 +32,8 @@ func (p *pd) createSRQ(cfg verbs.SRQConfig) creation[verbs.SRQ] {
 	init := new(C.struct_ibv_srq_init_attr)
 	init.attr.max_wr, init.attr.max_sge = C.uint32_t(clamp(cfg.Depth, 1, d.info.Limits.SRQDepth)), C.uint32_t(q.segments)
 	call := child[verbs.SRQ](p, q, func() (errno error) {
-		if q.c, errno = C.ibv_create_srq(p.c, init); q.c == nil {
+		d.numa.prefer(func() { q.c, errno = C.ibv_create_srq(p.c, init) })
+		if q.c == nil {
 			return pinFailed("create a shared receive queue on "+name, errno)
 		}
 		return nil

@@ -15,7 +15,7 @@ type Profile string
 const (
 	// MLX5 is an NVIDIA ConnectX.
 	MLX5 Profile = "mlx5"
-	// BnxtRE is a Broadcom NetXtreme-E, which inflates its CQs and has no windows.
+	// BnxtRE is a Broadcom NetXtreme-E, which inflates its CQs and has no windows or SRQs.
 	BnxtRE Profile = "bnxt_re"
 	// IRDMA is an Intel E810 on iWARP, where a Read's sink needs RemoteWrite. It has
 	// no SRQs or windows.

@@ -35,7 +35,7 @@ type Buffer struct {
 // never remotely accessible, except through a window.
 func (b *Buffer) Region() *device.Region {
 	if b.region == nil {
-		b.region = device.NewRegion(b.Bytes[:cap(b.Bytes)], verbs.LocalWrite)
+		b.region = device.NewRegion(b.Bytes[:cap(b.Bytes)], verbs.LocalWrite|verbs.RelaxedOrdering)
 	}
 	return b.region
 }

@@ -5,6 +5,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
+// emptyKey is that of a Read or Write of no bytes. No device may check it, but some iWARP
+// adapters treat zero specially.
+const emptyKey = 1
+
 // proof is how a queue pair learns that its Writes have arrived.
 type proof uint8
 
@@ -80,7 +84,7 @@ func (q *QP) addEmptyRead(op *Op) bool {
 		return false
 	}
 	q.unproven = false
-	q.add(verbs.OpRead, 0, 0)
+	q.add(verbs.OpRead, 0, 0).Key = emptyKey
 	q.reads++
 	q.slots.Hold(held{op: ref(op), reads: true})
 	return true
@@ -129,6 +133,6 @@ func (q *QP) proveEarlierWrites(flush *Op) bool {
 // addEmptyWrite adds a request that takes no receive and names no memory.
 func (q *QP) addEmptyWrite() {
 	if q.hasRoom(1) {
-		q.add(verbs.OpWrite, 0, 0)
+		q.add(verbs.OpWrite, 0, 0).Key = emptyKey
 	}
 }

@@ -3,6 +3,7 @@ package endpoint
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
@@ -15,6 +16,9 @@ const (
 	// bindsPerWindow retires a window before the 8-bit tag of its key repeats.
 	bindsPerWindow = 255
 	tagBits        = 8
+	// replaceAfter is the bind at which a window's replacement is made, which takes an
+	// adapter's firmware as long as a hundred messages.
+	replaceAfter = 64
 )
 
 // window is a device's memory window, reused for one loan after another: of the
@@ -71,11 +75,26 @@ func (q *QP) stockWindows(n int) (bool, error) {
 }
 
 func (q *QP) allocated(mw verbs.Window, err error) {
-	if q.allocating--; err != nil {
+	if err != nil {
 		q.allocErr = fmt.Errorf("allocate a memory window: %w", err)
-	} else {
+	}
+	q.addWindow(mw, err)
+}
+
+// allocateAhead makes a window that nothing waits for yet, and so reports no failure.
+func (q *QP) allocateAhead() {
+	if len(q.all)+q.allocating < maxWindows {
+		q.pending, q.allocating = q.pending+1, q.allocating+1
+		q.dev.Device().PD().AllocWindow(q.addWindow)
+	}
+}
+
+// addWindow puts a new window beneath the other spares, so that those wear out first.
+func (q *QP) addWindow(mw verbs.Window, err error) {
+	q.allocating--
+	if err == nil {
 		w := &window{mw: mw, key: mw.Key(), index: len(q.all)}
-		q.all, q.spare = append(q.all, w), append(q.spare, w)
+		q.all, q.spare = append(q.all, w), slices.Insert(q.spare, 0, w)
 	}
 	q.events.Writable()
 	q.callEnded()
@@ -94,6 +113,9 @@ func (q *QP) bind(s Slice, access verbs.Access, flags verbs.SendFlags) (*window,
 	w := q.spare[len(q.spare)-1]
 	q.spare = q.spare[:len(q.spare)-1]
 	w.key, w.binds = w.key>>tagBits<<tagBits|uint32(uint8(w.key+1)), w.binds+1
+	if w.binds == replaceAfter {
+		q.allocateAhead()
+	}
 	reg := q.dev.Device().Registered(s.Region)
 	b := q.batch()
 	binding := &b.bindings[b.n]

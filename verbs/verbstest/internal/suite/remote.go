@@ -9,6 +9,7 @@ import (
 
 var remoteCases = []Case{
 	{"WriteLandsAtItsOffset", writeLandsAtItsOffset},
+	{"RelaxedWriteLandsBeforeTheNextMessage", relaxedWriteLandsBeforeTheNextMessage},
 	{"ReadTakesFromItsOffset", readTakesFromItsOffset},
 	{"SegmentedReadAndWrite", segmentedReadAndWrite},
 	{"ReadsBeyondTheDepthWait", readsBeyondTheDepthWait},
@@ -31,6 +32,15 @@ func writeLandsAtItsOffset(w *world) {
 		copy(want[s.offset:], source.mem[9:9+s.length])
 		w.wantBytes("the target", target.contents(), want)
 	}
+}
+
+func relaxedWriteLandsBeforeTheNextMessage(w *world) {
+	client, server := w.pair()
+	source := w.client.register(pattern(remoteSize, 1), verbs.RelaxedOrdering)
+	target := w.server.register(make([]byte, remoteSize), readWrite|verbs.RelaxedOrdering)
+	client.perform(remote(verbs.OpWrite, source.whole(), target, 0))
+	w.carries(client, server, 1)
+	w.wantBytes("the target", target.contents(), source.mem)
 }
 
 func readTakesFromItsOffset(w *world) {
