@@ -22,6 +22,8 @@ const (
 	// probeTimeout is how long a path may carry nothing. If the packet has been
 	// acknowledged, its answer gets answerTimeout.
 	probeTimeout = 400 * time.Millisecond
+	// probeTick is the step in which that is counted, so that a pause of ours uses up only one.
+	probeTick = 50 * time.Millisecond
 	// gracePeriod is how long a path that works waits for a better one.
 	gracePeriod = 50 * time.Millisecond
 )
@@ -52,6 +54,7 @@ type candidate struct {
 	// probe is nil until the path is tried.
 	probe    *probe
 	deadline verbs.Timer
+	waited   time.Duration
 	// nonce goes by the socket, and secret by the path. peerSecret comes by the path.
 	nonce, secret, peerSecret nonce
 	stage                     probeStage
@@ -180,7 +183,7 @@ func (s *search) progressed(c *candidate, k kind, peer queuePair, reason []byte)
 		c.probe.fail(fmt.Errorf("the listener says %q", reason))
 	case k == kindCreated && c.stage == probeOffered && peer.valid():
 		c.stage = probeConnecting
-		c.deadline.Reset(probeTimeout)
+		c.deadline.Reset(probeTick)
 		if c.number == 0 {
 			s.next.Reset(headStart)
 		}
@@ -221,13 +224,11 @@ func (s *search) answered(c *candidate, packet []byte) {
 }
 
 func (s *search) expired(c *candidate) {
-	// A loop that was held up may not have seen the answer yet.
-	if c.stage >= probeSent {
-		c.probe.poll()
-	}
+	c.waited += probeTick
 	switch {
-	case c.stage == probeProven:
-	case c.stage == probeSent && c.probe.acknowledged && !c.probe.closed:
+	case c.waited < probeTimeout:
+		c.deadline.Reset(probeTick)
+	case c.stage == probeSent && c.probe.acknowledged:
 		c.stage = probeAcknowledged
 		c.deadline.Reset(answerTimeout)
 	default:

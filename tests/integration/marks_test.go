@@ -92,6 +92,9 @@ func (m *markTest) check(mark byte, got []byte) {
 }
 
 func TestFailingCallbacksSendNothingToAnotherConnection(t *testing.T) {
+	if testenv.Paired() {
+		t.Skip("it breaks a link by its address, which a paired ID lacks")
+	}
 	testenv.CheckLeaks(t)
 	m := &markTest{T: t, random: rand.New(rand.NewPCG(*seed, 0)), failures: map[string]int{}, exits: map[string]int{}}
 	m.provider = faulttest.Wrap(testenv.Provider(), 1)
@@ -249,8 +252,7 @@ func (m *markTest) breakLink(c *conn.Conn) {
 	local := c.Info().Local
 	m.provider.Post(func(s *faulttest.Stack) {
 		for _, id := range s.IDs() {
-			// A paired ID does not know its socket's address.
-			if id.Path().Local == local || testenv.Paired() {
+			if id.Path().Local == local {
 				s.Break(id)
 			}
 		}

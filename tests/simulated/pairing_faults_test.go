@@ -140,3 +140,23 @@ func TestPairingOnABadLink(t *testing.T) {
 		t.Errorf("%d of %d dials were paired", paired, dials)
 	}
 }
+
+func TestADiallerThatWasPausedDoesNotBlameThePath(t *testing.T) {
+	s := newDialSite(t)
+	client, server := s.twoHosts()
+	s.SetConditions(client.tcp, server.tcp, verbstest.Conditions{Delay: 10 * time.Millisecond})
+	s.serve(server.Reactor, at(2), conn.Config{}, accept)
+	for steps, ended := 0, false; !ended; steps++ {
+		o := s.begin(client.Reactor, at(2), conn.Config{})
+		for i := 0; i < steps && !o.ended; i++ {
+			s.Step()
+		}
+		ended = o.ended
+		client.rdma.Freeze()
+		s.Advance(time.Second)
+		client.rdma.Thaw()
+		s.await(o).wantPaired(t, 2*time.Second)
+		o.Abort()
+		s.Advance(time.Second)
+	}
+}

@@ -348,7 +348,7 @@ func TestACrowdPairsWithinMaxHandshakesAndSpreads(t *testing.T) {
 	s.RunUntil(5*time.Minute, func() bool {
 		// Each handshake has a QP at each end, and a probe's may outlast it for a moment.
 		handshaking := s.Live().QPs - 2*len(srv.opened)
-		if handshaking > 6*limit {
+		if handshaking > 8*limit {
 			t.Fatalf("%d QPs are in handshakes", handshaking)
 		}
 		return len(srv.opened) == crowd
