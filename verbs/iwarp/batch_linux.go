@@ -39,7 +39,9 @@ func (b *batch) reset(limit int, crc, copyAll bool) {
 	b.cut, b.size, b.limit, b.crc, b.copyAll = 0, 0, limit, crc, copyAll || crc
 }
 
-func (b *batch) copies(payload int) bool { return payload <= copyLimit || b.copyAll }
+func (b *batch) copies(payload int) bool {
+	return payload <= copyLimit || b.size+payload <= shortWrite || b.copyAll
+}
 
 func (b *batch) fits(payload int) bool {
 	room := cap(b.scratch) - len(b.scratch) - frameOverhead

@@ -38,6 +38,8 @@ const (
 	maxPayload = 63 << 10
 	// A payload up to copyLimit is cheaper to copy than to gather.
 	copyLimit = 2 << 10
+	// So is the start of a write, up to shortWrite, since that often leaves it in one piece.
+	shortWrite = 8 << 10
 	// A payload from directLimit on is worth a read of its own, into its place.
 	directLimit = 16 << 10
 	// peekSize is what is read along with such a payload: enough for the last KiB of a
