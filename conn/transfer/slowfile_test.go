@@ -105,11 +105,12 @@ func TestBatchesThatWaitForAFileCostOtherEventsNothing(t *testing.T) {
 	b := newBed(t, setup{links: 1})
 	slow := newSlowFile(b, batches*size)
 	defer slow.release()
-	b.publish("slow", slow.mem, transfer.RegionConfig{})
-	remote, local := b.open("slow"), b.region(1, batches*size)
+	target := b.memory(1, batches*size)
+	b.publish("target", target, transfer.RegionConfig{})
+	remote, local := b.open("target"), b.register(slow.mem, 0)
 	var waiting []*transfer.Transfer
 	for i := range batches {
-		waiting = append(waiting, remote.Read(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Remote: i * size, Length: size}}}))
+		waiting = append(waiting, remote.Write(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Remote: i * size, Length: size}}}))
 	}
 	slow.awaitFaults(t, 1)
 	testbed.Until(t, "every batch waits with its cause", func() bool { return b.client.Considered() == 0 })
@@ -121,5 +122,5 @@ func TestBatchesThatWaitForAFileCostOtherEventsNothing(t *testing.T) {
 	for _, each := range waiting {
 		succeeds(t, each)
 	}
-	same(t, "the file", local.Bytes(), make([]byte, batches*size))
+	same(t, "what was written", target, make([]byte, batches*size))
 }
