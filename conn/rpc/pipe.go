@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"fmt"
+	"runtime"
 	"sync"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -13,8 +14,9 @@ import (
 type pipe struct {
 	host host
 	flow *mux.Call
-	// reading is for the receiving goroutine alone.
-	reading mux.Chunk
+	// reading and readerTurn are for the receiving goroutine alone, and writerTurn for the other.
+	reading                mux.Chunk
+	readerTurn, writerTurn turn
 
 	// mu is the lock of the client or the session, and guards the rest.
 	mu *sync.Mutex
@@ -28,6 +30,22 @@ type pipe struct {
 	// recvErr follows the last message.
 	recvErr, sendErr   error
 	readable, writable condition
+}
+
+// turn counts the bytes that a goroutine has moved since it last yielded. One that always
+// finds a message, or room for one, would keep its processor for 10 ms at a time from the
+// loop and from other calls.
+type turn int
+
+const bytesPerTurn = 512 << 10
+
+func (t *turn) spend(bytes int) {
+	if bytes < bytesPerTurn-int(*t) {
+		*t += turn(bytes)
+		return
+	}
+	*t = 0
+	runtime.Gosched()
 }
 
 // condition is a sync.Cond that knows whether a goroutine waits.
@@ -59,6 +77,7 @@ func (p *pipe) send(message []byte) error {
 	if len(message) > p.maxSend {
 		return fmt.Errorf("%w: the message has %d bytes, and the peer takes %d", conn.ErrMessageSize, len(message), p.maxSend)
 	}
+	p.writerTurn.spend(len(message))
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.sendClosed {
@@ -91,6 +110,7 @@ func (p *pipe) recv() ([]byte, error) {
 	for {
 		message, ok := p.reading.Next()
 		if ok {
+			p.readerTurn.spend(len(message))
 			return message, nil
 		}
 		err := p.nextChunk()

@@ -178,7 +178,8 @@ func (p *Pacer) flightTime() time.Duration {
 	case p.crossed:
 		return max(2*empty+queueTime, (p.out+p.back)*9/8)
 	case p.steady:
-		return empty*5/4 + queueTime
+		// The pauses of both ends weigh more on a short link.
+		return min(2*empty, empty*5/4+queueTime) + queueTime
 	}
 	return 2*empty + queueTime
 }
