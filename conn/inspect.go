@@ -3,6 +3,7 @@ package conn
 import (
 	"crypto/tls"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 )
 
@@ -52,6 +53,7 @@ func (o owner) Connection() status.Connection {
 		if s.Device, s.Provider = l.DeviceName(), l.Provider(); l.Fallback != nil {
 			s.Fallback = l.Fallback.Error()
 		}
+		s.MadeBy, s.Pairing = madeBy(l)
 		if l.QP != nil {
 			s.Credits, s.Granted, s.Window = l.QP.Credits()
 		}
@@ -60,4 +62,17 @@ func (o owner) Connection() status.Connection {
 		s.Retained = c.endpoint.RetainedBytes()
 	}
 	return s
+}
+
+// madeBy says nothing of a link that has no device yet.
+func madeBy(l *connect.Link) (way, ports string) {
+	switch {
+	case l.Route.Pairing != nil:
+		return "pairing", l.Route.Pairing.String()
+	case l.Route.Device == nil:
+		return "", ""
+	case l.Fallback != nil || l.Route.Device.Info().Capabilities.InProcess:
+		return "tcp", ""
+	}
+	return "rdma_cm", ""
 }

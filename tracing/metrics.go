@@ -36,6 +36,7 @@ type Metrics struct {
 	published Counters
 
 	levels *levels
+	ports  *ports
 
 	retries, closes, failures, fallbacks                 metric.Int64Counter
 	messages, bytes, stalls, shortages, droppedDatagrams metric.Int64Counter
@@ -79,12 +80,26 @@ func NewMetrics(provider metric.MeterProvider) (*Metrics, error) {
 	if err != nil {
 		return nil, err
 	}
+	m.ports, err = sharePorts(provider)
+	if err != nil {
+		return nil, err
+	}
 	m.levels, err = newLevels(meter)
-	return m, err
+	if err != nil {
+		m.ports.release()
+		return nil, err
+	}
+	return m, nil
 }
 
+// Uses has a kernel device's counters reported from now on.
+func (m *Metrics) Uses(device string) { m.ports.devices.Store(device, nil) }
+
 // Close ends the reporting of levels, so that the provider lets go of m.
-func (m *Metrics) Close() { _ = m.levels.registration.Unregister() }
+func (m *Metrics) Close() {
+	_ = m.levels.registration.Unregister()
+	m.ports.release()
+}
 
 func labelled(key, value string) metric.MeasurementOption {
 	return metric.WithAttributeSet(attribute.NewSet(attribute.String(key, value)))

@@ -26,6 +26,8 @@ type client struct {
 	tcpWorks bool
 	// tcpDialer starts from the same address as RDMA does.
 	tcpDialer net.Dialer
+	// portPair is as in conn.Config.
+	portPair int
 }
 
 // check is one row of the report. Its function says what it did, or returns an
@@ -104,6 +106,24 @@ func (c *client) run(ctx context.Context) {
 	if ok && c.form != formBoth {
 		ok = c.record(ctx, "server", "the server's host", c.checkServer)
 	}
+	if ok {
+		ok = c.record(ctx, "pairing", "pairing", c.checkPairing)
+	}
+	if !ok {
+		c.runEach(ctx, false)
+		return
+	}
+	reportCounters := c.watchCounters(ctx)
+	c.runEach(ctx, true)
+	reportCounters()
+	if c.control != nil {
+		// The check of closing has its own row.
+		_ = c.control.close(ctx)
+	}
+}
+
+// runEach runs the checks that need a connection, or says that they were skipped.
+func (c *client) runEach(ctx context.Context, ok bool) {
 	for i, k := range checks {
 		if ok && c.control == nil {
 			// The last check failed. If the server has gone, so would all the rest.
@@ -117,10 +137,6 @@ func (c *client) run(ctx context.Context) {
 		if !c.record(ctx, k.name, what, func(ctx context.Context) (string, error) { return k.run(c, ctx) }) {
 			c.disconnect()
 		}
-	}
-	if c.control != nil {
-		// The check of closing has its own row.
-		_ = c.control.close(ctx)
 	}
 }
 

@@ -33,6 +33,9 @@ func (c *client) checkRoute(ctx context.Context) (string, error) {
 		c.tcpDialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(route.Source, 0))
 	}
 	c.local = c.endpoint(c.devices, route.Source, route.Device, route.Port)
+	if c.inProcess(route.Device) && !c.embedded() {
+		return fmt.Sprintf("from %v to %v on an ordinary interface, so RDMA needs pairing", route.Source, route.Destination), nil
+	}
 	return fmt.Sprintf("from %v on %v to %v", route.Source, c.local, route.Destination), nil
 }
 
@@ -68,7 +71,7 @@ func (c *client) checkConnect(ctx context.Context) (_ string, err error) {
 	}
 	info := c.control.Info()
 	c.remote = a.Endpoint
-	if info.Device != c.local.Device {
+	if info.Device != c.local.Device || info.Port != c.local.Port {
 		// With two providers, the route that was found first may not be the one that won.
 		c.local = c.endpoint(c.devices, info.Local.Addr(), info.Device, info.Port)
 	}
@@ -77,7 +80,10 @@ func (c *client) checkConnect(ctx context.Context) (_ string, err error) {
 	}
 	if info.Fallback != nil && !errors.Is(info.Fallback, verbs.ErrNoDevice) {
 		return "", &verdict{statusWarn, fmt.Sprintf("to %v on the server, after falling back from %v", c.remote, info.Fallback),
-			"the rows below say nothing of RDMA; run both ends with -provider ibv to see why it fails"}
+			"the rows below say nothing of RDMA; to see why rdma_cm fails, run both ends with -provider ibv"}
+	}
+	if info.Pairing != nil {
+		return fmt.Sprintf("from %v to %v on the server, by pairing", c.local, c.remote), nil
 	}
 	return fmt.Sprintf("to %v on the server", c.remote), nil
 }
@@ -138,6 +144,9 @@ func (c *client) blockedAdvice() string {
 }
 
 func (c *client) checkMTU(ctx context.Context) (string, error) {
+	if c.control != nil && c.control.Info().Pairing != nil {
+		return judgePairedMTU(c.control.Info().MTU, c.local, c.remote)
+	}
 	detail, err := compareMTUs(c.local, c.remote)
 	v, ok := errors.AsType[*verdict](err)
 	if ok && v.status == statusFail && c.control != nil {
@@ -146,6 +155,15 @@ func (c *client) checkMTU(ctx context.Context) (string, error) {
 		c.report.add(sectionServer, a.Host...)
 	}
 	return detail, err
+}
+
+// judgePairedMTU is for a path whose MTU has been tried, and whose socket's interface does not matter.
+func judgePairedMTU(path int, local, remote endpoint) (string, error) {
+	detail := fmt.Sprintf("RDMA %d here, %d on the server and %d on the path", local.MTU, remote.MTU, path)
+	if path < max(local.MTU, remote.MTU) {
+		return "", &verdict{statusWarn, detail, "connections will use the smallest; give both ports, and the switches between them, the same MTU"}
+	}
+	return detail, nil
 }
 
 // compareMTUs judges the two ends' MTUs. On InfiniBand the subnet manager picks one

@@ -112,13 +112,16 @@ func (h *host) checkRegister(ctx context.Context) row {
 		// The device may be one that the checks do not use.
 		return row{Name: "register", Status: statusWarn, Detail: err.Error(), Advice: adviceReport}
 	}
-	return row{Name: "register", Status: statusOK, Detail: "memory can be registered with every device that has an address"}
+	return row{Name: "register", Status: statusOK, Detail: "memory can be registered with every device that can be reached"}
 }
 
 func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
 	rows := []row{{Name: "provider", Status: statusOK, Detail: h.r.Provider()}}
 	if h.embedded() {
 		rows[0].Detail += ", with only the embedded device, which runs over TCP and uses no adapter"
+	}
+	if h.reactor.TypeOfService != 0 {
+		rows[0].Detail += fmt.Sprintf(", traffic class %d (DSCP %d)", h.reactor.TypeOfService, h.reactor.TypeOfService/4)
 	}
 	// Devices that claim the same share a row.
 	alike := map[verbs.Capabilities][]string{}
@@ -144,6 +147,10 @@ func (h *host) providerRows(devices []verbs.DeviceInfo) []row {
 // embedded reports whether the embedded provider is all that can carry a connection.
 func (h *host) embedded() bool {
 	return !slices.ContainsFunc(h.devices, func(d verbs.DeviceInfo) bool { return d.Unusable == "" && !d.Capabilities.InProcess })
+}
+
+func (h *host) inProcess(device string) bool {
+	return slices.ContainsFunc(h.devices, func(d verbs.DeviceInfo) bool { return d.Name == device && d.Capabilities.InProcess })
 }
 
 // close waits until the reactor has released everything, even after a signal.

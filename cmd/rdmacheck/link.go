@@ -37,6 +37,7 @@ func (c *client) dial(ctx context.Context, to service, onMessage func(*conn.Conn
 	l := &link{settings: c.settings, id: rand.Uint64(), inbox: make(chan *conn.Retained, inboxSize)}
 	cfg := conn.Config{
 		PrivateData: hello{to, l.id}.encode(), OnMessage: onMessage, MaxBacklog: 2 * maxInFlight,
+		PortPair: c.portPair, NoRetry: c.portPair != 0,
 		Source: c.source, HandshakeTimeout: c.timeout, HeartbeatTimeout: c.timeout,
 		Backoff: func() backoff.BackOff {
 			return backoff.NewExponentialBackOff(backoff.WithInitialInterval(50*time.Millisecond), backoff.WithMaxElapsedTime(retryTime))

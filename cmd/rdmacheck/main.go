@@ -107,6 +107,14 @@ func parse(args []string) (s settings, err error) {
 		s.reactor.Provider, err = reactor.ProviderNamed(name)
 		return err
 	})
+	flags.Func("traffic-class", "mark RDMA's packets with this `CLASS`, which is four times the DSCP value", func(text string) error {
+		class, err := strconv.ParseUint(text, 0, 8)
+		if err != nil || class == 0 {
+			return errors.New("use 1 to 255, which is four times the DSCP value")
+		}
+		s.reactor.TypeOfService = uint8(class)
+		return nil
+	})
 	flags.DurationVar(&s.reactor.Spin, "spin", 0, "busy-poll for this `DURATION` after each activity")
 	flags.DurationVar(&s.timeout, "timeout", defaultTimeout, "wait this `DURATION` for each answer, and a second more for each MiB")
 	if s.form != formServer {

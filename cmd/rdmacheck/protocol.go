@@ -92,6 +92,7 @@ type operation string
 const (
 	opEndpoint operation = "endpoint" // → Endpoint, in a reply that fits one packet
 	opHost     operation = "host"     // → Host
+	opCounters operation = "counters" // → Counters of the port
 	opScratch  operation = "scratch"  // Size, Private → Memory, unless it is private
 	opFill     operation = "fill"     // Seed: fill the scratch memory with its pattern
 	opDigest   operation = "digest"   // → Digest of the scratch memory
@@ -123,6 +124,7 @@ type reply struct {
 	Memory   conn.Descriptor `json:",omitzero"`
 	Digest   uint32          `json:",omitzero"`
 	Failure  string          `json:",omitzero"`
+	Counters counters        `json:",omitzero"`
 }
 
 // fill writes the bytes that belong to a seed, which are the same on every machine.

@@ -70,6 +70,8 @@ func (s *session) do(ctx context.Context, q request, a *reply) (err error) {
 		}
 	case opHost:
 		_, a.Host, err = s.describe(ctx, info.Local.Addr(), info.Device, info.Port)
+	case opCounters:
+		a.Counters = countersOf(info.Device, info.Port)
 	case opScratch:
 		a.Memory, err = s.allocate(ctx, q.Size, q.Private)
 	case opWatch:

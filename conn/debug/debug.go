@@ -15,6 +15,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -44,7 +45,7 @@ func newHandler(timeout time.Duration, reactors []*reactor.Reactor) *handler {
 			panic("debug: Handler was given a nil reactor")
 		}
 		if !slices.Contains(reactors[:i], r) {
-			h.probes = append(h.probes, &probe{reactor: r, timeout: timeout, asking: make(chan struct{}, 1)})
+			h.probes = append(h.probes, &probe{reactor: r, devices: sysfs.System, timeout: timeout, asking: make(chan struct{}, 1)})
 		}
 	}
 	return h

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 )
 
 var (
@@ -31,6 +32,7 @@ var pageTemplate = sync.OnceValue(func() *template.Template {
 		"add64":   func(a, b uint64) uint64 { return a + b },
 		"times":   func(a, b int) int { return a * b },
 		"tone":    tone,
+		"trouble": sysfs.TroubleOf,
 	}).Parse(pageSource))
 })
 

@@ -10,6 +10,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -23,6 +24,7 @@ const (
 // probe asks one reactor about itself.
 type probe struct {
 	reactor *reactor.Reactor
+	devices sysfs.Class
 	// timeout is how long the loop may take over one question.
 	timeout time.Duration
 	// asking holds a token while a question is in the loop's queue, so that they
@@ -142,7 +144,7 @@ func (p *probe) survey(ctx context.Context, r *reactorReport) ([]status.Connecto
 		r.Error = "The devices cannot be listed: " + err.Error()
 	}
 	for _, d := range devices {
-		r.Devices = append(r.Devices, deviceOf(d))
+		r.Devices = append(r.Devices, deviceOf(d, p.devices.Device(d.Name)))
 	}
 
 	err = p.listTransfers(ctx, r)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/status"
 	"github.com/rdmareactor/rdmareactor/fsm"
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -47,14 +48,16 @@ type device struct {
 	Transport verbs.Transport `json:"transport"`
 	Ports     []port          `json:"ports"`
 	Unusable  string          `json:"unusable,omitempty"`
+	NUMANode  *int            `json:"numa_node,omitempty"`
 }
 
 type port struct {
-	Number    int          `json:"number"`
-	Active    bool         `json:"active"`
-	MTU       int          `json:"mtu"`
-	Interface string       `json:"interface,omitempty"`
-	Addrs     []netip.Addr `json:"addrs,omitempty"`
+	Number    int               `json:"number"`
+	Active    bool              `json:"active"`
+	MTU       int               `json:"mtu"`
+	Interface string            `json:"interface,omitempty"`
+	Addrs     []netip.Addr      `json:"addrs,omitempty"`
+	Counters  map[string]uint64 `json:"counters,omitempty"`
 }
 
 type pool struct {
@@ -114,6 +117,8 @@ type connection struct {
 	Device           string         `json:"device,omitempty"`
 	Provider         string         `json:"provider,omitempty"`
 	Fallback         string         `json:"fallback,omitempty"`
+	MadeBy           string         `json:"made_by,omitempty"`
+	Pairing          string         `json:"pairing,omitempty"`
 	SharedMemory     bool           `json:"shared_memory"`
 	TLS              string         `json:"tls,omitempty"`
 	Resumable        bool           `json:"resumable"`
@@ -148,10 +153,14 @@ type transition struct {
 	To    fsm.State `json:"to"`
 }
 
-func deviceOf(info verbs.DeviceInfo) device {
+func deviceOf(info verbs.DeviceInfo, kernel sysfs.Device) device {
 	d := device{Name: info.Name, Transport: info.Transport, Ports: []port{}, Unusable: info.Unusable}
+	node, attached := kernel.NUMANode()
+	if attached {
+		d.NUMANode = &node
+	}
 	for _, p := range info.Ports {
-		d.Ports = append(d.Ports, port{p.Number, p.Active, p.MTU, p.Interface, p.Addrs})
+		d.Ports = append(d.Ports, port{p.Number, p.Active, p.MTU, p.Interface, p.Addrs, kernel.Port(p.Number).Counters()})
 	}
 	return d
 }
@@ -167,7 +176,7 @@ func connectionOf(reactor int, s status.Connection) connection {
 	c := connection{
 		ID: s.Serial, Reactor: reactor, State: s.State, Since: s.Since,
 		Local: s.Local, Remote: s.Remote, Target: s.Target, Device: s.Device, Provider: s.Provider, Fallback: s.Fallback,
-		Raw: s.Raw, SharedMemory: s.SharedMemory, Paused: s.Paused, Attempts: s.Attempts,
+		MadeBy: s.MadeBy, Pairing: s.Pairing, Raw: s.Raw, SharedMemory: s.SharedMemory, Paused: s.Paused, Attempts: s.Attempts,
 		TLS: s.TLS, Resumable: s.Resumable, Breaks: s.Breaks, SecondsBroken: s.TimeBroken.Seconds(),
 		Credits: s.Credits, Granted: s.Granted, Window: s.Window, CreditStalls: s.CreditStalls,
 		Backlog: s.Backlog, Retained: s.Retained,

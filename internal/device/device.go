@@ -114,6 +114,7 @@ func (d *Device) start(pd verbs.PD) {
 	d.trimTimer = h.loop.NewTimer(d.trim)
 	d.trimTimer.Reset(trimPeriod)
 	h.devices = append(h.devices, d)
+	h.metrics.Uses(d.info.Name)
 	d.tearDownIfIdle()
 }
 

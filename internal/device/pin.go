@@ -35,8 +35,7 @@ func (h *Hub) Pin(r *Region, done func(error)) {
 	})
 }
 
-// findDevice binds an ID to one of a device's addresses, which is the only way to
-// get from its description to the device.
+// findDevice gets from a description to the device, which only an ID can.
 func (p *Provider) findDevice(info verbs.DeviceInfo) (verbs.Device, error) {
 	if err := checkUsable(info); err != nil {
 		return nil, err
@@ -57,7 +56,32 @@ func (p *Provider) findDevice(info verbs.DeviceInfo) (verbs.Device, error) {
 			failure = cmp.Or(err, fmt.Errorf("its address %v leads to another device", addr))
 		}
 	}
-	return nil, fmt.Errorf("%s: %w", info.Name, failure)
+	device := p.findPairable(info.Name)
+	if device == nil {
+		return nil, fmt.Errorf("%s: %w", info.Name, failure)
+	}
+	return device, nil
+}
+
+// findPairable returns the device if pairing can use it, which needs no IP address.
+func (p *Provider) findPairable(name string) verbs.Device {
+	pairer, ok := p.stack.(verbs.Pairer)
+	if !ok || p.hub.paired == nil {
+		return nil
+	}
+	for _, address := range pairer.PortAddresses() {
+		if address.Device != name {
+			continue
+		}
+		id, err := pairer.NewPairedID(address)
+		if err == nil {
+			device := id.Path().Device
+			p.hub.pending++
+			id.Close(p.hub.callFinished)
+			return device
+		}
+	}
+	return nil
 }
 
 func (h *Hub) pinOn(devices []verbs.Device, r *Region, done func(error)) {

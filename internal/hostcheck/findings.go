@@ -4,9 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/rdmareactor/rdmareactor/internal/sysfs"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
 )
@@ -94,6 +96,10 @@ func (h Host) device(d verbs.DeviceInfo) []Finding {
 			fact += ", " + detail[0] + " " + value
 		}
 	}
+	node, attached := sysfs.Class(filepath.Join(h.root, deviceClass)).Device(d.Name).NUMANode()
+	if attached {
+		fact += fmt.Sprintf(", NUMA node %d", node)
+	}
 	found := []Finding{{Topic: TopicDevice, Fact: fact}}
 	for _, p := range d.Ports {
 		port := h.port(d, p)
@@ -112,14 +118,13 @@ func (h Host) port(d verbs.DeviceInfo, p verbs.PortInfo) Finding {
 		fact, advice = "is down", "check its cable, and that a subnet manager such as opensm runs"
 	case !p.Active:
 		fact, advice = "is down", "check its cable, and run "+h.onHost("ip link set "+link+" up")
+	case len(p.Addrs) == 0 && d.Transport == verbs.InfiniBand:
+		fact = fmt.Sprintf("is active, MTU %d; it has no IP address, so only pairing reaches it", p.MTU)
 	case len(p.Addrs) == 0 && p.Interface == "" && h.Container:
 		fact = "has no network interface in this container, which connecting needs"
 		advice = "share the host's network (docker's --network host, or hostNetwork in Kubernetes), or give the container a macvlan or SR-IOV interface on that port"
 	case len(p.Addrs) == 0:
-		fact, advice = "has no IP address, which connecting needs", "run `ip addr add ADDRESS/PREFIX dev "+link+"`"
-		if d.Transport == verbs.InfiniBand && p.Interface == "" {
-			advice = "run `modprobe ib_ipoib` to give it an interface, and then " + advice
-		}
+		fact, advice = "has no IP address, which rdma_cm and routers need", "run `ip addr add ADDRESS/PREFIX dev "+link+"`"
 	default:
 		fact = fmt.Sprintf("is active, MTU %d", p.MTU)
 		if p.Interface != "" {

@@ -74,7 +74,7 @@ func TestEachProblemHasItsRemedy(t *testing.T) {
 	wantProblems(t, h.withPort(verbs.InfiniBand, verbs.PortInfo{}), "subnet manager")
 	wantProblems(t, h.withPort(verbs.RoCE, verbs.PortInfo{Interface: "eth1"}), "ip link set eth1 up")
 	wantProblems(t, h.withPort(verbs.RoCE, verbs.PortInfo{Active: true}), "has no IP address")
-	wantProblems(t, h.withPort(verbs.InfiniBand, verbs.PortInfo{Active: true}), "ib_ipoib")
+	wantProblems(t, h.withPort(verbs.InfiniBand, verbs.PortInfo{Active: true}))
 	wantProblems(t, h.withPort(verbs.RoCE, verbs.PortInfo{Active: true, Addrs: []netip.Addr{netip.IPv6Loopback()}}))
 	wantProblems(t, h.withLimit(64<<10), "64 KiB is too low")
 	wantProblems(t, h.withLimit(8<<20), "8 MiB is low")

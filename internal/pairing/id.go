@@ -13,8 +13,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// defaultACKTimeout is 268 ms.
-const defaultACKTimeout = 16
+// defaultACKTimeout is 537 ms, as rdma_cm's is on RoCE.
+const defaultACKTimeout = 17
 
 // id is one end of a paired connection.
 type id struct {

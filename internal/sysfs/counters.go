@@ -5,21 +5,29 @@ import (
 	"strconv"
 )
 
-// Counters returns the port's counters and its driver's, by the kernel's names. They
-// count for every process, and the driver's may be some milliseconds old.
+// Counters returns the port's counters of traffic and of each [Trouble], by the kernel's
+// names. They count for every process, and may be some milliseconds old.
 func (p Port) Counters() map[string]uint64 {
 	values := map[string]uint64{}
 	for _, folder := range []string{"counters", "hw_counters"} {
 		for _, name := range list(p.folder, folder) {
+			// Each read can be a command to the firmware, and the other files are not all counters.
+			if TroubleOf(name) == "" && !slices.Contains(traffic, name) {
+				continue
+			}
 			// A counter that the hardware lacks reads "N/A", or fails.
 			value, err := strconv.ParseUint(read(p.folder, folder, name), 10, 64)
-			// The lifespan is a setting.
-			if err == nil && name != "lifespan" {
+			if err == nil {
 				values[name] = value
 			}
 		}
 	}
 	return values
+}
+
+var traffic = []string{
+	"port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets", "port_xmit_wait",
+	"tx_bytes", "rx_bytes", "tx_pkts", "rx_pkts", "sent_pkts", "rcvd_pkts",
 }
 
 // Trouble is a kind of event that a healthy port rarely counts. Its text is a noun phrase.

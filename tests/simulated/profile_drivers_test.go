@@ -153,3 +153,13 @@ func TestBnxtREGetsNoSharedReceiveQueue(t *testing.T) {
 	c.Abort()
 	n.until("its receives are back", func() bool { return server.usage().Pool.InUse == 0 })
 }
+
+func TestPinReachesAPortThatOnlyPairingDoes(t *testing.T) {
+	s := newDialSite(t)
+	h, _ := s.twoHosts()
+	bed.Must(t, region(t, kib, 0).Pin(bed.Context(t), h.Reactor))
+	usage, err := h.Usage(bed.Context(t))
+	if err != nil || len(usage) != 2 || usage[0].Regions != 1 || usage[1].Regions != 1 {
+		t.Errorf("the adapter and the fallback have %+v, %v", usage, err)
+	}
+}

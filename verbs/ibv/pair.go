@@ -135,6 +135,9 @@ func (id pairedID) ConnectQP(p verbs.PairedParams, done func(error)) {
 	err := errClosed
 	id.offload(verbs.LaneDial, func() {
 		if !id.closed.Load() && !q.abandoned.Load() {
+			if p.TypeOfService != 0 && id.paired.Kind == verbs.AddressRoCEv2 {
+				q.setClass(&route, id.paired.GID, p.TypeOfService)
+			}
 			err = q.connectPaired(p, route)
 		}
 	}, func() {

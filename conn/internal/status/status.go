@@ -41,10 +41,12 @@ type Connection struct {
 	SharedMemory   bool
 	Raw, Resumable bool
 	// TLS names the cipher suite, if there is one.
-	TLS                            string
-	Breaks                         uint64
-	TimeBroken                     time.Duration
-	Device, Provider, Fallback     string
+	TLS                        string
+	Breaks                     uint64
+	TimeBroken                 time.Duration
+	Device, Provider, Fallback string
+	// MadeBy is "rdma_cm", "pairing" or "tcp", and Pairing names the two ports.
+	MadeBy, Pairing                string
 	Since                          time.Time
 	Attempts                       int
 	Credits, Granted, Window       int
