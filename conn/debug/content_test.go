@@ -121,7 +121,7 @@ func TestShowsHowAConnectionIsCarried(t *testing.T) {
 		return text.String()
 	}
 	c.SharedMemory, c.Breaks = false, 0
-	wantPhrases(t, shown(), "<span>"+c.Provider+` <span class="tag">TLS<`, ">resumable<", "<dd>queue pair<", "<dd>"+c.TLS, "Breaks</dt><dd>none")
+	wantPhrases(t, shown(), "<span>"+c.Provider+` <span class="dim">by `+c.MadeBy+`</span> <span class="tag">TLS<`, ">resumable<", "<dd>queue pair<", "<dd>"+c.TLS, "Breaks</dt><dd>none")
 	c.SharedMemory, c.Breaks, c.SecondsBroken = true, 2, 0.75
 	wantPhrases(t, shown(), `"tag">shared memory<`, ">2 breaks<", "<dd>2 (0.750 s in all)")
 }
