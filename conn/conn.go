@@ -210,7 +210,8 @@ func (c *Conn) SetValue(v any) { c.value.Store(&v) }
 
 // Value returns what SetValue attached, or nil.
 func (c *Conn) Value() any {
-	if v := c.value.Load(); v != nil {
+	v := c.value.Load()
+	if v != nil {
 		return *v
 	}
 	return nil

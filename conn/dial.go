@@ -33,7 +33,8 @@ func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Co
 	if err != nil {
 		return nil, err
 	}
-	if err := d.run(ctx); err != nil {
+	err = d.run(ctx)
+	if err != nil {
 		return nil, err
 	}
 	return d.conn, nil
@@ -46,7 +47,8 @@ func Start(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*C
 	if err != nil {
 		return nil, err
 	}
-	if err := d.start(ctx); err != nil {
+	err = d.start(ctx)
+	if err != nil {
 		return nil, err
 	}
 	return d.conn, nil
@@ -74,7 +76,8 @@ func FindRoute(ctx context.Context, r *reactor.Reactor, addr string, cfg Config)
 	}
 	var route Route
 	d.route = &route
-	if err := d.run(ctx); !errors.Is(err, errRouteFound) {
+	err = d.run(ctx)
+	if !errors.Is(err, errRouteFound) {
 		return Route{}, err
 	}
 	return route, nil
@@ -88,7 +91,8 @@ func (c *Conn) LastDialError() error {
 	if c.dial == nil {
 		return nil
 	}
-	if p := c.dial.Progress(); p.State != fsm.Established {
+	p := c.dial.Progress()
+	if p.State != fsm.Established {
 		return p.Cause
 	}
 	return nil
@@ -127,7 +131,8 @@ func newDial(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (
 
 func (d *dial) start(ctx context.Context) error {
 	c := d.conn
-	if err := ctx.Err(); err != nil {
+	err := ctx.Err()
+	if err != nil {
 		return &DialError{Addr: d.Name, State: c.state, Stop: err}
 	}
 	c.mu.Lock()
@@ -147,10 +152,12 @@ func (d *dial) begin() {
 
 // run starts the dial and waits for its first outcome.
 func (d *dial) run(ctx context.Context) error {
-	if err := d.start(ctx); err != nil {
+	err := d.start(ctx)
+	if err != nil {
 		return err
 	}
-	if err := d.conn.shared.loop.Await(ctx, d.settled); err != nil {
+	err = d.conn.shared.loop.Await(ctx, d.settled)
+	if err != nil {
 		d.cancel(err)
 		<-d.settled
 	}
@@ -194,7 +201,8 @@ func (d *dial) settleLocked(outcome *DialError) {
 
 // routed is the action of Connecting.
 func (d *dial) routed() {
-	if l := d.conn.link; d.route != nil && l.Limits.Device != nil {
+	l := d.conn.link
+	if d.route != nil && l.Limits.Device != nil {
 		*d.route = Route{l.Limits.Device.Name, l.Limits.Device.Transport, l.Route.Port, l.Route.Local.Addr(), d.Remote, l.Route.MTU}
 		d.cancel(errRouteFound)
 	}
@@ -220,7 +228,8 @@ func (d *dial) restart(device string) {
 // finish is the dial's part of Closed.
 func (d *dial) finish(step tracing.Step) {
 	c := d.conn
-	if d.Close(); d.began.IsZero() {
+	d.Close()
+	if d.began.IsZero() {
 		return
 	}
 	c.mu.Lock()

@@ -41,14 +41,16 @@ func (r *rogue) leave(t *testing.T, p *bed.Pair, accepted *conn.Conn) {
 		// It would wait for the rogue to come back.
 		accepted.Abort()
 	}
-	if err := bed.Receive(t, p.Server.Closed); errors.Is(err, conn.ErrPanic) {
+	err := bed.Receive(t, p.Server.Closed)
+	if errors.Is(err, conn.ErrPanic) {
 		t.Fatal(err)
 	}
 	if accepted.Info().Resumable {
 		// A link that has broken is destroyed apart from its connection.
 		bed.Until(t, "the link has gone", func() bool { return bed.Usage(t, p.Server.Reactor()).QPs == 1 })
 	}
-	if u := bed.Usage(t, p.Server.Reactor()); u.QPs != 1 || u.Promised > u.Posted || u.Pool.InUse > 300 {
+	u := bed.Usage(t, p.Server.Reactor())
+	if u.QPs != 1 || u.Promised > u.Posted || u.Pool.InUse > 300 {
 		t.Fatalf("the server is left with %+v", u)
 	}
 }

@@ -103,11 +103,17 @@ func TestGoexitInAnyCallbackHarmsNoOtherConnection(t *testing.T) {
 			b.start(testbed.VacantAddr(b, b.r), conn.Config{OnDialError: func(*conn.Conn, *conn.DialError) { b.exit() }})
 		},
 		"Backoff": func(b *exitBed) {
-			b.start(testbed.VacantAddr(b, b.r), conn.Config{Backoff: func() backoff.BackOff { b.exit(); return nil }})
+			b.start(testbed.VacantAddr(b, b.r), conn.Config{Backoff: func() backoff.BackOff {
+				b.exit()
+				return nil
+			}})
 		},
 		"Scatter": func(b *exitBed) {
 			b.start(b.listen(conn.Config{Raw: &conn.RawConfig{}}), conn.Config{Raw: &conn.RawConfig{
-				Scatter: func(*conn.Conn) [][]conn.Slice { b.exit(); return nil },
+				Scatter: func(*conn.Conn) [][]conn.Slice {
+					b.exit()
+					return nil
+				},
 			}})
 		},
 		"Done": func(b *exitBed) {

@@ -95,7 +95,8 @@ func expectViolationsToBeReported(t *testing.T, p *bed.Pair, before func()) {
 	for name, misbehave := range violations {
 		before()
 		misbehave(newRogue(t, p))
-		if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrProtocol) {
+		err := bed.Receive(t, p.Server.Closed)
+		if !errors.Is(err, conn.ErrProtocol) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
@@ -123,7 +124,8 @@ func TestPeerThatIgnoresCreditsIsDroppedAlone(t *testing.T) {
 			r.send(wire.Packed, wire.AppendRecord(nil, make([]byte, 1000)))
 		}
 		stillEchoes(t, p)
-		if err := bed.Receive(t, p.Server.Closed); err == nil {
+		err := bed.Receive(t, p.Server.Closed)
+		if err == nil {
 			t.Error("the offender ended cleanly")
 		}
 		stillEchoes(t, p)
@@ -137,7 +139,8 @@ func TestUnfinishedMessageGivesUpItsMemoryAtTheDeadline(t *testing.T) {
 	stall := time.Duration(bed.Scale(500, 3000)) * time.Millisecond
 	p := bed.ConnectOn(t, bed.Reactor(t, reactor.Config{}), server, conn.Config{}, conn.Config{OnMessage: bed.Echo, StallTimeout: stall})
 	newRogue(t, p).send(wire.First, wire.AppendSize(nil, size))
-	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrStalled) {
+	err := bed.Receive(t, p.Server.Closed)
+	if !errors.Is(err, conn.ErrStalled) {
 		t.Errorf("got %v", err)
 	}
 	stillEchoes(t, p)
@@ -146,7 +149,8 @@ func TestUnfinishedMessageGivesUpItsMemoryAtTheDeadline(t *testing.T) {
 func TestLentMessageWithAFalseKeyEndsOnlyItsConnection(t *testing.T) {
 	p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
 	newRogue(t, p).send(wire.Lend, wire.AppendLend(nil, nil, []wire.Piece{{Addr: 4096, Key: 0x123400, Length: 50_000}}))
-	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, verbs.ErrAccess) && !errors.Is(err, conn.ErrProtocol) {
+	err := bed.Receive(t, p.Server.Closed)
+	if !errors.Is(err, verbs.ErrAccess) && !errors.Is(err, conn.ErrProtocol) {
 		t.Errorf("got %v", err)
 	}
 	stillEchoes(t, p)
@@ -165,7 +169,8 @@ func TestSilentPeerIsDroppedAndASlowOneIsNot(t *testing.T) {
 	// The slow peer has been connected for longer than each silent one.
 	for range 2 {
 		newRogue(t, p)
-		if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrPeerSilent) {
+		err := bed.Receive(t, p.Server.Closed)
+		if !errors.Is(err, conn.ErrPeerSilent) {
 			t.Fatalf("got %v", err)
 		}
 	}
@@ -199,7 +204,8 @@ func TestListenerWaitsForADiallerThatMustSendFirst(t *testing.T) {
 	p := bed.Connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
 	r := newRogueWith(t, p, wire.Terms{Commits: true})
 	stillEchoes(t, p)
-	if welcome, _ := wire.ParseWelcome(r.Info().PeerData); !welcome.Racing || len(p.Server.Opened)+len(r.Messages) > 0 {
+	welcome, _ := wire.ParseWelcome(r.Info().PeerData)
+	if !welcome.Racing || len(p.Server.Opened)+len(r.Messages) > 0 {
 		t.Fatalf("the listener did not wait, and answered %+v", welcome)
 	}
 	r.send(wire.Update, nil)
@@ -213,7 +219,8 @@ func TestDiallerAsksToSendFirstOnlyOnKernelIWARP(t *testing.T) {
 		_ = request.Reject("seen")
 	}})
 	_, _ = conn.Dial(bed.Context(t), r, ln.Addr().String(), conn.Config{NoRetry: true})
-	if hello, err := wire.ParseHello(bed.Receive(t, hellos)); err != nil || hello.Commits != testenv.OnSIW() {
+	hello, err := wire.ParseHello(bed.Receive(t, hellos))
+	if err != nil || hello.Commits != testenv.OnSIW() {
 		t.Errorf("got %+v, %v", hello, err)
 	}
 }

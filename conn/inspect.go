@@ -14,7 +14,8 @@ func (o owner) Brief() status.Brief {
 	if c.dial != nil {
 		b.Target, b.Remote = c.dial.Name, c.dial.Remote
 	}
-	if l := c.link; l != nil && l.Route.Remote.IsValid() {
+	l := c.link
+	if l != nil && l.Route.Remote.IsValid() {
 		b.Local, b.Remote = l.Route.Local, l.Route.Remote
 	} else if c.opened {
 		b.Remote = c.Info().Remote
@@ -39,18 +40,22 @@ func (o owner) Connection() status.Connection {
 	lastErr := c.cause
 	if c.dial != nil {
 		p := c.dial.Progress()
-		if s.Attempts = p.Attempts; p.Cause != nil {
+		s.Attempts = p.Attempts
+		if p.Cause != nil {
 			lastErr = p.Cause
 		}
 	}
-	if r := c.resumption; r != nil && r.cause != nil {
+	r := c.resumption
+	if r != nil && r.cause != nil {
 		lastErr = r.cause
 	}
 	if lastErr != nil {
 		s.LastError = lastErr.Error()
 	}
-	if l := c.link; l != nil {
-		if s.Device, s.Provider = l.DeviceName(), l.Provider(); l.Fallback != nil {
+	l := c.link
+	if l != nil {
+		s.Device, s.Provider = l.DeviceName(), l.Provider()
+		if l.Fallback != nil {
 			s.Fallback = l.Fallback.Error()
 		}
 		s.MadeBy, s.Pairing = madeBy(l)

@@ -14,7 +14,8 @@ import (
 // join registers the connection with its reactor, or aborts it if that is ending.
 func (c *Conn) join() {
 	c.history.Entered = c.shared.loop.Now()
-	if c.place = c.shared.Join(owner{c}); c.place == nil {
+	c.place = c.shared.Join(owner{c})
+	if c.place == nil {
 		c.abortWith(loop.ErrClosed)
 	}
 }
@@ -37,7 +38,8 @@ func (c *Conn) describeLinkLocked() {
 	i.Local, i.Remote, i.Port, i.MTU, i.Provider, i.Fallback = l.Route.Local, l.Route.Remote, l.Route.Port, l.Route.MTU, l.Provider(), l.Fallback
 	i.Pairing = l.Route.Pairing
 	i.Device, i.Transport, i.Capabilities, i.ReadDepth = d.Name, d.Transport, d.Capabilities, l.Limits.ReadDepth
-	if caps := &i.Capabilities; i.Resumable || i.TLS != nil {
+	caps := &i.Capabilities
+	if i.Resumable || i.TLS != nil {
 		caps.Windows, caps.SendInvalidate, caps.Atomics, i.ReadDepth = false, false, false, 0
 	}
 }
@@ -97,7 +99,8 @@ func (c *Conn) flush(step tracing.Step) {
 	if c.endpoint != nil && (!c.opened || step.Event == fsm.Cancel || errors.Is(step.Cause, ErrProtocol)) {
 		c.endpoint.Discard()
 	}
-	if r := c.resumption; r != nil {
+	r := c.resumption
+	if r != nil {
 		c.resumption = nil
 		r.end(step.Cause)
 	}
@@ -166,7 +169,8 @@ func (c *Conn) released() {
 	if c.link != nil {
 		c.link.Finish()
 	}
-	if c.failure = nil; c.dial != nil && c.dial.Retries(c.opened, c.cause) {
+	c.failure = nil
+	if c.dial != nil && c.dial.Retries(c.opened, c.cause) {
 		c.fire(fsm.Wait, nil)
 	} else {
 		c.fire(fsm.Release, nil)
@@ -176,7 +180,8 @@ func (c *Conn) released() {
 // retire forgets the link, and reports its end if it was open.
 func (c *Conn) retire(step tracing.Step) {
 	wasOpen := c.opened
-	if c.link, c.endpoint, c.opened = nil, nil, false; !wasOpen {
+	c.link, c.endpoint, c.opened = nil, nil, false
+	if !wasOpen {
 		return
 	}
 	outcome := c.outcome()

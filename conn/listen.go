@@ -44,7 +44,8 @@ func Listen(r *reactor.Reactor, addr string, cfg Config) (*Listener, error) {
 	patience := 2 * max(ln.cfg.HandshakeTimeout, 5*time.Second)
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	if err := ln.loop.Await(ctx, done); err != nil {
+	err = ln.loop.Await(ctx, done)
+	if err != nil {
 		_ = ln.Close()
 		return nil, fmt.Errorf("listen %s: the loop did not answer in %v; in a callback, use ListenFunc: %w", addr, patience, err)
 	}
@@ -65,10 +66,12 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 	}
 	e := (*engine.Engine)(r)
 	ln := &Listener{loop: e.Loop()}
-	if ln.cfg, err = cfg.resolve(e, wire.MaxWelcomeData); err != nil {
+	ln.cfg, err = cfg.resolve(e, wire.MaxWelcomeData)
+	if err != nil {
 		return nil, fmt.Errorf("listen %s: %w", target, err)
 	}
-	if t := cfg.TLS; t != nil && len(t.Certificates) == 0 && t.GetCertificate == nil && t.GetConfigForClient == nil {
+	t := cfg.TLS
+	if t != nil && len(t.Certificates) == 0 && t.GetCertificate == nil && t.GetConfigForClient == nil {
 		return nil, fmt.Errorf("listen %s: TLS has no certificate; set Certificates, GetCertificate or GetConfigForClient", target)
 	}
 	ln.cfg.connect.Plain, err = cfg.plainConfig()
@@ -101,7 +104,8 @@ func listen(r *reactor.Reactor, addr string, cfg Config, done func(*Listener, er
 func (ln *Listener) guard(fn func()) { ln.loop.Guard("a listener's callback", fn, nil) }
 
 func (ln *Listener) newConn(r *connect.Request, on *engine.Engine) connect.Accepted {
-	if resumed, ok := r.Resumes.(owner); ok {
+	resumed, ok := r.Resumes.(owner)
+	if ok {
 		return owner{resumed.c.newSuccessor(r)}
 	}
 	c := newConn(sharedOf(on), ln.cfg, r)

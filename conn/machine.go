@@ -29,14 +29,16 @@ func (c *Conn) runEvents() {
 	}
 	c.firing = true
 	defer func() {
-		if c.firing = false; c.events.Len() > 0 {
+		c.firing = false
+		if c.events.Len() > 0 {
 			c.shared.loop.Schedule(loop.Poll, c.runEvents)
 		}
 	}()
 	// Actions log, trace and call the application, so a guest leaves them to the loop.
 	for c.events.Len() > 0 && !c.shared.loop.HasGuest() {
 		ev := c.events.Pop()
-		if t, moved := c.shared.machine.Fire(&c.current, ev.name); moved {
+		t, moved := c.shared.machine.Fire(&c.current, ev.name)
+		if moved {
 			c.timer.Stop()
 			c.enter(c.record(t, ev.cause))
 		}
@@ -95,7 +97,8 @@ func (c *Conn) enter(step tracing.Step) {
 		c.stopCloseWatch()
 		c.timer.Reset(c.cfg.CloseTimeout)
 		c.link.Stop()
-		if err := c.link.Disconnect(); err != nil {
+		err := c.link.Disconnect()
+		if err != nil {
 			c.link.Failed(err)
 		}
 	case fsm.Flushing:

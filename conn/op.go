@@ -70,7 +70,8 @@ func (c *Conn) Post(ops ...Op) error { return c.post(ops, nil) }
 
 func (c *Conn) post(ops []Op, claim *endpoint.Claim) error {
 	for i := range ops {
-		if kind := ops[i].Kind; kind < OpSend || kind > OpFlush {
+		kind := ops[i].Kind
+		if kind < OpSend || kind > OpFlush {
 			return cause.Invalid("unknown Kind %d", kind)
 		}
 	}

@@ -31,7 +31,8 @@ func (o owner) SpanContext() trace.SpanContext { return o.c.history.Context() }
 
 // Fire turns the end of a link's handshake into whatever follows it on this connection.
 func (o owner) Fire(name fsm.Event, cause error) {
-	switch c := o.c; {
+	c := o.c
+	switch {
 	case name != fsm.Establish || c.endpoint != nil:
 	case c.resumes != nil:
 		name = fsm.HandOver
@@ -112,7 +113,8 @@ func (o owner) PathChanged(sharedMemory bool) {
 }
 
 func (o owner) Lost(cause error) {
-	switch c := o.c; {
+	c := o.c
+	switch {
 	case c.resumption != nil && c.resumption.lost(cause):
 	case c.current.In(fsm.Disconnecting):
 		// Both directions are acknowledged, so nothing can be lost any more.
@@ -131,7 +133,8 @@ func (o owner) Disconnected(why error) {
 	if why != nil {
 		cause = fmt.Errorf("%w: %w", ErrPeerDisconnected, why)
 	}
-	switch c := o.c; {
+	c := o.c
+	switch {
 	case c.current.In(fsm.Disconnecting):
 		cause = nil
 	case c.resumption != nil && c.resumption.lost(cause):

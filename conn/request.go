@@ -27,7 +27,8 @@ func (r *Request) SetValue(v any) { r.conn.SetValue(v) }
 // Accept lets the peer in. It gets privateData, or Config.PrivateData for nil.
 func (r *Request) Accept(privateData []byte) error {
 	cfg := r.conn.cfg
-	if err := cfg.checkPrivateData(privateData, wire.MaxWelcomeData); err != nil {
+	err := cfg.checkPrivateData(privateData, wire.MaxWelcomeData)
+	if err != nil {
 		return err
 	}
 	reply := cfg.PrivateData

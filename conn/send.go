@@ -20,11 +20,14 @@ func (c *Conn) SendWait(ctx context.Context, message []byte) error {
 
 func (c *Conn) whenRoom(ctx context.Context, try func() error) error {
 	for {
-		if err := try(); !errors.Is(err, ErrBacklogFull) {
+		err := try()
+		if !errors.Is(err, ErrBacklogFull) {
 			return err
 		}
-		if room := c.backlog.Room(); room != nil {
-			if err := c.shared.loop.Await(ctx, room); err != nil {
+		room := c.backlog.Room()
+		if room != nil {
+			err := c.shared.loop.Await(ctx, room)
+			if err != nil {
 				return err
 			}
 		}
@@ -45,14 +48,16 @@ func (w *wait) finish(err error) {
 
 // await posts an op, once there is room, and waits for it to call done.
 func (c *Conn) await(ctx context.Context, post func(claim *endpoint.Claim, done func(error)) error) error {
-	if err := ctx.Err(); err != nil {
-		return err
+	ctxErr := ctx.Err()
+	if ctxErr != nil {
+		return ctxErr
 	}
 	w := &wait{done: make(chan struct{})}
-	if err := c.whenRoom(ctx, func() error { return post(&w.claim, w.finish) }); err != nil {
+	err := c.whenRoom(ctx, func() error { return post(&w.claim, w.finish) })
+	if err != nil {
 		return err
 	}
-	err := c.shared.loop.Await(ctx, w.done)
+	err = c.shared.loop.Await(ctx, w.done)
 	if err == nil {
 		return w.err
 	}

@@ -85,11 +85,13 @@ func (c Config) resolve(e *engine.Engine, maxPrivateData int) (*settings, error)
 	duration("HealthyAfter", &c.HealthyAfter, 10*time.Second)
 	duration("ACKTimeout", &c.ACKTimeout, 0)
 	c.HeartbeatTimeout = max(0, cmp.Or(c.HeartbeatTimeout, 15*time.Second))
-	if t := c.HeartbeatTimeout; t != 0 && (t < flow.MinTimeout || t > maxHeartbeat) {
+	t := c.HeartbeatTimeout
+	if t != 0 && (t < flow.MinTimeout || t > maxHeartbeat) {
 		errs = append(errs, fmt.Errorf("HeartbeatTimeout is %v; use %v to %v, or a negative time for none", t, flow.MinTimeout, maxHeartbeat))
 	}
 	timeout("Resume", &c.Resume, 0)
-	if c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond); c.BreakTimeout < flow.MinTimeout || c.BreakTimeout > time.Minute {
+	c.BreakTimeout = cmp.Or(c.BreakTimeout, 700*time.Millisecond)
+	if c.BreakTimeout < flow.MinTimeout || c.BreakTimeout > time.Minute {
 		errs = append(errs, fmt.Errorf("BreakTimeout is %v; use %v to a minute, or 0 for the default", c.BreakTimeout, flow.MinTimeout))
 	}
 	if c.Raw != nil && (c.TLS != nil || c.Resume > 0) {
@@ -103,7 +105,8 @@ func (c Config) resolve(e *engine.Engine, maxPrivateData int) (*settings, error)
 	}
 	if c.TLS != nil {
 		// Without a Read depth, the device serves no Read that could bypass TLS.
-		if c.TLS, c.ReadDepth = secure.Prepare(c.TLS), 0; c.TLS.MaxVersion != 0 && c.TLS.MaxVersion < c.TLS.MinVersion {
+		c.TLS, c.ReadDepth = secure.Prepare(c.TLS), 0
+		if c.TLS.MaxVersion != 0 && c.TLS.MaxVersion < c.TLS.MinVersion {
 			errs = append(errs, errors.New("TLS.MaxVersion rules out TLS 1.3, which is required"))
 		}
 	}

@@ -37,7 +37,8 @@ func TestAWelcomeAgreesToNoMoreThanItKnowsAndWasOffered(t *testing.T) {
 		hello[flagsAt] |= unknown
 		c, err := sayHello(t, r, ln, hello)
 		bed.Must(t, err)
-		if welcome := c.Info().PeerData; [2]byte{welcome[versionAt], welcome[flagsAt] &^ reads} != want {
+		welcome := c.Info().PeerData
+		if [2]byte{welcome[versionAt], welcome[flagsAt] &^ reads} != want {
 			t.Errorf("version %d got the welcome %x", offered, welcome)
 		}
 	}
@@ -59,7 +60,8 @@ func TestTheFirstFrameCommitsOneAttemptOfARace(t *testing.T) {
 		if !ok {
 			t.Fatalf("got %v", err)
 		}
-		if refusal, err := wire.ParseRefusal([]byte(rejected.Reason)); err != nil || refusal.Cause != want {
+		refusal, err := wire.ParseRefusal([]byte(rejected.Reason))
+		if err != nil || refusal.Cause != want {
 			t.Errorf("got %+v, %v", refusal, err)
 		}
 	}
@@ -67,13 +69,15 @@ func TestTheFirstFrameCommitsOneAttemptOfARace(t *testing.T) {
 	for n := range mostAttempts {
 		c, err := sayHello(t, r, ln, hello.Hello())
 		bed.Must(t, err)
-		if attempts = append(attempts, c); n == 0 {
+		attempts = append(attempts, c)
+		if n == 0 {
 			other := hello
 			other.Data = []byte("another dial")
 			wantRefusal(other, wire.Full)
 		}
 	}
-	if wantRefusal(hello, wire.Full); len(server.Opened) != 0 {
+	wantRefusal(hello, wire.Full)
+	if len(server.Opened) != 0 {
 		t.Fatal("a connection opened without a frame")
 	}
 	// A dialler that commits to two still gets one.
@@ -89,7 +93,8 @@ func TestTheFirstFrameCommitsOneAttemptOfARace(t *testing.T) {
 			bed.Receive(t, c.Done())
 		}
 	}
-	if wantRefusal(hello, wire.Superseded); len(asked) != 1 || len(server.Opened)+len(server.Closed) != 0 {
+	wantRefusal(hello, wire.Superseded)
+	if len(asked) != 1 || len(server.Opened)+len(server.Closed) != 0 {
 		t.Errorf("OnRequest ran %d times, OnOpen %d and OnClose %d", len(asked), 1+len(server.Opened), len(server.Closed))
 	}
 }

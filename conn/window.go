@@ -96,7 +96,8 @@ func (c *Conn) Lend(ctx context.Context, s Slice, access Access) (*Window, error
 		window, err = c.lend(s, access, claim, func(_ *Window, err error) { done(err) })
 		return err
 	})
-	if inFlight, ok := errors.AsType[*InFlightError](err); ok {
+	inFlight, ok := errors.AsType[*InFlightError](err)
+	if ok {
 		// Nobody has been told the key, so the memory is not at risk.
 		window.RevokeFunc(nil)
 		err = inFlight.Err

@@ -28,14 +28,16 @@ func TestEveryPairOfStateAndEventHasOneOutcome(t *testing.T) {
 			}
 			for _, event := range r.ignores {
 				c := Current{r.state}
-				if _, moved := machine.Fire(&c, event); moved || c.State() != r.state {
+				_, moved := machine.Fire(&c, event)
+				if moved || c.State() != r.state {
 					t.Errorf("%s does not ignore %s", r.state, event)
 				}
 			}
 		}
 		for _, want := range table.Transitions() {
 			c := Current{want.From}
-			if got, _ := machine.Fire(&c, want.Event); got != want || c.State() != want.To {
+			got, _ := machine.Fire(&c, want.Event)
+			if got != want || c.State() != want.To {
 				t.Errorf("got %v, want %v", got, want)
 			}
 		}

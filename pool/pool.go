@@ -111,7 +111,8 @@ func (p *Pool) take() verbs.Segment {
 	s := (*stack)[top]
 	last := len(s.free) - 1
 	start := s.free[last]
-	if s.free = s.free[:last]; last == 0 {
+	s.free = s.free[:last]
+	if last == 0 {
 		*stack = (*stack)[:top]
 	}
 	p.free--
@@ -123,7 +124,8 @@ func (p *Pool) take() verbs.Segment {
 func (p *Pool) Put(buffer verbs.Segment) {
 	s, start := p.locate(buffer)
 	p.free++
-	if s.free = append(s.free, start); len(s.free) == 1 {
+	s.free = append(s.free, start)
+	if len(s.free) == 1 {
 		p.offer(s)
 	}
 	if s.draining && s.unused() {
@@ -156,7 +158,8 @@ func (p *Pool) Grow() error {
 	if p.growing {
 		return nil
 	}
-	if err := p.Blocked(); err != nil {
+	err := p.Blocked()
+	if err != nil {
 		return err
 	}
 	size := min(p.cfg.SlabSize, p.cfg.MaxBytes-p.buffers*p.cfg.BufferSize)

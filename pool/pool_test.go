@@ -21,7 +21,8 @@ func TestImpossibleSizesNameTheField(t *testing.T) {
 		"MaxBytes":   {MaxBytes: 4096},
 		"SlabSize":   {SlabSize: -1},
 	} {
-		if _, err := reactor.New(reactor.Config{Pool: cfg}); err == nil || !strings.Contains(err.Error(), field) {
+		_, err := reactor.New(reactor.Config{Pool: cfg})
+		if err == nil || !strings.Contains(err.Error(), field) {
 			t.Errorf("%s: got %v", field, err)
 		}
 	}
@@ -41,8 +42,9 @@ func Example() {
 	if err != nil {
 		log.Panic(err)
 	}
-	if _, err := conn.Dial(context.Background(), r, ln.Addr().String(), conn.Config{}); err != nil {
-		log.Panic(err)
+	_, dialErr := conn.Dial(context.Background(), r, ln.Addr().String(), conn.Config{})
+	if dialErr != nil {
+		log.Panic(dialErr)
 	}
 	usage, _ := r.Usage(context.Background())
 	fmt.Println(usage[0].Pool.Buffers, "of", usage[0].Pool.MaxBuffers)

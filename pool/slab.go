@@ -37,7 +37,8 @@ func (p *Pool) search(address uintptr) int {
 // locate returns a buffer's slab, and its offset there.
 func (p *Pool) locate(buffer verbs.Segment) (*slab, int) {
 	address := addressOf(buffer.Bytes)
-	if s := p.recent; s == nil || address-addressOf(s.mem) >= uintptr(len(s.mem)) {
+	s := p.recent
+	if s == nil || address-addressOf(s.mem) >= uintptr(len(s.mem)) {
 		p.recent = p.slabs[p.search(address)]
 	}
 	return p.recent, int(address - addressOf(p.recent.mem))

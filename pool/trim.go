@@ -25,7 +25,8 @@ func (p *Pool) Trim(reserve int) (waiting bool) {
 	kept := p.buffers
 	p.ready, p.lastResort, p.draining = nil, nil, 0
 	for _, s := range emptiestFirst {
-		if s.draining = kept-s.buffers >= needed; s.draining {
+		s.draining = kept-s.buffers >= needed
+		if s.draining {
 			kept -= s.buffers
 			p.draining++
 			waiting = waiting || !s.unused()
@@ -48,7 +49,8 @@ func (p *Pool) Relocate(buffer verbs.Segment) (verbs.Segment, bool) {
 	if !p.Draining() || len(p.ready) == 0 {
 		return buffer, false
 	}
-	if s, _ := p.locate(buffer); !s.draining {
+	s, _ := p.locate(buffer)
+	if !s.draining {
 		return buffer, false
 	}
 	other := p.take()
@@ -71,7 +73,8 @@ func (p *Pool) releaseNext() {
 	i := slices.IndexFunc(p.lastResort, (*slab).unused)
 	// Demand may have come back since Trim chose the slab.
 	if i < 0 || p.closed || p.free-p.lastResort[i].buffers < p.spare {
-		if p.releasing = false; p.closed {
+		p.releasing = false
+		if p.closed {
 			p.finishClose()
 		}
 		return

@@ -47,7 +47,8 @@ func TestTrimmingSparesBuffersInUseAndTheReserve(t *testing.T) {
 	pick := func() verbs.Segment {
 		i := random.IntN(len(held))
 		m := held[i]
-		if held[i], held = held[len(held)-1], held[:len(held)-1]; m.Bytes[0] != m.mark {
+		held[i], held = held[len(held)-1], held[:len(held)-1]
+		if m.Bytes[0] != m.mark {
 			t.Fatal("a buffer changed while it was held")
 		}
 		return m.Segment
@@ -56,10 +57,13 @@ func TestTrimmingSparesBuffersInUseAndTheReserve(t *testing.T) {
 		for want := random.IntN(1 + random.IntN(200)); len(held) != want && random.IntN(60) != 0; {
 			if len(held) > want {
 				p.Put(pick())
-			} else if buffer, ok := p.Get(reserve); ok {
-				hold(buffer)
 			} else {
-				f.Advance(10 * time.Millisecond)
+				buffer, ok := p.Get(reserve)
+				if ok {
+					hold(buffer)
+				} else {
+					f.Advance(10 * time.Millisecond)
+				}
 			}
 		}
 		if random.IntN(2) == 0 {
@@ -88,7 +92,8 @@ func TestTrimmingSparesBuffersInUseAndTheReserve(t *testing.T) {
 	f.Step()
 	closes := 0
 	p.Close(func() { closes++ })
-	if f.Advance(time.Second); closes != 1 || f.Live().Regions != 0 || f.Err() != nil || trimmed < 100 {
+	f.Advance(time.Second)
+	if closes != 1 || f.Live().Regions != 0 || f.Err() != nil || trimmed < 100 {
 		t.Errorf("after %d trims and %d closes, %+v are open: %v", trimmed, closes, f.Live(), f.Err())
 	}
 }
@@ -112,7 +117,8 @@ func TestDrainedSlabStaysIfItHoldsTheLastFreeBuffers(t *testing.T) {
 			p.Put(buffer)
 		}
 	}
-	if p.Trim(reserve); !p.Trim(reserve) {
+	p.Trim(reserve)
+	if !p.Trim(reserve) {
 		t.Fatal("no slab is draining")
 	}
 	for range 2 * (slabBuffers - 1) {
@@ -121,7 +127,8 @@ func TestDrainedSlabStaysIfItHoldsTheLastFreeBuffers(t *testing.T) {
 	for _, buffer := range held {
 		p.Put(buffer)
 	}
-	if f.Advance(time.Second); p.Free() < reserve {
+	f.Advance(time.Second)
+	if p.Free() < reserve {
 		t.Errorf("only %d buffers are free: %+v", p.Free(), p.Stats())
 	}
 }

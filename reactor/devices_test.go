@@ -92,7 +92,8 @@ func TestGoexitInTasksAndTimersIsLoggedAndHarmsNothing(t *testing.T) {
 	_, err := r.AfterFunc(0, runtime.Goexit)
 	bed.Must(t, err)
 	for range 2 {
-		if line := bed.Receive(t, logged); !strings.Contains(line, "a task called runtime.Goexit") {
+		line := bed.Receive(t, logged)
+		if !strings.Contains(line, "a task called runtime.Goexit") {
 			t.Errorf("logged %s", line)
 		}
 	}

@@ -99,7 +99,8 @@ func New(cfg Config) (*Reactor, error) {
 		Tracers:       cmp.Or(cfg.TracerProvider, otel.GetTracerProvider()),
 		Meters:        cmp.Or(cfg.MeterProvider, otel.GetMeterProvider()),
 	}
-	if inner.SharedMemory, err = cfg.sharedMemory(); err != nil {
+	inner.SharedMemory, err = cfg.sharedMemory()
+	if err != nil {
 		return nil, err
 	}
 	e, err := start(inner)
@@ -107,7 +108,8 @@ func New(cfg Config) (*Reactor, error) {
 		return nil, fmt.Errorf("reactor: %w", err)
 	}
 	r := (*Reactor)(e)
-	if err := r.checkUsable(); err != nil {
+	err = r.checkUsable()
+	if err != nil {
 		_ = r.Shutdown(context.Background())
 		return nil, fmt.Errorf("reactor: %w", err)
 	}

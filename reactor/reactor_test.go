@@ -50,12 +50,14 @@ func TestTimersFireInOrderDespiteAnEndlessTask(t *testing.T) {
 	bed.Must(t, r.Post(func() {
 		again()
 		for _, n := range []int{1, 2, 3} {
-			if stop, _ := r.AfterFunc(time.Duration(n)*time.Millisecond, func() { fired <- n }); n == 2 {
+			stop, _ := r.AfterFunc(time.Duration(n)*time.Millisecond, func() { fired <- n })
+			if n == 2 {
 				stop()
 			}
 		}
 	}))
-	if first, second := bed.Receive(t, fired), bed.Receive(t, fired); first != 1 || second != 3 {
+	first, second := bed.Receive(t, fired), bed.Receive(t, fired)
+	if first != 1 || second != 3 {
 		t.Errorf("timers %d and %d fired", first, second)
 	}
 }
@@ -77,7 +79,10 @@ func TestStallsAndPanicsAreLoggedAndTheQueueIsBounded(t *testing.T) {
 		}
 	}
 	release := make(chan struct{})
-	bed.Must(t, r.Post(func() { <-release; panic("oops") }))
+	bed.Must(t, r.Post(func() {
+		<-release
+		panic("oops")
+	}))
 	await("stalling the loop")
 	var err error
 	for i := 0; err == nil && i <= 1<<16; i++ {
@@ -88,7 +93,8 @@ func TestStallsAndPanicsAreLoggedAndTheQueueIsBounded(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	await("oops")
-	if devices, err := r.Devices(bed.Context(t)); err != nil || len(devices) == 0 {
+	devices, err := r.Devices(bed.Context(t))
+	if err != nil || len(devices) == 0 {
 		t.Errorf("afterwards: %v, %v", devices, err)
 	}
 }
@@ -100,11 +106,13 @@ func TestPinnedLoopRunsOnItsCPU(t *testing.T) {
 		_ = unix.SchedGetaffinity(0, &set)
 		affinity <- set
 	}))
-	if set := bed.Receive(t, affinity); set.Count() != 1 || !set.IsSet(0) {
+	set := bed.Receive(t, affinity)
+	if set.Count() != 1 || !set.IsSet(0) {
 		t.Errorf("the loop may run on %d CPUs", set.Count())
 	}
 	for _, cpu := range []int{-1, 1000, 1 << 20} {
-		if _, err := reactor.New(reactor.Config{CPUs: []int{cpu}}); err == nil || !strings.Contains(err.Error(), fmt.Sprint(cpu)) {
+		_, err := reactor.New(reactor.Config{CPUs: []int{cpu}})
+		if err == nil || !strings.Contains(err.Error(), fmt.Sprint(cpu)) {
 			t.Errorf("CPU %d: got %v", cpu, err)
 		}
 	}
@@ -143,11 +151,13 @@ func TestTheDefaultIsAnyAndLeavesSIWAlone(t *testing.T) {
 
 func TestProviderNames(t *testing.T) {
 	for name, want := range map[string]verbs.Provider{" IWarp\n": iwarp.Provider{}, "IBV": ibv.Provider{}, "Auto": reactor.Any{}, "": reactor.Any{}} {
-		if got, err := reactor.ProviderNamed(name); err != nil || got != want {
+		got, err := reactor.ProviderNamed(name)
+		if err != nil || got != want {
 			t.Errorf("%q: got %v, %v", name, got, err)
 		}
 	}
-	if _, err := reactor.ProviderNamed("roce"); err == nil || !strings.Contains(err.Error(), "any, ibv or iwarp") {
+	_, err := reactor.ProviderNamed("roce")
+	if err == nil || !strings.Contains(err.Error(), "any, ibv or iwarp") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -84,7 +84,8 @@ func TestMetricsCountWhatHappened(t *testing.T) {
 		p.Client.Expect(t, make([]byte, size))
 	}
 	bed.Until(t, "the pool's use is published", func() bool { return collect(t, reader)["rdma.pool.usage{rdma.pool.state=used}"] > 0 })
-	if n := collect(t, reader)["rdma.connection.count{rdma.connection.state=Established}"]; n != 1 {
+	n := collect(t, reader)["rdma.connection.count{rdma.connection.state=Established}"]
+	if n != 1 {
 		t.Errorf("%d connections count as established", n)
 	}
 	p.Finish(t)
@@ -103,7 +104,8 @@ func TestMetricsCountWhatHappened(t *testing.T) {
 		"rdma.io{network.io.direction=receive}":                    20_010,
 		"rdma.pool.usage{rdma.pool.state=used}":                    0,
 	} {
-		if value, ok := got[key]; !ok || value != want {
+		value, ok := got[key]
+		if !ok || value != want {
 			t.Errorf("%s is %d (present: %v), want %d", key, value, ok, want)
 		}
 	}
@@ -127,8 +129,9 @@ func Example() {
 	if err != nil {
 		log.Panic(err)
 	}
-	if _, err := conn.Dial(context.Background(), r, ln.Addr().String(), conn.Config{}); err != nil {
-		log.Panic(err)
+	_, dialErr := conn.Dial(context.Background(), r, ln.Addr().String(), conn.Config{})
+	if dialErr != nil {
+		log.Panic(dialErr)
 	}
 	var connect trace.SpanID
 	for _, span := range spans.Ended() {

@@ -47,7 +47,8 @@ type CMError struct {
 }
 
 func (e *CMError) Error() string {
-	switch reason, known := rejectReasons[e.Status]; {
+	reason, known := rejectReasons[e.Status]
+	switch {
 	case e.Cause != nil:
 		return fmt.Sprintf("%v: %v", e.Event, e.Cause)
 	case e.Status < 0:

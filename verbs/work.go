@@ -146,7 +146,8 @@ var statusNames = map[Status]string{
 }
 
 func (s Status) String() string {
-	if name, ok := statusNames[s]; ok {
+	name, ok := statusNames[s]
+	if ok {
 		return name
 	}
 	return "status " + strconv.Itoa(int(s))

@@ -24,7 +24,8 @@ func (e *Endpoint) enqueue(c callback) {
 
 func (e *Endpoint) runCallbacks() {
 	for range min(e.callbacks.Len(), stepSize) {
-		if c := e.callbacks.Pop(); c.run == nil {
+		c := e.callbacks.Pop()
+		if c.run == nil {
 			c.link.deliver(c.tag, c.message)
 		} else {
 			// It may wake a goroutine.

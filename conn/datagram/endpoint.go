@@ -86,7 +86,8 @@ func (e *Endpoint) Addr() netip.AddrPort {
 func (e *Endpoint) MTU() int {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if twin := e.twin.Load(); twin != nil {
+	twin := e.twin.Load()
+	if twin != nil {
 		return min(e.mtu, twin.MTU())
 	}
 	return e.mtu
@@ -98,7 +99,8 @@ func (e *Endpoint) Close() error {
 	if e.markClosing(nil) {
 		e.host.loop.Post(e.drain)
 	}
-	if twin := e.twin.Load(); twin != nil {
+	twin := e.twin.Load()
+	if twin != nil {
 		return twin.Close()
 	}
 	return nil

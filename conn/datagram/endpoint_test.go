@@ -35,7 +35,8 @@ func TestEverySizeUpToTheMTUIsAnswered(t *testing.T) {
 		for _, size := range sizes {
 			text := string(testbed.Payload(size, size))
 			client.say(to, text)
-			if from := client.receives(text); from != to || from.IP() != testenv.Addr() {
+			from := client.receives(text)
+			if from != to || from.IP() != testenv.Addr() {
 				t.Fatalf("sent to %v, and %v answered", to, from)
 			}
 		}
@@ -43,7 +44,8 @@ func TestEverySizeUpToTheMTUIsAnswered(t *testing.T) {
 		wantError(t, client.Send(datagram.Peer{}, nil), datagram.ErrAddress)
 		client.close()
 		server.close()
-		if got, n := client.Stats(), uint64(len(sizes)); got != (datagram.Stats{Sent: n, Received: n}) {
+		got, n := client.Stats(), uint64(len(sizes))
+		if got != (datagram.Stats{Sent: n, Received: n}) {
 			t.Errorf("got %+v after %d round trips", got, n)
 		}
 		wantError(t, client.Send(to, nil), net.ErrClosed)
@@ -68,7 +70,8 @@ func TestCallbacksCanOpenResolveAndJoin(t *testing.T) {
 				}))
 			}))
 		}))
-		if direct, throughGroup := server.receives("hello"), server.receives("hello"); direct != throughGroup {
+		direct, throughGroup := server.receives("hello"), server.receives("hello")
+		if direct != throughGroup {
 			t.Errorf("one sender is both %v and %v", direct, throughGroup)
 		}
 	})
@@ -109,7 +112,8 @@ func TestOpenGivesUpWithItsContext(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 			defer cancel()
 			cfg := datagram.Config{OnClose: func(*datagram.Endpoint, error) { t.Error("an endpoint that nobody has was closed") }}
-			if _, err := datagram.Open(ctx, r, testenv.HostPort(0), cfg); !errors.Is(err, context.DeadlineExceeded) {
+			_, err := datagram.Open(ctx, r, testenv.HostPort(0), cfg)
+			if !errors.Is(err, context.DeadlineExceeded) {
 				t.Errorf("waiting on the loop gave %v", err)
 			}
 		})
@@ -124,7 +128,8 @@ func TestAddressesAsPeopleTypeThem(t *testing.T) {
 	for s, hosts := range map[*station][]string{four: {"LOCALHOST", "", "[::ffff:127.0.0.1]"}, six: {"[::1]", "[0:0::1]"}} {
 		for _, host := range hosts {
 			got, err := s.Resolve(testbed.Context(t), fmt.Sprintf("%s:%d ", host, s.Addr().Port()))
-			if want := s.find(s); err != nil || got != want {
+			want := s.find(s)
+			if err != nil || got != want {
 				t.Errorf("%q is %v (%v), want %v", host, got, err, want)
 			}
 		}
@@ -248,7 +253,8 @@ func TestGoexitInAnyCallbackClosesOnlyItsEndpoint(t *testing.T) {
 				OnClose:      func(*datagram.Endpoint, error) { exitIn("OnClose") },
 				OnMessage:    func(*datagram.Endpoint, datagram.Message) { exitIn("OnMessage") },
 			}, func(e *datagram.Endpoint, err error) {
-				if opened <- e; err != nil {
+				opened <- e
+				if err != nil {
 					t.Error(err)
 					return
 				}
@@ -256,13 +262,15 @@ func TestGoexitInAnyCallbackClosesOnlyItsEndpoint(t *testing.T) {
 				_ = e.JoinFunc(bystander.group(0), func(datagram.Peer, error) { exitIn("join") })
 				_ = e.ResolveFunc(e.Addr().String(), func(self datagram.Peer, _ error) {
 					exitIn("resolve")
-					if _, _ = e.Send(self, nil), e.Send(self, nil); where == "OnClose" {
+					_, _ = e.Send(self, nil), e.Send(self, nil)
+					if where == "OnClose" {
 						_ = e.Close()
 					}
 				})
 			}))
 			e := testbed.Receive(t, opened)
-			if testbed.Receive(t, e.Done()); where != "OnClose" {
+			testbed.Receive(t, e.Done())
+			if where != "OnClose" {
 				wantError(t, e.Err(), datagram.ErrPanic, "Goexit")
 			}
 			bystander.say(bystander.find(bystander), where)
@@ -284,7 +292,8 @@ func TestDrainSendsTheBacklog(t *testing.T) {
 		}
 		testbed.Must(t, r.Drain(testbed.Context(t)))
 		testbed.Must(t, testbed.Receive(t, sender.closed))
-		if got := sender.Stats(); got.Sent != count {
+		got := sender.Stats()
+		if got.Sent != count {
 			t.Errorf("got %+v", got)
 		}
 	})
@@ -296,7 +305,10 @@ func TestDrainReportsABacklogThatWasNotSent(t *testing.T) {
 	}
 	s := newSpy(t)
 	finish := make(chan func(error), 1)
-	s.slow = func(_ verbs.Peer, done func(error)) bool { finish <- done; return true }
+	s.slow = func(_ verbs.Peer, done func(error)) bool {
+		finish <- done
+		return true
+	}
 	withDatagrams(t, reactor.Config{Provider: s}, func(r *reactor.Reactor) {
 		sender := open(t, r, datagram.Config{Timeout: time.Duration(testbed.Scale(1, 4)) * time.Second})
 		sender.say(sender.find(sender), "stuck")

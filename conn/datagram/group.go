@@ -28,8 +28,9 @@ type Membership struct {
 //
 // In a callback, use [Endpoint.JoinFunc].
 func (e *Endpoint) Join(ctx context.Context, group netip.Addr) (Peer, error) {
-	if err := ctx.Err(); err != nil {
-		return Peer{}, fmt.Errorf("join %v: %w", group, err)
+	ctxErr := ctx.Err()
+	if ctxErr != nil {
+		return Peer{}, fmt.Errorf("join %v: %w", group, ctxErr)
 	}
 	e = e.forGroups()
 	result := newOutcome[Peer]()
@@ -37,7 +38,8 @@ func (e *Endpoint) Join(ctx context.Context, group netip.Addr) (Peer, error) {
 	if err != nil {
 		return Peer{}, err
 	}
-	if err := e.host.loop.Await(ctx, result.known); err != nil {
+	err = e.host.loop.Await(ctx, result.known)
+	if err != nil {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		e.leaveLocked(m, err)
@@ -80,7 +82,8 @@ func (e *Endpoint) join(parent trace.SpanContext, group netip.Addr, done func(Pe
 	group = cleanGroup(group)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.checkJoinLocked(group); err != nil {
+	err := e.checkJoinLocked(group)
+	if err != nil {
 		return nil, fmt.Errorf("join %v: %w", group, err)
 	}
 	m := &membership{endpoint: e, group: group, done: done, delays: connect.NewRedial(e.host.loop, e.cfg.Backoff, 0)}

@@ -64,7 +64,8 @@ func TestGroupsReachTheirMembersAlone(t *testing.T) {
 		both.receives("blue again")
 		both.close()
 		testbed.Must(t, both.passes(blue, fsm.Closed).Err)
-		if got := both.Stats().Received; got != 3 {
+		got := both.Stats().Received
+		if got != 3 {
 			t.Errorf("a member that left received %d datagrams, want 3", got)
 		}
 	})
@@ -97,7 +98,8 @@ func TestMisuseOfGroupsIsNamed(t *testing.T) {
 		taken := 1
 		onLoop(t, r, func() {
 			for ; taken < 1000; taken++ {
-				if refusal = s.JoinFunc(netip.AddrFrom4([4]byte{239, 200, byte(taken >> 8), byte(taken)}), nil); refusal != nil {
+				refusal = s.JoinFunc(netip.AddrFrom4([4]byte{239, 200, byte(taken >> 8), byte(taken)}), nil)
+				if refusal != nil {
 					break
 				}
 			}
@@ -127,7 +129,12 @@ func TestFailedFirstJoinLeavesNothingBehind(t *testing.T) {
 		failsWith(testbed.Context(t), errInjected)
 
 		ctx, cancel := context.WithCancel(t.Context())
-		onLoop(t, r, func() { spy.alter = func(*verbs.Event) bool { cancel(); return false } })
+		onLoop(t, r, func() {
+			spy.alter = func(*verbs.Event) bool {
+				cancel()
+				return false
+			}
+		})
 		failsWith(ctx, context.Canceled)
 		failsWith(testbed.Context(t), os.ErrDeadlineExceeded)
 
@@ -147,7 +154,8 @@ func TestRejoinsAfterAnErrorWithASpanForEachStep(t *testing.T) {
 		to, err := s.Join(ctx, group)
 		testbed.Must(t, err)
 		s.passes(group, fsm.Joining, fsm.Joined)
-		if open := len(spans.Started()) - len(spans.Ended()); open != 0 {
+		open := len(spans.Started()) - len(spans.Ended())
+		if open != 0 {
 			t.Errorf("%d spans stay open while joined", open)
 		}
 		onLoop(t, r, func() {
@@ -205,7 +213,8 @@ func TestGroupsComeBackWithThePort(t *testing.T) {
 			spy.bindErr = errInjected
 			spy.portDown()
 		})
-		if _, ok := errors.AsType[*verbs.DeviceError](s.passes(kept.IP(), fsm.Suspended).Err); !ok {
+		_, ok := errors.AsType[*verbs.DeviceError](s.passes(kept.IP(), fsm.Suspended).Err)
+		if !ok {
 			t.Error("the membership does not say that its device failed")
 		}
 		s.passes(left.IP(), fsm.Suspended)
@@ -220,7 +229,8 @@ func TestGroupsComeBackWithThePort(t *testing.T) {
 		testbed.Must(t, s.SendWait(testbed.Context(t), kept, []byte("back")))
 		testbed.Receive(t, s.writable)
 		s.passes(kept.IP(), fsm.Joining, fsm.Joined)
-		if from := s.receives("back"); s.Addr() != addr || s.find(s) != from || s.Stats().SendDrops != 1 {
+		from := s.receives("back")
+		if s.Addr() != addr || s.find(s) != from || s.Stats().SendDrops != 1 {
 			t.Errorf("%v came back as %v, with %+v", addr, s.Addr(), s.Stats())
 		}
 	})

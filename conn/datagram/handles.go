@@ -43,11 +43,13 @@ func (hs *handles) init(l *link) {
 }
 
 func (h *handle) release() {
-	if h.users--; h.users > 0 || h.address == nil {
+	h.users--
+	if h.users > 0 || h.address == nil {
 		return
 	}
 	h.endpoint.counts.handles.Add(-1)
-	if err := h.address.Close(); err != nil {
+	err := h.address.Close()
+	if err != nil {
 		h.endpoint.host.loop.Logger().Warn("close an address handle", "error", err)
 	}
 }
@@ -96,7 +98,8 @@ func (hs *handles) startCreations() {
 func (hs *handles) created(h *handle, address verbs.Address, err error) {
 	e := h.endpoint
 	hs.creations--
-	if h.failed = err != nil; h.failed {
+	h.failed = err != nil
+	if h.failed {
 		e.host.loop.Logger().Debug("cannot reach a datagram's peer", "peer", Peer{route: h.peer}, "error", err)
 	} else {
 		h.address = address

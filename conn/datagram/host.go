@@ -35,7 +35,8 @@ func (h *host) unbind(id verbs.ID, done func()) {
 	h.unbinding++
 	h.Hub().CloseID(id, func() {
 		done()
-		if h.unbinding--; h.unbinding == 0 {
+		h.unbinding--
+		if h.unbinding == 0 {
 			waiting := h.afterUnbind
 			h.afterUnbind = nil
 			for _, proceed := range waiting {

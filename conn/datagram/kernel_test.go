@@ -80,7 +80,8 @@ func TestWeReachStockUdaddy(t *testing.T) {
 		}
 		// udaddy waits for the completions of its replies, so all ten come.
 		for range 10 {
-			if from := s.hearsStock(); from != peer {
+			from := s.hearsStock()
+			if from != peer {
 				t.Fatalf("resolved %v, but the answer came from %v", peer, from)
 			}
 		}
@@ -119,14 +120,16 @@ func TestRemovingTheDeviceLeaksNothingAndGroupsReturnWithIt(t *testing.T) {
 		wait := testenv.RemoveDevice(t)
 		for _, group := range groups {
 			err := s.passes(group.IP(), fsm.Suspended).Err
-			if cause, ok := errors.AsType[*verbs.DeviceError](err); !ok || cause.Device != testenv.Device() {
+			cause, ok := errors.AsType[*verbs.DeviceError](err)
+			if !ok || cause.Device != testenv.Device() {
 				t.Errorf("%v was lost to %v", group, err)
 			}
 		}
 		// The kernel finishes only when nothing of ours is left on the device.
 		wait()
 		testbed.Idle(t, r)
-		if got := s.Stats().Handles; got != 0 {
+		got := s.Stats().Handles
+		if got != 0 {
 			t.Errorf("%d handles outlive their device", got)
 		}
 		wantError(t, s.Send(groups[0], nil), datagram.ErrUnavailable)

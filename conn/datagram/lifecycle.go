@@ -72,7 +72,8 @@ func (e *Endpoint) lost(cause error) {
 	e.down = down
 	e.mu.Unlock()
 	e.dropLink(fsm.Suspend, cause, down)
-	if delay, ok := e.nextDelay(&e.delays); ok {
+	delay, ok := e.nextDelay(&e.delays)
+	if ok {
 		e.timer.Reset(delay)
 	} else {
 		e.abort(cause)
@@ -90,7 +91,8 @@ func (e *Endpoint) dropLink(event fsm.Event, cause, refusal error) {
 	for more := true; more; {
 		more = e.takeQueued(e.drop)
 	}
-	if l := e.link; l != nil {
+	l := e.link
+	if l != nil {
 		e.link = nil
 		l.tearDown()
 	}
@@ -102,7 +104,8 @@ func (e *Endpoint) timerFired() {
 		e.lost(timedOut(e.cfg.Timeout))
 	default:
 		e.timer.Reset(e.cfg.Timeout)
-		if err := e.bind(e.addr); err != nil {
+		err := e.bind(e.addr)
+		if err != nil {
 			e.lost(err)
 		}
 	}
@@ -135,7 +138,8 @@ func (e *Endpoint) stop() {
 	e.timer.Stop()
 	e.cancelLookup()
 	// After Close the twin may still be sending its backlog.
-	if twin := e.twin.Load(); twin != nil && !twin.closing.Load() {
+	twin := e.twin.Load()
+	if twin != nil && !twin.closing.Load() {
 		twin.abort(e.Err())
 	}
 	e.dropLink(fsm.Leave, e.Err(), e.refusal())
@@ -145,7 +149,8 @@ func (e *Endpoint) stop() {
 }
 
 func (e *Endpoint) linkGone() {
-	if e.links--; e.links > 0 || !e.stopping {
+	e.links--
+	if e.links > 0 || !e.stopping {
 		return
 	}
 	err := e.Err()

@@ -40,7 +40,8 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 	l.work.Init(e.host.loop, loop.Flush, l.proceed)
 	l.handles.init(l)
 	e.links++
-	if err := l.bind(addr); err != nil {
+	err := l.bind(addr)
+	if err != nil {
 		l.tearDown()
 		return err
 	}
@@ -52,17 +53,21 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 }
 
 func (l *link) bind(addr netip.AddrPort) (err error) {
-	if l.listener, err = l.boundID(addr); err != nil {
+	l.listener, err = l.boundID(addr)
+	if err != nil {
 		return err
 	}
 	l.addr = netip.AddrPortFrom(addr.Addr(), l.listener.Path().Local.Port())
-	if l.id, err = l.boundID(netip.AddrPortFrom(addr.Addr(), 0)); err != nil {
+	l.id, err = l.boundID(netip.AddrPortFrom(addr.Addr(), 0))
+	if err != nil {
 		return err
 	}
-	if l.path = l.id.Path(); l.path.Device == nil {
+	l.path = l.id.Path()
+	if l.path.Device == nil {
 		return fmt.Errorf("%w: %v belongs to no one device", ErrAddress, addr.Addr())
 	}
-	if l.device = l.endpoint.host.Hub().Describe(l.path.Device); !l.device.Capabilities.Datagrams {
+	l.device = l.endpoint.host.Hub().Describe(l.path.Device)
+	if !l.device.Capabilities.Datagrams {
 		return fmt.Errorf("%s has no datagrams: %w", l.device.Name, errors.ErrUnsupported)
 	}
 	return nil

@@ -46,7 +46,8 @@ func (m *membership) start() {
 	e := m.endpoint
 	m.entered, m.timer = e.host.loop.Now(), e.host.loop.NewTimer(m.timerFired)
 	e.memberships = append(e.memberships, m)
-	if err := e.refusal(); err != nil {
+	err := e.refusal()
+	if err != nil {
 		m.fire(fsm.Abandon, err)
 		return
 	}
@@ -56,12 +57,14 @@ func (m *membership) start() {
 // fire runs an event through the table, and then the new state's action. Events
 // that an action raises wait until it has returned.
 func (m *membership) fire(name fsm.Event, cause error) {
-	if m.events.Push(event{name, cause}); m.events.Len() > 1 {
+	m.events.Push(event{name, cause})
+	if m.events.Len() > 1 {
 		return
 	}
 	for m.events.Len() > 0 {
 		ev := *m.events.Front()
-		if t, moved := m.endpoint.host.machine.Fire(&m.current, ev.name); moved {
+		t, moved := m.endpoint.host.machine.Fire(&m.current, ev.name)
+		if moved {
 			m.timer.Stop()
 			m.record(t, ev.cause)
 			m.enter(t.To, ev.cause)
@@ -108,7 +111,8 @@ func (m *membership) enter(state fsm.State, cause error) {
 	switch state {
 	case fsm.Joining:
 		m.timer.Reset(e.cfg.Timeout)
-		if err := e.link.id.Join(m.group); err != nil {
+		err := e.link.id.Join(m.group)
+		if err != nil {
 			m.fail(fsm.Fail, err)
 		} else {
 			m.link = e.link
@@ -119,7 +123,8 @@ func (m *membership) enter(state fsm.State, cause error) {
 		m.report(Peer{route: verbs.Peer{IP: m.group}}, nil)
 	case fsm.Backoff:
 		m.detach()
-		if delay, ok := e.nextDelay(&m.delays); ok {
+		delay, ok := e.nextDelay(&m.delays)
+		if ok {
 			m.timer.Reset(delay)
 		} else {
 			m.fire(fsm.Abandon, cause)
@@ -138,7 +143,8 @@ func (m *membership) enter(state fsm.State, cause error) {
 }
 
 func (m *membership) report(peer Peer, err error) {
-	if done := m.done; done != nil {
+	done := m.done
+	if done != nil {
 		m.done = nil
 		m.endpoint.call(func() { done(peer, err) })
 	}
@@ -153,10 +159,12 @@ func (m *membership) setRoute(route verbs.Peer) {
 }
 
 func (m *membership) detach() {
-	if l := m.link; l != nil {
+	l := m.link
+	if l != nil {
 		m.link = nil
 		m.setRoute(verbs.Peer{})
-		if err := l.id.Leave(m.group); err != nil {
+		err := l.id.Leave(m.group)
+		if err != nil {
 			m.endpoint.host.loop.Logger().Warn("leave a multicast group", "group", m.group, "error", err)
 		}
 	}

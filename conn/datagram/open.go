@@ -19,15 +19,17 @@ import (
 //
 // In a callback, use [OpenFunc].
 func Open(ctx context.Context, r *reactor.Reactor, addr string, cfg Config) (*Endpoint, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, fmt.Errorf("open %s: %w", addr, err)
+	ctxErr := ctx.Err()
+	if ctxErr != nil {
+		return nil, fmt.Errorf("open %s: %w", addr, ctxErr)
 	}
 	result := newOutcome[*Endpoint]()
 	e, err := open(r, addr, cfg, result.set)
 	if err != nil {
 		return nil, err
 	}
-	if err := e.host.loop.Await(ctx, result.known); err != nil {
+	err = e.host.loop.Await(ctx, result.known)
+	if err != nil {
 		if e.cancelOpen() {
 			return nil, fmt.Errorf("open %s: %w", e.target, err)
 		}
@@ -67,7 +69,8 @@ func open(r *reactor.Reactor, addr string, cfg Config, done func(*Endpoint, erro
 	if target.Host == "" || target.IP.IsUnspecified() || target.IP.IsMulticast() {
 		return nil, fmt.Errorf("open: %w %q: an endpoint lives on one device, so name one of this machine's addresses", ErrAddress, addr)
 	}
-	if cfg, err = cfg.resolve(); err != nil {
+	cfg, err = cfg.resolve()
+	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", target, err)
 	}
 	e := newEndpoint(hostOf(r), target, cfg, done)
@@ -79,7 +82,8 @@ func open(r *reactor.Reactor, addr string, cfg Config, done func(*Endpoint, erro
 
 func (e *Endpoint) start() {
 	h := e.host
-	if e.place = h.Join(member{e}); e.place == nil {
+	e.place = h.Join(member{e})
+	if e.place == nil {
 		e.abort(reactor.ErrClosed)
 		return
 	}
@@ -101,7 +105,8 @@ func (e *Endpoint) bindAny(addrs []netip.Addr) {
 	}
 	var first error
 	for _, addr := range addrs {
-		switch err := e.bind(netip.AddrPortFrom(addr, e.target.Port)); {
+		err := e.bind(netip.AddrPortFrom(addr, e.target.Port))
+		switch {
 		case err == nil:
 			return
 		case errors.Is(err, syscall.EADDRINUSE):

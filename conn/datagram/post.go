@@ -38,7 +38,8 @@ func (l *link) flush() {
 	for out.ready.Len() > 0 && out.posted.Len() < l.qp.Sizes().SendDepth && l.stage(*out.ready.Front()) {
 		out.taken = append(out.taken, out.ready.Pop())
 	}
-	if n := len(out.requests); n > 0 {
+	n := len(out.requests)
+	if n > 0 {
 		out.requests[n-1].Flags |= verbs.Signalled
 		_, err := l.qp.PostSend(out.requests)
 		e.recycle(out.taken...)
@@ -64,7 +65,8 @@ func (l *link) stage(o *outgoing) bool {
 		request.Flags, out.segments[i] = verbs.Inline, verbs.Segment{Bytes: o.payload}
 	} else {
 		var ok bool
-		if send.buffer, ok = l.qp.SendBuffer(); !ok {
+		send.buffer, ok = l.qp.SendBuffer()
+		if !ok {
 			return false
 		}
 		out.segments[i] = verbs.Segment{Bytes: send.buffer.Bytes[:copy(send.buffer.Bytes, o.payload)], Key: send.buffer.Key}
@@ -83,7 +85,8 @@ func (l *link) stage(o *outgoing) bool {
 // too, which succeeded, or they would have had their own.
 func (l *link) Sent(tag uint32, c *verbs.Completion) {
 	out := &l.outbox
-	if before := tag - out.oldest; before < uint32(out.posted.Len()) {
+	before := tag - out.oldest
+	if before < uint32(out.posted.Len()) {
 		for range before {
 			l.retire(true)
 		}

@@ -26,13 +26,15 @@ func (l *link) setUpReceives() (bool, error) {
 	}
 	headers, payloads := buffersFor(depth, verbs.DatagramHeaderSize, size), buffersFor(depth, mtu, size)
 	var err error
-	if in.buffers, err = l.qp.Borrow(headers + payloads); err != nil {
+	in.buffers, err = l.qp.Borrow(headers + payloads)
+	if err != nil {
 		return false, fmt.Errorf("ReceiveDepth %d needs %d buffers: %w", depth, headers+payloads, err)
 	} else if in.buffers == nil {
 		return false, nil
 	}
 	in.refill.Init(l.endpoint.host.loop, loop.Settle, func() {
-		if err := l.postReceives(); err != nil {
+		err := l.postReceives()
+		if err != nil {
 			l.Failed(err)
 		}
 	})
@@ -82,11 +84,14 @@ func (l *link) ReceivedOwn(tag uint32, c *verbs.Completion) {
 			e.countDrops(&e.counts.receiveDrops, 1)
 		}
 		l.Failed(c.Err())
-	} else if m, ok := l.parse(&l.inbox.slots[tag], c); ok {
-		e.enqueue(callback{link: l, tag: tag, message: m})
 	} else {
-		e.countDrops(&e.counts.receiveDrops, 1)
-		l.repost(tag)
+		m, ok := l.parse(&l.inbox.slots[tag], c)
+		if ok {
+			e.enqueue(callback{link: l, tag: tag, message: m})
+		} else {
+			e.countDrops(&e.counts.receiveDrops, 1)
+			l.repost(tag)
+		}
 	}
 }
 

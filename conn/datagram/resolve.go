@@ -20,17 +20,19 @@ import (
 // within Config.Timeout, with an error that wraps syscall.ECONNREFUSED if the
 // host says that nothing is there. In a callback, use [Endpoint.ResolveFunc].
 func (e *Endpoint) Resolve(ctx context.Context, addr string) (Peer, error) {
-	if err := ctx.Err(); err != nil {
-		return Peer{}, fmt.Errorf("resolve %s: %w", addr, err)
+	ctxErr := ctx.Err()
+	if ctxErr != nil {
+		return Peer{}, fmt.Errorf("resolve %s: %w", addr, ctxErr)
 	}
 	result := newOutcome[Peer]()
 	r, err := e.resolve(addr, result.set)
 	if err != nil {
 		return Peer{}, err
 	}
-	if err := e.host.loop.Await(ctx, result.known); err != nil {
-		e.host.loop.Post(func() { r.finish(Peer{}, err) })
-		return Peer{}, fmt.Errorf("resolve %s: %w", r.target, err)
+	awaitErr := e.host.loop.Await(ctx, result.known)
+	if awaitErr != nil {
+		e.host.loop.Post(func() { r.finish(Peer{}, awaitErr) })
+		return Peer{}, fmt.Errorf("resolve %s: %w", r.target, awaitErr)
 	}
 	return result.value, result.err
 }
@@ -83,7 +85,8 @@ func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, er
 	r.deadline, r.next = e.host.loop.NewTimer(r.expire), e.host.loop.NewTimer(func() { r.tryNext(nil) })
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err = e.refusalLocked(); err == nil && e.resolving == maxResolves {
+	err = e.refusalLocked()
+	if err == nil && e.resolving == maxResolves {
 		err = fmt.Errorf("%w: the limit is %d", ErrTooMany, maxResolves)
 	}
 	if err != nil {
@@ -96,7 +99,8 @@ func (e *Endpoint) resolve(addr string, done func(Peer, error)) (*resolution, er
 
 func (r *resolution) start() {
 	e := r.endpoint
-	if err := e.refusal(); err != nil || r.finished {
+	err := e.refusal()
+	if err != nil || r.finished {
 		r.finish(Peer{}, err)
 		return
 	}
@@ -126,7 +130,8 @@ func (r *resolution) lookUp() {
 
 // tryNext asks the next address, after another's failure or delay.
 func (r *resolution) tryNext(failure error) {
-	switch r.failure = cmp.Or(r.failure, failure); {
+	r.failure = cmp.Or(r.failure, failure)
+	switch {
 	case len(r.untried) > 0:
 		r.next.Reset(connect.AttemptDelay)
 		to := netip.AddrPortFrom(r.untried[0], r.target.Port)
@@ -144,7 +149,8 @@ func (r *resolution) ask(to netip.AddrPort) {
 	e, q := r.endpoint, &query{resolution: r, delays: connect.ResolutionDelays()}
 	q.again, r.queries = e.host.loop.NewTimer(func() { q.take(q.step) }), append(r.queries, q)
 	var err error
-	if q.id, err = e.newID(q); err != nil {
+	q.id, err = e.newID(q)
+	if err != nil {
 		q.fail(err)
 		return
 	}
@@ -158,7 +164,8 @@ func (q *query) fail(err error) {
 
 func (q *query) take(step func() error) {
 	q.step = step
-	if err := step(); err != nil {
+	err := step()
+	if err != nil {
 		q.fail(err)
 	}
 }
@@ -173,7 +180,8 @@ func (q *query) CMEvent(ev verbs.Event) {
 	case verbs.EventEstablished:
 		q.finish(Peer{route: ev.Peer}, nil)
 	case verbs.EventAddrError, verbs.EventRouteError:
-		if err := ev.Err(); len(q.untried) == 0 && errors.Is(err, syscall.ETIMEDOUT) {
+		err := ev.Err()
+		if len(q.untried) == 0 && errors.Is(err, syscall.ETIMEDOUT) {
 			q.lastTimeout = err
 			q.again.Reset(q.delays.NextBackOff())
 		} else {
@@ -193,7 +201,8 @@ func (q *query) CMEvent(ev verbs.Event) {
 
 func (r *resolution) expire() {
 	err := timedOut(r.endpoint.cfg.Timeout)
-	if last := cmp.Or(r.lastTimeout, r.failure); last != nil {
+	last := cmp.Or(r.lastTimeout, r.failure)
+	if last != nil {
 		err = fmt.Errorf("%w: %w", err, last)
 	}
 	r.finish(Peer{}, err)

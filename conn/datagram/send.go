@@ -51,7 +51,8 @@ func (e *Endpoint) Send(to Peer, payload []byte) error {
 // SendWait is Send, but waits while the backlog is full or the device or group is
 // lost. In a callback, use [Endpoint.Send].
 func (e *Endpoint) SendWait(ctx context.Context, to Peer, payload []byte) error {
-	if err := ctx.Err(); err != nil {
+	err := ctx.Err()
+	if err != nil {
 		return err
 	}
 	for {
@@ -59,7 +60,8 @@ func (e *Endpoint) SendWait(ctx context.Context, to Peer, payload []byte) error 
 		if changed == nil {
 			return refusal
 		}
-		if err := e.host.loop.Await(ctx, changed); err != nil {
+		err := e.host.loop.Await(ctx, changed)
+		if err != nil {
 			return fmt.Errorf("%w: %w", err, refusal)
 		}
 	}
@@ -92,14 +94,16 @@ func (e *Endpoint) sendLocked(to Peer, payload []byte) error {
 		return ErrBacklogFull
 	}
 	var o *outgoing
-	if n := len(b.free); n > 0 {
+	n := len(b.free)
+	if n > 0 {
 		o, b.free = b.free[n-1], b.free[:n-1]
 	} else {
 		o = &outgoing{payload: make([]byte, 0, e.mtu)}
 	}
 	o.to, o.payload = route, append(o.payload[:0], payload...)
 	b.size++
-	if b.queued.Push(o); b.queued.Len() == 1 {
+	b.queued.Push(o)
+	if b.queued.Len() == 1 {
 		e.host.loop.Post(e.wake)
 	}
 	return nil

@@ -28,7 +28,8 @@ func TestFullBacklogRefusesAndThenCallsBack(t *testing.T) {
 		taken := 0
 		onLoop(t, r, func() {
 			for ; taken < 100; taken++ {
-				if refusal = client.Send(to, []byte(strconv.Itoa(taken))); refusal != nil {
+				refusal = client.Send(to, []byte(strconv.Itoa(taken)))
+				if refusal != nil {
 					break
 				}
 			}
@@ -52,7 +53,8 @@ func TestSendWaitLosesNothingToASmallBacklogOrPool(t *testing.T) {
 		for range 4 {
 			senders.Go(func() {
 				for range each {
-					if err := client.SendWait(ctx, to, make([]byte, 1000)); err != nil {
+					err := client.SendWait(ctx, to, make([]byte, 1000))
+					if err != nil {
 						t.Error(err)
 						return
 					}
@@ -61,7 +63,8 @@ func TestSendWaitLosesNothingToASmallBacklogOrPool(t *testing.T) {
 		}
 		senders.Wait()
 		client.close()
-		if got := client.Stats(); got != (datagram.Stats{Sent: uint64(4 * each)}) {
+		got := client.Stats()
+		if got != (datagram.Stats{Sent: uint64(4 * each)}) {
 			t.Errorf("got %+v, want %d sent", got, 4*each)
 		}
 	})
@@ -87,7 +90,10 @@ func TestCloseSendsTheBacklog(t *testing.T) {
 
 func TestHandlesAreBoundedAndOutliveTheirSends(t *testing.T) {
 	s, made := newSpy(t), 0
-	s.slow = func(verbs.Peer, func(error)) bool { made++; return false }
+	s.slow = func(verbs.Peer, func(error)) bool {
+		made++
+		return false
+	}
 	withDatagrams(t, reactor.Config{Provider: s}, func(r *reactor.Reactor) {
 		client := open(t, r, datagram.Config{MaxHandles: 2})
 		var servers []*station
@@ -106,7 +112,8 @@ func TestHandlesAreBoundedAndOutliveTheirSends(t *testing.T) {
 			server.receives("hello")
 		}
 		testbed.Until(t, "all is sent", func() bool { return client.Stats().Sent == 7 })
-		if got := client.Stats().Handles; got != 2 || made != 5 {
+		got := client.Stats().Handles
+		if got != 2 || made != 5 {
 			t.Errorf("%d handles were made and %d are left, want 5 and 2", made, got)
 		}
 	})
@@ -154,7 +161,8 @@ func TestSlowHandleHoldsUpOnlyItsPeer(t *testing.T) {
 		}
 		s.host.Post(func() { finish(nil) })
 		testbed.Receive(t, near.Done())
-		if got := near.Stats(); got.SendDrops != 1 || got.Handles != 0 || got.Backlog != 0 {
+		got := near.Stats()
+		if got.SendDrops != 1 || got.Handles != 0 || got.Backlog != 0 {
 			t.Errorf("got %+v", got)
 		}
 	})
@@ -186,7 +194,8 @@ func TestDropsAreCounted(t *testing.T) {
 	testbed.Must(t, meters.Collect(t.Context(), &all))
 	sums := map[string]uint64{}
 	for _, m := range all.ScopeMetrics[0].Metrics {
-		if sum, ok := m.Data.(metricdata.Sum[int64]); ok {
+		sum, ok := m.Data.(metricdata.Sum[int64])
+		if ok {
 			for _, point := range sum.DataPoints {
 				sums[m.Name] += uint64(point.Value)
 			}
@@ -213,7 +222,8 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 				}
 			}
 		}
-		if allocs := testbed.AllocsPerRun(roundTrips); allocs != 0 {
+		allocs := testbed.AllocsPerRun(roundTrips)
+		if allocs != 0 {
 			t.Errorf("two round trips allocate %v times", allocs)
 		}
 	})

@@ -34,7 +34,8 @@ type counts struct {
 func (e *Endpoint) Stats() Stats {
 	var s Stats
 	e.addStats(&s)
-	if twin := e.twin.Load(); twin != nil {
+	twin := e.twin.Load()
+	if twin != nil {
 		twin.addStats(&s)
 	}
 	return s

@@ -15,7 +15,8 @@ func (l *link) tearDown() {
 }
 
 func (l *link) stopListening() {
-	if e, id := l.endpoint, l.listener; id != nil {
+	e, id := l.endpoint, l.listener
+	if id != nil {
 		l.listener = nil
 		e.links++
 		e.host.unbind(id, e.linkGone)

@@ -50,20 +50,48 @@ func TestEveryTransitionOfAMembershipIsReached(t *testing.T) {
 			s.close()
 		}
 		leave := func(s *station) { _ = s.Leave(s.group(0)) }
-		joinAgain := func(s *station) { leave(s); _ = s.JoinFunc(s.group(0), nil) }
+		joinAgain := func(s *station) {
+			leave(s)
+			_ = s.JoinFunc(s.group(0), nil)
+		}
 		breakGroup := func(s *station) { spy.breakGroup(s.group(0)) }
 		brisk, slow := datagram.Config{Backoff: briskly}, datagram.Config{Backoff: notSoon}
 		hasty := datagram.Config{Backoff: briskly, Timeout: time.Duration(testbed.Scale(1, 4)) * time.Second}
 
-		story(brisk, func(s *station) { joinAgain(s); _ = s.Close() }, fsm.Closed, fsm.Closed)
-		story(brisk, func(s *station) { spy.failJoins(1); joinAgain(s) }, fsm.Closed, fsm.Joining, fsm.Closed)
-		story(brisk, func(s *station) { joinAgain(s); leave(s) }, fsm.Closed, fsm.Joining, fsm.Closed)
+		story(brisk, func(s *station) {
+			joinAgain(s)
+			_ = s.Close()
+		}, fsm.Closed, fsm.Closed)
+		story(brisk, func(s *station) {
+			spy.failJoins(1)
+			joinAgain(s)
+		}, fsm.Closed, fsm.Joining, fsm.Closed)
+		story(brisk, func(s *station) {
+			joinAgain(s)
+			leave(s)
+		}, fsm.Closed, fsm.Joining, fsm.Closed)
 		story(brisk, func(*station) { spy.portDown() }, fsm.Suspended, fsm.Joining, fsm.Joined)
-		story(brisk, func(s *station) { spy.onJoin(spy.portDown); breakGroup(s) }, fsm.Backoff, fsm.Joining, fsm.Suspended)
-		story(hasty, func(s *station) { spy.onJoin(func() {}); breakGroup(s) }, fsm.Backoff, fsm.Joining, fsm.Backoff)
-		story(slow, func(s *station) { breakGroup(s); leave(s) }, fsm.Backoff, fsm.Closed)
-		story(slow, func(s *station) { breakGroup(s); spy.portDown(); leave(s) }, fsm.Backoff, fsm.Suspended, fsm.Closed)
-		story(datagram.Config{Backoff: twice}, func(s *station) { spy.failJoins(2); breakGroup(s) },
+		story(brisk, func(s *station) {
+			spy.onJoin(spy.portDown)
+			breakGroup(s)
+		}, fsm.Backoff, fsm.Joining, fsm.Suspended)
+		story(hasty, func(s *station) {
+			spy.onJoin(func() {})
+			breakGroup(s)
+		}, fsm.Backoff, fsm.Joining, fsm.Backoff)
+		story(slow, func(s *station) {
+			breakGroup(s)
+			leave(s)
+		}, fsm.Backoff, fsm.Closed)
+		story(slow, func(s *station) {
+			breakGroup(s)
+			spy.portDown()
+			leave(s)
+		}, fsm.Backoff, fsm.Suspended, fsm.Closed)
+		story(datagram.Config{Backoff: twice}, func(s *station) {
+			spy.failJoins(2)
+			breakGroup(s)
+		},
 			fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Joining, fsm.Backoff, fsm.Closed)
 
 		left := fsm.Membership().Transitions()

@@ -37,7 +37,8 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 	cfg := e.cfg
 	cfg.OnWritable = func(*Endpoint) { e.callOnWritable() }
 	cfg.OnMessage = func(_ *Endpoint, m Message) {
-		if m.from.byTwin = true; e.cfg.OnMessage != nil && e.opened && !e.closing.Load() {
+		m.from.byTwin = true
+		if e.cfg.OnMessage != nil && e.opened && !e.closing.Load() {
 			e.cfg.OnMessage(e, m)
 		}
 	}
@@ -55,12 +56,17 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 	e.links++
 	target := address.Target{Host: l.addr.Addr().String(), IP: l.addr.Addr(), Port: l.addr.Port()}
 	twin := newEndpoint(e.host, target, cfg, func(twin *Endpoint, err error) {
-		if e.noTwin = errors.Unwrap(err); err != nil {
+		e.noTwin = errors.Unwrap(err)
+		if err != nil {
 			defer e.linkGone()
-		} else if e.twin.Store(twin); e.closing.Load() {
-			_ = twin.Close()
+		} else {
+			e.twin.Store(twin)
+			if e.closing.Load() {
+				_ = twin.Close()
+			}
 		}
-		switch taken := errors.Is(err, syscall.EADDRINUSE); {
+		taken := errors.Is(err, syscall.EADDRINUSE)
+		switch {
 		case e.closing.Load():
 		case !taken:
 			then()
@@ -119,7 +125,8 @@ func (r *resolution) race() {
 	e, network := r.endpoint, connect.NetworkOf(r.endpoint.host.Engine)
 	race := &resolveRace{own: r, why: e.noTwin}
 	r.rivalry, race.headStart = race, e.host.loop.NewTimer(race.startOwn)
-	if twin := e.twin.Load(); twin != nil {
+	twin := e.twin.Load()
+	if twin != nil {
 		race.twin, race.why = twin.resolve(r.target.String(), race.twinFinished)
 	}
 	if race.twin == nil || network.SlowLately(r.target.String(), e.cfg.Resolver) {
@@ -137,7 +144,8 @@ func (race *resolveRace) startOwn() {
 }
 
 func (race *resolveRace) twinFinished(peer Peer, err error) {
-	switch race.twin, race.why = nil, err; {
+	race.twin, race.why = nil, err
+	switch {
 	case err == nil:
 		peer.byTwin = true
 		race.own.finish(peer, nil)
@@ -151,7 +159,8 @@ func (race *resolveRace) twinFinished(peer Peer, err error) {
 // end stops the twin's side, and tells of a fallback.
 func (race *resolveRace) end(peer Peer, err error) {
 	race.headStart.Stop()
-	if e := race.own.endpoint; err == nil && !peer.byTwin {
+	e := race.own.endpoint
+	if err == nil && !peer.byTwin {
 		connect.NetworkOf(e.host.Engine).NoteFallback(race.own.target.String(), e.cfg.Resolver, race.why)
 	}
 	if race.twin != nil {

@@ -67,12 +67,13 @@ func describe[T any](ctx context.Context, p *probe, conns []status.Connector, lo
 	all := make([]T, 0, len(conns))
 	for batch := range slices.Chunk(conns, batchSize) {
 		// After an error the loop may still be appending, so all is dropped.
-		if _, err := onLoop(ctx, p, func() struct{} {
+		_, err := onLoop(ctx, p, func() struct{} {
 			for _, c := range batch {
 				all = append(all, look(c))
 			}
 			return struct{}{}
-		}); err != nil {
+		})
+		if err != nil {
 			return nil, err
 		}
 	}

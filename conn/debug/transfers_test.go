@@ -64,7 +64,10 @@ func (b *transferBed) batch(length int) transfer.Batch {
 
 func (b *transferBed) holdServer() (release func()) {
 	held, released := make(chan struct{}), make(chan struct{})
-	bed.Must(b.t, b.serverSide.Post(func() { close(held); <-released }))
+	bed.Must(b.t, b.serverSide.Post(func() {
+		close(held)
+		<-released
+	}))
 	bed.Receive(b.t, held)
 	return sync.OnceFunc(func() { close(released) })
 }

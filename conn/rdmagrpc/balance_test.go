@@ -60,12 +60,16 @@ func TestRollingRestartFailsNoCall(t *testing.T) {
 		stop      atomic.Bool
 		succeeded atomic.Int64
 	)
-	finish := func() { stop.Store(true); load.Wait() }
+	finish := func() {
+		stop.Store(true)
+		load.Wait()
+	}
 	defer finish()
 	for range 16 {
 		load.Go(func() {
 			for ; !stop.Load(); succeeded.Add(1) {
-				if err := unaryError(context.Background(), client); err != nil {
+				err := unaryError(context.Background(), client)
+				if err != nil {
 					t.Error(err)
 					return
 				}
@@ -79,14 +83,18 @@ func TestRollingRestartFailsNoCall(t *testing.T) {
 		start(i, addrs[i])
 		until(t, "the new server has load", func() bool { return served[i].Load() > 100 })
 	}
-	if finish(); handled.Load() != succeeded.Load() {
+	finish()
+	if handled.Load() != succeeded.Load() {
 		t.Errorf("%d calls ran %d handlers", succeeded.Load(), handled.Load())
 	}
 }
 
 func TestCallsAvoidABusyServer(t *testing.T) {
 	r := newReactor(t, reactor.Config{})
-	s := service{duplex: func(stream pb.TestService_FullDuplexCallServer) error { <-stream.Context().Done(); return nil }}
+	s := service{duplex: func(stream pb.TestService_FullDuplexCallServer) error {
+		<-stream.Context().Done()
+		return nil
+	}}
 	a, b := serve(t, r, anyPort, rdmagrpc.ServerConfig{}, s.register), serve(t, r, anyPort, rdmagrpc.ServerConfig{}, s.register)
 	channel := connect(t, r, a.Addr().String()+","+b.Addr().String(), rdmagrpc.ClientConfig{})
 	until(t, "both are ready", func() bool { return len(channel.Ready()) == 2 })
@@ -99,13 +107,15 @@ func TestCallsAvoidABusyServer(t *testing.T) {
 		}
 		return slices.Compact(slices.Sorted(slices.Values(all)))
 	}
-	if got := answering(); len(got) != 2 {
+	got := answering()
+	if len(got) != 2 {
 		t.Errorf("of two idle servers, %v answered", got)
 	}
 	stream, err := client.FullDuplexCall(patient(t))
 	must(t, err)
 	busy, _ := peer.FromContext(stream.Context())
-	if got := answering(); len(got) != 1 || got[0] == busy.Addr.String() {
+	got = answering()
+	if len(got) != 1 || got[0] == busy.Addr.String() {
 		t.Errorf("%v is busy, and %v answered", busy.Addr, got)
 	}
 }
@@ -121,7 +131,8 @@ func newResolver(hosts *atomic.Pointer[[]byte], silence <-chan struct{}) *net.Re
 		_ = binary.Read(c, binary.BigEndian, &size)
 		query := make([]byte, size)
 		var m dnsmessage.Message
-		if _, err := io.ReadFull(c, query); err != nil || m.Unpack(query) != nil {
+		_, err := io.ReadFull(c, query)
+		if err != nil || m.Unpack(query) != nil {
 			return
 		}
 		if silence != nil && m.Questions[0].Type == dnsmessage.TypeAAAA {
@@ -133,7 +144,8 @@ func newResolver(hosts *atomic.Pointer[[]byte], silence <-chan struct{}) *net.Re
 			m.RCode = dnsmessage.RCodeNameError
 		}
 		for _, host := range last {
-			if q := m.Questions[0]; q.Type == dnsmessage.TypeA {
+			q := m.Questions[0]
+			if q.Type == dnsmessage.TypeA {
 				m.Answers = append(m.Answers, dnsmessage.Resource{
 					Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: &dnsmessage.AResource{A: [4]byte{127, 0, 0, host}},
 				})
@@ -151,7 +163,10 @@ func newResolver(hosts *atomic.Pointer[[]byte], silence <-chan struct{}) *net.Re
 
 func TestClientFollowsItsNameAndItsList(t *testing.T) {
 	r := newReactor(t, reactor.Config{})
-	s := service{duplex: func(stream pb.TestService_FullDuplexCallServer) error { _, err := stream.Recv(); return err }}
+	s := service{duplex: func(stream pb.TestService_FullDuplexCallServer) error {
+		_, err := stream.Recv()
+		return err
+	}}
 	port := serve(t, r, "127.0.0.21:0", rdmagrpc.ServerConfig{}, s.register).Addr().Port()
 	at := func(host byte) string { return fmt.Sprintf("127.0.0.%d:%d", host, port) }
 	serve(t, r, at(22), rdmagrpc.ServerConfig{}, s.register)
@@ -159,8 +174,9 @@ func TestClientFollowsItsNameAndItsList(t *testing.T) {
 	var hosts atomic.Pointer[[]byte]
 	hosts.Store(&[]byte{})
 	name, cfg := fmt.Sprintf("Fleet.Test.:%d", port), rdmagrpc.ClientConfig{Refresh: 10 * time.Millisecond, Conn: conn.Config{Resolver: resolverOf(&hosts)}}
-	if _, err := rdmagrpc.Dial(patient(t), r, name, cfg); !errors.As(err, new(*net.DNSError)) || !strings.Contains(err.Error(), "no such host") {
-		t.Fatalf("a dial of an unknown name gave %v", err)
+	_, dialErr := rdmagrpc.Dial(patient(t), r, name, cfg)
+	if !errors.As(dialErr, new(*net.DNSError)) || !strings.Contains(dialErr.Error(), "no such host") {
+		t.Fatalf("a dial of an unknown name gave %v", dialErr)
 	}
 	channel := connect(t, r, name, cfg)
 	client := pb.NewTestServiceClient(channel)
@@ -179,13 +195,15 @@ func TestClientFollowsItsNameAndItsList(t *testing.T) {
 	expectReady(at(22))
 	// The server that has left still finishes its stream.
 	must(t, stream.Send(&pb.StreamingOutputCallRequest{}))
-	if _, err := stream.Recv(); err != io.EOF { //nolint:errorlint // gRPC promises this very value.
-		t.Errorf("the stream ended with %v", err)
+	_, recvErr := stream.Recv()
+	if recvErr != io.EOF { //nolint:errorlint // gRPC promises this very value.
+		t.Errorf("the stream ended with %v", recvErr)
 	}
 
 	must(t, channel.Update(at(21)))
 	var p peer.Peer
-	if must(t, unaryError(patient(t), client, grpc.Peer(&p))); p.Addr.String() != at(21) {
+	must(t, unaryError(patient(t), client, grpc.Peer(&p)))
+	if p.Addr.String() != at(21) {
 		t.Errorf("%v answered after the list had changed", p.Addr)
 	}
 }

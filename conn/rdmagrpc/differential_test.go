@@ -114,7 +114,8 @@ func compareWithStock(t *testing.T, clientTLS, serverTLS *tls.Config, tokens []c
 		}
 		if transcripts[0] != transcripts[1] {
 			t.Errorf("seed %d, %s as %+v:\n-- stock\n%.3000s\n-- ours\n%.3000s", seed, s.method, s.caller, transcripts[0], transcripts[1])
-			if failures++; failures == 5 {
+			failures++
+			if failures == 5 {
 				return
 			}
 		}
@@ -168,12 +169,14 @@ func (r *run) call(t *testing.T, channel grpc.ClientConnInterface, id string) st
 	if r.caller == nil {
 		var reply wrapperspb.BytesValue
 		options := append(slices.Clone(r.options), grpc.Header(&header), grpc.Trailer(&trailer))
-		if err = channel.Invoke(ctx, r.method, wrapperspb.Bytes(r.requests[0]), &reply, options...); err == nil {
+		err = channel.Invoke(ctx, r.method, wrapperspb.Bytes(r.requests[0]), &reply, options...)
+		if err == nil {
 			lines = append(lines, describeBody(&reply))
 		}
 	} else {
 		var stream grpc.ClientStream
-		if stream, err = channel.NewStream(ctx, r.caller, r.method, r.options...); err == nil {
+		stream, err = channel.NewStream(ctx, r.caller, r.method, r.options...)
+		if err == nil {
 			lines, err = r.exchange(t, stream, cancel)
 			header, _ = stream.Header()
 			trailer = stream.Trailer()
@@ -217,10 +220,12 @@ func (r *run) exchange(t *testing.T, stream grpc.ClientStream, cancel context.Ca
 			cancel()
 		}
 		var reply wrapperspb.BytesValue
-		if err := stream.RecvMsg(&reply); err != nil {
+		err := stream.RecvMsg(&reply)
+		if err != nil {
 			return lines, err
 		}
-		if lines = append(lines, describeBody(&reply)); !r.caller.ServerStreams {
+		lines = append(lines, describeBody(&reply))
+		if !r.caller.ServerStreams {
 			return lines, nil
 		}
 	}
@@ -237,7 +242,10 @@ func (s *unaryStream) Context() context.Context        { return s.ctx }
 func (s *unaryStream) SetHeader(md metadata.MD) error  { return grpc.SetHeader(s.ctx, md) }
 func (s *unaryStream) SendHeader(md metadata.MD) error { return grpc.SendHeader(s.ctx, md) }
 func (s *unaryStream) SetTrailer(md metadata.MD)       { _ = grpc.SetTrailer(s.ctx, md) }
-func (s *unaryStream) SendMsg(reply any) error         { s.reply = reply; return nil }
+func (s *unaryStream) SendMsg(reply any) error {
+	s.reply = reply
+	return nil
+}
 
 func scriptService(runs *sync.Map) *grpc.ServiceDesc {
 	handle := func(stream grpc.ServerStream, lines ...string) error {
@@ -255,11 +263,12 @@ func scriptService(runs *sync.Map) *grpc.ServiceDesc {
 		MethodName: "Unary",
 		Handler: func(_ any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 			var request wrapperspb.BytesValue
-			if err := decode(&request); err != nil {
+			err := decode(&request)
+			if err != nil {
 				return nil, err
 			}
 			stream := &unaryStream{ctx: ctx}
-			err := handle(stream, describeBody(&request))
+			err = handle(stream, describeBody(&request))
 			return stream.reply, err
 		},
 	}}}
@@ -291,7 +300,8 @@ func (r *run) handle(stream grpc.ServerStream, lines []string) ([]string, error)
 		case "send":
 			err = stream.SendMsg(wrapperspb.Bytes(s.body))
 		case "receive":
-			if err = stream.RecvMsg(&request); err != nil {
+			err = stream.RecvMsg(&request)
+			if err != nil {
 				request.Reset()
 			}
 		}

@@ -132,7 +132,8 @@ func unaryError(ctx context.Context, c pb.TestServiceClient, options ...grpc.Cal
 
 func expectStatus(t testing.TB, err error, code codes.Code, words string) {
 	t.Helper()
-	if st, ok := status.FromError(err); !ok || st.Code() != code || !strings.Contains(st.Message(), words) {
+	st, ok := status.FromError(err)
+	if !ok || st.Code() != code || !strings.Contains(st.Message(), words) {
 		t.Fatalf("got %.300v; want %v with %q", err, code, words)
 	}
 }

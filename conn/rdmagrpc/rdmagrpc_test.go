@@ -51,7 +51,8 @@ func TestHealthAndReflection(t *testing.T) {
 	watch, err := healthpb.NewHealthClient(channel).Watch(patient(t), &healthpb.HealthCheckRequest{})
 	must(t, err)
 	for _, want := range []healthpb.HealthCheckResponse_ServingStatus{healthpb.HealthCheckResponse_SERVING, healthpb.HealthCheckResponse_NOT_SERVING} {
-		if got, err := watch.Recv(); got.GetStatus() != want {
+		got, err := watch.Recv()
+		if got.GetStatus() != want {
 			t.Fatalf("got %v, %v; want %v", got, err, want)
 		}
 		checks.Shutdown()
@@ -64,7 +65,8 @@ func TestHealthAndReflection(t *testing.T) {
 		"HealthCheckRequest":    {MessageRequest: &reflectionpb.ServerReflectionRequest_FileContainingSymbol{FileContainingSymbol: "grpc.health.v1.Health"}},
 	} {
 		must(t, info.Send(request))
-		if got, err := info.Recv(); err != nil || !strings.Contains(got.String(), want) {
+		got, err := info.Recv()
+		if err != nil || !strings.Contains(got.String(), want) {
 			t.Errorf("want %s in %v, %v", want, got, err)
 		}
 	}
@@ -100,7 +102,8 @@ func TestInterceptorsRunInOrder(t *testing.T) {
 	must(t, err)
 	for _, method := range []string{pb.TestService_UnaryCall_FullMethodName, pb.TestService_FullDuplexCall_FullMethodName} {
 		for _, want := range []string{"client1" + method + "rdma:///127.0.0.1", "client2" + method + "rdma:///127.0.0.1", "server1" + method, "server2" + method} {
-			if got := receive(t, seen); got != want {
+			got := receive(t, seen)
+			if got != want {
 				t.Errorf("got %s; want %s", got, want)
 			}
 		}
@@ -132,10 +135,12 @@ func TestCredentialsAndPeers(t *testing.T) {
 	must(t, unaryError(patient(t), c, grpc.PerRPCCredentials(token{key: "call"}), grpc.CallAuthority("other"), grpc.Peer(&server)))
 	ctx := receive(t, contexts)
 	const want = "insecure /grpc.testing.TestService/UnaryCall https://other/grpc.testing.TestService"
-	if md, _ := metadata.FromIncomingContext(ctx); !slices.Equal(slices.Concat(md["channel"], md["call"], md[":authority"]), []string{want, want, "other"}) {
+	md, _ := metadata.FromIncomingContext(ctx)
+	if !slices.Equal(slices.Concat(md["channel"], md["call"], md[":authority"]), []string{want, want, "other"}) {
 		t.Errorf("the handler got %q", md)
 	}
-	if client, _ := peer.FromContext(ctx); client.Addr.(*net.TCPAddr).String() != server.LocalAddr.String() || client.LocalAddr.String() != server.Addr.String() {
+	client, _ := peer.FromContext(ctx)
+	if client.Addr.(*net.TCPAddr).String() != server.LocalAddr.String() || client.LocalAddr.String() != server.Addr.String() {
 		t.Errorf("the handler sees %v, and the client %v", client, &server)
 	}
 	receive(t, ctx.Done())
@@ -164,15 +169,17 @@ func TestWhatCannotBeHonouredIsAnError(t *testing.T) {
 		"is nil":           {UnaryInterceptors: []grpc.UnaryClientInterceptor{nil}},
 		"Raw":              {Conn: conn.Config{Raw: &conn.RawConfig{}}},
 	} {
-		if _, err := rdmagrpc.NewClient(r, "127.0.0.1:1", cfg); !errors.Is(err, conn.ErrInvalid) || !strings.Contains(err.Error(), want) {
+		_, err := rdmagrpc.NewClient(r, "127.0.0.1:1", cfg)
+		if !errors.Is(err, conn.ErrInvalid) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v; want %q", err, want)
 		}
 	}
 	s := rdmagrpc.NewServer(rdmagrpc.ServerConfig{})
 	service{}.register(s)
 	s.RegisterService(&pb.TestService_ServiceDesc, "no service")
-	if err := s.Listen(r, anyPort); err == nil || !strings.Contains(err.Error(), "twice") || !strings.Contains(err.Error(), "does not implement") {
-		t.Errorf("Listen gave %v", err)
+	listenErr := s.Listen(r, anyPort)
+	if listenErr == nil || !strings.Contains(listenErr.Error(), "twice") || !strings.Contains(listenErr.Error(), "does not implement") {
+		t.Errorf("Listen gave %v", listenErr)
 	}
 	s.GracefulStop()
 	receive(t, s.Done())
@@ -186,9 +193,18 @@ func TestHandlerThatMisbehavesFailsOnlyItsCall(t *testing.T) {
 		words  string
 	}{
 		{func(context.Context) error { panic("secret") }, codes.Internal, "panicked"},
-		{func(context.Context) error { runtime.Goexit(); return nil }, codes.Internal, "panicked"},
-		{func(ctx context.Context) error { oversized(ctx); return nil }, codes.ResourceExhausted, "metadata"},
-		{func(ctx context.Context) error { oversized(ctx); return status.Error(codes.NotFound, "") }, codes.NotFound, "were lost"},
+		{func(context.Context) error {
+			runtime.Goexit()
+			return nil
+		}, codes.Internal, "panicked"},
+		{func(ctx context.Context) error {
+			oversized(ctx)
+			return nil
+		}, codes.ResourceExhausted, "metadata"},
+		{func(ctx context.Context) error {
+			oversized(ctx)
+			return status.Error(codes.NotFound, "")
+		}, codes.NotFound, "were lost"},
 		{func(context.Context) error { return nil }, codes.OK, ""},
 	}
 	c := pair(t, rdmagrpc.ServerConfig{}, rdmagrpc.ClientConfig{}, service{unary: func(ctx context.Context, request *pb.SimpleRequest) (*pb.SimpleResponse, error) {
@@ -247,7 +263,8 @@ func TestDeadlineEndsBothSides(t *testing.T) {
 	for limit := 20 * time.Millisecond; ; limit *= 2 {
 		ctx, cancel := context.WithTimeout(context.Background(), limit)
 		defer cancel()
-		if stream, err := c.FullDuplexCall(ctx); err == nil {
+		stream, err := c.FullDuplexCall(ctx)
+		if err == nil {
 			_, err = stream.Recv()
 			for _, err := range []error{err, receive(t, ended), receive(t, ended)} {
 				expectStatus(t, err, codes.DeadlineExceeded, "")
@@ -261,7 +278,8 @@ func TestStopping(t *testing.T) {
 	r := newReactor(t, reactor.Config{})
 	server := serve(t, r, anyPort, rdmagrpc.ServerConfig{}, service{duplex: func(stream pb.TestService_FullDuplexCallServer) error {
 		for {
-			if _, err := stream.Recv(); err != nil {
+			_, err := stream.Recv()
+			if err != nil {
 				return err
 			}
 			_ = stream.Send(&pb.StreamingOutputCallResponse{})
@@ -286,7 +304,8 @@ func TestStopping(t *testing.T) {
 	_, err = stream.Recv()
 	must(t, err)
 
-	if giveUp(); !errors.Is(receive(t, stopped), context.Canceled) {
+	giveUp()
+	if !errors.Is(receive(t, stopped), context.Canceled) {
 		t.Error("Shutdown did not wait for the stream")
 	}
 	_, err = stream.Recv()
@@ -320,7 +339,8 @@ func TestMetricsNameOnlyKnownMethods(t *testing.T) {
 		must(t, reader.Collect(t.Context(), &all))
 		got := map[string]uint64{}
 		for _, m := range all.ScopeMetrics[0].Metrics {
-			if role, ok := strings.CutSuffix(strings.TrimPrefix(m.Name, "rpc."), ".call.duration"); ok {
+			role, ok := strings.CutSuffix(strings.TrimPrefix(m.Name, "rpc."), ".call.duration")
+			if ok {
 				for _, p := range m.Data.(metricdata.Histogram[float64]).DataPoints {
 					got[role+" "+p.Attributes.Encoded(attribute.DefaultEncoder())] = p.Count
 				}
@@ -336,7 +356,8 @@ func TestUnknownServiceHandlerTakesUnaryCalls(t *testing.T) {
 		method, _ := grpc.MethodFromServerStream(stream)
 		return errors.Join(stream.RecvMsg(&pb.SimpleRequest{}), stream.SendMsg(&pb.SimpleResponse{Username: method}))
 	}}, func(grpc.ServiceRegistrar) {}).Addr().String(), rdmagrpc.ClientConfig{})
-	if got, err := pb.NewTestServiceClient(channel).UnaryCall(patient(t), &pb.SimpleRequest{}); got.GetUsername() != pb.TestService_UnaryCall_FullMethodName {
+	got, err := pb.NewTestServiceClient(channel).UnaryCall(patient(t), &pb.SimpleRequest{})
+	if got.GetUsername() != pb.TestService_UnaryCall_FullMethodName {
 		t.Errorf("got %v, %v", got, err)
 	}
 }

@@ -42,7 +42,8 @@ func (c *cable) lay(t *testing.T, to string) (addr string) {
 	}
 	go func() {
 		for near, err := ln.Accept(); err == nil; near, err = ln.Accept() {
-			if far, err := net.Dial("tcp", to); err == nil {
+			far, err := net.Dial("tcp", to)
+			if err == nil {
 				go relay(near, far)
 				go relay(far, near)
 			} else {
@@ -74,7 +75,8 @@ func TestCallsAvoidASuspendedConnectionWhoseStreamSurvives(t *testing.T) {
 	until(t, "the break is noticed", func() bool { return len(channel.Ready()) == 0 })
 	must(t, channel.Update(far+","+near))
 	var p peer.Peer
-	if must(t, unaryError(patient(t), client, grpc.Peer(&p))); p.Addr.String() != near {
+	must(t, unaryError(patient(t), client, grpc.Peer(&p)))
+	if p.Addr.String() != near {
 		t.Errorf("%v answered during its break", p.Addr)
 	}
 
@@ -83,7 +85,8 @@ func TestCallsAvoidASuspendedConnectionWhoseStreamSurvives(t *testing.T) {
 	go func() { waiting <- unaryError(context.Background(), client) }()
 	repair()
 	must(t, receive(t, waiting))
-	if got, err := stream.Recv(); string(got.GetPayload().GetBody()) != "across" {
-		t.Errorf("the stream gave %v, %v", got, err)
+	got, recvErr := stream.Recv()
+	if string(got.GetPayload().GetBody()) != "across" {
+		t.Errorf("the stream gave %v, %v", got, recvErr)
 	}
 }

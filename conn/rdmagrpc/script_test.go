@@ -76,7 +76,8 @@ func (g generator) body() []byte {
 func (g generator) metadata() metadata.MD {
 	md := metadata.MD{}
 	for range g.IntN(4) {
-		switch key := oneOf(g, "a", "b.c_d-1", "x-bin", "x-bin", "te", "grpc-timeout", "token"); key {
+		key := oneOf(g, "a", "b.c_d-1", "x-bin", "x-bin", "te", "grpc-timeout", "token")
+		switch key {
 		case "x-bin":
 			md.Append(key, string(g.bytes(g.IntN(40))))
 		default:

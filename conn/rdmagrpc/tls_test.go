@@ -67,7 +67,8 @@ func TestMutualTLS(t *testing.T) {
 		"another host":          {server.Addr().String(), clientTLS},
 	} {
 		ctx := patient(t)
-		if _, err := rdmagrpc.Dial(ctx, r, c.addr, with(c.config)); !errors.Is(err, conn.ErrTLS) || ctx.Err() != nil {
+		_, err := rdmagrpc.Dial(ctx, r, c.addr, with(c.config))
+		if !errors.Is(err, conn.ErrTLS) || ctx.Err() != nil {
 			t.Errorf("%s: Dial gave %v", why, err)
 		}
 		expectStatus(t, unaryError(ctx, pb.NewTestServiceClient(connect(t, r, c.addr, with(c.config)))), codes.Unavailable, "TLS")

@@ -135,7 +135,8 @@ func TestDeadlineReachesTheHandler(t *testing.T) {
 			err := testbed.Receive(t, form(ctx, b.client, rpc.Call{Method: "hold"})).err
 			cancel()
 			expectError(t, err, context.DeadlineExceeded)
-			if failure, _ := errors.AsType[*rpc.CallError](err); failure.MayHaveRun {
+			failure, _ := errors.AsType[*rpc.CallError](err)
+			if failure.MayHaveRun {
 				break
 			}
 		}
@@ -170,7 +171,8 @@ func TestBadCallsFailAlone(t *testing.T) {
 		expectFailure(t, try("echo", 1001), conn.ErrMessageSize, didNotRun, "1001", "1000")
 		for _, method := range []string{"panic", "worker panic", "exit"} {
 			err := try(method, 0)
-			if expectFailure(t, err, rpc.ErrHandlerPanic, mayHaveRun); strings.Contains(err.Error(), "secret") {
+			expectFailure(t, err, rpc.ErrHandlerPanic, mayHaveRun)
+			if strings.Contains(err.Error(), "secret") {
 				t.Fatalf("the panic's value reached the client: %v", err)
 			}
 		}

@@ -69,7 +69,8 @@ func BenchmarkCall(b *testing.B) {
 					all.Go(func() {
 						call := rpc.Call{Method: "echo", Body: make([]byte, 64), ReplyInto: make([]byte, 0, 64)}
 						for begun.Add(1) <= int64(b.N) {
-							if _, err := client.Do(context.Background(), call); err != nil {
+							_, err := client.Do(context.Background(), call)
+							if err != nil {
 								b.Error(err)
 								return
 							}

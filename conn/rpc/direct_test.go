@@ -45,7 +45,8 @@ func TestOperationsOnAReplysConnectionEndOnTheLoop(t *testing.T) {
 	for range rounds {
 		// The Read's answer comes while the call waits.
 		testbed.Must(t, reply.Conn.Post(read))
-		if call(); !testbed.Receive(t, endedOnLoop) {
+		call()
+		if !testbed.Receive(t, endedOnLoop) {
 			t.Fatal("a callback ran off the loop")
 		}
 	}
@@ -57,8 +58,11 @@ func TestDirectCallsGiveWayToEverythingElse(t *testing.T) {
 	serverSide, clientSide := testbed.Reactor(t, reactor.Config{}), testbed.Reactor(t, reactor.Config{})
 	blocked, responded := make(chan rpc.Request), make(chan bool, 1)
 	cfg := rpc.ServerConfig{Direct: true, Methods: map[string]rpc.Handler{
-		"echo":  rpc.OnGoroutine(echoStream),
-		"block": rpc.OnGoroutine(func(r rpc.Request) { blocked <- r; <-r.Context().Done() }),
+		"echo": rpc.OnGoroutine(echoStream),
+		"block": rpc.OnGoroutine(func(r rpc.Request) {
+			blocked <- r
+			<-r.Context().Done()
+		}),
 		"respond": rpc.OnGoroutine(func(r rpc.Request) {
 			_ = r.Respond(rpc.Response{Done: func(error) { responded <- onLoop(serverSide) }})
 		}),
@@ -87,7 +91,8 @@ func TestDirectCallsGiveWayToEverythingElse(t *testing.T) {
 			expectReply(t, pending, nil)
 		},
 		func() {
-			if _, err := c.Call(testbed.Context(t), "respond", nil); err != nil || !testbed.Receive(t, responded) {
+			_, err := c.Call(testbed.Context(t), "respond", nil)
+			if err != nil || !testbed.Receive(t, responded) {
 				t.Errorf("got %v, or Done ran off the loop", err)
 			}
 		},

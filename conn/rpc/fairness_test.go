@@ -62,8 +62,12 @@ func TestAClientThatDoesNotReadGivesUpItsRoomInTheQueue(t *testing.T) {
 	const queue = 8
 	proceed, busy := make(chan struct{}), make(chan struct{}, 1)
 	b := newBed(t, rpc.ServerConfig{Workers: 1, MaxQueue: queue, Conn: conn.Config{MaxBacklog: 1, ReadThreshold: -1}, Methods: map[string]rpc.Handler{
-		"block": rpc.OnWorker(func(r rpc.Request) { busy <- struct{}{}; <-proceed; echo(r) }),
-		"work":  rpc.OnWorker(echo),
+		"block": rpc.OnWorker(func(r rpc.Request) {
+			busy <- struct{}{}
+			<-proceed
+			echo(r)
+		}),
+		"work": rpc.OnWorker(echo),
 	}}, rpc.ClientConfig{})
 	ctx := testbed.Context(t)
 	first := start(ctx, b.client, rpc.Call{Method: "block"})
@@ -92,7 +96,11 @@ func TestAClientThatDoesNotReadGivesUpItsRoomInTheQueue(t *testing.T) {
 func TestConnectionsTakeTurnsAtTheWorkers(t *testing.T) {
 	order, proceed := make(chan string, 16), make(chan struct{})
 	b := newBed(t, rpc.ServerConfig{Workers: 1, Methods: map[string]rpc.Handler{
-		"work": rpc.OnWorker(func(r rpc.Request) { <-proceed; order <- string(r.Body()); echo(r) }),
+		"work": rpc.OnWorker(func(r rpc.Request) {
+			<-proceed
+			order <- string(r.Body())
+			echo(r)
+		}),
 	}}, rpc.ClientConfig{})
 	other := dial(t, b.clientSide, b.server, rpc.ClientConfig{})
 	for range 5 {
@@ -126,7 +134,8 @@ func TestAGreatManyCallsAllEnd(t *testing.T) {
 			arrived := make(chan struct{})
 			b := newBed(t, rpc.ServerConfig{MaxCalls: calls, Methods: map[string]rpc.Handler{
 				"wait": rpc.OnLoop(func(r rpc.Request) {
-					if contexts = append(contexts, r.Context()); len(contexts) == calls {
+					contexts = append(contexts, r.Context())
+					if len(contexts) == calls {
 						close(arrived)
 					}
 				}),
@@ -140,7 +149,8 @@ func TestAGreatManyCallsAllEnd(t *testing.T) {
 					if !errors.Is(err, c.want) {
 						wrong = errors.Join(errors.New("unexpected result"), err)
 					}
-					if failed++; failed == calls {
+					failed++
+					if failed == calls {
 						close(finished)
 					}
 				}))

@@ -35,7 +35,10 @@ func FuzzServer(f *testing.F) {
 	b := newBedOn(f, reactor.Config{Logger: logged.errors()}, rpc.ServerConfig{
 		MaxRequestSize: 100, Conn: conn.Config{OnClose: func(_ *conn.Conn, err error) { closed <- err }},
 		Methods: map[string]rpc.Handler{
-			"work":   rpc.OnWorker(func(r rpc.Request) { _ = r.Context(); echo(r) }),
+			"work": rpc.OnWorker(func(r rpc.Request) {
+				_ = r.Context()
+				echo(r)
+			}),
 			"stream": rpc.OnGoroutine(echoStream),
 			"pull":   rpc.OnGoroutine(func(r rpc.Request) { _ = r.Fail(r.Pull(0, sink.All())) }),
 			"fill":   rpc.OnLoop(func(r rpc.Request) { _ = r.Respond(rpc.Response{Write: []conn.Slice{source.All()}}) }),
@@ -82,7 +85,8 @@ func FuzzClient(f *testing.F) {
 
 	f.Fuzz(func(t *testing.T, first, second, third []byte) {
 		// Each input leaves a port in TIME_WAIT, and one address has too few.
-		if inputs++; host.IsLoopback() {
+		inputs++
+		if host.IsLoopback() {
 			host = netip.AddrFrom4([4]byte{127, 0, 1, byte(inputs)})
 		}
 		mock, c := b.mockServerAt(t, host, greeting, rpc.ClientConfig{})
@@ -97,7 +101,8 @@ func FuzzClient(f *testing.F) {
 		}
 		for room, pending := range map[int]<-chan result{buffer.Len(): lending, 0: plain} {
 			got := testbed.Receive(t, pending)
-			if _, typed := errors.AsType[*rpc.CallError](got.err); typed != (got.err != nil) || got.Written < 0 || got.Written > room {
+			_, typed := errors.AsType[*rpc.CallError](got.err)
+			if typed != (got.err != nil) || got.Written < 0 || got.Written > room {
 				t.Fatalf("a call with a buffer of %d got %d bytes, %v", room, got.Written, got.err)
 			}
 		}

@@ -27,7 +27,10 @@ func TestRollingRestartLeavesNoCallInDoubt(t *testing.T) {
 		clients   [2]*rpc.Client
 	)
 	serve := func(i int, addr string) {
-		count := func(r rpc.Request) { ran[i].Add(1); echo(r) }
+		count := func(r rpc.Request) {
+			ran[i].Add(1)
+			echo(r)
+		}
 		servers[i] = listen(t, serverSide, addr, rpc.ServerConfig{Methods: map[string]rpc.Handler{"0": rpc.OnLoop(count), "1": rpc.OnWorker(count)}})
 	}
 	for i := range servers {
@@ -47,7 +50,8 @@ func TestRollingRestartLeavesNoCallInDoubt(t *testing.T) {
 				ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 				_, err := clients[turn%2].Do(ctx, call)
 				cancel()
-				if failure, failed := errors.AsType[*rpc.CallError](err); !failed {
+				failure, failed := errors.AsType[*rpc.CallError](err)
+				if !failed {
 					succeeded.Add(1)
 				} else if failure.MayHaveRun || call.WaitForReady || !errors.Is(err, rpc.ErrNotReady) {
 					t.Error(err)
@@ -65,7 +69,8 @@ func TestRollingRestartLeavesNoCallInDoubt(t *testing.T) {
 	}
 	stop()
 	all.Wait()
-	if runs := ran[0].Load() + ran[1].Load(); runs != succeeded.Load() {
+	runs := ran[0].Load() + ran[1].Load()
+	if runs != succeeded.Load() {
 		t.Fatalf("handlers ran %d times for %d successes", runs, succeeded.Load())
 	}
 }
@@ -115,7 +120,8 @@ func TestClientOutlivesAnAbortedServer(t *testing.T) {
 	expectFailure(t, testbed.Receive(t, withdrawn).err, context.Canceled, didNotRun)
 
 	b.listen(t, b.server.Addr().String(), rpc.ServerConfig{})
-	if expectReply(t, patient, []byte("back")); !b.client.Ready() || len(b.held) > 0 {
+	expectReply(t, patient, []byte("back"))
+	if !b.client.Ready() || len(b.held) > 0 {
 		t.Fatalf("ready is %v, and %d old calls were sent", b.client.Ready(), len(b.held))
 	}
 }
@@ -140,7 +146,10 @@ func TestClosingTheReactorEndsEverything(t *testing.T) {
 	testenv.CheckLeaks(t)
 	r, ctx, held := testbed.Reactor(t, reactor.Config{}), testbed.Context(t), make(chan struct{})
 	server := listen(t, r, testenv.HostPort(0), rpc.ServerConfig{Methods: map[string]rpc.Handler{
-		"wait": rpc.OnWorker(func(r rpc.Request) { close(held); <-r.Context().Done() }),
+		"wait": rpc.OnWorker(func(r rpc.Request) {
+			close(held)
+			<-r.Context().Done()
+		}),
 	}})
 	connected := dial(t, r, server, rpc.ClientConfig{})
 	dialling, err := rpc.Start(r, testbed.VacantAddr(t, r), rpc.ClientConfig{})
@@ -178,7 +187,8 @@ func TestDialErrors(t *testing.T) {
 	_, err = rpc.Dial(ctx, r, testbed.Listen(t, r, conn.Config{}).Addr().String(), rpc.ClientConfig{})
 	expectError(t, err, conn.ErrProtocol, "conn/rpc")
 	_, err = rpc.Dial(ctx, r, testbed.VacantAddr(t, r), rpc.ClientConfig{Conn: conn.Config{NoRetry: true}})
-	if _, ok := errors.AsType[*conn.DialError](err); !ok {
+	_, ok := errors.AsType[*conn.DialError](err)
+	if !ok {
 		t.Fatalf("got %v", err)
 	}
 	_, err = rpc.Start(r, "no port", rpc.ClientConfig{})

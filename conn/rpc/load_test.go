@@ -42,7 +42,8 @@ func TestWorkersAreBounded(t *testing.T) {
 	testbed.Receive(t, started)
 	cancel()
 	expectError(t, testbed.Receive(t, withdrawn).err, context.Canceled)
-	if works(t, b.client); len(started) > 0 {
+	works(t, b.client)
+	if len(started) > 0 {
 		t.Fatal("a third handler runs")
 	}
 
@@ -51,7 +52,8 @@ func TestWorkersAreBounded(t *testing.T) {
 	expectReply(t, two, []byte("2"))
 	expectReply(t, four, []byte("4"))
 	testbed.Must(t, b.server.Shutdown(ctx))
-	if last := <-started; last != "4" || len(started) > 0 {
+	last := <-started
+	if last != "4" || len(started) > 0 {
 		t.Fatal("a call ran although it was cancelled in the queue")
 	}
 }
@@ -149,7 +151,8 @@ func TestFullBacklogsLoseNothing(t *testing.T) {
 	// In one task, so that the loop sends nothing meanwhile.
 	testbed.Must(t, b.serverSide.Post(func() {
 		for i, r := range requests {
-			if err := r.Reply(testbed.Payload(i, size)); err != nil {
+			err := r.Reply(testbed.Payload(i, size))
+			if err != nil {
 				t.Error(err)
 			}
 		}
@@ -162,7 +165,10 @@ func TestFullBacklogsLoseNothing(t *testing.T) {
 // Whichever of the answer and the cancellation wins, no caller gets another's reply.
 func TestCancellationsRaceWithAnswers(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{Methods: map[string]rpc.Handler{
-		"work": rpc.OnWorker(func(r rpc.Request) { _ = r.Context(); echo(r) }),
+		"work": rpc.OnWorker(func(r rpc.Request) {
+			_ = r.Context()
+			echo(r)
+		}),
 	}, MaxQueue: 4096}, rpc.ClientConfig{Conn: conn.Config{MaxBacklog: 2000}})
 	var all sync.WaitGroup
 	for caller := range 8 {
@@ -172,7 +178,8 @@ func TestCancellationsRaceWithAnswers(t *testing.T) {
 				ctx, cancel := context.WithTimeout(context.Background(), time.Duration(random.IntN(testbed.Scale(500, 20_000)))*time.Microsecond)
 				call := rpc.Call{Method: []string{"echo", "work"}[random.IntN(2)], Body: testbed.Payload(caller<<12|i, random.IntN(1000))}
 				got := <-forms[[]string{"Do", "Go"}[i%2]](ctx, b.client, call)
-				if cancel(); !errors.Is(got.err, context.DeadlineExceeded) && (got.err != nil || !bytes.Equal(got.Body, call.Body)) {
+				cancel()
+				if !errors.Is(got.err, context.DeadlineExceeded) && (got.err != nil || !bytes.Equal(got.Body, call.Body)) {
 					t.Errorf("sent %.8x, got %.8x, %v", call.Body, got.Body, got.err)
 				}
 			}
@@ -210,7 +217,8 @@ func TestEachReactorCarriesTraffic(t *testing.T) {
 		client := dial(t, clientSide, server, rpc.ClientConfig{})
 		all.Go(func() {
 			for i := range byte(calls) {
-				if reply, err := client.Call(ctx, string('0'+i%2), []byte{i}); err != nil || reply[0] != i {
+				reply, err := client.Call(ctx, string('0'+i%2), []byte{i})
+				if err != nil || reply[0] != i {
 					t.Errorf("call %d gave %v, %v", i, reply, err)
 				}
 			}

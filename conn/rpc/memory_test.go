@@ -54,7 +54,8 @@ func respond(t *testing.T, r rpc.Request, response rpc.Response) error {
 	t.Helper()
 	done := make(chan error, 1)
 	response.Done = func(err error) { done <- err }
-	if err := r.Respond(response); err != nil {
+	err := r.Respond(response)
+	if err != nil {
 		return err
 	}
 	return testbed.Receive(t, done)
@@ -93,7 +94,8 @@ func TestHandlerWritesIntoTheCallsBuffer(t *testing.T) {
 			if reply.Written != size || !bytes.Equal(sink.Bytes(), want) {
 				t.Fatalf("of %d bytes, %d are said to be written, or the wrong ones are", size, reply.Written)
 			}
-			if received := reply.Conn.Stats().BytesReceived; received >= room && b.hasWindows(t) {
+			received := reply.Conn.Stats().BytesReceived
+			if received >= room && b.hasWindows(t) {
 				t.Fatalf("%d bytes came in messages", received)
 			}
 		}
@@ -120,8 +122,9 @@ func TestBufferIsClosedAfterItsCall(t *testing.T) {
 
 	late := register(t, []byte("too late"), 0)
 	testbed.Must(t, mock.Post(conn.Op{Kind: conn.OpWrite, Local: []conn.Slice{late.All()}, Remote: call.Buffer.Descriptor}))
-	if err := testbed.Receive(t, mock.Closed); !errors.Is(err, verbs.ErrAccess) || !bytes.Equal(sink.Bytes(), make([]byte, 8)) {
-		t.Fatalf("a late Write left %q, and %v; want %v", sink.Bytes(), err, verbs.ErrAccess)
+	receiveErr := testbed.Receive(t, mock.Closed)
+	if !errors.Is(receiveErr, verbs.ErrAccess) || !bytes.Equal(sink.Bytes(), make([]byte, 8)) {
+		t.Fatalf("a late Write left %q, and %v; want %v", sink.Bytes(), receiveErr, verbs.ErrAccess)
 	}
 }
 
@@ -156,8 +159,9 @@ func TestBadMemoryFailsItsCallAlone(t *testing.T) {
 		"released":           {Write: []conn.Slice{source.Slice(0, 1)}, Memory: []conn.Slice{released.All()}},
 	} {
 		pending := start(testbed.Context(t), b.client, rpc.Call{Method: "hold", Buffer: sink.All()})
-		if err := respond(t, testbed.Receive(t, b.held), response); !errors.Is(err, conn.ErrInvalid) && !errors.Is(err, conn.ErrMessageSize) {
-			t.Fatalf("%s: the handler got %v", why, err)
+		respondErr := respond(t, testbed.Receive(t, b.held), response)
+		if !errors.Is(respondErr, conn.ErrInvalid) && !errors.Is(respondErr, conn.ErrMessageSize) {
+			t.Fatalf("%s: the handler got %v", why, respondErr)
 		}
 		err := testbed.Receive(t, pending).err
 		expectFailure(t, err, err, mayHaveRun, why)
@@ -194,7 +198,8 @@ func TestRepliesFromAMappedFileAreNotCopied(t *testing.T) {
 	pending := start(testbed.Context(t), b.client, rpc.Call{Method: "hold"})
 	r := testbed.Receive(t, b.held)
 	testbed.Must(t, r.Reply(file.Bytes()[:size]))
-	if expectReply(t, pending, content[:size]); r.Conn().Stats().BytesCopied < size {
+	expectReply(t, pending, content[:size])
+	if r.Conn().Stats().BytesCopied < size {
 		t.Fatalf("after Reply: %+v", r.Conn().Stats())
 	}
 }

@@ -39,7 +39,8 @@ func TestMetricsNameOnlyKnownMethods(t *testing.T) {
 		testbed.Must(t, reader.Collect(t.Context(), &all))
 		got := map[string]uint64{}
 		for _, m := range all.ScopeMetrics[0].Metrics {
-			if h, ok := m.Data.(metricdata.Histogram[float64]); ok && strings.HasPrefix(m.Name, "rpc.") {
+			h, ok := m.Data.(metricdata.Histogram[float64])
+			if ok && strings.HasPrefix(m.Name, "rpc.") {
 				for _, p := range h.DataPoints {
 					got[m.Name+" "+p.Attributes.Encoded(attribute.DefaultEncoder())] = p.Count
 				}

@@ -45,7 +45,10 @@ func streamBed(t *testing.T, server rpc.ServerConfig, client rpc.ClientConfig) *
 	built := make(chan struct{})
 	defer close(built)
 	server.Methods = map[string]rpc.Handler{
-		"stream": rpc.OnGoroutine(func(r rpc.Request) { <-built; b.held <- r }), "echoes": rpc.OnGoroutine(echoStream),
+		"stream": rpc.OnGoroutine(func(r rpc.Request) {
+			<-built
+			b.held <- r
+		}), "echoes": rpc.OnGoroutine(echoStream),
 	}
 	b = newBed(t, server, client)
 	return b
@@ -60,7 +63,8 @@ func open(ctx context.Context, t testing.TB, c *rpc.Client, method string) *rpc.
 
 func expectMessage(t *testing.T, recv func() ([]byte, error), want []byte) {
 	t.Helper()
-	if got, err := recv(); err != nil || !bytes.Equal(got, want) {
+	got, err := recv()
+	if err != nil || !bytes.Equal(got, want) {
 		t.Fatalf("got %d bytes, %v; want %d bytes", len(got), err, len(want))
 	}
 }
@@ -162,7 +166,8 @@ func TestEveryEndOfAStreamWakesBothSides(t *testing.T) {
 				client := open(ctx, t, b.client, "stream")
 				r := testbed.Receive(t, b.held)
 				server := r.Stream()
-				if requests = append(requests, r); sending {
+				requests = append(requests, r)
+				if sending {
 					var up, down atomic.Int64
 					wait(io.EOF, func() error { return flood(client.Send, 300_000, &up) })
 					wait(c.atServer, func() error { return flood(server.Send, 300_000, &down) })
@@ -206,7 +211,8 @@ func TestMetadata(t *testing.T) {
 		for name, form := range forms {
 			pending := form(testbed.Context(t), b.client, call)
 			answer(failure)
-			if got := testbed.Receive(t, pending); !errors.Is(got.err, failure) || !reflect.DeepEqual(got.Header, header) || !reflect.DeepEqual(got.Trailer, trailer) {
+			got := testbed.Receive(t, pending)
+			if !errors.Is(got.err, failure) || !reflect.DeepEqual(got.Header, header) || !reflect.DeepEqual(got.Trailer, trailer) {
 				t.Errorf("%s gave %+v", name, got)
 			}
 		}
@@ -283,7 +289,8 @@ func TestPeerThatBreaksAStreamsRulesIsDropped(t *testing.T) {
 		for _, frame := range frames {
 			testbed.Must(t, mock.Send(frame))
 		}
-		if fatal := testbed.Receive(t, mock.Messages); wire.Kind(fatal[0]) != wire.KindFatal || !strings.Contains(string(fatal), why) {
+		fatal := testbed.Receive(t, mock.Messages)
+		if wire.Kind(fatal[0]) != wire.KindFatal || !strings.Contains(string(fatal), why) {
 			t.Errorf("want %q, and the server said %q", why, fatal)
 		}
 	}

@@ -52,7 +52,10 @@ func TestSpansJoinTheCallersTrace(t *testing.T) {
 			{func(r rpc.Request, _ context.CancelFunc) error { return r.Reply(nil) }, codes.Unset},
 			{func(r rpc.Request, _ context.CancelFunc) error { return r.Respond(rpc.Response{}) }, codes.Unset},
 			{func(r rpc.Request, _ context.CancelFunc) error { return r.Fail(errors.New("no")) }, codes.Error},
-			{func(_ rpc.Request, cancel context.CancelFunc) error { cancel(); return nil }, codes.Error},
+			{func(_ rpc.Request, cancel context.CancelFunc) error {
+				cancel()
+				return nil
+			}, codes.Error},
 		} {
 			traces++
 			caller := trace.NewSpanContext(trace.SpanContextConfig{
@@ -88,7 +91,8 @@ func TestOnlySampledCallsHaveSpans(t *testing.T) {
 	unsampled := trace.NewSpanContext(trace.SpanContextConfig{TraceID: trace.TraceID{1}, SpanID: trace.SpanID{2}, Remote: true})
 	for _, caller := range []trace.SpanContext{unsampled, {}} {
 		start(trace.ContextWithSpanContext(testbed.Context(t), caller), b.client, rpc.Call{Method: "hold"})
-		if got := trace.SpanContextFromContext(testbed.Receive(t, b.held).Context()); !got.Equal(caller) {
+		got := trace.SpanContextFromContext(testbed.Receive(t, b.held).Context())
+		if !got.Equal(caller) {
 			t.Errorf("%v reached the handler as %v", caller, got)
 		}
 	}

@@ -21,7 +21,8 @@ func converse(t *testing.T, client, server net.Conn) {
 	trips := testbed.Scale(300, 40)
 	served := background(func() (err error) {
 		for p, n := make([]byte, 64), 0; n < trips && err == nil; n++ {
-			if _, err = io.ReadFull(server, p); err == nil {
+			_, err = io.ReadFull(server, p)
+			if err == nil {
 				err = write(server, p)
 			}
 		}
@@ -31,7 +32,8 @@ func converse(t *testing.T, client, server net.Conn) {
 		want, got := testbed.Payload(i, 64), make([]byte, 64)
 		testbed.Must(t, write(client, want))
 		_, err := io.ReadFull(client, got)
-		if testbed.Must(t, err); !bytes.Equal(got, want) {
+		testbed.Must(t, err)
+		if !bytes.Equal(got, want) {
 			t.Fatalf("answer %d is wrong", i)
 		}
 	}
@@ -53,7 +55,8 @@ func TestReadIsReleasedAfterManyRoundTrips(t *testing.T) {
 			client, server := b.connect(t)
 			converse(t, client, server)
 			released := background(func() error { return c.release(b, client, server) })
-			if err := readOne(client); !errors.Is(err, c.want) {
+			err := readOne(client)
+			if !errors.Is(err, c.want) {
 				t.Errorf("got %v, want %v", err, c.want)
 			}
 			testbed.Must(t, testbed.Receive(t, released))

@@ -55,10 +55,12 @@ func TestConformance(t *testing.T) {
 		t.Run(first, func(t *testing.T) {
 			b := newBed(t, stream.Config{})
 			nettest.TestConn(t, func() (c1, c2 net.Conn, stop func(), err error) {
-				if c1, err = b.dial(t); err != nil {
+				c1, err = b.dial(t)
+				if err != nil {
 					return nil, nil, nil, err
 				}
-				if c2, err = b.ln.Accept(); first == "server" {
+				c2, err = b.ln.Accept()
+				if first == "server" {
 					c1, c2 = c2, c1
 				}
 				return c1, c2, func() { _, _ = c1.Close(), c2.Close() }, err

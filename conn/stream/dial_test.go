@@ -38,7 +38,8 @@ func TestDialerFitsWhereANetDialerDoes(t *testing.T) {
 	fails := func(d stream.Dialer, network, addr, says string) {
 		t.Helper()
 		got, err := d.Dial(network, addr)
-		if _, ok := errors.AsType[*net.OpError](err); got != nil || !ok || !strings.Contains(err.Error(), says) {
+		_, ok := errors.AsType[*net.OpError](err)
+		if got != nil || !ok || !strings.Contains(err.Error(), says) {
 			t.Errorf("%s %s: got %#v, %v; want nil and %q", network, addr, got, err, says)
 		}
 	}

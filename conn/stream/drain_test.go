@@ -212,7 +212,8 @@ func TestUploadThatADrainCutsShortDoesNotEndInEOF(t *testing.T) {
 	n, err := io.Copy(io.Discard, server)
 	expect(t, err, "read", net.ErrClosed)
 	expect(t, testbed.Receive(t, refused), "write", syscall.EPIPE)
-	if sent := client.Stats().BytesSent; sent != uint64(n) {
+	sent := client.Stats().BytesSent
+	if sent != uint64(n) {
 		t.Errorf("%d bytes were written and %d read", sent, n)
 	}
 	testbed.Must(t, errors.Join(server.Close(), testbed.Receive(t, drained)))

@@ -20,10 +20,12 @@ import (
 func TestAddresses(t *testing.T) {
 	b := newBed(t, stream.Config{})
 	client, server := b.connect(t)
-	if want := testenv.HostPort(b.ln.Addr().(*net.TCPAddr).Port); client.RemoteAddr().String() != want || server.LocalAddr().String() != want {
+	want := testenv.HostPort(b.ln.Addr().(*net.TCPAddr).Port)
+	if client.RemoteAddr().String() != want || server.LocalAddr().String() != want {
 		t.Errorf("dialled %v and accepted at %v, want %s", client.RemoteAddr(), server.LocalAddr(), want)
 	}
-	if from := client.LocalAddr().(*net.TCPAddr); from.Port == 0 || from.String() != server.RemoteAddr().String() {
+	from := client.LocalAddr().(*net.TCPAddr)
+	if from.Port == 0 || from.String() != server.RemoteAddr().String() {
 		t.Errorf("dialled from %v and accepted from %v", from, server.RemoteAddr())
 	}
 }
@@ -34,11 +36,13 @@ func TestAcceptQueueIsBounded(t *testing.T) {
 	// A dial can return before the listener has queued its stream.
 	for {
 		c, err := b.dial(t)
-		if rejected, ok := errors.AsType[*conn.RejectedError](err); ok && !rejected.Final && len(waiting) >= 2 {
+		rejected, ok := errors.AsType[*conn.RejectedError](err)
+		if ok && !rejected.Final && len(waiting) >= 2 {
 			break
 		}
 		testbed.Must(t, err)
-		if waiting = append(waiting, c); len(waiting) > 20 {
+		waiting = append(waiting, c)
+		if len(waiting) > 20 {
 			t.Fatal("the queue has no limit")
 		}
 	}
@@ -71,7 +75,8 @@ func TestDialMakesOneAttempt(t *testing.T) {
 	b := newBed(t, stream.Config{})
 	_, err := stream.Dial(testbed.Context(t), b.clientSide, testbed.VacantAddr(t, b.serverSide), stream.Config{})
 	expect(t, err, "dial", syscall.ECONNREFUSED)
-	if dialErr, ok := errors.AsType[*conn.DialError](err); !ok || dialErr.Attempts != 1 || isTimeout(err) {
+	dialErr, ok := errors.AsType[*conn.DialError](err)
+	if !ok || dialErr.Attempts != 1 || isTimeout(err) {
 		t.Errorf("got %v, want one refused attempt", err)
 	}
 
@@ -79,7 +84,8 @@ func TestDialMakesOneAttempt(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
 	_, err = stream.Dial(ctx, b.clientSide, silent.Addr().String(), stream.Config{})
-	if expect(t, err, "dial", context.DeadlineExceeded); !isTimeout(err) {
+	expect(t, err, "dial", context.DeadlineExceeded)
+	if !isTimeout(err) {
 		t.Errorf("%v is not a timeout", err)
 	}
 }

@@ -44,7 +44,8 @@ func readOne(c net.Conn) error {
 
 func writeUntilError(c net.Conn) error {
 	for p := make([]byte, 1000); ; {
-		if err := write(c, p); err != nil {
+		err := write(c, p)
+		if err != nil {
 			return err
 		}
 	}
@@ -82,7 +83,8 @@ func fill(t *testing.T, c net.Conn) (written []byte) {
 
 func expect(t *testing.T, err error, op string, want error) {
 	t.Helper()
-	if opErr, ok := err.(*net.OpError); !ok || opErr.Op != op || !errors.Is(err, want) { //nolint:errorlint // Callers assert the type.
+	opErr, ok := err.(*net.OpError)
+	if !ok || opErr.Op != op || !errors.Is(err, want) { //nolint:errorlint // Callers assert the type.
 		t.Fatalf("got %v, want a *net.OpError of %s that matches %v", err, op, want)
 	}
 }
@@ -108,7 +110,8 @@ func TestEchoInRandomSizes(t *testing.T) {
 					if err != nil {
 						return errors.Join(readToEnd(server, nil), server.Close())
 					}
-					if err := write(server, p[:n]); err != nil {
+					err = write(server, p[:n])
+					if err != nil {
 						return err
 					}
 				}
@@ -176,7 +179,8 @@ func TestConcurrentWritesDoNotInterleave(t *testing.T) {
 	}
 	for range writers {
 		p := make([]byte, size)
-		if _, err := io.ReadFull(server, p); err != nil || bytes.Count(p, p[:1]) != size {
+		_, err := io.ReadFull(server, p)
+		if err != nil || bytes.Count(p, p[:1]) != size {
 			t.Errorf("a Write was split by another, or failed: %v", err)
 		}
 	}
@@ -188,7 +192,10 @@ func TestCloseReleasesBlockedCalls(t *testing.T) {
 	var reads, writes, accepts []<-chan error
 	for range 3 {
 		reads = append(reads, background(func() error { return readOne(client) }))
-		accepts = append(accepts, background(func() error { _, err := b.ln.Accept(); return err }))
+		accepts = append(accepts, background(func() error {
+			_, err := b.ln.Accept()
+			return err
+		}))
 	}
 	fill(t, client)
 	for range 3 {
@@ -223,7 +230,10 @@ func TestBreakIsNeverEOF(t *testing.T) {
 	testbed.Must(t, errors.Join(write(server, []byte("ab")), readOne(client)))
 	fill(t, client)
 	blocked := background(func() error { return writeUntilError(client) })
-	accept := background(func() error { _, err := b.ln.Accept(); return err })
+	accept := background(func() error {
+		_, err := b.ln.Accept()
+		return err
+	})
 	testbed.Must(t, b.serverSide.Close())
 
 	expectBroken(t, testbed.Receive(t, blocked), "write")
@@ -261,7 +271,8 @@ func BenchmarkCopy(b *testing.B) {
 			b.SetBytes(int64(size))
 			b.ReportAllocs()
 			for p := make([]byte, size); b.Loop(); {
-				if err := write(client, p); err != nil {
+				err := write(client, p)
+				if err != nil {
 					b.Fatal(err)
 				}
 			}
@@ -299,10 +310,12 @@ func TestInfoAndStatsDescribeTheStream(t *testing.T) {
 	client, server := newBed(t, stream.Config{}).connect(t)
 	want := testbed.Payload(1, 300<<10)
 	testbed.Must(t, errors.Join(write(client, want), client.CloseWrite(), readToEnd(server, want)))
-	if sent, received := client.Stats().BytesSent, server.Stats().BytesReceived; sent != uint64(len(want)) || received != sent {
+	sent, received := client.Stats().BytesSent, server.Stats().BytesReceived
+	if sent != uint64(len(want)) || received != sent {
 		t.Errorf("%d bytes were sent and %d received, not %d", sent, received, len(want))
 	}
-	if info := client.Info(); info.Device == "" || info.Remote.String() != server.LocalAddr().String() {
+	info := client.Info()
+	if info.Device == "" || info.Remote.String() != server.LocalAddr().String() {
 		t.Errorf("got %+v", info)
 	}
 }

@@ -118,9 +118,10 @@ func TestMisbehavingServerFailsTheBatch(t *testing.T) {
 			r := testbed.Reactor(t, reactor.Config{})
 			ln := testbed.Listen(t, r, conn.Config{PrivateData: append([]byte(tag), make([]byte, 16)...), OnMessage: func(c *conn.Conn, raw conn.Message) {
 				m, _ := parse(raw.Bytes())
-				if reply, ok := map[kind]message{
+				reply, ok := map[kind]message{
 					kindHello: welcome(0), kindOpen: {kind: kindGrant, code: mayRead, id: m.id, ref: 1, size: 10, body: make([]byte, versionSize)}, kindGet: answer(m.id),
-				}[m.kind]; ok {
+				}[m.kind]
+				if ok {
 					_ = c.Send(reply.encode())
 				}
 			}})

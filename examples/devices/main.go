@@ -26,7 +26,8 @@ func run(ctx context.Context, args []string) error {
 	options := cli.AddFlags(flags)
 	to := flags.String("to", "", "show the route to `HOST:PORT`, without connecting")
 	timeout := flags.Duration("timeout", 10*time.Second, "give up finding the route after `D`")
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	if *timeout <= 0 {
@@ -48,7 +49,8 @@ func run(ctx context.Context, args []string) error {
 	if !kernelOnly {
 		embedded := *options
 		embedded.Reactor.Provider = iwarp.Provider{}
-		if err := embedded.Run(ctx, func(r *reactor.Reactor) error { return listEmbedded(ctx, r) }); err != nil {
+		err := embedded.Run(ctx, func(r *reactor.Reactor) error { return listEmbedded(ctx, r) })
+		if err != nil {
 			return err
 		}
 	}

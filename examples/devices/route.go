@@ -16,7 +16,8 @@ func showRoute(ctx context.Context, r *reactor.Reactor, to string, timeout time.
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	route, err := conn.FindRoute(ctx, r, to, conn.Config{HandshakeTimeout: timeout})
-	if failure, ok := errors.AsType[*conn.DialError](err); ok {
+	failure, ok := errors.AsType[*conn.DialError](err)
+	if ok {
 		return fmt.Errorf("no route: %s failed: %w", step(failure), err)
 	} else if err != nil {
 		return err

@@ -58,8 +58,9 @@ func runClient(ctx context.Context, args []string) error {
 	case *hold < 0:
 		return cmdline.Usagef("-hold is %v; it cannot be negative", *hold)
 	}
-	if err := p.check(); err != nil {
-		return cmdline.Usagef("%w", err)
+	checkErr := p.check()
+	if checkErr != nil {
+		return cmdline.Usagef("%w", checkErr)
 	}
 
 	// The client reports its first failure itself, rather than one per connection.

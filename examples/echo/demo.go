@@ -27,7 +27,8 @@ var demoPlan = plan{messages: 1000, size: 64, conns: 1, inflight: 1}
 // runDemo runs a server and a client on one reactor, and draws their trace.
 func runDemo(ctx context.Context, args []string) error {
 	flags, options := cli.NewFlags("echo", usage)
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	// The round trips are to show the device.
@@ -47,8 +48,9 @@ func runDemo(ctx context.Context, args []string) error {
 			return err
 		}
 		info := s.conns[0].Info()
-		if err := errors.Join(s.finish(0), drain(ln)); err != nil {
-			return err
+		failure := errors.Join(s.finish(0), drain(ln))
+		if failure != nil {
+			return failure
 		}
 
 		fmt.Printf("provider    %s\n", info.Provider)

@@ -20,7 +20,8 @@ func TestQuantilesAreCloseToExact(t *testing.T) {
 	}
 	slices.Sort(all)
 	for i, want := range all {
-		if got := h.quantile((float64(i) + 0.5) / float64(len(all))); (got - want).Abs() > want/250 {
+		got := h.quantile((float64(i) + 0.5) / float64(len(all)))
+		if (got - want).Abs() > want/250 {
 			t.Errorf("rank %d is %v, want %v", i+1, got, want)
 		}
 	}

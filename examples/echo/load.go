@@ -57,10 +57,11 @@ func runLoad(s *session, p plan) (*result, error) {
 	defer bar.clear()
 
 	bar.show("connecting to %s", s.addr)
-	if err := l.connect(); err != nil || p.messages == 0 {
+	err := l.connect()
+	if err != nil || p.messages == 0 {
 		return &l.result, err
 	}
-	err := s.reactor.Post(func() {
+	err = s.reactor.Post(func() {
 		l.start = time.Now()
 		for _, c := range s.conns {
 			c.Value().(*flow).fill(c, time.Since(l.start))
@@ -74,7 +75,8 @@ func runLoad(s *session, p plan) (*result, error) {
 		bar.count(echoed, p.total())
 		return echoed, true
 	})
-	if echoed := l.echoed.Load(); echoed < p.total() {
+	echoed := l.echoed.Load()
+	if echoed < p.total() {
 		return nil, fmt.Errorf("after %d of %d echoes: %w", echoed, p.total(), err)
 	}
 	<-l.done
@@ -91,7 +93,8 @@ func (l *load) connect() error {
 	for range min(dialers, l.conns) {
 		all.Go(func() {
 			for i := int(next.Add(1)); i <= l.conns; i = int(next.Add(1)) {
-				if err := l.open(i); err != nil {
+				err := l.open(i)
+				if err != nil {
 					errs <- err
 					l.session.fail(err)
 					return
@@ -124,7 +127,8 @@ func (f *flow) message(n int64) []byte {
 // fill sends until the plan's number is in flight, or the backlog is full.
 func (f *flow) fill(c *conn.Conn, now time.Duration) {
 	for ; f.sent < f.messages && f.sent-f.echoes < int64(f.inflight); f.sent++ {
-		if err := c.Send(f.message(f.sent)); err != nil {
+		err := c.Send(f.message(f.sent))
+		if err != nil {
 			// OnWritable follows a full backlog, and OnClose names why a connection ended.
 			if errors.Is(err, conn.ErrMessageSize) {
 				f.session.fail(err)
@@ -141,7 +145,8 @@ func (f *flow) receive(c *conn.Conn, m conn.Message) {
 		f.session.fail(errUnasked)
 		return
 	}
-	if err := compare(m.Bytes(), f.message(f.echoes)); err != nil {
+	err := compare(m.Bytes(), f.message(f.echoes))
+	if err != nil {
 		f.session.fail(fmt.Errorf("connection %d, message %d: %w", f.index, f.echoes+1, err))
 		c.Abort()
 		return

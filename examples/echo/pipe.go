@@ -43,7 +43,8 @@ func pipe(s *session, in io.Reader, out io.Writer) error {
 	done := make(chan struct{})
 	go r.write(out)
 	go r.read(in, c, done)
-	if err := s.await(done, func() (int64, bool) { return r.echoed.Load(), len(r.owed) > 0 }); err != nil {
+	err = s.await(done, func() (int64, bool) { return r.echoed.Load(), len(r.owed) > 0 })
+	if err != nil {
 		return fmt.Errorf("after %d bytes: %w", r.echoed.Load(), err)
 	}
 	return nil
@@ -86,7 +87,8 @@ func (r *relay) send(c *conn.Conn, chunk []byte) bool {
 func (r *relay) receive(c *conn.Conn, m conn.Message) {
 	select {
 	case chunk := <-r.owed:
-		if err := compare(m.Bytes(), chunk); err != nil {
+		err := compare(m.Bytes(), chunk)
+		if err != nil {
 			r.session.fail(err)
 			c.Abort()
 			return
@@ -100,7 +102,8 @@ func (r *relay) receive(c *conn.Conn, m conn.Message) {
 
 func (r *relay) write(out io.Writer) {
 	for chunk := range r.verified {
-		if _, err := out.Write(chunk); err != nil {
+		_, err := out.Write(chunk)
+		if err != nil {
 			r.session.fail(err)
 			return
 		}

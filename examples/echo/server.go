@@ -32,7 +32,8 @@ func runServer(ctx context.Context, args []string) error {
 	addr := flags.String("addr", defaultAddr, "listen on `HOST:PORT`; no host means every device, and port 0 a free one")
 	debugAddr := flags.String("debug", "", "serve the status page over HTTP on `HOST:PORT`")
 	resume := flags.Duration("resume", 0, resumeUsage)
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	if *resume < 0 {
@@ -42,7 +43,8 @@ func runServer(ctx context.Context, args []string) error {
 		var page net.Listener
 		if *debugAddr != "" {
 			var err error
-			if page, err = net.Listen("tcp", *debugAddr); err != nil {
+			page, err = net.Listen("tcp", *debugAddr)
+			if err != nil {
 				return fmt.Errorf("-debug: %w", err)
 			}
 			web := &http.Server{Handler: debug.Handler(r), ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute}
@@ -65,7 +67,8 @@ func runServer(ctx context.Context, args []string) error {
 func drain(ln *conn.Listener) error {
 	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
 	defer cancel()
-	if err := ln.Shutdown(ctx); err != nil {
+	err := ln.Shutdown(ctx)
+	if err != nil {
 		return fmt.Errorf("aborted the clients that had not closed after %v: %w", drainLimit, err)
 	}
 	return nil

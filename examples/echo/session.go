@@ -106,10 +106,14 @@ func (s *session) await(done <-chan struct{}, poll func() (echoed int64, owed bo
 			return context.Cause(s.ctx)
 		case <-ticker.C:
 		}
-		if echoed, owed := poll(); echoed != before || !owed {
+		echoed, owed := poll()
+		if echoed != before || !owed {
 			before, silence = echoed, 0
-		} else if silence += tick; silence-s.resume >= silenceLimit {
-			s.fail(fmt.Errorf("no echo for %v; is %s an echo server?", silence, s.addr))
+		} else {
+			silence += tick
+			if silence-s.resume >= silenceLimit {
+				s.fail(fmt.Errorf("no echo for %v; is %s an echo server?", silence, s.addr))
+			}
 		}
 	}
 }
@@ -120,18 +124,21 @@ func (s *session) finish(hold time.Duration) error {
 	select {
 	case <-time.After(hold):
 	case <-s.ctx.Done():
-		if err := context.Cause(s.ctx); s.signals.Err() == nil && hold > 0 {
+		err := context.Cause(s.ctx)
+		if s.signals.Err() == nil && hold > 0 {
 			return fmt.Errorf("while holding: %w", err)
 		}
 	}
 	s.close()
 	for _, c := range s.conns {
 		<-c.Done() // within conn.Config.CloseTimeout
-		if err := c.Err(); err != nil {
+		err := c.Err()
+		if err != nil {
 			return fmt.Errorf("while closing: %w", err)
 		}
 	}
-	if err := context.Cause(s.ctx); errors.Is(err, errUnasked) {
+	err := context.Cause(s.ctx)
+	if errors.Is(err, errUnasked) {
 		return err
 	}
 	return nil

@@ -126,7 +126,8 @@ func TestTCPDefaultsToTheNextPort(t *testing.T) {
 		"[::1]:0":               {"[::1]:0", "[::1]:0"},
 		"[::1]:5, 127.0.0.1:99": {"[::1]:5", "127.0.0.1:99"},
 	} {
-		if got, err := parseEndpoint(text); got != want || err != nil {
+		got, err := parseEndpoint(text)
+		if got != want || err != nil {
 			t.Errorf("%q gave %v, %v", text, got, err)
 		}
 	}

@@ -132,9 +132,13 @@ func TestGetsRaceWithPuts(t *testing.T) {
 		})
 	}
 	writing, stop := context.WithCancel(b.ctx)
-	go func() { readers.Wait(); stop() }()
+	go func() {
+		readers.Wait()
+		stop()
+	}()
 	for version := byte(1); writing.Err() == nil && !t.Failed(); version++ {
-		if err := b.put(b.ctx, "k", filled(version)); err != nil {
+		err := b.put(b.ctx, "k", filled(version))
+		if err != nil {
 			t.Error(err)
 		}
 	}
@@ -168,7 +172,8 @@ func TestFullStoreStillTakesAnOverwrite(t *testing.T) {
 	testbed.Must(t, errors.Join(b.put(b.ctx, "k", filled(1)), b.put(b.ctx, "k", filled(2))))
 	b.expect(b.put(b.ctx, "l", nil), errFull)
 	b.expect(b.put(b.ctx, "k", make([]byte, size+1)), errFull)
-	if got, _, err := b.get(b.ctx, "k"); err != nil || !bytes.Equal(got, filled(2)) {
+	got, _, err := b.get(b.ctx, "k")
+	if err != nil || !bytes.Equal(got, filled(2)) {
 		t.Fatalf("a refused put changed the value, or: %v", err)
 	}
 }
@@ -197,7 +202,8 @@ func TestMalformedReplies(t *testing.T) {
 	c, err := dial(ctx, r, mirror.Addr().String())
 	testbed.Must(t, err)
 	for reply, why := range map[string]string{"": "neither", "\x03": "neither", "\x01abc": "neither", "\x01abcd": "the limit", "\x01\x00\x00\x00\x01": "it had 1"} {
-		if _, _, err := c.get(ctx, reply); err == nil || !strings.Contains(err.Error(), why) {
+		_, _, err := c.get(ctx, reply)
+		if err == nil || !strings.Contains(err.Error(), why) {
 			t.Errorf("%q gave %v", reply, err)
 		}
 	}

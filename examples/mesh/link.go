@@ -57,7 +57,8 @@ func (n *node) connect(m *member) {
 func (n *node) onRequest(r *conn.Request) {
 	from, to, ok := readIntroduction(r.PrivateData())
 	// An answer fails only if the request has lapsed.
-	switch m := n.members[from]; {
+	m := n.members[from]
+	switch {
 	case !ok || !n.running || to != n.self.ID:
 		_ = r.Reject(reasonWrongNode)
 	case m == nil:
@@ -93,7 +94,8 @@ func (n *node) onClose(c *conn.Conn, err error) {
 	if m.conn != c {
 		return
 	}
-	if m.link = (link{}); err != nil {
+	m.link = (link{})
+	if err != nil {
 		n.logf("%v is disconnected: %v", m, err)
 	} else {
 		n.logf("%v has closed its connection", m)
@@ -107,7 +109,8 @@ func (n *node) onDialError(c *conn.Conn, err *conn.DialError) {
 	}
 	m.conn = nil
 	// A node's own refusal is part of the plan.
-	if rejected, ok := errors.AsType[*conn.RejectedError](err); !ok || !rejected.Final {
+	rejected, ok := errors.AsType[*conn.RejectedError](err)
+	if !ok || !rejected.Final {
 		n.logFailure(m, err)
 	}
 }

@@ -36,7 +36,8 @@ func run(ctx context.Context, args []string) error {
 	options := cli.AddFlags(flags)
 	debugAddr := flags.String("debug", "", "serve the status page over HTTP on `HOST:PORT`")
 	var s settings
-	if err := s.parse(flags, args); err != nil {
+	err := s.parse(flags, args)
+	if err != nil {
 		return err
 	}
 	return options.Run(ctx, func(r *reactor.Reactor) error {
@@ -70,7 +71,8 @@ func serve(ctx context.Context, n *node) error {
 		case line := <-n.log:
 			fmt.Println(line)
 		case <-ticker.C:
-			if err := n.reactor.Post(n.tick); err != nil {
+			err := n.reactor.Post(n.tick)
+			if err != nil {
 				return err
 			}
 		case <-n.endpoint.Done():

@@ -49,14 +49,17 @@ type member struct {
 func start(ctx context.Context, r *reactor.Reactor, s settings) (n *node, err error) {
 	n = &node{settings: s, reactor: r, log: make(chan string, maxLogLines), members: map[uint64]*member{}}
 	// Datagrams and connections have separate ports, so both can take one address.
-	if n.endpoint, err = datagram.Open(ctx, r, s.addr, datagram.Config{OnMessage: n.onDatagram}); err != nil {
+	n.endpoint, err = datagram.Open(ctx, r, s.addr, datagram.Config{OnMessage: n.onDatagram})
+	if err != nil {
 		return nil, err
 	}
-	if n.listener, err = conn.Listen(r, s.addr, n.connConfig()); err != nil {
+	n.listener, err = conn.Listen(r, s.addr, n.connConfig())
+	if err != nil {
 		return nil, err
 	}
 	n.self = identity{ID: rand.Uint64(), Name: s.name, Addr: n.listener.Addr()}
-	if n.everyone, err = n.endpoint.Join(ctx, s.groupFor(n.self.Addr.Addr())); err != nil {
+	n.everyone, err = n.endpoint.Join(ctx, s.groupFor(n.self.Addr.Addr()))
+	if err != nil {
 		return nil, err
 	}
 	return n, r.Post(func() {
@@ -111,7 +114,8 @@ func (n *node) onDatagram(_ *datagram.Endpoint, d datagram.Message) {
 
 func (n *node) onMessage(c *conn.Conn, received conn.Message) {
 	m := c.Value().(*member)
-	if msg, ok := decode(received.Bytes()); ok && msg.ID == m.ID {
+	msg, ok := decode(received.Bytes())
+	if ok && msg.ID == m.ID {
 		n.update(m, msg, "connection")
 	}
 }
@@ -122,7 +126,8 @@ func (n *node) update(m *member, msg message, via string) {
 	if msg.Count <= m.count {
 		return
 	}
-	if m.count = msg.Count; m.via != via {
+	m.count = msg.Count
+	if m.via != via {
 		m.via = via
 		n.logf("%v sends its updates by %s, from number %d", m, via, m.count)
 	}
@@ -139,7 +144,7 @@ func (n *node) logf(format string, args ...any) {
 // stop closes every connection gracefully. Each ends within the timeout.
 func (n *node) stop() error {
 	closing := make(chan []*conn.Conn, 1)
-	if err := n.reactor.Post(func() {
+	err := n.reactor.Post(func() {
 		n.running = false
 		_, _ = n.endpoint.Close(), n.listener.Close()
 		var conns []*conn.Conn
@@ -150,7 +155,8 @@ func (n *node) stop() error {
 			}
 		}
 		closing <- conns
-	}); err != nil {
+	})
+	if err != nil {
 		return err
 	}
 	for _, c := range <-closing {

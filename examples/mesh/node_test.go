@@ -31,8 +31,11 @@ func withRig(t *testing.T, test func(*rig)) {
 	g := &rig{T: t, reactor: bed.Reactor(t, reactor.Config{})}
 	if !strings.HasPrefix(testenv.Device(), "siw") {
 		test(g)
-	} else if _, err := start(bed.Context(t), g.reactor, g.settings("a")); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("a node on siw gave %v", err)
+	} else {
+		_, err := start(bed.Context(t), g.reactor, g.settings("a"))
+		if !errors.Is(err, errors.ErrUnsupported) {
+			t.Errorf("a node on siw gave %v", err)
+		}
 	}
 }
 
@@ -79,7 +82,8 @@ func (g *rig) acquaint(n, other *node) *member {
 // logs checks a node's next line of log.
 func (g *rig) logs(n *node, about identity, phrase string) {
 	g.Helper()
-	if got, want := bed.Receive(g, n.log), about.String()+" "+phrase; !strings.HasPrefix(got, want) {
+	got, want := bed.Receive(g, n.log), about.String()+" "+phrase
+	if !strings.HasPrefix(got, want) {
 		g.Fatalf("%v logs %q, want %q", n.self, got, want)
 	}
 }
@@ -133,7 +137,12 @@ func TestUpdatesGoByDatagramWhileTheConnectionIsDown(t *testing.T) {
 			g.logs(a, b.self, phrase)
 			g.logs(b, a.self, phrase)
 		}
-		bothTick := func() { g.onLoop(func() { a.tick(); b.tick() }) }
+		bothTick := func() {
+			g.onLoop(func() {
+				a.tick()
+				b.tick()
+			})
+		}
 		bothLog("is at ")
 		bothLog("is connected")
 		bothTick()
@@ -189,7 +198,8 @@ func TestOnlyAMembersFirstDialIsTaken(t *testing.T) {
 			{introduction(b.self.ID, a.self.ID), reasonConnected},
 		} {
 			_, err := conn.Dial(bed.Context(t), g.reactor, a.self.Addr.String(), conn.Config{PrivateData: c.data})
-			if rejected, ok := errors.AsType[*conn.RejectedError](err); !ok || rejected.Reason != c.reason {
+			rejected, ok := errors.AsType[*conn.RejectedError](err)
+			if !ok || rejected.Reason != c.reason {
 				t.Errorf("introduced as %x: got %v, want %q", c.data, err, c.reason)
 			}
 		}
@@ -241,7 +251,8 @@ func TestJunkAndOldUpdatesAreIgnoredAndMembersBounded(t *testing.T) {
 func TestLongestMessageFits(t *testing.T) {
 	addr := netip.MustParseAddrPort("[fe80:ffff:ffff:ffff:ffff:ffff:ffff:ffff%fifteen-letters]:65535")
 	longest := message{identity{^uint64(0), strings.Repeat("<", maxName), addr}, ^uint64(0)}
-	if got, ok := decode(longest.encode()); !ok || got != longest || len(longest.encode()) > maxMessage {
+	got, ok := decode(longest.encode())
+	if !ok || got != longest || len(longest.encode()) > maxMessage {
 		t.Errorf("%d bytes decode to %+v, %v", len(longest.encode()), got, ok)
 	}
 }

@@ -32,7 +32,8 @@ func (s *settings) parse(flags *flag.FlagSet, args []string) error {
 	flags.Func("group", "meet in the multicast group at this `ADDRESS` (default "+defaultGroup4.String()+" or "+defaultGroup6.String()+")", s.setGroup)
 	flags.DurationVar(&s.interval, "interval", time.Second, "send a hello and an update every `DURATION`")
 	flags.DurationVar(&s.timeout, "timeout", 5*time.Second, "give up on a node that is silent for this `DURATION`")
-	if err := cmdline.Parse(flags, args); err != nil {
+	err := cmdline.Parse(flags, args)
+	if err != nil {
 		return err
 	}
 	s.name = strings.TrimSpace(s.name)
@@ -48,7 +49,8 @@ func (s *settings) parse(flags *flag.FlagSet, args []string) error {
 }
 
 func (s *settings) setGroup(text string) (err error) {
-	if s.group, err = netip.ParseAddr(strings.Trim(strings.TrimSpace(text), "[]")); err != nil || !s.group.IsMulticast() {
+	s.group, err = netip.ParseAddr(strings.Trim(strings.TrimSpace(text), "[]"))
+	if err != nil || !s.group.IsMulticast() {
 		return errors.New("want a multicast address without a port, such as " + defaultGroup4.String())
 	}
 	return nil

@@ -60,10 +60,12 @@ func ping(ctx context.Context, server *peer, source, sink *conn.Region) error {
 		if err != nil {
 			return err
 		}
-		if err := server.Send(advertisement(d)); err != nil {
+		err = server.Send(advertisement(d))
+		if err != nil {
 			return err
 		}
-		if _, err := server.receive(ctx); err != nil {
+		_, err = server.receive(ctx)
+		if err != nil {
 			return err
 		}
 	}

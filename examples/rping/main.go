@@ -78,13 +78,15 @@ func parse(args []string) (s settings, err error) {
 	args = slices.Clone(args)
 	for i, arg := range args {
 		name, _, _ := strings.Cut(arg, "=")
-		if name, ok := strings.CutPrefix(name, "-"); ok && common.Lookup(name) != nil {
+		name, ok := strings.CutPrefix(name, "-")
+		if ok && common.Lookup(name) != nil {
 			args[i] = "-" + arg
 		}
 	}
 	err = flags.Parse(args)
 	if !flags.Changed("size") {
-		if s.size = defaultSize; s.server {
+		s.size = defaultSize
+		if s.server {
 			s.size = maxSize
 		}
 	}
@@ -100,7 +102,8 @@ func parse(args []string) (s settings, err error) {
 	case s.size < minSize || s.size > maxSize:
 		return s, cmdline.Usagef("-S is %d; use %d to %d", s.size, minSize, maxSize)
 	}
-	if _, _, err := net.SplitHostPort(*host); err == nil {
+	_, _, splitErr := net.SplitHostPort(*host)
+	if splitErr == nil {
 		return s, cmdline.Usagef("-a is %q; give the host alone, and the port with -p", *host)
 	}
 	s.addr = net.JoinHostPort(strings.Trim(*host, "[] "), strconv.Itoa(int(*port)))

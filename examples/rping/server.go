@@ -29,7 +29,8 @@ func runServer(ctx context.Context, r *reactor.Reactor, s settings) error {
 			p.Abort()
 		}
 	})
-	if cfg.MaxConns = 1; s.persistent {
+	cfg.MaxConns = 1
+	if s.persistent {
 		cfg.MaxConns = maxClients
 	}
 	ln, err := conn.Listen(r, s.addr, cfg)
@@ -50,7 +51,8 @@ func runServer(ctx context.Context, r *reactor.Reactor, s settings) error {
 				return serve(ctx, client, s)
 			}
 			serving.Go(func() {
-				if err := serve(ctx, client, s); err != nil {
+				err := serve(ctx, client, s)
+				if err != nil {
 					cmdline.Warnf("client %v: %v", client.Info().Remote, err)
 				}
 			})
@@ -95,7 +97,8 @@ func answer(ctx context.Context, client *peer, buffer *conn.Region, n uint64, s 
 		return fmt.Errorf("the client offers %d bytes, and this server takes 1 to %d (see -S)", source.Length, s.size)
 	}
 	text := buffer.Slice(0, int(source.Length))
-	if err := client.Read(ctx, source, 0, text); err != nil {
+	err = client.Read(ctx, source, 0, text)
+	if err != nil {
 		return fmt.Errorf("reading: %w", err)
 	}
 	if s.verbose {
@@ -104,18 +107,22 @@ func answer(ctx context.Context, client *peer, buffer *conn.Region, n uint64, s 
 	if s.validate {
 		want := make([]byte, text.Len())
 		compose(want, n)
-		if err := validate(text.Bytes(), want); err != nil {
+		err := validate(text.Bytes(), want)
+		if err != nil {
 			return err
 		}
 	}
-	if err := client.Send(goAhead[:]); err != nil {
+	err = client.Send(goAhead[:])
+	if err != nil {
 		return err
 	}
 
-	if m, err = client.receive(ctx); err != nil {
+	m, err = client.receive(ctx)
+	if err != nil {
 		return err
 	}
-	if end := bytes.IndexByte(text.Bytes(), 0); end >= 0 {
+	end := bytes.IndexByte(text.Bytes(), 0)
+	if end >= 0 {
 		text = buffer.Slice(0, end+1)
 	}
 	// The message below follows the Write, so nothing has to wait for it.

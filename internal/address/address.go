@@ -36,7 +36,8 @@ func Parse(text string) (Target, error) {
 		return malformed("it is a URL")
 	}
 	host, portText, err := net.SplitHostPort(strings.TrimSpace(text))
-	if addrErr, ok := errors.AsType[*net.AddrError](err); ok {
+	addrErr, ok := errors.AsType[*net.AddrError](err)
+	if ok {
 		return malformed(addrErr.Err)
 	}
 	// Go's own resolver only reads /etc/services, once.
@@ -44,7 +45,8 @@ func Parse(text string) (Target, error) {
 	if err != nil || strings.Trim(portText, "+-") == "" {
 		return malformed("the port is not a number from 0 to 65535, nor the name of a service")
 	}
-	if ip, err := netip.ParseAddr(host); err == nil {
+	ip, parseErr := netip.ParseAddr(host)
+	if parseErr == nil {
 		ip = ip.Unmap()
 		return Target{ip.String(), ip, uint16(port)}, nil
 	}
@@ -85,7 +87,8 @@ const maxRemotes = 1024
 // clean form. As in package net, [::] stands for both loopback addresses, so that a
 // listener's own address can be dialled where IPv6 is switched off.
 func ParseRemotes(text string) (all []Target, clean string, err error) {
-	if n := strings.Count(text, ",") + 1; n > maxRemotes {
+	n := strings.Count(text, ",") + 1
+	if n > maxRemotes {
 		return nil, "", fmt.Errorf("%w: the list has %d addresses, and the limit is %d", ErrMalformed, n, maxRemotes)
 	}
 	var names []string
@@ -95,7 +98,8 @@ func ParseRemotes(text string) (all []Target, clean string, err error) {
 			return nil, "", err
 		}
 		all, names = append(all, t), append(names, t.String())
-		if typed, _ := Parse(part); typed.IP == netip.IPv6Unspecified() {
+		typed, _ := Parse(part)
+		if typed.IP == netip.IPv6Unspecified() {
 			all, names[len(names)-1] = append(all, Target{loopback4.String(), loopback4, t.Port}), typed.String()
 		}
 	}
@@ -108,14 +112,16 @@ func Lookup(ctx context.Context, resolver *net.Resolver, family, host string) ([
 	addrs, err := resolver.LookupNetIP(ctx, family, host)
 	var zoned []net.IPAddr
 	for i := range addrs {
-		if addrs[i] = addrs[i].Unmap(); addrs[i].Is4() || !addrs[i].IsLinkLocalUnicast() {
+		addrs[i] = addrs[i].Unmap()
+		if addrs[i].Is4() || !addrs[i].IsLinkLocalUnicast() {
 			continue
 		}
 		if zoned == nil {
 			// Only this call keeps the zone that a hosts file gives.
 			zoned, _ = resolver.LookupIPAddr(ctx, host)
 		}
-		if at := slices.IndexFunc(zoned, func(z net.IPAddr) bool { return z.IP.Equal(addrs[i].AsSlice()) }); at >= 0 {
+		at := slices.IndexFunc(zoned, func(z net.IPAddr) bool { return z.IP.Equal(addrs[i].AsSlice()) })
+		if at >= 0 {
 			addrs[i] = addrs[i].WithZone(zoned[at].Zone)
 		}
 	}
@@ -131,7 +137,8 @@ type Source struct {
 // ParseSource reads an IP address, with or without brackets, or an interface name.
 func ParseSource(text string) Source {
 	text = strings.TrimSpace(text)
-	if ip, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
+	ip, err := netip.ParseAddr(strings.Trim(text, "[]"))
+	if err == nil {
 		return Source{IP: ip.Unmap()}
 	}
 	return Source{Interface: text}
@@ -157,7 +164,8 @@ func (s Source) For(dst netip.Addr) (netip.Addr, error) {
 	var own []netip.Prefix
 	for _, addr := range addrs {
 		prefix, err := netip.ParsePrefix(addr.String())
-		if ip := prefix.Addr(); err == nil && ip.Is4() == dst.Is4() && ip.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
+		ip := prefix.Addr()
+		if err == nil && ip.Is4() == dst.Is4() && ip.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
 			own = append(own, prefix)
 		}
 	}
@@ -185,7 +193,8 @@ func nearest(own []netip.Prefix, dst netip.Addr) netip.Addr {
 	}
 	// Connecting a UDP socket sends nothing.
 	const discardPort = 9
-	if probe, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, discardPort))); err == nil {
+	probe, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, discardPort)))
+	if err == nil {
 		defer probe.Close()
 		routed := probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
 		if slices.ContainsFunc(own, func(p netip.Prefix) bool { return p.Addr() == routed }) {

@@ -16,7 +16,8 @@ func TestTypedFormsGiveTheCleanOne(t *testing.T) {
 		"[127.0.0.1]:1":                "127.0.0.1:1",
 		":9":                           "127.0.0.1:9",
 	} {
-		if got, err := ParseRemote(typed); err != nil || got.String() != want {
+		got, err := ParseRemote(typed)
+		if err != nil || got.String() != want {
 			t.Errorf("%q: got %v, %v; want %s", typed, got, err, want)
 		}
 	}
@@ -38,7 +39,8 @@ func TestMalformedAddressesSayWhy(t *testing.T) {
 		"two words:1":     "character",
 		"host/path.com:1": "character",
 	} {
-		if _, err := ParseRemote(typed); !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), why) {
+		_, err := ParseRemote(typed)
+		if !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), why) {
 			t.Errorf("%q: got %v, want %q", typed, err, why)
 		}
 	}
@@ -47,7 +49,8 @@ func TestMalformedAddressesSayWhy(t *testing.T) {
 func TestPortInUseGetsARemedyThatFits(t *testing.T) {
 	cause := errors.New("in use")
 	for port, want := range map[uint16]string{0: "no ephemeral port is free", 7471: "another port"} {
-		if err := InUse(port, cause); !errors.Is(err, cause) || !strings.Contains(err.Error(), want) {
+		err := InUse(port, cause)
+		if !errors.Is(err, cause) || !strings.Contains(err.Error(), want) {
 			t.Errorf("port %d: got %v", port, err)
 		}
 	}
@@ -55,11 +58,13 @@ func TestPortInUseGetsARemedyThatFits(t *testing.T) {
 
 func TestListsOfAddresses(t *testing.T) {
 	all, clean, err := ParseRemotes(" A.test:1, [::]:+2 ,:03")
-	if got := fmt.Sprint(all); err != nil || got != "[a.test:1 [::1]:2 127.0.0.1:2 127.0.0.1:3]" || clean != "a.test:1,[::]:2,127.0.0.1:3" {
+	got := fmt.Sprint(all)
+	if err != nil || got != "[a.test:1 [::1]:2 127.0.0.1:2 127.0.0.1:3]" || clean != "a.test:1,[::]:2,127.0.0.1:3" {
 		t.Errorf("got %s, %q, %v", got, clean, err)
 	}
 	for typed, why := range map[string]string{"a:1,": "missing port", "a,b:1": "missing port", strings.Repeat("a:1,", 1024) + "a:1": "limit is 1024"} {
-		if _, _, err := ParseRemotes(typed); !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), why) {
+		_, _, err := ParseRemotes(typed)
+		if !errors.Is(err, ErrMalformed) || !strings.Contains(err.Error(), why) {
 			t.Errorf("%.20q: got %v, want %q", typed, err, why)
 		}
 	}

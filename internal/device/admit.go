@@ -41,7 +41,8 @@ type Admission struct {
 func (a *Admission) Cancel() { a.done = nil }
 
 func (a *Admission) finish(q *QP, err error) {
-	if done := a.done; done != nil {
+	done := a.done
+	if done != nil {
 		a.done = nil
 		done(q, err)
 	}
@@ -91,7 +92,8 @@ func (d *Device) admit() {
 		if g == nil && err == nil {
 			return
 		}
-		if d.admissions.Pop(); err != nil {
+		d.admissions.Pop()
+		if err != nil {
 			a.finish(nil, err)
 		} else {
 			g.createQP(a)
@@ -103,10 +105,12 @@ func (d *Device) admit() {
 // error, a queue or a slab is on its way.
 func (d *Device) makeRoom(a *Admission) (*group, error) {
 	for !d.creatingQueue {
-		if err := cmp.Or(d.retired, a.failure); err != nil {
+		err := cmp.Or(d.retired, a.failure)
+		if err != nil {
 			return nil, err
 		}
-		switch g := d.pickGroup(a); {
+		g := d.pickGroup(a)
+		switch {
 		case g == nil && d.closingGroups > 0:
 			// The new CQ may need the locked memory that is about to be freed.
 			return nil, nil
@@ -177,9 +181,10 @@ func (g *group) createQP(a *Admission) {
 			// the CQ holds under that number is still its.
 			g.drain()
 		}
-		if err := cmp.Or(d.retired, g.failure); err != nil || a.done == nil {
+		stateErr := cmp.Or(d.retired, g.failure)
+		if stateErr != nil || a.done == nil {
 			// The QP uses the group until its ID is closed, so the reservation stays.
-			a.finish(nil, err)
+			a.finish(nil, stateErr)
 			return
 		}
 		delete(d.hub.reserved, a.id)

@@ -13,7 +13,8 @@ func (d *Device) forEachQP(groups []*group, visit func(*QP), done func()) {
 			groups, slot = groups[1:], 0
 			return true
 		}
-		if q := members[slot].qp; q != nil && q.order <= last {
+		q := members[slot].qp
+		if q != nil && q.order <= last {
 			visit(q)
 		}
 		slot++

@@ -8,7 +8,8 @@ import "github.com/rdmareactor/rdmareactor/verbs"
 func (q *QP) Borrow(n int) ([]verbs.Segment, error) {
 	d := q.Device()
 	if d.pool.Free() < d.sendReserve+n {
-		if err := d.pool.Grow(); err != nil {
+		err := d.pool.Grow()
+		if err != nil {
 			return nil, err
 		}
 		if !q.waitsForBuffer {

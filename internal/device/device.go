@@ -62,7 +62,8 @@ type Device struct {
 
 // open finds the loop's share of a device, or creates it. Done may run at once.
 func (h *Hub) open(of verbs.Device, done func(*Device, error)) {
-	switch d := h.live(of); {
+	d := h.live(of)
+	switch {
 	case of == nil:
 		done(nil, errors.New("the connection id is not bound to a device"))
 	case h.closed:
@@ -78,7 +79,8 @@ func (h *Hub) open(of verbs.Device, done func(*Device, error)) {
 
 func (h *Hub) addDevice(of verbs.Device, done func(*Device, error)) {
 	d := &Device{hub: h, verbs: of, info: of.Info(), registrations: map[*Region]*Registration{}}
-	if err := checkUsable(d.info); err != nil {
+	err := checkUsable(d.info)
+	if err != nil {
 		done(nil, err)
 		return
 	}

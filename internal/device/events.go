@@ -13,11 +13,13 @@ func (s sink) CMEvent(ev verbs.Event) {
 	subject := ev.ID
 	if ev.Kind == verbs.EventConnectRequest {
 		subject = ev.Listener
-		if _, repeated := s.owners[ev.ID]; repeated {
+		_, repeated := s.owners[ev.ID]
+		if repeated {
 			return
 		}
 	}
-	if owner := s.owners[subject]; owner != nil {
+	owner := s.owners[subject]
+	if owner != nil {
 		owner.CMEvent(ev)
 	} else if ev.Kind == verbs.EventConnectRequest {
 		s.CloseID(ev.ID, nil)
@@ -50,11 +52,13 @@ func (d *Device) handle(ev verbs.DeviceEvent) {
 			}
 		}
 	case verbs.QPFatal, verbs.QPAccessError, verbs.QPRequestError:
-		if q := d.findQP(ev.QP); q != nil {
+		q := d.findQP(ev.QP)
+		if q != nil {
 			q.endpoint.Failed(cause)
 		}
 	case verbs.QPLastWQE:
-		if q := d.findQP(ev.QP); q != nil {
+		q := d.findQP(ev.QP)
+		if q != nil {
 			q.lastWQE()
 		}
 	case verbs.PortUp, verbs.SRQLimit:
@@ -67,7 +71,8 @@ func (d *Device) findQP(of verbs.QP) *QP {
 		return nil
 	}
 	for _, g := range d.groups {
-		if q := g.byNumber[of.Number()]; q != nil && q.QP == of {
+		q := g.byNumber[of.Number()]
+		if q != nil && q.QP == of {
 			return q
 		}
 	}
@@ -93,7 +98,8 @@ func (d *Device) failWhere(cause error, concerned func(*QP) bool) {
 
 // checkAddresses lists the devices once or twice for a whole burst of events.
 func (d *Device) checkAddresses(cause error) {
-	if d.recheckAddrs = d.checkingAddrs; d.checkingAddrs || d.hub.closed {
+	d.recheckAddrs = d.checkingAddrs
+	if d.checkingAddrs || d.hub.closed {
 		return
 	}
 	d.checkingAddrs = true

@@ -122,7 +122,8 @@ func (g *group) addSRQ(a *Admission) {
 		g.shared = newReceives(d, min(depth, srq.Depth()), g.fail)
 		g.shared.queue, g.shared.prefix, g.shared.shared = srq, sharedReceive, true
 		g.shared.withdrawer, _ = srq.(Withdrawer)
-		if waiter, ok := srq.(Waiter); ok {
+		waiter, ok := srq.(Waiter)
+		if ok {
 			waiter.WaitForReceives(g.shared.starved)
 			g.shared.waits = true
 		}
@@ -163,7 +164,8 @@ func (g *group) join(q *QP, qp verbs.QP) {
 	q.order = g.device.joined
 
 	slot := uint16(len(g.members))
-	if n := len(g.vacant); n > 0 {
+	n := len(g.vacant)
+	if n > 0 {
 		slot, g.vacant = g.vacant[n-1], g.vacant[:n-1]
 	} else {
 		g.members = append(g.members, member{})
@@ -173,12 +175,14 @@ func (g *group) join(q *QP, qp verbs.QP) {
 	q.number = qp.Number()
 	g.byNumber[q.number] = q
 	clear(g.recent[:])
-	if g.cqProven = true; q.sharing() {
+	g.cqProven = true
+	if q.sharing() {
 		g.srqProven = true
 		q.limiter, _ = qp.(verbs.ReceiveLimiter)
 	}
 
-	if r := q.receives; r != nil && !r.shared {
+	r := q.receives
+	if r != nil && !r.shared {
 		r.queue, r.prefix, r.depth = qp, privateReceive|q.serial, q.sizes.ReceiveDepth
 		r.withdrawer, _ = qp.(Withdrawer)
 		q.Shrink(max(0, q.committed-r.depth))

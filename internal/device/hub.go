@@ -70,7 +70,8 @@ type Hub struct {
 // Open starts the provider on the loop.
 func Open(l *loop.Loop, provider verbs.Provider, cfg Config, metrics *tracing.Metrics) (*Hub, error) {
 	h := &Hub{loop: l, cfg: cfg, metrics: metrics, owners: map[verbs.ID]Owner{}, reserved: map[verbs.ID]*QP{}}
-	if err := h.openProviders(provider); err != nil {
+	err := h.openProviders(provider)
+	if err != nil {
 		return nil, err
 	}
 	l.AddSpinner(spinner{h})
@@ -129,7 +130,8 @@ func (h *Hub) Close(done func()) {
 }
 
 func (h *Hub) finishClose() {
-	if done := h.onClosed; done != nil && len(h.devices)+len(h.opening)+h.pending == 0 {
+	done := h.onClosed
+	if done != nil && len(h.devices)+len(h.opening)+h.pending == 0 {
 		h.onClosed = nil
 		all := h.providers
 		if h.paired != nil {
@@ -170,7 +172,8 @@ func (h *Hub) closeObject(what string, object closer, done func()) {
 
 // Describe returns a device's description, shared if the device is in use.
 func (h *Hub) Describe(of verbs.Device) *verbs.DeviceInfo {
-	if d := h.live(of); d != nil {
+	d := h.live(of)
+	if d != nil {
 		return &d.info
 	}
 	info := of.Info()

@@ -17,7 +17,8 @@ func (h *Hub) Pin(r *Region, done func(error)) {
 		skipped []error
 	)
 	h.visitDevices(h.providers, func(p *Provider, info verbs.DeviceInfo) {
-		if device, err := p.findDevice(info); err != nil {
+		device, err := p.findDevice(info)
+		if err != nil {
 			skipped = append(skipped, err)
 		} else {
 			found = append(found, device)
@@ -37,7 +38,8 @@ func (h *Hub) Pin(r *Region, done func(error)) {
 
 // findDevice gets from a description to the device, which only an ID can.
 func (p *Provider) findDevice(info verbs.DeviceInfo) (verbs.Device, error) {
-	if err := checkUsable(info); err != nil {
+	err := checkUsable(info)
+	if err != nil {
 		return nil, err
 	}
 	failure := errors.New("it has no address")

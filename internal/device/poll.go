@@ -54,7 +54,8 @@ func (g *group) serve() {
 		if g.armed || g.closed || g.failure != nil || g.spinOn() {
 			return
 		}
-		if err := g.cq.Arm(verbs.ArmAny); err != nil {
+		err := g.cq.Arm(verbs.ArmAny)
+		if err != nil {
 			g.fail(fmt.Errorf("arm a completion queue: %w", err))
 			return
 		}

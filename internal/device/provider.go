@@ -38,7 +38,8 @@ func (h *Hub) openProviders(first verbs.Provider) error {
 		return h.addProvider(first).open(first)
 	}
 	preferred := h.addProvider(first)
-	if err := h.addProvider(h.cfg.Fallback).open(h.cfg.Fallback); err != nil {
+	err := h.addProvider(h.cfg.Fallback).open(h.cfg.Fallback)
+	if err != nil {
 		return err
 	}
 	if preferred.open(first) != nil {
@@ -134,7 +135,8 @@ func (p *Provider) Adopt(ticket verbs.Ticket) (verbs.ID, error) {
 // ListDevices describes the provider's devices without blocking the loop. Done
 // may run at once.
 func (p *Provider) ListDevices(done func([]verbs.DeviceInfo, error)) {
-	switch h := p.hub; {
+	h := p.hub
+	switch {
 	case h.closed:
 		done(nil, loop.ErrClosed)
 	case p.Err != nil:

@@ -158,7 +158,8 @@ func (q *QP) awaitLastWQE(failed bool, done func()) {
 
 func (q *QP) lastWQE() {
 	q.sawLastWQE = true
-	if done := q.onLastWQE; done != nil {
+	done := q.onLastWQE
+	if done != nil {
 		q.onLastWQE = nil
 		q.Device().hub.loop.Defer(done)
 	}

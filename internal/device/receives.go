@@ -83,11 +83,14 @@ func (r *Receives) commit(n int) int {
 	for r.surplus() < n {
 		if r.stocked() && d.owed < d.headroom() {
 			r.owe(1)
-		} else if buffer, ok := d.get(d.sendReserve); ok {
-			r.waiting = append(r.waiting, buffer)
 		} else {
-			n = r.surplus()
-			break
+			buffer, ok := d.get(d.sendReserve)
+			if ok {
+				r.waiting = append(r.waiting, buffer)
+			} else {
+				n = r.surplus()
+				break
+			}
 		}
 		r.owned++
 		d.owned++
@@ -145,7 +148,8 @@ func (r *Receives) grow(n int) int {
 func (r *Receives) uncommit(n int) {
 	r.committed -= n
 	r.device.committed -= n
-	if forgiven := min(r.owed, r.surplus()); forgiven > 0 {
+	forgiven := min(r.owed, r.surplus())
+	if forgiven > 0 {
 		r.owe(-forgiven)
 		r.owned -= forgiven
 		r.device.owned -= forgiven
@@ -157,7 +161,8 @@ func (r *Receives) uncommit(n int) {
 		r.put(r.waiting[last])
 		r.waiting = r.waiting[:last]
 	}
-	if spare := min(r.surplus(), r.posted-r.promised); spare > 0 && r.withdrawer != nil && !r.closed {
+	spare := min(r.surplus(), r.posted-r.promised)
+	if spare > 0 && r.withdrawer != nil && !r.closed {
 		r.withdrawer.WithdrawReceives(spare, func(id uint64) bool {
 			r.put(r.vacate(uint32(id)))
 			return true
@@ -167,7 +172,8 @@ func (r *Receives) uncommit(n int) {
 
 func (r *Receives) promise(change int) {
 	r.device.promised += change
-	if r.promised += change; r.short() {
+	r.promised += change
+	if r.short() {
 		r.post()
 	}
 }

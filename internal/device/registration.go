@@ -24,7 +24,8 @@ type Registration struct {
 
 // Registered returns the region's registration, or nil if Register is needed.
 func (d *Device) Registered(r *Region) *Registration {
-	if reg := d.registrations[r]; reg != nil && reg.MR != nil {
+	reg := d.registrations[r]
+	if reg != nil && reg.MR != nil {
 		return reg
 	}
 	return nil
@@ -59,8 +60,11 @@ func (d *Device) register(reg *Registration) {
 		if err != nil {
 			err = fmt.Errorf("register %d bytes with %s: %w", len(reg.region.mem), d.info.Name, err)
 			d.forget(reg)
-		} else if reg.MR = mr; reg.unwanted {
-			d.closeMR(reg)
+		} else {
+			reg.MR = mr
+			if reg.unwanted {
+				d.closeMR(reg)
+			}
 		}
 		waiters := reg.waiters
 		reg.waiters = nil
@@ -69,7 +73,8 @@ func (d *Device) register(reg *Registration) {
 }
 
 func (d *Device) deregister(r *Region) {
-	if reg := d.registrations[r]; reg != nil && !reg.unwanted {
+	reg := d.registrations[r]
+	if reg != nil && !reg.unwanted {
 		reg.unwanted = true
 		d.byAge.Remove(reg.place)
 		if reg.MR != nil {

@@ -189,7 +189,8 @@ type endpoint struct {
 }
 
 func (e *endpoint) Failed(cause error) {
-	if e.rig.count(0); e.cause == nil {
+	e.rig.count(0)
+	if e.cause == nil {
 		e.cause = cause
 		e.qp.Close(func() { e.qp.Shrink(e.qp.Committed()) })
 	}
@@ -222,7 +223,8 @@ func TestManyQPsOpenAndFailInBatches(t *testing.T) {
 		all := r.admit(many)
 		r.raise(kind)
 		for _, e := range all {
-			if failure, ok := errors.AsType[*verbs.DeviceError](e.cause); !ok || failure.Event != kind {
+			failure, ok := errors.AsType[*verbs.DeviceError](e.cause)
+			if !ok || failure.Event != kind {
 				t.Fatalf("after %v, a QP ended with %v", kind, e.cause)
 			}
 		}
@@ -245,7 +247,10 @@ type loan struct {
 	revokes int
 }
 
-func (l *loan) Revoke() { l.rig.count(0); l.revokes++ }
+func (l *loan) Revoke() {
+	l.rig.count(0)
+	l.revokes++
+}
 
 func TestManyWaitersAndLoansOfOneRegionGoInBatches(t *testing.T) {
 	r := newRig(t)

@@ -65,11 +65,13 @@ type Engine struct {
 func New(cfg Config) (*Engine, error) {
 	e := &Engine{cfg: cfg, tracer: cfg.Tracers.Tracer(tracing.Scope)}
 	var err error
-	if e.metrics, err = tracing.NewMetrics(cfg.Meters); err != nil {
+	e.metrics, err = tracing.NewMetrics(cfg.Meters)
+	if err != nil {
 		return nil, err
 	}
 	cfg.Loop.Lag = e.metrics.Lagged
-	if simulated, ok := cfg.Provider.(loop.Simulated); ok {
+	simulated, ok := cfg.Provider.(loop.Simulated)
+	if ok {
 		cfg.Loop.Simulator = simulated.Simulator()
 	}
 	if cfg.Loop.Simulator != nil {
@@ -81,7 +83,8 @@ func New(cfg Config) (*Engine, error) {
 		e.metrics.Close()
 		return nil, err
 	}
-	if e.hub, err = loop.Call(context.Background(), e.loop, e.open); err != nil {
+	e.hub, err = loop.Call(context.Background(), e.loop, e.open)
+	if err != nil {
 		_ = e.loop.Await(context.Background(), e.loop.Done())
 		e.metrics.Close()
 		return nil, err

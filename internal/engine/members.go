@@ -175,7 +175,8 @@ func (e *Engine) advance() {
 		case e.next != nil:
 			m := e.next.Value.(Member)
 			e.next = e.next.Next()
-			if d, ok := m.(Drainer); ok && !e.evicting {
+			d, ok := m.(Drainer)
+			if ok && !e.evicting {
 				d.Drain()
 			} else {
 				m.Evict()

@@ -23,7 +23,10 @@ func (m *member) Drain() { m.drain() }
 
 func onLoop(t *testing.T, e *engine.Engine, fn func()) {
 	t.Helper()
-	_, err := loop.Call(testbed.Context(t), e.Loop(), func() (bool, error) { fn(); return true, nil })
+	_, err := loop.Call(testbed.Context(t), e.Loop(), func() (bool, error) {
+		fn()
+		return true, nil
+	})
 	testbed.Must(t, err)
 }
 
@@ -37,7 +40,8 @@ func TestManyMembersAreVisitedAndEndedInSteps(t *testing.T) {
 			total, run, longest := 0, 0, 0
 			count := func() {
 				total++
-				if run++; run == 1 {
+				run++
+				if run == 1 {
 					e.Loop().Schedule(loop.Poll, func() { run = 0 })
 				}
 				longest = max(longest, run)
@@ -46,11 +50,17 @@ func TestManyMembersAreVisitedAndEndedInSteps(t *testing.T) {
 			onLoop(t, e, func() {
 				for i := range all {
 					m := &all[i]
-					m.evict = func() { count(); e.Leave(m.place) }
+					m.evict = func() {
+						count()
+						e.Leave(m.place)
+					}
 					m.drain, m.place = m.evict, e.Join(m)
 				}
 				// Each visit removes the member that the walk would come to next.
-				e.Walk(func(m engine.Member) { count(); e.Leave(m.(*member).place.Next()) }, func() { close(walked) })
+				e.Walk(func(m engine.Member) {
+					count()
+					e.Leave(m.(*member).place.Next())
+				}, func() { close(walked) })
 			})
 			testbed.Receive(t, walked)
 			testbed.Must(t, finish(r, testbed.Context(t)))
@@ -83,7 +93,8 @@ func TestDrainGoesStageByStageAndReportsFailures(t *testing.T) {
 			m.place = e.JoinAt(stage, m)
 		}
 	})
-	if err := r.Drain(testbed.Context(t)); !errors.Is(err, lost) || !slices.Equal(steps, []engine.Stage{0, 0, 1, 1, 2, 2}) {
+	err := r.Drain(testbed.Context(t))
+	if !errors.Is(err, lost) || !slices.Equal(steps, []engine.Stage{0, 0, 1, 1, 2, 2}) {
 		t.Errorf("got %v after %v", err, steps)
 	}
 }
@@ -97,10 +108,12 @@ func TestDrainThatRunsOutOfTimeEvicts(t *testing.T) {
 		m := &member{drain: cancel}
 		m.evict, m.place = func() { e.Leave(m.place) }, e.JoinAt(engine.Servers, m)
 	})
-	if err := r.Drain(ctx); !errors.Is(err, context.Canceled) {
+	err := r.Drain(ctx)
+	if !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
-	if err := r.Drain(testbed.Context(t)); !errors.Is(err, reactor.ErrClosed) {
+	err = r.Drain(testbed.Context(t))
+	if !errors.Is(err, reactor.ErrClosed) {
 		t.Errorf("a second Drain gave %v", err)
 	}
 }

@@ -53,11 +53,13 @@ func (d *device) createCQ(cfg verbs.CQConfig, result func(verbs.CQ, error)) {
 // plan turns what was asked for into what to ask of the wrapped device, and pins it.
 func (c *cq) plan(cfg *verbs.CQConfig) error {
 	s := c.device.stack
-	if err := s.setUp("CreateCQ", nil); err != nil {
+	err := s.setUp("CreateCQ", nil)
+	if err != nil {
 		return err
 	}
 	cfg.Depth, cfg.Notify = min(cfg.Depth, c.device.claims.Limits.CQDepth), c.wake
-	if profile := s.provider.profile; profile != nil {
+	profile := s.provider.profile
+	if profile != nil {
 		granted, bytes := profile.cq(cfg.Depth)
 		cfg.Depth, c.memory = granted, pinnedQueue(bytes)
 	}
@@ -72,12 +74,13 @@ func (c *cq) wake() {
 }
 
 func (c *cq) Arm(mode verbs.ArmMode) error {
-	if err := c.device.stack.ask("Arm", nil, 0); err != nil {
+	err := c.device.stack.ask("Arm", nil, 0)
+	if err != nil {
 		return err
 	}
 	was := c.armed
 	c.armed = true
-	err := c.CQ.Arm(mode)
+	err = c.CQ.Arm(mode)
 	if err != nil {
 		c.armed = was
 	}
@@ -86,7 +89,8 @@ func (c *cq) Arm(mode verbs.ArmMode) error {
 
 func (c *cq) Poll(batch []verbs.Completion) (int, error) {
 	s, ready := c.device.stack, &c.queue.ready
-	if err := s.ask("Poll", nil, 0); err != nil {
+	err := s.ask("Poll", nil, 0)
+	if err != nil {
 		return 0, err
 	}
 	for more := true; more && ready.Len() < len(batch); {
@@ -94,11 +98,13 @@ func (c *cq) Poll(batch []verbs.Completion) (int, error) {
 	}
 	n, polled := min(len(batch), ready.Len()), s.script().Polled
 	for i := range n {
-		if batch[i] = ready.Pop(); polled != nil {
+		batch[i] = ready.Pop()
+		if polled != nil {
 			polled(batch[i])
 		}
 	}
-	if err := c.failure; n == 0 && err != nil {
+	err = c.failure
+	if n == 0 && err != nil {
 		c.failure = nil
 		return 0, err
 	}
@@ -133,7 +139,8 @@ func (c *cq) admit(completion verbs.Completion) {
 		c.queue.ready.Push(completion)
 		return
 	}
-	if completion.QP = q.number; q.failed {
+	completion.QP = q.number
+	if q.failed {
 		completion = withStatus(completion, verbs.StatusFlushed)
 	}
 	action := Pass

@@ -55,7 +55,8 @@ func (l *delayQueue[K, T]) len() int { return len(l.waiting) + l.ready.Len() }
 
 func (l *delayQueue[K, T]) push(it item[K, T]) {
 	if it.gate == (gate{}) && l.blocked[it.owner]&it.lanes == 0 {
-		if l.ready.Push(it.value); l.yielding {
+		l.ready.Push(it.value)
+		if l.yielding {
 			l.yielding = false
 			l.open(func(other *item[K, T]) bool { return other.yields })
 		}
@@ -100,7 +101,8 @@ func (l *delayQueue[K, T]) advance() {
 	}
 	clear(l.waiting[len(kept):])
 	l.waiting = kept
-	if l.timer.Stop(); !next.IsZero() {
+	l.timer.Stop()
+	if !next.IsZero() {
 		l.timer.Reset(next.Sub(now))
 	}
 	if l.ready.Len() > before {

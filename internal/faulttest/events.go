@@ -18,7 +18,8 @@ type interceptor struct{ *Stack }
 
 func (s interceptor) CMEvent(ev verbs.Event) {
 	subject := s.ids[ev.ID]
-	if listener := s.ids[ev.Listener]; listener != nil {
+	listener := s.ids[ev.Listener]
+	if listener != nil {
 		ev.Listener = listener.self
 		if subject == nil {
 			subject = s.wrapID(ev.ID, listener.service)
@@ -74,12 +75,14 @@ func (i *id) toFailure(ev verbs.Event) verbs.Event {
 
 func (s interceptor) DeviceEvent(ev verbs.DeviceEvent) {
 	outer := verbs.DeviceEvent{Kind: ev.Kind, Device: s.wrapDevice(ev.Device), Port: ev.Port}
-	if q := s.qps[ev.QP]; q != nil {
+	q := s.qps[ev.QP]
+	if q != nil {
 		outer.QP = q.self
 	} else if ev.QP != nil {
 		return
 	}
-	if shared := s.srqs[ev.SRQ]; shared != nil {
+	shared := s.srqs[ev.SRQ]
+	if shared != nil {
 		outer.SRQ = shared
 	}
 	for _, c := range s.cqs {
@@ -144,7 +147,8 @@ func (s *Stack) deliverSoon() { s.host.Defer(s.deliver) }
 
 func (s *Stack) deliver() {
 	for s.events.ready.Len() > 0 && !s.closed {
-		switch ev := s.events.ready.Pop(); {
+		ev := s.events.ready.Pop()
+		switch {
 		case ev.subject == nil:
 			if !concernsClosed(ev.device) {
 				s.sink.DeviceEvent(ev.device)

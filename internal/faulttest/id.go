@@ -48,7 +48,8 @@ func (s *Stack) wrapID(inner verbs.ID, service verbs.Service) *id {
 }
 
 func (i *id) try(name string, call func() error) error {
-	if err := i.stack.setUp(name, i.self); err != nil {
+	err := i.stack.setUp(name, i.self)
+	if err != nil {
 		return err
 	}
 	return call()
@@ -121,7 +122,8 @@ func (i *id) Join(group netip.Addr) error {
 }
 
 func (i *id) Detach() (verbs.Ticket, error) {
-	if err := i.stack.setUp("Detach", i.self); err != nil {
+	err := i.stack.setUp("Detach", i.self)
+	if err != nil {
 		return nil, err
 	}
 	ticket, err := i.ID.Detach()
@@ -133,7 +135,8 @@ func (i *id) Detach() (verbs.Ticket, error) {
 
 // announce tells the script of a call that cannot be made to fail.
 func (i *id) announce(name string) {
-	if call := i.stack.script().Call; call != nil {
+	call := i.stack.script().Call
+	if call != nil {
 		_ = call(i.stack, name, i.self)
 	}
 }
@@ -174,7 +177,8 @@ func (i *id) retire() {
 	})
 	var orphans []*id
 	for n := range s.events.ready.Len() {
-		if subject := s.events.ready.At(n).subject; subject != nil && subject.listener == i {
+		subject := s.events.ready.At(n).subject
+		if subject != nil && subject.listener == i {
 			orphans = append(orphans, subject)
 		}
 	}

@@ -98,7 +98,8 @@ func (p *Provider) Name() string { return p.inner.Name() }
 
 // Simulator implements [loop.Simulated].
 func (p *Provider) Simulator() loop.Simulator {
-	if simulated, ok := p.inner.(loop.Simulated); ok {
+	simulated, ok := p.inner.(loop.Simulated)
+	if ok {
 		return simulated.Simulator()
 	}
 	return nil
@@ -112,7 +113,8 @@ func (p *Provider) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	p.mu.Unlock()
 	s := newStack(p, host, sink, random)
 	var err error
-	if s.inner, err = p.inner.Open(host, interceptor{s}); err != nil {
+	s.inner, err = p.inner.Open(host, interceptor{s})
+	if err != nil {
 		return nil, err
 	}
 	p.mu.Lock()

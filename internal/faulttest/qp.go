@@ -60,7 +60,8 @@ func (q *qp) plan(cfg *verbs.QPConfig) error {
 	if q.id.closed {
 		return errClosedMeanwhile
 	}
-	if err := s.setUp("CreateQP", q.id.self); err != nil {
+	err := s.setUp("CreateQP", q.id.self)
+	if err != nil {
 		return err
 	}
 	if q.pd == nil {
@@ -84,7 +85,8 @@ func (q *qp) plan(cfg *verbs.QPConfig) error {
 	if ours {
 		cfg.SRQ, sizes.ReceiveDepth = shared.SRQ, 0
 	}
-	if p := s.provider; p.profile != nil {
+	p := s.provider
+	if p.profile != nil {
 		if info.Unusable != "" {
 			return p.breach("a queue pair was created although %s: %w", info.Unusable, errors.ErrUnsupported)
 		}
@@ -123,14 +125,16 @@ func (q *qp) takeNumber() {
 	s := q.id.stack
 	q.innerNumber = q.QP.Number()
 	q.number = q.innerNumber
-	if q.renumbered = s.script().ReuseNumbers && q.id.service == verbs.Reliable; q.renumbered {
+	q.renumbered = s.script().ReuseNumbers && q.id.service == verbs.Reliable
+	if q.renumbered {
 		for q.number = 1; s.numbers[q.number]; {
 			q.number++
 		}
 		s.numbers[q.number] = true
 	}
 	for _, c := range q.cqs {
-		if last := c.qps[q.innerNumber]; last != nil && last != q {
+		last := c.qps[q.innerNumber]
+		if last != nil && last != q {
 			// What the CQ holds under this number belongs to its last owner.
 			c.pullAll()
 		}
@@ -141,7 +145,8 @@ func (q *qp) takeNumber() {
 // retire puts the QP's waiting completions into its CQs, where a device that is
 // destroying a QP would have them.
 func (q *qp) retire() {
-	if p := q.id.stack.provider; p.profile != nil && q.failing > 0 {
+	p := q.id.stack.provider
+	if p.profile != nil && q.failing > 0 {
 		_ = p.breach("an ID was closed while its QP's Fail was unfinished")
 	}
 	delete(q.id.stack.qps, q.QP)
@@ -182,7 +187,8 @@ func (q *qp) fail(result func(error)) {
 
 // failInner fails the QP as its device would: without the delay of a profile underneath.
 func (q *qp) failInner() {
-	if inner := unwrap[qp](q.QP); inner != nil {
+	inner := unwrap[qp](q.QP)
+	if inner != nil {
 		inner.failInner()
 		return
 	}
@@ -193,7 +199,8 @@ func (q *qp) failInner() {
 func (q *qp) WithdrawReceives(n int, take func(id uint64) bool) { q.id.stack.withdraw(q.QP, n, take) }
 
 func (q *qp) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
-	if err := q.id.stack.post("PostReceive", q.id.self); err != nil {
+	err := q.id.stack.post("PostReceive", q.id.self)
+	if err != nil {
 		return 0, err
 	}
 	return q.id.stack.provider.checkPosted(q.QP.PostReceive(requests))
@@ -201,17 +208,20 @@ func (q *qp) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
 
 func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	s := q.id.stack
-	if err := s.post("PostSend", q.id.self); err != nil {
+	err := s.post("PostSend", q.id.self)
+	if err != nil {
 		return 0, err
 	}
-	if posted := s.script().Posted; posted != nil {
+	posted := s.script().Posted
+	if posted != nil {
 		posted(q.self, requests)
 	}
 	var refusal error
 	s.requests, s.bindings = s.requests[:0], slices.Grow(s.bindings[:0], len(requests))
 	for n := range requests {
 		if s.provider.profile != nil {
-			if refusal = q.checkSend(&requests[n]); refusal != nil {
+			refusal = q.checkSend(&requests[n])
+			if refusal != nil {
 				break
 			}
 		}
@@ -224,7 +234,8 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 }
 
 func (s *Stack) unwrapRequest(request verbs.SendRequest) verbs.SendRequest {
-	if to, ok := request.To.(*address); ok {
+	to, ok := request.To.(*address)
+	if ok {
 		request.To = to.Address
 	}
 	if request.Bind != nil {
@@ -234,7 +245,8 @@ func (s *Stack) unwrapRequest(request verbs.SendRequest) verbs.SendRequest {
 		if ours {
 			request.Bind.Window = w.Window
 		}
-		if r, ok := request.Bind.Region.(*region); ok {
+		r, ok := request.Bind.Region.(*region)
+		if ok {
 			request.Bind.Region = r.MR
 		}
 	}

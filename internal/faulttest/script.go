@@ -83,7 +83,8 @@ func (s *Stack) setUp(name string, id verbs.ID) error { return s.ask(name, id, s
 func (s *Stack) post(name string, id verbs.ID) error  { return s.ask(name, id, s.odds().Posts) }
 
 func (s *Stack) ask(name string, id verbs.ID, chance float64) (err error) {
-	if call := s.script().Call; call != nil {
+	call := s.script().Call
+	if call != nil {
 		err = call(s, name, id)
 	}
 	if err == nil && chance > 0 && s.random.Float64() < chance {
@@ -112,7 +113,8 @@ func decide[T any](s *Stack, scripted func(*Stack, *T) Action, subject *T, chanc
 
 func (c Chances) pick(roll float64) Action {
 	for action, chance := range [...]float64{Fail: c.Fail, Drop: c.Drop, Delay: c.Delay, Duplicate: c.Duplicate, Reorder: c.Reorder} {
-		if roll -= chance; roll < 0 {
+		roll -= chance
+		if roll < 0 {
 			return Action(action)
 		}
 	}

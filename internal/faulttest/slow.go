@@ -69,7 +69,8 @@ func slowlyOn[T any](i *id, call func(result func(T, error)), result func(T, err
 
 // unwrap returns the wrapper behind a value that its user holds, or nil.
 func unwrap[W, T any](held T) *W {
-	if w, ok := any(held).(interface{ wrapper() *W }); ok {
+	w, ok := any(held).(interface{ wrapper() *W })
+	if ok {
 		return w.wrapper()
 	}
 	return nil
@@ -82,7 +83,8 @@ type withdrawer interface {
 
 // withdraw passes the call on, unless an adapter could not or a script is counting.
 func (s *Stack) withdraw(inner verbs.ReceiveQueue, n int, take func(id uint64) bool) {
-	if w, ok := inner.(withdrawer); ok && s.provider.profile == nil && s.script().PostedShared == nil {
+	w, ok := inner.(withdrawer)
+	if ok && s.provider.profile == nil && s.script().PostedShared == nil {
 		w.WithdrawReceives(n, take)
 	}
 }

@@ -34,7 +34,8 @@ func (p *pd) createSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
 
 // plan turns what was asked for into what to ask of the wrapped device, and pins it.
 func (q *srq) plan(d *device, cfg *verbs.SRQConfig) error {
-	if err := d.offer("CreateSRQ", d.claims.Capabilities.SRQ); err != nil {
+	err := d.offer("CreateSRQ", d.claims.Capabilities.SRQ)
+	if err != nil {
 		return err
 	}
 	limits, p := d.claims.Limits, q.stack.provider
@@ -47,10 +48,12 @@ func (q *srq) plan(d *device, cfg *verbs.SRQConfig) error {
 }
 
 func (q *srq) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
-	if err := q.stack.post("PostReceive", nil); err != nil {
+	err := q.stack.post("PostReceive", nil)
+	if err != nil {
 		return 0, err
 	}
-	if posted := q.stack.script().PostedShared; posted != nil && !posted(requests) {
+	posted := q.stack.script().PostedShared
+	if posted != nil && !posted(requests) {
 		return len(requests), nil
 	}
 	return q.stack.provider.checkPosted(q.SRQ.PostReceive(requests))
@@ -63,7 +66,8 @@ func (q *srq) Close(result func(error)) { q.stack.slowly(q.close, result) }
 func (q *srq) close(done func(error)) {
 	p := q.stack.provider
 	q.SRQ.Close(func(err error) {
-		if q.closed = err == nil; q.closed {
+		q.closed = err == nil
+		if q.closed {
 			delete(q.stack.srqs, q.SRQ)
 			p.unpin(q.memory)
 		}

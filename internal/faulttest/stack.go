@@ -60,7 +60,8 @@ func (s *Stack) IDs() []verbs.ID {
 
 // QP returns the queue pair of an ID, or nil.
 func (s *Stack) QP(of verbs.ID) verbs.QP {
-	if q := unwrap[id](of).qp; q != nil {
+	q := unwrap[id](of).qp
+	if q != nil {
 		return q.self
 	}
 	return nil
@@ -98,10 +99,12 @@ func (s *Stack) listDevices(result func([]verbs.DeviceInfo, error)) {
 }
 
 func (s *Stack) describe(info verbs.DeviceInfo) verbs.DeviceInfo {
-	if profile := s.provider.profile; profile != nil {
+	profile := s.provider.profile
+	if profile != nil {
 		profile.restrict(&info)
 	}
-	if change := s.script().Describe; change != nil {
+	change := s.script().Describe
+	if change != nil {
 		info.Ports = slices.Clone(info.Ports)
 		change(&info)
 	}
@@ -110,7 +113,8 @@ func (s *Stack) describe(info verbs.DeviceInfo) verbs.DeviceInfo {
 
 // NewID implements [verbs.Stack].
 func (s *Stack) NewID(service verbs.Service) (verbs.ID, error) {
-	if err := s.setUp("NewID", nil); err != nil {
+	err := s.setUp("NewID", nil)
+	if err != nil {
 		return nil, err
 	}
 	inner, err := s.inner.NewID(service)
@@ -122,7 +126,8 @@ func (s *Stack) NewID(service verbs.Service) (verbs.ID, error) {
 
 // Adopt implements [verbs.Stack].
 func (s *Stack) Adopt(ticket verbs.Ticket) (verbs.ID, error) {
-	if err := s.setUp("Adopt", nil); err != nil {
+	err := s.setUp("Adopt", nil)
+	if err != nil {
 		ticket.Discard()
 		return nil, err
 	}
@@ -147,7 +152,8 @@ func (s *Stack) Close(done func()) {
 }
 
 func (s *Stack) closeIfDiscarded() {
-	if finish := s.afterDiscards; finish != nil && s.discarding == 0 {
+	finish := s.afterDiscards
+	if finish != nil && s.discarding == 0 {
 		s.afterDiscards = nil
 		finish()
 	}

@@ -94,7 +94,8 @@ func (q *qp) checkSend(r *verbs.SendRequest) error {
 			return p.breach("a Read lands in memory without RemoteWrite: %w", verbs.ErrAccess)
 		}
 	}
-	switch can := info.Capabilities; {
+	can := info.Capabilities
+	switch {
 	case len(r.Segments) > sizes.SendSegments, r.Op == verbs.OpRead && len(r.Segments) > info.Limits.ReadSegments:
 		return p.breach("a request with opcode %d has too many segments, %d: %w", r.Op, len(r.Segments), syscall.EINVAL)
 	case r.Flags&verbs.Inline != 0 && size > sizes.Inline:

@@ -12,12 +12,16 @@ func TestOrderHoldsAcrossGrowthAndWrapping(t *testing.T) {
 		if q.Len() == 0 || random.IntN(5) < 3 {
 			q.Push(in)
 			in++
-		} else if got := q.Pop(); got != out {
-			t.Fatalf("got %d, want %d", got, out)
 		} else {
-			out++
+			got := q.Pop()
+			if got != out {
+				t.Fatalf("got %d, want %d", got, out)
+			} else {
+				out++
+			}
 		}
-		if q.Trim(); q.Len() != in-out {
+		q.Trim()
+		if q.Len() != in-out {
 			t.Fatalf("the length is %d, want %d", q.Len(), in-out)
 		}
 	}

@@ -92,7 +92,8 @@ func (h Host) device(d verbs.DeviceInfo) []Finding {
 	}
 	fact := fmt.Sprintf("%s (%s)", d.Name, d.Transport)
 	for _, detail := range [][2]string{{"model", "hca_type"}, {"board", "board_id"}, {"firmware", "fw_ver"}} {
-		if value := h.read(deviceClass, d.Name, detail[1]); value != "" {
+		value := h.read(deviceClass, d.Name, detail[1])
+		if value != "" {
 			fact += ", " + detail[0] + " " + value
 		}
 	}
@@ -103,7 +104,8 @@ func (h Host) device(d verbs.DeviceInfo) []Finding {
 	found := []Finding{{Topic: TopicDevice, Fact: fact}}
 	for _, p := range d.Ports {
 		port := h.port(d, p)
-		if found = append(found, port); port.Advice == "" {
+		found = append(found, port)
+		if port.Advice == "" {
 			found = append(found, h.gid(d, p)...)
 		}
 	}
@@ -130,7 +132,8 @@ func (h Host) port(d verbs.DeviceInfo, p verbs.PortInfo) Finding {
 		if p.Interface != "" {
 			fact += ", interface " + p.Interface
 		}
-		if rate := h.read(portFolder(d, p), "rate"); rate != "" {
+		rate := h.read(portFolder(d, p), "rate")
+		if rate != "" {
 			fact += ", " + rate
 		}
 	}

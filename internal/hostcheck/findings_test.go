@@ -29,7 +29,8 @@ func machine(t *testing.T, groups ...[]string) Host {
 		for _, file := range group {
 			path, text, _ := strings.Cut(file, "=")
 			path = filepath.Join(h.root, path)
-			if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(text+"\n"), 0o600)); err != nil {
+			err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(text+"\n"), 0o600))
+			if err != nil {
 				t.Fatal(err)
 			}
 		}
@@ -63,7 +64,8 @@ func wantProblems(t *testing.T, h Host, phrases ...string) {
 		t.Errorf("got %s, want no problem", got)
 	}
 	for _, phrase := range phrases {
-		if text, absent := strings.CutPrefix(phrase, "!"); strings.Contains(got, text) == absent {
+		text, absent := strings.CutPrefix(phrase, "!")
+		if strings.Contains(got, text) == absent {
 			t.Errorf("got %s, want %q", got, phrase)
 		}
 	}
@@ -106,7 +108,8 @@ func TestEachAddressNeedsAGID(t *testing.T) {
 	}
 	const mapped = "0000:0000:0000:0000:0000:ffff:c000:0201"
 	good := with(mapped, "RoCE v2")
-	if wantProblems(t, good); !strings.Contains(fmt.Sprint(good.Findings()), "192.0.2.1 at index 3") {
+	wantProblems(t, good)
+	if !strings.Contains(fmt.Sprint(good.Findings()), "192.0.2.1 at index 3") {
 		t.Errorf("the GID is not among %v", good.Findings())
 	}
 	wantProblems(t, with(mapped, "IB/RoCE v1"), "only a RoCE v1 GID for 192.0.2.1")

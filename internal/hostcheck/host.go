@@ -72,7 +72,8 @@ func portFolder(d verbs.DeviceInfo, p verbs.PortInfo) string {
 // GIDs by which the provider knows it.
 func (h Host) interfaceOf(d verbs.DeviceInfo, p verbs.PortInfo) string {
 	var only string
-	if names := h.list(deviceClass, d.Name, "device/net"); len(names) == 1 {
+	names := h.list(deviceClass, d.Name, "device/net")
+	if len(names) == 1 {
 		only = names[0]
 	}
 	return cmp.Or(p.Interface, h.read(deviceClass, d.Name, "parent"), only, "INTERFACE")
@@ -92,7 +93,8 @@ func (h Host) gids(d verbs.DeviceInfo, p verbs.PortInfo) (used []gid, known bool
 	for _, index := range indices {
 		value, err := netip.ParseAddr(h.read(folder, "gids", index))
 		// An unused entry has no GUID in its second half.
-		if raw := value.As16(); err == nil && [8]byte(raw[8:]) != [8]byte{} {
+		raw := value.As16()
+		if err == nil && [8]byte(raw[8:]) != [8]byte{} {
 			used = append(used, gid{index, value.Unmap(), h.read(folder, "gid_attrs/types", index) == "RoCE v2"})
 		}
 	}

@@ -15,7 +15,8 @@ func InterfaceFor(addr netip.Addr) (found net.Interface, ok bool) {
 	for _, ifc := range interfaces {
 		addrs, _ := ifc.Addrs()
 		for _, entry := range addrs {
-			switch prefix, _ := netip.ParsePrefix(entry.String()); {
+			prefix, _ := netip.ParsePrefix(entry.String())
+			switch {
 			case addr.IsValid() && prefix.Addr() == addr:
 				return ifc, true
 			case prefix.Contains(addr) && found.Flags&net.FlagRunning == 0:
@@ -28,7 +29,8 @@ func InterfaceFor(addr netip.Addr) (found net.Interface, ok bool) {
 
 // DownInterface reports that the interface for addr cannot carry traffic.
 func DownInterface(addr netip.Addr) (f Finding, down bool) {
-	switch ifc, ok := InterfaceFor(addr); {
+	ifc, ok := InterfaceFor(addr)
+	switch {
 	case !ok || ifc.Flags&net.FlagRunning != 0:
 		return f, false
 	case ifc.Flags&net.FlagUp == 0:

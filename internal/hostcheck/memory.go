@@ -14,7 +14,8 @@ const Unlimited = math.MaxUint64
 func (h Host) Memory() Finding {
 	defaults, _ := pool.Config{}.Resolve()
 	var effect string
-	switch slab, most := uint64(defaults.SlabSize), uint64(defaults.MaxBytes); {
+	slab, most := uint64(defaults.SlabSize), uint64(defaults.MaxBytes)
+	switch {
 	case h.LockedMemory <= slab:
 		effect = "too low for a connection, whose pool starts with " + Size(slab)
 	case h.LockedMemory < most:

@@ -24,7 +24,8 @@ func (h Host) Explain(err error) error {
 	if h.Err == nil || errors.Is(h.Err, verbs.ErrNoDevice) {
 		return err
 	}
-	if nodes := h.nodes(); nodes.Advice != "" {
+	nodes := h.nodes()
+	if nodes.Advice != "" {
 		return errors.New(nodes.String())
 	}
 	return err
@@ -43,7 +44,8 @@ func (h Host) nodes() Finding {
 		failure error
 	)
 	for _, name := range offered {
-		if err := h.open(name); err == nil {
+		err := h.open(name)
+		if err == nil {
 			usable = append(usable, name)
 		} else if failure == nil || errors.Is(failure, fs.ErrNotExist) {
 			failure = err

@@ -33,7 +33,8 @@ func CallAsync[T any](ctx context.Context, l *Loop, start func(finish func(T, er
 	}) {
 		return zero, ErrClosed
 	}
-	if err := l.Await(ctx, done); err != nil {
+	err := l.Await(ctx, done)
+	if err != nil {
 		return zero, err
 	}
 	return result, failure

@@ -29,7 +29,8 @@ func longestRun(t *testing.T, n int, work func(), start func(l *Loop, fn func())
 				work()
 				run++
 				longest = max(longest, run)
-				if ran++; ran == n {
+				ran++
+				if ran == n {
 					close(done)
 				}
 			})
@@ -46,10 +47,12 @@ func TestLongQueuesGiveWay(t *testing.T) {
 		"timers": func(l *Loop, fn func()) { l.NewTimer(fn).Reset(0) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			if got := longestRun(t, 100_000, func() {}, start); got > 40*jobsPerRound {
+			got := longestRun(t, 100_000, func() {}, start)
+			if got > 40*jobsPerRound {
 				t.Errorf("%d quick ones ran without a break", got)
 			}
-			if got := longestRun(t, 200, func() { time.Sleep(timePerPhase) }, start); got > 10*jobsPerClockRead {
+			got = longestRun(t, 200, func() { time.Sleep(timePerPhase) }, start)
+			if got > 10*jobsPerClockRead {
 				t.Errorf("%d slow ones ran without a break", got)
 			}
 		})
@@ -66,8 +69,10 @@ func TestJobThatAlwaysGivesWayLetsDescriptorsIn(t *testing.T) {
 		left := runs
 		job.Init(l, Poll, func() {
 			fn()
-			if left--; left > 0 {
-				if l.Yield(); !job.GiveWay() {
+			left--
+			if left > 0 {
+				l.Yield()
+				if !job.GiveWay() {
 					t.Error("the job was not told of the woken goroutine")
 				}
 			}

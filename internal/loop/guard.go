@@ -87,7 +87,8 @@ func (l *Loop) report(what string, value any, failed func(error), attrs []slog.A
 // resume repairs the loop's own state after runtime.Goexit.
 func (l *Loop) resume() {
 	l.exitReported, l.inner = false, nil
-	if j := l.running; j != nil {
+	j := l.running
+	if j != nil {
 		l.running = nil
 		j.Schedule()
 	}

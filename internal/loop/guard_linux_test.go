@@ -27,7 +27,8 @@ func await(t testing.TB, l *Loop, signal <-chan struct{}) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	if err := l.Await(ctx, signal); err != nil {
+	err := l.Await(ctx, signal)
+	if err != nil {
 		t.Fatal(err)
 	}
 }
@@ -60,13 +61,15 @@ func TestTheLoopSurvivesGoexitInEveryKindOfWork(t *testing.T) {
 			var job Job
 			runs := 0
 			job.Init(l, Poll, func() {
-				if runs++; runs == 1 {
+				runs++
+				if runs == 1 {
 					exit("job")()
 				}
 				l.NewTimer(exit("timer")).Reset(0)
 				l.NewTimer(exit("timer")).Reset(0)
 				l.NewTimer(func() {
-					if set := affinity(); len(cfg.CPUs) > 0 && set.Count() != 1 {
+					set := affinity()
+					if len(cfg.CPUs) > 0 && set.Count() != 1 {
 						t.Error("the new goroutine is not pinned")
 					}
 					if !l.OnLoop() {
@@ -76,12 +79,18 @@ func TestTheLoopSurvivesGoexitInEveryKindOfWork(t *testing.T) {
 				}).Reset(10 * time.Millisecond)
 			})
 			l.Post(exit("task"))
-			l.Post(func() { l.Offload(0, func() {}, func() { job.Schedule(); exit("worker")() }) })
+			l.Post(func() {
+				l.Offload(0, func() {}, func() {
+					job.Schedule()
+					exit("worker")()
+				})
+			})
 			await(t, l, done)
 			if l.OnLoop() {
 				t.Error("the test's goroutine counts as the loop")
 			}
-			if want := []string{"task", "worker", "job", "timer", "timer"}; !slices.Equal(failed, want) {
+			want := []string{"task", "worker", "job", "timer", "timer"}
+			if !slices.Equal(failed, want) {
 				t.Errorf("failures: got %v, want %v", failed, want)
 			}
 		})
@@ -95,10 +104,11 @@ func TestGuardReturnsAfterAPanicAndAllocatesNothingWithout(t *testing.T) {
 	if !errors.Is(failure, ErrPanic) || failure.Error() != "a callback panicked: boom" {
 		t.Errorf("got %v", failure)
 	}
-	if n := testing.AllocsPerRun(100, func() {
+	n := testing.AllocsPerRun(100, func() {
 		calls := 0
 		l.Guard("a test", func() { calls++ }, func(error) { calls-- })
-	}); n != 0 {
+	})
+	if n != 0 {
 		t.Errorf("Guard allocates %v times", n)
 	}
 }

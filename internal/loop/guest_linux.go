@@ -111,7 +111,8 @@ func (g *Guest) Wait(mu sync.Locker) bool {
 
 // Signal ends a Wait. The caller holds its lock.
 func (g *Guest) Signal() {
-	if n := g.loan.Load(); n != nil {
+	n := g.loan.Load()
+	if n != nil {
 		n.signal()
 	}
 }
@@ -119,7 +120,8 @@ func (g *Guest) Signal() {
 // Recall gives the descriptor back unless a goroutine is in Wait. It comes before work
 // that needs the peer's answers, and may be called anywhere.
 func (g *Guest) Recall() {
-	if n := g.loan.Load(); n != nil && n.recall() {
+	n := g.loan.Load()
+	if n != nil && n.recall() {
 		g.loop.Post(n.end)
 	}
 }

@@ -48,7 +48,8 @@ func newLine(t *testing.T, l *Loop, onInput func()) *line {
 		c.changed.Signal()
 		c.guest.Signal()
 	})
-	if c.watch, err = Call(t.Context(), l, func() (verbs.Watch, error) { return l.Watch(c.ours, verbs.Readable, c.read) }); err != nil {
+	c.watch, err = Call(t.Context(), l, func() (verbs.Watch, error) { return l.Watch(c.ours, verbs.Readable, c.read) })
+	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
@@ -60,7 +61,8 @@ func newLine(t *testing.T, l *Loop, onInput func()) *line {
 
 // read takes one byte, so that a burst needs many calls.
 func (c *line) read(verbs.Readiness) {
-	if n, _ := unix.Read(c.ours, make([]byte, 1)); n > 0 {
+	n, _ := unix.Read(c.ours, make([]byte, 1))
+	if n > 0 {
 		c.pending++
 		c.watch.Favour()
 		c.job.Schedule()
@@ -96,7 +98,8 @@ func (c *line) exchange(n int, mayVisit bool) {
 func (c *line) borrow(t *testing.T) {
 	before := c.byGuest.Load()
 	for i := 0; c.byGuest.Load() == before; i++ {
-		if c.exchange(1, true); i == 100*maxStreak {
+		c.exchange(1, true)
+		if i == 100*maxStreak {
 			t.Fatal("the guest never did the work")
 		}
 	}
@@ -174,7 +177,8 @@ func TestStoppingALentWatchClosesItsDuplicate(t *testing.T) {
 	c := newLine(t, startLoop(t, Config{}), func() {})
 	c.borrow(t)
 	c.stop(t)
-	if n, err := unix.Read(c.far, make([]byte, 1)); n != 0 || err != nil {
+	n, err := unix.Read(c.far, make([]byte, 1))
+	if n != 0 || err != nil {
 		t.Errorf("the peer read %d, %v; want the end of the stream", n, err)
 	}
 }
@@ -188,7 +192,8 @@ func TestTimersFireWhileTheLoopSleepsWithoutGnet(t *testing.T) {
 	left := 10 * sleepsPerYield
 	var timer verbs.Timer
 	timer = l.NewTimer(func() {
-		if l.Sent(); left == 0 {
+		l.Sent()
+		if left == 0 {
 			close(done)
 			return
 		}

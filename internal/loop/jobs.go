@@ -29,7 +29,8 @@ func (l *Loop) runAll(jobs *fifo.Queue[entry]) {
 			l.overtime = true
 			return
 		}
-		switch e := jobs.Pop(); {
+		e := jobs.Pop()
+		switch {
 		case e.job == nil:
 			e.fn()
 		case jobs == &l.tasks:

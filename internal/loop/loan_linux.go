@@ -62,7 +62,8 @@ func (p *poller) lend(w *watch, g *Guest) {
 	}
 	n := &loan{watch: w, guest: g, file: os.NewFile(uintptr(fd), "rdmareactor")}
 	// Only a file that the runtime polls takes a deadline.
-	if n.raw, err = n.file.SyscallConn(); err != nil || n.file.SetReadDeadline(time.Time{}) != nil || p.net.Delete(w.slot.FD) != nil {
+	n.raw, err = n.file.SyscallConn()
+	if err != nil || n.file.SetReadDeadline(time.Time{}) != nil || p.net.Delete(w.slot.FD) != nil {
 		_ = n.file.Close()
 		return
 	}
@@ -110,7 +111,8 @@ func (n *loan) close() {
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.over = true; n.present {
+	n.over = true
+	if n.present {
 		// Closing would wait for the guest, so that is left to it.
 		n.wake()
 	} else {
@@ -126,7 +128,8 @@ func (n *loan) read() bool {
 		return false
 	}
 	p.gotInput = false
-	if n.watch.deliver(unix.EPOLLIN); p.gotInput {
+	n.watch.deliver(unix.EPOLLIN)
+	if p.gotInput {
 		n.reads++
 	}
 	return p.gotInput
@@ -196,7 +199,8 @@ func (n *loan) signal() {
 }
 
 func (n *loan) wake() {
-	if n.signalled = true; n.parked && !n.expired {
+	n.signalled = true
+	if n.parked && !n.expired {
 		n.expired = true
 		_ = n.file.SetReadDeadline(time.Unix(1, 0))
 	}

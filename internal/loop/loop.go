@@ -123,7 +123,8 @@ func New(cfg Config) (*Loop, error) {
 		return l, nil
 	}
 	l.random = rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64()))
-	if err := l.start(); err != nil {
+	err := l.start()
+	if err != nil {
 		return nil, err
 	}
 	return l, nil
@@ -207,7 +208,8 @@ func (l *Loop) Done() <-chan struct{} { return l.done }
 // turn runs the phases and reports whether work is left.
 func (l *Loop) turn() bool {
 	l.overtime = false
-	if more := l.rounds(); !more || l.overtime || l.cfg.Simulator != nil {
+	more := l.rounds()
+	if !more || l.overtime || l.cfg.Simulator != nil {
 		return more
 	}
 	for limit := time.Since(epoch) + turnExtension; l.rounds(); {
@@ -231,7 +233,8 @@ func (l *Loop) rounds() bool {
 		l.run(&l.tasks)
 		l.run(&l.jobs[Flush])
 		l.run(&l.jobs[Settle])
-		if more := l.Busy(); !more || l.overtime {
+		more := l.Busy()
+		if !more || l.overtime {
 			return more
 		}
 	}

@@ -61,7 +61,8 @@ func openPoller(l *Loop) (*poller, error) {
 	p.wakeFD, errs[0] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 	p.spinFD, errs[1] = unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 	p.timerFD, errs[2] = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
-	if err = errors.Join(errs[:]...); err == nil {
+	err = errors.Join(errs[:]...)
+	if err == nil {
 		err = errors.Join(
 			net.AddRead(&p.slot(p.wakeFD).PollAttachment, true),
 			net.AddRead(&p.slot(p.timerFD).PollAttachment, false),
@@ -76,7 +77,8 @@ func openPoller(l *Loop) (*poller, error) {
 }
 
 func (p *poller) run() {
-	if err := p.poll(); !errors.Is(err, gneterrors.ErrEngineShutdown) {
+	err := p.poll()
+	if !errors.Is(err, gneterrors.ErrEngineShutdown) {
 		// epoll_wait fails only if someone closed the loop's own descriptor.
 		panic(fmt.Errorf("rdmareactor: the poller failed: %w", err))
 	}
@@ -173,7 +175,8 @@ func (l *Loop) Watch(fd int, want verbs.Readiness, ready func(verbs.Readiness)) 
 		return nil, fmt.Errorf("a simulated loop has no descriptors: %w", errors.ErrUnsupported)
 	}
 	w := &watch{poller: l.poller, slot: l.poller.slot(fd), ready: ready}
-	if err := w.Want(want); err != nil {
+	err := w.Want(want)
+	if err != nil {
 		return nil, err
 	}
 	w.slot.watch = w

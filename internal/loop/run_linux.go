@@ -40,7 +40,8 @@ func (l *Loop) start() error {
 func (p *poller) serve() {
 	ended := false
 	defer func() {
-		if value := recover(); value != nil {
+		value := recover()
+		if value != nil {
 			panic(value)
 		}
 		if !ended {
@@ -66,7 +67,8 @@ func (p *poller) restart() {
 	if !l.exitReported {
 		l.logger.Error("runtime.Goexit was called on the loop, outside a callback")
 	}
-	if err := pin(l.cfg.CPUs); err != nil {
+	err := pin(l.cfg.CPUs)
+	if err != nil {
 		l.logger.Warn("the loop continues unpinned", "error", err)
 	}
 	l.resume()
@@ -96,7 +98,8 @@ func pin(cpus []int) error {
 		}
 	}
 	runtime.LockOSThread()
-	if err := unix.SchedSetaffinity(0, &set); err != nil {
+	err := unix.SchedSetaffinity(0, &set)
+	if err != nil {
 		return fmt.Errorf("cannot pin the loop to CPUs %v (are they online and allowed?): %w", cpus, err)
 	}
 	return nil
@@ -127,7 +130,8 @@ func (p *poller) end() bool {
 	more := l.turn()
 	for yields := 1; l.pastYield.Len() > 0; yields++ {
 		for p.yieldBriefly(); l.pastYield.Len() > 0; {
-			if e := l.pastYield.Pop(); e.job != nil {
+			e := l.pastYield.Pop()
+			if e.job != nil {
 				e.job.Schedule()
 			} else {
 				l.Defer(e.fn)

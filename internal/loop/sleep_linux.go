@@ -26,7 +26,8 @@ type sleeper struct {
 
 func (s *sleeper) init(net *netpoll.Poller) {
 	// gnet does not export the descriptor.
-	if field := reflect.ValueOf(net).Elem().FieldByName("fd"); eventsHoldDescriptors && field.CanInt() {
+	field := reflect.ValueOf(net).Elem().FieldByName("fd")
+	if eventsHoldDescriptors && field.CanInt() {
 		s.fd = int(field.Int())
 	} else {
 		s.fd = -1

@@ -42,7 +42,8 @@ func (ts *Tickers) Subscribe(l *Loop, period time.Duration, tick func(period tim
 		if t.next == place {
 			t.next = place.Next()
 		}
-		if t.subscribers.Remove(place); t.subscribers.Len() == 0 {
+		t.subscribers.Remove(place)
+		if t.subscribers.Len() == 0 {
 			t.timer.Stop()
 			delete(ts.byPeriod, period)
 		}
@@ -50,7 +51,8 @@ func (ts *Tickers) Subscribe(l *Loop, period time.Duration, tick func(period tim
 }
 
 func (t *ticker) fire() {
-	if t.timer.Reset(t.period); t.next == nil {
+	t.timer.Reset(t.period)
+	if t.next == nil {
 		t.next = t.subscribers.Front()
 		t.tell()
 	}

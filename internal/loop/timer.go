@@ -56,7 +56,8 @@ func (l *Loop) armTimer() {
 	if l.poller == nil || len(l.timers) == 0 {
 		return
 	}
-	if next := l.timers[0].when; l.armedFor.IsZero() || next.Before(l.armedFor) {
+	next := l.timers[0].when
+	if l.armedFor.IsZero() || next.Before(l.armedFor) {
 		l.armedFor = next
 		l.poller.setTimer(time.Until(next))
 	}

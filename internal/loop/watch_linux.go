@@ -25,7 +25,8 @@ func (w *watch) deliver(events netpoll.IOEvent) {
 	if events&(netpoll.WriteEvents|netpoll.ErrEvents) != 0 {
 		ready |= verbs.Writable
 	}
-	if ready &= w.want; ready != 0 {
+	ready &= w.want
+	if ready != 0 {
 		w.ready(ready)
 	}
 }
@@ -40,13 +41,15 @@ func (w *watch) Want(want verbs.Readiness) error {
 	}
 	// gnet can change a registration only to one that includes reading.
 	if w.want != 0 && want&verbs.Readable == 0 {
-		if err := w.poller.net.Delete(w.slot.FD); err != nil {
+		err := w.poller.net.Delete(w.slot.FD)
+		if err != nil {
 			return err
 		}
 		w.want = 0
 	}
 	var err error
-	switch attachment := &w.slot.PollAttachment; {
+	attachment := &w.slot.PollAttachment
+	switch {
 	case want == verbs.Writable:
 		err = w.poller.net.AddWrite(attachment, false)
 	case want == verbs.Readable && w.want == 0:

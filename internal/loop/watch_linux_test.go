@@ -48,7 +48,8 @@ func TestFavouredWatchIsTriedUntilStoppedAndStarvesNoOther(t *testing.T) {
 			busiest.Favour()
 			busiest.Favour()
 			// The pipe was ready once, so the other calls were tries.
-			if calls++; calls == 100 {
+			calls++
+			if calls == 100 {
 				watchPipe(t, l, func(verbs.Watch) {
 					busiest.Stop()
 					callsAtStop = calls

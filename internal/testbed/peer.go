@@ -33,7 +33,8 @@ func Record(cfg *conn.Config) *Recorder {
 // Expect waits for the next message, which must be want.
 func (r *Recorder) Expect(t testing.TB, want []byte) {
 	t.Helper()
-	if got := Receive(t, r.Messages); !bytes.Equal(got, want) {
+	got := Receive(t, r.Messages)
+	if !bytes.Equal(got, want) {
 		t.Fatalf("got a message of %d bytes, %.16x; want %d bytes, %.16x", len(got), got, len(want), want)
 	}
 }

@@ -35,7 +35,8 @@ func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 	t.Helper()
 	if cfg.Provider == nil {
 		cfg.Provider = testenv.Provider()
-		if profile := os.Getenv("RDMAREACTOR_TEST_PROFILE"); profile != "" {
+		profile := os.Getenv("RDMAREACTOR_TEST_PROFILE")
+		if profile != "" {
 			cfg.Provider = verbstest.NewStrict(t, cfg.Provider, verbstest.Profile(profile), 0)
 		}
 	}
@@ -53,7 +54,8 @@ func Reactor(t testing.TB, cfg reactor.Config) *reactor.Reactor {
 	t.Cleanup(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 		defer cancel()
-		if err := r.Shutdown(ctx); err != nil {
+		err := r.Shutdown(ctx)
+		if err != nil {
 			t.Errorf("the reactor did not end: %v", err)
 		}
 	})

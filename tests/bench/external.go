@@ -50,7 +50,10 @@ func runTool(ctx context.Context, name, debianPackage string, env []string, args
 	if err != nil {
 		return nil, err
 	}
-	defer func() { cancel(); _ = server.Wait() }()
+	defer func() {
+		cancel()
+		_ = server.Wait()
+	}()
 	err = awaitListener(ctx, port)
 	if err != nil {
 		return nil, fmt.Errorf("the %s server did not listen: %w", name, err)

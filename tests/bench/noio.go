@@ -78,20 +78,25 @@ type noIOCQ struct {
 	armed   bool
 }
 
-func (q *noIOCQ) Depth() int              { return q.cfg.Depth }
-func (q *noIOCQ) Arm(verbs.ArmMode) error { q.armed = true; return nil }
-func (*noIOCQ) Close(result func(error))  { result(nil) }
+func (q *noIOCQ) Depth() int { return q.cfg.Depth }
+func (q *noIOCQ) Arm(verbs.ArmMode) error {
+	q.armed = true
+	return nil
+}
+func (*noIOCQ) Close(result func(error)) { result(nil) }
 
 func (q *noIOCQ) Poll(batch []verbs.Completion) (int, error) {
 	n := copy(batch, q.entries[q.taken:])
-	if q.taken += n; q.taken == len(q.entries) {
+	q.taken += n
+	if q.taken == len(q.entries) {
 		q.entries, q.taken = q.entries[:0], 0
 	}
 	return n, nil
 }
 
 func (q *noIOCQ) add(id uint64, op verbs.Opcode, qp uint32, size int) {
-	if q.entries = append(q.entries, verbs.Completion{ID: id, Op: op, QP: qp, Bytes: uint32(size)}); q.armed {
+	q.entries = append(q.entries, verbs.Completion{ID: id, Op: op, QP: qp, Bytes: uint32(size)})
+	if q.armed {
 		q.armed = false
 		q.cfg.Notify()
 	}

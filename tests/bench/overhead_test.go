@@ -28,7 +28,8 @@ func BenchmarkOverhead(b *testing.B) {
 			defer func() { must(b, r.Shutdown(context.Background())) }()
 			left, finished := b.N, make(chan struct{})
 			cfg := conn.Config{OnMessage: func(c *conn.Conn, m conn.Message) {
-				if left--; left > 0 {
+				left--
+				if left > 0 {
 					_ = c.Send(m.Bytes())
 				} else if left == 0 {
 					close(finished)

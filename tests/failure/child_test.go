@@ -26,10 +26,14 @@ const (
 )
 
 func TestMain(m *testing.M) {
-	if addr := os.Getenv(serverVariable); addr == "" {
+	addr := os.Getenv(serverVariable)
+	if addr == "" {
 		m.Run()
-	} else if err := serve(addr); err != nil {
-		log.Fatal(err)
+	} else {
+		err := serve(addr)
+		if err != nil {
+			log.Fatal(err)
+		}
 	}
 }
 

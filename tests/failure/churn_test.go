@@ -61,7 +61,8 @@ func TestChurnReturnsEveryQPAndBuffer(t *testing.T) {
 			// With short queues, two waves fit the anchor's CQ and SRQ.
 			describe := script.Describe
 			script.Describe = func(info *verbs.DeviceInfo) {
-				if info.Limits.QueueDepth = 16; describe != nil {
+				info.Limits.QueueDepth = 16
+				if describe != nil {
 					describe(info)
 				}
 			}
@@ -93,7 +94,8 @@ func churn(t *testing.T, from side, ln *conn.Listener, count int, message []byte
 				if !bytes.Equal(m.Bytes(), message) {
 					t.Error("an echo is corrupt")
 				}
-				if _ = c.Close(); n%2 == 1 {
+				_ = c.Close()
+				if n%2 == 1 {
 					c.Abort()
 				}
 			},
@@ -102,7 +104,8 @@ func churn(t *testing.T, from side, ln *conn.Listener, count int, message []byte
 		conns = append(conns, c)
 	}
 	for n, c := range conns {
-		if bed.Receive(t, c.Done()); c.Err() != nil && (n%2 == 0 || !errors.Is(c.Err(), conn.ErrAborted)) {
+		bed.Receive(t, c.Done())
+		if c.Err() != nil && (n%2 == 0 || !errors.Is(c.Err(), conn.ErrAborted)) {
 			t.Fatalf("connection %d ended with %v", n, c.Err())
 		}
 	}

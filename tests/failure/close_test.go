@@ -47,29 +47,52 @@ func (w *tour) start(t *testing.T) (dialled, accepted *openCount) {
 			w.visit("OnOpen")
 		},
 		OnWritable: func(c *conn.Conn) {
-			if w.visit("OnWritable"); described {
+			w.visit("OnWritable")
+			if described {
 				described = false
-				_ = c.Post(conn.Op{Kind: conn.OpFlush, Done: func(error) { w.visit("Done"); _ = c.Close() }})
+				_ = c.Post(conn.Op{Kind: conn.OpFlush, Done: func(error) {
+					w.visit("Done")
+					_ = c.Close()
+				}})
 			}
 		},
 		OnMessage: func(c *conn.Conn, _ conn.Message) {
-			_ = c.DescribeFunc(w.memory.All(), func(conn.Descriptor, error) { w.visit("DescribeFunc"); described = true })
+			_ = c.DescribeFunc(w.memory.All(), func(conn.Descriptor, error) {
+				w.visit("DescribeFunc")
+				described = true
+			})
 		},
-		OnClose: func(*conn.Conn, error) { w.visit("OnClose"); w.redial() },
+		OnClose: func(*conn.Conn, error) {
+			w.visit("OnClose")
+			w.redial()
+		},
 	}
 	server := conn.Config{
-		OnRequest:   func(r *conn.Request) { w.visit("OnRequest"); _ = r.Accept(nil) },
-		OnOpen:      func(c *conn.Conn) { w.conns = append(w.conns, c) },
-		OnMessage:   func(c *conn.Conn, m conn.Message) { w.visit("OnMessage"); bed.Echo(c, m) },
-		OnPeerClose: func(c *conn.Conn) { w.visit("OnPeerClose"); _ = c.Close() },
+		OnRequest: func(r *conn.Request) {
+			w.visit("OnRequest")
+			_ = r.Accept(nil)
+		},
+		OnOpen: func(c *conn.Conn) { w.conns = append(w.conns, c) },
+		OnMessage: func(c *conn.Conn, m conn.Message) {
+			w.visit("OnMessage")
+			bed.Echo(c, m)
+		},
+		OnPeerClose: func(c *conn.Conn) {
+			w.visit("OnPeerClose")
+			_ = c.Close()
+		},
 	}
 	dialled, accepted = countOpens(t, &client), countOpens(t, &server)
 	bed.Must(t, conn.ListenFunc(w.r, testenv.HostPort(0), server, func(ln *conn.Listener, err error) {
-		if w.ln = ln; err != nil {
+		w.ln = ln
+		if err != nil {
 			t.Error(err)
-		} else if c, err := conn.Start(w.ctx, w.r, ln.Addr().String(), client); err == nil {
-			w.conns = append(w.conns, c)
-			w.visit("ListenFunc")
+		} else {
+			c, err := conn.Start(w.ctx, w.r, ln.Addr().String(), client)
+			if err == nil {
+				w.conns = append(w.conns, c)
+				w.visit("ListenFunc")
+			}
 		}
 	}))
 	return dialled, accepted
@@ -77,7 +100,10 @@ func (w *tour) start(t *testing.T) (dialled, accepted *openCount) {
 
 func (w *tour) redial() {
 	c, err := conn.Start(w.ctx, w.r, w.vacant, conn.Config{
-		Backoff: func() backoff.BackOff { w.visit("Backoff"); return &backoff.StopBackOff{} },
+		Backoff: func() backoff.BackOff {
+			w.visit("Backoff")
+			return &backoff.StopBackOff{}
+		},
 		OnDialError: func(*conn.Conn, *conn.DialError) {
 			w.visit("OnDialError")
 			_ = w.r.Post(func() {
@@ -105,10 +131,18 @@ func TestClosingFromInsideEveryCallbackCannotDeadlock(t *testing.T) {
 	vacant := vacantAddr(t)
 	closeConns := func(w *tour) { w.eachConn(func(c *conn.Conn) { _ = c.Close() }) }
 	for name, closeIt := range map[string]func(*tour){
-		"Close":    closeConns,
-		"Abort":    func(w *tour) { w.eachConn((*conn.Conn).Abort) },
-		"listener": func(w *tour) { _ = w.ln.Close(); w.ln.ShutdownFunc(time.Hour, nil); closeConns(w) },
-		"reactor":  func(w *tour) { _ = w.r.Close(); _ = w.ln.Close(); closeConns(w) },
+		"Close": closeConns,
+		"Abort": func(w *tour) { w.eachConn((*conn.Conn).Abort) },
+		"listener": func(w *tour) {
+			_ = w.ln.Close()
+			w.ln.ShutdownFunc(time.Hour, nil)
+			closeConns(w)
+		},
+		"reactor": func(w *tour) {
+			_ = w.r.Close()
+			_ = w.ln.Close()
+			closeConns(w)
+		},
 	} {
 		for _, callback := range callbacks {
 			t.Run(name+" in "+callback, func(t *testing.T) {
@@ -173,13 +207,15 @@ func TestClosedReactorTellsItsPeersAndFailsItsHandles(t *testing.T) {
 
 	bed.Must(t, closing.Close())
 	for _, end := range []bed.End{out.Server, in.Client} {
-		if err := bed.Receive(t, end.Closed); !errors.Is(err, conn.ErrPeerDisconnected) {
+		err := bed.Receive(t, end.Closed)
+		if !errors.Is(err, conn.ErrPeerDisconnected) {
 			t.Errorf("the peer saw %v", err)
 		}
 	}
 	bed.Receive(t, closing.Done())
 	for _, end := range []bed.End{out.Client, in.Server} {
-		if err := bed.Receive(t, end.Closed); !errors.Is(err, reactor.ErrClosed) || !closed(end.Done()) {
+		err := bed.Receive(t, end.Closed)
+		if !errors.Is(err, reactor.ErrClosed) || !closed(end.Done()) {
 			t.Errorf("a connection ended with %v", err)
 		}
 		refusesEverything(t, end.Conn, remote)
@@ -216,7 +252,8 @@ func TestClosedHandleCannotReachTheHeirOfItsQP(t *testing.T) {
 	bed.Receive(t, old.Client.Done())
 
 	heir := connect(t, client, server, conn.Config{}, conn.Config{})
-	if number, slot := identify(heir); number != oldNumber || slot != oldSlot {
+	number, slot := identify(heir)
+	if number != oldNumber || slot != oldSlot {
 		t.Fatalf("the new connection has QP %d in slot %d, not %d in %d", number, slot, oldNumber, oldSlot)
 	}
 	exposed := make([]byte, 8)

@@ -48,7 +48,8 @@ func startLoad(t *testing.T, client, server side, host netip.Addr, cfg conn.Conf
 		done := false
 		l.unfinished.Add(1)
 		if c.Post(conn.Op{Kind: conn.OpSend, Local: []conn.Slice{source.Slice(0, size)}, Done: func(error) {
-			if l.unfinished.Add(-1); done {
+			l.unfinished.Add(-1)
+			if done {
 				t.Error("an operation ended twice")
 			}
 			done = true
@@ -94,7 +95,8 @@ func (l *load) fails(t *testing.T, event verbs.DeviceEventKind) (blamed int) {
 	t.Helper()
 	for range cap(l.causes) {
 		err := bed.Receive(t, l.causes)
-		if cause, ok := errors.AsType[*verbs.DeviceError](err); ok && cause.Event == event {
+		cause, ok := errors.AsType[*verbs.DeviceError](err)
+		if ok && cause.Event == event {
 			blamed++
 		} else if err == nil {
 			t.Error("a connection ended cleanly")
@@ -108,7 +110,8 @@ func (l *load) halts(t *testing.T) {
 	t.Helper()
 	l.dialled.balances(t)
 	l.accepted.balances(t)
-	if n := l.unfinished.Load(); n != 0 {
+	n := l.unfinished.Load()
+	if n != 0 {
 		t.Errorf("%d operations outlived their connections", n)
 	}
 	rests(t)
@@ -204,13 +207,15 @@ func TestDeviceEventReachesOnlyTheReactorThatOwnsItsQueue(t *testing.T) {
 		struck, spared := connect(t, client, owner, conn.Config{}, echo), connect(t, client, servers[1-n], conn.Config{}, echo)
 		posted := bed.Usage(t, owner.Reactor).Posted
 		owner.do(t, func(s *faulttest.Stack) {
-			if err := s.SRQs()[0].SetLimit(posted); err != nil {
+			err := s.SRQs()[0].SetLimit(posted)
+			if err != nil {
 				t.Error(err)
 			}
 		})
 		bed.Must(t, struck.Client.Send([]byte("takes a receive")))
 		err := bed.Receive(t, struck.Server.Closed)
-		if cause, ok := errors.AsType[*verbs.DeviceError](err); !ok || cause.Event != verbs.SRQError {
+		cause, ok := errors.AsType[*verbs.DeviceError](err)
+		if !ok || cause.Event != verbs.SRQError {
 			t.Errorf("reactor %d: got %v", n, err)
 		}
 		stillEchoes(t, spared.Client)

@@ -60,7 +60,10 @@ func TestDialsOfASilentPeerHoldUpNoOtherConnection(t *testing.T) {
 			results <- err
 		}()
 	}
-	bed.Until(t, "every request is out", func() bool { stillEchoes(t, p.Client); return int(connects.Load()) >= dials })
+	bed.Until(t, "every request is out", func() bool {
+		stillEchoes(t, p.Client)
+		return int(connects.Load()) >= dials
+	})
 	cancel()
 	for range dials {
 		stillEchoes(t, p.Client)
@@ -113,11 +116,13 @@ func TestBackoffGrowsWhileConnectionsFailTheirFirstMessage(t *testing.T) {
 			if healthyAfter == time.Hour {
 				want += round * time.Millisecond
 			}
-			if got := bed.Receive(t, delays); got != want {
+			got := bed.Receive(t, delays)
+			if got != want {
 				t.Fatalf("%s: delay %d is %v, want %v", name, round+1, got, want)
 			}
 		}
-		if opens := connections.opens.Load(); opens < rounds {
+		opens := connections.opens.Load()
+		if opens < rounds {
 			t.Errorf("%s: only %d dials succeeded", name, opens)
 		}
 		end.Abort()
@@ -139,7 +144,8 @@ func retriedWithAFreshID(t *testing.T, failure verbs.Event) {
 	tried := map[verbs.ID]int{}
 	client := newSide(t, faulttest.Script{Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
 		if ev.Kind == verbs.EventEstablished {
-			if tried[ev.ID]++; len(tried) <= failures {
+			tried[ev.ID]++
+			if len(tried) <= failures {
 				failure.ID = ev.ID
 				*ev = failure
 			}
@@ -149,7 +155,8 @@ func retriedWithAFreshID(t *testing.T, failure verbs.Event) {
 	ln := bed.Listen(t, plainSide(t).Reactor, echo)
 	stillEchoes(t, dial(t, client, ln.Addr().String(), conn.Config{}))
 	client.do(t, func(*faulttest.Stack) {
-		if live := client.faults.Live(); len(tried) != failures+1 || live.IDs != 1 {
+		live := client.faults.Live()
+		if len(tried) != failures+1 || live.IDs != 1 {
 			t.Errorf("%d IDs were tried, and %d are open", len(tried), live.IDs)
 		}
 	})
@@ -174,7 +181,8 @@ func TestRefusedDialsLeaveNothingBehind(t *testing.T) {
 			ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 			_, err := conn.Dial(ctx, client.Reactor, addr, conn.Config{NoRetry: true})
 			cancel()
-			if _, rejected := errors.AsType[*conn.RejectedError](err); rejected != (addr != vacant) || errors.Is(err, syscall.ECONNREFUSED) != (addr == vacant) {
+			_, rejected := errors.AsType[*conn.RejectedError](err)
+			if rejected != (addr != vacant) || errors.Is(err, syscall.ECONNREFUSED) != (addr == vacant) {
 				t.Fatalf("dial %d: %v", n, err)
 			}
 		}
@@ -195,7 +203,8 @@ func TestRefusedDialsLeaveNothingBehind(t *testing.T) {
 		return after.objects == before.objects && after.buffers == before.buffers &&
 			after.descriptors <= before.descriptors && after.goroutines <= before.goroutines
 	})
-	if grown := liveHeap() - heapBefore; grown > 256<<10 {
+	grown := liveHeap() - heapBefore
+	if grown > 256<<10 {
 		t.Errorf("the heap grew by %d bytes", grown)
 	}
 }

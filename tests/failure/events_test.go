@@ -46,7 +46,8 @@ func (s *stray) script() faulttest.Script {
 			return nil
 		},
 		Event: func(_ *faulttest.Stack, ev *verbs.Event) faulttest.Action {
-			if id := ev.ID; s.stage == "" && ev.Kind == verbs.EventConnectRequest {
+			id := ev.ID
+			if s.stage == "" && ev.Kind == verbs.EventConnectRequest {
 				s.side.faults.Post(func(stack *faulttest.Stack) { s.strike(stack, id) })
 			} else if s.silence && s.struck[id] {
 				return faulttest.Drop
@@ -180,12 +181,14 @@ func TestFailuresInAnyOrderCloseOnce(t *testing.T) {
 		}
 		bed.Receive(t, p.Server.Done())
 		bed.Receive(t, p.Client.Done())
-		if n := len(p.Server.Closed); n != 1 || len(p.Server.Messages) > 0 {
+		n := len(p.Server.Closed)
+		if n != 1 || len(p.Server.Messages) > 0 {
 			t.Fatalf("%s: %d closes and %d messages", order, n, len(p.Server.Messages))
 		}
 		err := <-p.Server.Closed
 		_, completion := errors.AsType[*verbs.CompletionError](err)
-		if _, event := errors.AsType[*verbs.CMError](err); !completion && !event {
+		_, event := errors.AsType[*verbs.CMError](err)
+		if !completion && !event {
 			t.Errorf("%s: the close names neither failure: %v", order, err)
 		}
 		bed.Must(t, p.Listener.Close())
@@ -233,11 +236,13 @@ func TestMessagesComeBeforeADisconnectThatOvertookThem(t *testing.T) {
 			}
 			bed.Must(t, p.Client.Close())
 			for n := range messages {
-				if got := bed.Receive(t, story); got != string(numbered(n)) {
+				got := bed.Receive(t, story)
+				if got != string(numbered(n)) {
 					t.Fatalf("got %q in place of message %d", got, n)
 				}
 			}
-			if got := bed.Receive(t, story); got != fmt.Sprint("closed, cleanly: ", raw != nil) {
+			got := bed.Receive(t, story)
+			if got != fmt.Sprint("closed, cleanly: ", raw != nil) {
 				t.Errorf("after the messages came %q", got)
 			}
 			server.idle(t, 1)
@@ -248,7 +253,10 @@ func TestMessagesComeBeforeADisconnectThatOvertookThem(t *testing.T) {
 func TestCompletionBetweenTheLastPollAndArmingIsDelivered(t *testing.T) {
 	holding, slipped := false, make(chan struct{}, 1)
 	server := newSide(t, faulttest.Script{
-		Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action { holding = true; return faulttest.Hold },
+		Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action {
+			holding = true
+			return faulttest.Hold
+		},
 		Call: func(s *faulttest.Stack, name string, _ verbs.ID) error {
 			if name == "Arm" && holding {
 				// The CQ is not armed yet, so this notifies nobody.

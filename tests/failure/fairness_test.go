@@ -34,7 +34,10 @@ func TestServerWhoseAnswersFillItsBacklogStillGetsToWrite(t *testing.T) {
 	answered, answeredBeforeWriting := 0, make(chan int, requests)
 	p := connect(t, plainSide(t), plainSide(t), conn.Config{}, conn.Config{
 		MaxBacklog: 1,
-		OnMessage:  func(c *conn.Conn, m conn.Message) { answered++; bed.Echo(c, m) },
+		OnMessage: func(c *conn.Conn, m conn.Message) {
+			answered++
+			bed.Echo(c, m)
+		},
 		OnWritable: func(*conn.Conn) { answeredBeforeWriting <- answered },
 	})
 	p.Server.Pause()
@@ -43,7 +46,8 @@ func TestServerWhoseAnswersFillItsBacklogStillGetsToWrite(t *testing.T) {
 	}
 	bed.Until(t, "the requests have arrived", func() bool { return p.Server.Stats().MessagesReceived == requests })
 	p.Server.Resume()
-	if n := bed.Receive(t, answeredBeforeWriting); n > 2 {
+	n := bed.Receive(t, answeredBeforeWriting)
+	if n > 2 {
 		t.Errorf("OnWritable had to wait for %d answers", n)
 	}
 	p.Finish(t)

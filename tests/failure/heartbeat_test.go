@@ -27,7 +27,8 @@ func TestSilenceIsNoticedWithinTheDefaultDeadline(t *testing.T) {
 		ln, err := conn.Listen(server, "192.0.2.2:0", conn.Config{})
 		bed.Must(t, err)
 		c := bed.Dial(t, client, ln, conn.Config{})
-		if f.Advance(2*deadline + time.Duration(seed)*170*time.Millisecond); closed(c.Done()) {
+		f.Advance(2*deadline + time.Duration(seed)*170*time.Millisecond)
+		if closed(c.Done()) {
 			t.Fatalf("seed %d: an idle connection ended with %v", seed, c.Err())
 		}
 
@@ -35,7 +36,8 @@ func TestSilenceIsNoticedWithinTheDefaultDeadline(t *testing.T) {
 		if !f.RunUntil(deadline, func() bool { return c.State() != fsm.Established }) {
 			t.Errorf("seed %d: the connection outlived its frozen peer by %v", seed, deadline)
 		}
-		if f.RunUntil(time.Second, func() bool { return closed(c.Done()) }); !errors.Is(c.Err(), conn.ErrPeerSilent) {
+		f.RunUntil(time.Second, func() bool { return closed(c.Done()) })
+		if !errors.Is(c.Err(), conn.ErrPeerSilent) {
 			t.Errorf("seed %d: got %v", seed, c.Err())
 		}
 		far.Thaw()

@@ -100,7 +100,8 @@ func TestKernelDevicesShareAWildcardListenerAndAreLostApart(t *testing.T) {
 	bed.Must(t, err)
 	reach := func(device, host string) bed.End {
 		end := dial(t, client, withPort(host, ln), conn.Config{})
-		if got := bed.Receive(t, accepted.Opened).Info().Device; got != device {
+		got := bed.Receive(t, accepted.Opened).Info().Device
+		if got != device {
 			t.Errorf("the dial of %s came in on %s, not %s", host, got, device)
 		}
 		stillEchoes(t, end)
@@ -178,7 +179,8 @@ func TestKernelLockedMemoryLimitIsNamedAndSparesThoseConnected(t *testing.T) {
 	p.Client.Expect(t, large)
 	named(dialOnce(t, plainSide(t), p.Listener))
 	fresh := bed.Listen(t, plainSide(t).Reactor, echo)
-	if rejected, ok := errors.AsType[*conn.RejectedError](dialOnce(t, client, fresh)); !ok || rejected.Final {
+	rejected, ok := errors.AsType[*conn.RejectedError](dialOnce(t, client, fresh))
+	if !ok || rejected.Final {
 		t.Errorf("a listener that has no pool yet answers %v", rejected)
 	}
 

@@ -30,7 +30,8 @@ func TestFrozenPeerIsDroppedAndRedialledWhenItThaws(t *testing.T) {
 	stillEchoes(t, end)
 
 	peer.freeze(t)
-	if err := bed.Receive(t, end.Closed); !errors.Is(err, conn.ErrPeerSilent) {
+	err := bed.Receive(t, end.Closed)
+	if !errors.Is(err, conn.ErrPeerSilent) {
 		t.Fatalf("got %v", err)
 	}
 	stillEchoes(t, other.Client)
@@ -58,7 +59,8 @@ func TestFrozenPeerHoldsOneBacklogUntilTheCloseGivesUp(t *testing.T) {
 		t.Errorf("Send took %d bytes for a backlog of %d", taken, backlog)
 	}
 	bed.Must(t, end.Close())
-	if err := bed.Receive(t, end.Closed); !errors.Is(err, conn.ErrCloseTimeout) {
+	err := bed.Receive(t, end.Closed)
+	if !errors.Is(err, conn.ErrCloseTimeout) {
 		t.Errorf("got %v", err)
 	}
 	other.Finish(t)
@@ -77,7 +79,8 @@ func TestTinyPoolIsWholeAfterPeersAreKilledInMidTransfer(t *testing.T) {
 		peer := startRemote(t)
 		var echoed atomic.Int32
 		cfg := conn.Config{MaxWindow: 8, NoRetry: true, OnMessage: func(c *conn.Conn, m conn.Message) {
-			if echoed.Add(1); !bytes.Equal(m.Bytes(), message[:len(m.Bytes())]) {
+			echoed.Add(1)
+			if !bytes.Equal(m.Bytes(), message[:len(m.Bytes())]) {
 				t.Error("an echo is corrupt")
 			}
 			bed.Echo(c, m)
@@ -93,14 +96,16 @@ func TestTinyPoolIsWholeAfterPeersAreKilledInMidTransfer(t *testing.T) {
 		bed.Until(t, "messages are circling", func() bool { return int(echoed.Load()) > round })
 		peer.Signal(syscall.SIGKILL)
 		for _, end := range ends {
-			if err := bed.Receive(t, end.Closed); !errors.Is(err, net.ErrClosed) {
+			err := bed.Receive(t, end.Closed)
+			if !errors.Is(err, net.ErrClosed) {
 				t.Fatalf("round %d ended with %v", round, err)
 			}
 		}
 	}
 	receives.whole(t, anchor.Client)
 	client.idle(t, 0)
-	if u := bed.Usage(t, client.Reactor); u.Pool.Buffers != buffers {
+	u := bed.Usage(t, client.Reactor)
+	if u.Pool.Buffers != buffers {
 		t.Errorf("the pool is %+v", u.Pool)
 	}
 }

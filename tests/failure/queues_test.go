@@ -43,7 +43,8 @@ func watchSendQueues(t *testing.T, script *faulttest.Script) *sendQueues {
 		for _, r := range requests {
 			q.taken[number] = append(q.taken[number], r.ID)
 		}
-		if n := len(q.taken[number]); n > sendDepth {
+		n := len(q.taken[number])
+		if n > sendDepth {
 			t.Errorf("a send queue of %d was given %d requests", sendDepth, n)
 		}
 	}
@@ -91,7 +92,8 @@ func (k *talker) config(t *testing.T) conn.Config {
 		}
 	}
 	return conn.Config{MaxBacklog: 8 * size, MaxWindow: 8, OnOpen: talk, OnWritable: talk, OnMessage: func(_ *conn.Conn, m conn.Message) {
-		if n := int(k.received.Add(1)) - 1; !bytes.Equal(m.Bytes(), bed.Payload(n, size)) {
+		n := int(k.received.Add(1)) - 1
+		if !bytes.Equal(m.Bytes(), bed.Payload(n, size)) {
 			t.Errorf("message %d is not the one that was sent", n)
 		}
 	}}
@@ -118,7 +120,8 @@ func TestWithheldCompletionsNeverOverfillTheSendQueue(t *testing.T) {
 	client.do(t, (*faulttest.Stack).ReleaseCompletions)
 	bed.Must(t, end.Close())
 	bed.Must(t, bed.Receive(t, end.Closed))
-	if s := end.Stats(); s.MessagesSent != uint64(theirs.received.Load()) {
+	s := end.Stats()
+	if s.MessagesSent != uint64(theirs.received.Load()) {
 		t.Errorf("%d of %d messages arrived", theirs.received.Load(), s.MessagesSent)
 	}
 }
@@ -146,7 +149,8 @@ func TestAbortsWithFullSendQueuesHarmNoNewcomer(t *testing.T) {
 		c := bed.Receive(t, anchor.Server.Opened)
 		// Its own completions are withheld, so any that comes early is another's.
 		write := conn.Op{Kind: conn.OpWrite, Local: source, Remote: sink, Done: func(err error) {
-			if finished.Add(1); c.Value() == nil {
+			finished.Add(1)
+			if c.Value() == nil {
 				t.Errorf("a Write whose completion was withheld ended with %v", err)
 			}
 		}}
@@ -161,7 +165,8 @@ func TestAbortsWithFullSendQueuesHarmNoNewcomer(t *testing.T) {
 	}
 	total := bed.Scale(100, 12)
 	for range total {
-		if open = append(open, admit()); len(open) == crowd {
+		open = append(open, admit())
+		if len(open) == crowd {
 			bed.Until(t, "the send queues are full", func() bool { return queues.holding(sendDepth-reservedSlots) >= crowd })
 			abortOldest()
 		}
@@ -171,11 +176,13 @@ func TestAbortsWithFullSendQueuesHarmNoNewcomer(t *testing.T) {
 		abortOldest()
 	}
 	for range total {
-		if err := bed.Receive(t, anchor.Server.Closed); !errors.Is(err, conn.ErrAborted) {
+		err := bed.Receive(t, anchor.Server.Closed)
+		if !errors.Is(err, conn.ErrAborted) {
 			t.Fatalf("a connection ended with %v", err)
 		}
 	}
-	if n := int(finished.Load()); n != total*writes {
+	n := int(finished.Load())
+	if n != total*writes {
 		t.Errorf("%d Writes ended %d times", total*writes, n)
 	}
 	anchor.Finish(t)
@@ -186,7 +193,10 @@ func TestAbortsWithFullSendQueuesHarmNoNewcomer(t *testing.T) {
 func startsLate(t *testing.T, reader, peer side) (started <-chan struct{}, finish func()) {
 	standing, gate := make(chan struct{}), make(chan struct{})
 	stand := sync.OnceFunc(func() {
-		_ = peer.Post(func() { close(standing); <-gate })
+		_ = peer.Post(func() {
+			close(standing)
+			<-gate
+		})
 		<-standing
 	})
 	script := holdCompletions(verbs.OpRead)
@@ -237,7 +247,10 @@ func TestCancelledReadKeepsItsMemoryUntilTheDeviceIsDone(t *testing.T) {
 	started, finish := startsLate(t, client, server)
 
 	ctx, cancel := context.WithCancel(bed.Context(t))
-	go func() { <-started; cancel() }()
+	go func() {
+		<-started
+		cancel()
+	}()
 	inFlight, ok := errors.AsType[*conn.InFlightError](p.Client.Read(ctx, from, 0, sink.All()))
 	if !ok || !errors.Is(inFlight, context.Canceled) {
 		t.Fatalf("got %v", inFlight)

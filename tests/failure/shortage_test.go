@@ -33,7 +33,8 @@ func TestFullCQIsJoinedByAnotherOrNewcomersAreRefused(t *testing.T) {
 	for range 2 * perCQ {
 		ends = append(ends, dial(t, client, ln.Addr().String(), conn.Config{NoRetry: true}))
 	}
-	if live := server.faults.Live(); live.CQs != 2 {
+	live := server.faults.Live()
+	if live.CQs != 2 {
 		t.Fatalf("%d connections have %d CQs", len(ends), live.CQs)
 	}
 	for _, lacking := range []string{"CreateCQ", "CreateSRQ", "CreateQP"} {
@@ -44,7 +45,8 @@ func TestFullCQIsJoinedByAnotherOrNewcomersAreRefused(t *testing.T) {
 			return nil
 		}})
 		err := dialOnce(t, client, ln)
-		if rejected, ok := errors.AsType[*conn.RejectedError](err); !ok || rejected.Final || !strings.Contains(rejected.Reason, "no room") {
+		rejected, ok := errors.AsType[*conn.RejectedError](err)
+		if !ok || rejected.Final || !strings.Contains(rejected.Reason, "no room") {
 			t.Errorf("when %s fails, a dial gets %v", lacking, err)
 		}
 		stillEchoes(t, ends[0], ends[perCQ])
@@ -79,19 +81,21 @@ func TestRunningOutOfDescriptorsRefusesNewcomersAndSparesTheRest(t *testing.T) {
 	embedded := client.Provider() == iwarp.Provider{}.Name()
 	taken := takeDescriptors(t)
 
-	if err := dialOnce(t, client, p.Listener); err == nil || errors.Is(err, syscall.EMFILE) != embedded {
+	err := dialOnce(t, client, p.Listener)
+	if err == nil || errors.Is(err, syscall.EMFILE) != embedded {
 		t.Errorf("with no descriptor, a dial gets %v", err)
 	}
 	if embedded {
 		bed.Must(t, syscall.Close(taken[0]))
 		taken = taken[1:]
-		if err := dialOnce(t, client, p.Listener); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+		err := dialOnce(t, client, p.Listener)
+		if err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("with none for the listener, a dial gets %v", err)
 		}
 	}
 	cfg := conn.Config{}
 	patient := bed.End{Recorder: bed.Record(&cfg)}
-	_, err := conn.Start(bed.Context(t), client.Reactor, p.Listener.Addr().String(), cfg)
+	_, err = conn.Start(bed.Context(t), client.Reactor, p.Listener.Addr().String(), cfg)
 	bed.Must(t, err)
 	rests(t)
 	stillEchoes(t, p.Client)

@@ -35,7 +35,8 @@ func newSideWith(t *testing.T, script faulttest.Script, cfg reactor.Config) side
 	faults := faulttest.Wrap(testenv.Provider(), 1)
 	faults.SetScript(script)
 	t.Cleanup(func() {
-		if live := faults.Live(); live != (faulttest.Objects{}) {
+		live := faults.Live()
+		if live != (faulttest.Objects{}) {
 			t.Errorf("the reactor ended with %+v open", live)
 		}
 	})
@@ -69,7 +70,8 @@ func (s side) idle(t *testing.T, listeners int) {
 		live := s.faults.Live()
 		return live.IDs == listeners && live.QPs+live.CQs+live.SRQs+live.Windows == 0
 	})
-	if u := bed.Usage(t, s.Reactor); u.Pool.InUse != 0 || u.Posted != 0 || u.Promised != 0 {
+	u := bed.Usage(t, s.Reactor)
+	if u.Pool.InUse != 0 || u.Posted != 0 || u.Promised != 0 {
 		t.Fatalf("with no connection left, the reactor holds %+v", u)
 	}
 }
@@ -119,7 +121,8 @@ func countOpens(t *testing.T, cfg *conn.Config) *openCount {
 			t.Error("a connection opened twice")
 		}
 		c.SetValue(true)
-		if l.opens.Add(1); onOpen != nil {
+		l.opens.Add(1)
+		if onOpen != nil {
 			onOpen(c)
 		}
 	}
@@ -128,7 +131,8 @@ func countOpens(t *testing.T, cfg *conn.Config) *openCount {
 			t.Errorf("a connection that was not open closed with %v", err)
 		}
 		c.SetValue(false)
-		if l.closes.Add(1); onClose != nil {
+		l.closes.Add(1)
+		if onClose != nil {
 			onClose(c, err)
 		}
 	}

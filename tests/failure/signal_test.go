@@ -21,7 +21,10 @@ import (
 func interruptEveryThread(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	var sender sync.WaitGroup
-	t.Cleanup(func() { stop(); sender.Wait() })
+	t.Cleanup(func() {
+		stop()
+		sender.Wait()
+	})
 	sender.Go(func() {
 		for ctx.Err() == nil {
 			threads, err := os.ReadDir("/proc/self/task")

@@ -64,7 +64,8 @@ func (s *srqWatch) whole(t *testing.T, last bed.End) {
 	t.Helper()
 	defer last.Abort()
 	for left := s.starve(); left > 0; left = s.starve() {
-		if err := last.Send(nil); err != nil && s.starve() > 0 {
+		err := last.Send(nil)
+		if err != nil && s.starve() > 0 {
 			t.Fatalf("%d receives never came back from the device: %v", left, err)
 		}
 		bed.Until(t, "a receive is taken", func() bool { return s.starve() < left || last.Err() != nil })

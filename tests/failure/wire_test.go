@@ -66,7 +66,8 @@ func (p wirePeer) frame(parts ...[]byte) {
 
 func (p wirePeer) isDropped() {
 	p.t.Helper()
-	if _, err := io.Copy(io.Discard, p); errors.Is(err, os.ErrDeadlineExceeded) {
+	_, err := io.Copy(io.Discard, p)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
 		p.t.Fatal("the peer was never dropped")
 	}
 }
@@ -84,7 +85,8 @@ func TestUnrequestedReadResponseEndsOnlyItsConnection(t *testing.T) {
 	_, terminated := errors.AsType[*verbs.TerminateError](err)
 	_, fatal := errors.AsType[*verbs.DeviceError](err)
 	// siw closes the socket, and tells only the kernel's log why.
-	if silent := testenv.OnSIW() && errors.Is(err, conn.ErrPeerDisconnected); !terminated && !fatal && !silent {
+	silent := testenv.OnSIW() && errors.Is(err, conn.ErrPeerDisconnected)
+	if !terminated && !fatal && !silent {
 		t.Errorf("got %v", err)
 	}
 	if !bytes.Equal(exposed, make([]byte, 8)) {
@@ -112,14 +114,16 @@ func TestPeerThatGrantsCreditsAndNeverReadsIsHeldAndThenDropped(t *testing.T) {
 			err = victim.Send(make([]byte, size))
 		}
 		// The windows and control receives of two connections, and both send queues.
-		if held, u := victim.Stats().Backlog, bed.Usage(t, p.Server.Reactor()); held > backlog+2*size || u.Pool.InUse > 2*(8+2)+sendDepth+8 {
+		held, u := victim.Stats().Backlog, bed.Usage(t, p.Server.Reactor())
+		if held > backlog+2*size || u.Pool.InUse > 2*(8+2)+sendDepth+8 {
 			t.Fatalf("the backlog is %d, and the pool %+v", held, u.Pool)
 		}
 		stillEchoes(t, p.Client)
 		return !errors.Is(err, conn.ErrBacklogFull)
 	})
-	if err := bed.Receive(t, p.Server.Closed); !errors.Is(err, conn.ErrStalled) {
-		t.Errorf("got %v", err)
+	receiveErr := bed.Receive(t, p.Server.Closed)
+	if !errors.Is(receiveErr, conn.ErrStalled) {
+		t.Errorf("got %v", receiveErr)
 	}
 	p.Finish(t)
 }

@@ -55,7 +55,8 @@ func TestEveryUseWorksOnWhicheverProviderWon(t *testing.T) {
 			d, err := p.Server.Describe(bed.Context(t), remote.All())
 			bed.Must(t, err)
 			clear(local.Bytes())
-			if bed.Must(t, p.Client.Read(bed.Context(t), d, 0, local.All())); !bytes.Equal(local.Bytes(), payload) {
+			bed.Must(t, p.Client.Read(bed.Context(t), d, 0, local.All()))
+			if !bytes.Equal(local.Bytes(), payload) {
 				t.Error("the Read fetched the wrong bytes")
 			}
 			bed.Must(t, p.Client.Close())
@@ -70,9 +71,13 @@ func TestEveryUseWorksOnWhicheverProviderWon(t *testing.T) {
 			// The server speaks first.
 			accepted, err := ln.Accept()
 			bed.Must(t, err)
-			go func() { _, _ = accepted.Write(payload); _ = accepted.Close() }()
-			if got, err := io.ReadAll(c); err != nil || !bytes.Equal(got, payload) {
-				t.Errorf("got %d bytes, %v", len(got), err)
+			go func() {
+				_, _ = accepted.Write(payload)
+				_ = accepted.Close()
+			}()
+			got, readErr := io.ReadAll(c)
+			if readErr != nil || !bytes.Equal(got, payload) {
+				t.Errorf("got %d bytes, %v", len(got), readErr)
 			}
 		})
 		t.Run(provider.Name()+"/calls", func(t *testing.T) {
@@ -82,7 +87,8 @@ func TestEveryUseWorksOnWhicheverProviderWon(t *testing.T) {
 			bed.Must(t, err)
 			c, err := rpc.Dial(bed.Context(t), client, s.Addr().String(), rpc.ClientConfig{})
 			bed.Must(t, err)
-			if got, err := c.Call(bed.Context(t), "echo", payload); err != nil || !bytes.Equal(got, payload) {
+			got, err := c.Call(bed.Context(t), "echo", payload)
+			if err != nil || !bytes.Equal(got, payload) {
 				t.Errorf("got %d bytes, %v", len(got), err)
 			}
 		})
@@ -107,7 +113,8 @@ func echoDatagram(t *testing.T, from, to *reactor.Reactor) {
 	peer, err := client.Resolve(bed.Context(t), server.Addr().String())
 	bed.Must(t, err)
 	bed.Must(t, client.Send(peer, make([]byte, client.MTU())))
-	if sender := bed.Receive(t, senders); sender.QP() != peer.QP() || client.Stats().Received != 1 {
+	sender := bed.Receive(t, senders)
+	if sender.QP() != peer.QP() || client.Stats().Received != 1 {
 		t.Errorf("%v answered for %v, and the counts are %+v", sender, peer, client.Stats())
 	}
 	for _, e := range []*datagram.Endpoint{client, server} {

@@ -25,7 +25,8 @@ var layers = map[string]func(*setup) (roundtrip.Func, error){
 func messages(s *setup) (roundtrip.Func, error) {
 	s.serverCfg.OnMessage = bed.Echo
 	p := bed.ConnectOn(s.t, s.client, s.server, s.clientCfg, s.serverCfg)
-	if info := p.Client.Info(); info.Resumable != (s.clientCfg.Resume > 0) || (info.TLS == nil) != (s.clientCfg.TLS == nil) {
+	info := p.Client.Info()
+	if info.Resumable != (s.clientCfg.Resume > 0) || (info.TLS == nil) != (s.clientCfg.TLS == nil) {
 		s.t.Errorf("the connection is %+v", info)
 	}
 	s.t.Cleanup(func() { p.Finish(s.t) })
@@ -41,7 +42,8 @@ func streams(s *setup) (roundtrip.Func, error) {
 		return nil, err
 	}
 	go func() {
-		if c, err := ln.Accept(); err == nil {
+		c, err := ln.Accept()
+		if err == nil {
 			_, _ = io.Copy(c, c)
 		}
 	}()
@@ -63,7 +65,8 @@ func calls(s *setup) (roundtrip.Func, error) {
 func nativeGRPC(s *setup) (roundtrip.Func, error) {
 	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{Conn: s.serverCfg})
 	roundtrip.RegisterGRPC(server)
-	if err := server.Listen(s.server, testenv.HostPort(0)); err != nil {
+	err := server.Listen(s.server, testenv.HostPort(0))
+	if err != nil {
 		return nil, err
 	}
 	client, err := rdmagrpc.Dial(bed.Context(s.t), s.client, server.Addr().String(), rdmagrpc.ClientConfig{Conn: s.clientCfg})
@@ -83,7 +86,8 @@ func transfers(s *setup) (roundtrip.Func, error) {
 	local := bed.Register(s.t, make([]byte, 2*maxSize), conn.LocalWrite)
 	return func(b []byte) ([]byte, error) {
 		got, err := roundtrip.Transfer(bed.Context(s.t), remote, local, b)
-		if link := client.Links()[0]; s.clientCfg.TLS != nil && link.BytesCopied != link.BytesRead+link.BytesWritten {
+		link := client.Links()[0]
+		if s.clientCfg.TLS != nil && link.BytesCopied != link.BytesRead+link.BytesWritten {
 			s.t.Errorf("some bytes went past TLS: %+v", link)
 		}
 		return got, err

@@ -55,7 +55,8 @@ func TestEveryCombinationWorksOrIsRefused(t *testing.T) {
 			testenv.CheckLeaks(t)
 			s := newSetup(t, c)
 			exchange, err := layers[c.layer](s)
-			if want := c.refusal(); want != "" {
+			want := c.refusal()
+			if want != "" {
 				if !errors.Is(err, conn.ErrInvalid) || !strings.Contains(err.Error(), want) {
 					t.Fatalf("got %v; want a refusal of %s", err, want)
 				}
@@ -123,7 +124,8 @@ func (s *setup) exercise(c combination, exchange roundtrip.Func, random *rand.Ra
 				p.Post(breakLinks)
 			}
 		}
-		if got, err := exchange(sent); err != nil || string(got) != string(sent) {
+		got, err := exchange(sent)
+		if err != nil || string(got) != string(sent) {
 			s.t.Fatalf("round %d: got %d bytes for %d, and %v", n, len(got), len(sent), err)
 		}
 		if breaks {

@@ -24,13 +24,15 @@ func echoLoop(t *testing.T, cfg reactor.Config, size, inFlight int) func(n int) 
 	message, finished := make([]byte, size), make(chan struct{}, 1)
 	var toSend, toReceive int
 	send := func(c *conn.Conn) {
-		if toSend--; toSend >= 0 {
+		toSend--
+		if toSend >= 0 {
 			_ = c.Send(message)
 		}
 	}
 	p := bed.ConnectOn(t, bed.Reactor(t, cfg), bed.Reactor(t, cfg), conn.Config{OnMessage: func(c *conn.Conn, _ conn.Message) {
 		send(c)
-		if toReceive--; toReceive == 0 {
+		toReceive--
+		if toReceive == 0 {
 			finished <- struct{}{}
 		}
 	}}, echo)
@@ -82,11 +84,12 @@ func allocationsOf(run func()) int64 {
 
 func TestAllocationsAreSeen(t *testing.T) {
 	kept := make([][]byte, 100)
-	if n := allocationsOf(func() {
+	n := allocationsOf(func() {
 		for i := range kept {
 			kept[i] = make([]byte, 64+i)
 		}
-	}); n < 100 {
+	})
+	if n < 100 {
 		t.Errorf("counted %d of 100 allocations", n)
 	}
 }

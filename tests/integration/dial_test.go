@@ -49,10 +49,12 @@ func TestDialThatGivesUpWrapsTheContextAndTheLastCause(t *testing.T) {
 	cancel()
 	err := bed.Receive(t, result)
 	wantIs(t, err, context.Canceled, syscall.ECONNREFUSED)
-	if failure := wantAs[*conn.DialError](t, err); failure.Attempts < 3 || failure.State != fsm.Connecting || failure.Device == "" {
+	failure := wantAs[*conn.DialError](t, err)
+	if failure.Attempts < 3 || failure.State != fsm.Connecting || failure.Device == "" {
 		t.Errorf("got %+v", failure)
 	}
-	if cm := wantAs[*verbs.CMError](t, err); cm.Event != verbs.EventRejected || cm.Status == 0 {
+	cm := wantAs[*verbs.CMError](t, err)
+	if cm.Event != verbs.EventRejected || cm.Status == 0 {
 		t.Errorf("got %+v", cm)
 	}
 	bed.Idle(t, r.Reactor)
@@ -67,8 +69,9 @@ func TestRetriesEndWhereTheConfigSays(t *testing.T) {
 		cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) { reported <- err }
 		c, err := conn.Start(bed.Context(t), r, addr, cfg)
 		bed.Must(t, err)
-		if err := bed.Receive(t, reported); err.Attempts != attempts || err.Stop != nil {
-			t.Errorf("got %+v, want %d attempts", err, attempts)
+		receiveErr := bed.Receive(t, reported)
+		if receiveErr.Attempts != attempts || receiveErr.Stop != nil {
+			t.Errorf("got %+v, want %d attempts", receiveErr, attempts)
 		}
 		bed.Receive(t, c.Done())
 		wantIs(t, c.Err(), syscall.ECONNREFUSED)
@@ -139,18 +142,21 @@ func TestReconnectKeepsTheHandleAndReplaysNothing(t *testing.T) {
 		bed.Must(t, p.Client.Send(message))
 		p.Server.Expect(t, message)
 		end(p.Server.Conn)
-		if err := bed.Receive(t, p.Client.Closed); (err == nil) != (round == 1) {
+		err := bed.Receive(t, p.Client.Closed)
+		if (err == nil) != (round == 1) {
 			t.Errorf("round %d ended with %v", round, err)
 		}
 		_ = bed.Receive(t, p.Server.Closed)
-		if c := bed.Receive(t, p.Client.Opened); c != p.Client.Conn {
+		c := bed.Receive(t, p.Client.Opened)
+		if c != p.Client.Conn {
 			t.Fatal("the reconnection has another handle")
 		}
 		p.Server.Conn = bed.Receive(t, p.Server.Opened)
 	}
 	p.Finish(t)
 	bed.Receive(t, p.Client.Done())
-	if n := len(p.Server.Messages); n != 0 {
+	n := len(p.Server.Messages)
+	if n != 0 {
 		t.Errorf("%d messages were replayed", n)
 	}
 }
@@ -202,7 +208,8 @@ func TestDialsToADownServerShareOneProbe(t *testing.T) {
 	}
 	start(context.Background(), &lastFailures)
 	bed.Until(t, "the last dial has been told of several probes", func() bool { return int(lastFailures.Load()) >= probes })
-	if made, intervals := attempts(), int(firstFailures.Load()); made > intervals+1 {
+	made, intervals := attempts(), int(firstFailures.Load())
+	if made > intervals+1 {
 		t.Errorf("%d dials made %d attempts in %d intervals", dials, made, intervals)
 	}
 

@@ -75,7 +75,8 @@ func callAtOnce(ctx context.Context, t testing.TB, client pb.TestServiceClient, 
 		wg.Go(func() {
 			request := &pb.SimpleRequest{ResponseSize: size, Payload: &pb.Payload{Body: make([]byte, size)}}
 			for begun.Add(1) <= int64(calls) {
-				if response, err := client.UnaryCall(ctx, request); len(response.GetPayload().GetBody()) != size {
+				response, err := client.UnaryCall(ctx, request)
+				if len(response.GetPayload().GetBody()) != size {
 					t.Errorf("got %v, %v", response, err)
 					return
 				}

@@ -128,7 +128,8 @@ func TestGRPCSurvivesAKilledServer(t *testing.T) {
 	inARow := 0
 	testbed.Until(t, "every call goes to the other server", func() bool {
 		server, err := call()
-		if inARow++; status.Code(err) == codes.Unavailable {
+		inARow++
+		if status.Code(err) == codes.Unavailable {
 			inARow = 0
 		} else if err != nil || server != steady {
 			t.Fatalf("got %v from %s", err, server)

@@ -72,8 +72,14 @@ func TestStreamOutlivesItsLinks(t *testing.T) {
 		testbed.Must(t, err)
 		const parts = 3
 		sent, ended := testbed.Payload(1, parts*testbed.Scale(4<<20, 300_000)), make(chan error, 2)
-		go func() { _, err := io.Copy(accepted, accepted); ended <- errors.Join(err, accepted.Close()) }()
-		go func() { _, err := c.Write(sent); ended <- errors.Join(err, c.CloseWrite()) }()
+		go func() {
+			_, err := io.Copy(accepted, accepted)
+			ended <- errors.Join(err, accepted.Close())
+		}()
+		go func() {
+			_, err := c.Write(sent)
+			ended <- errors.Join(err, c.CloseWrite())
+		}()
 		var got bytes.Buffer
 		for part := range parts {
 			if part > 0 {
@@ -83,7 +89,8 @@ func TestStreamOutlivesItsLinks(t *testing.T) {
 			testbed.Must(t, err)
 		}
 		_, err = io.Copy(&got, c)
-		if testbed.Must(t, errors.Join(err, <-ended, <-ended)); !bytes.Equal(got.Bytes(), sent) {
+		testbed.Must(t, errors.Join(err, <-ended, <-ended))
+		if !bytes.Equal(got.Bytes(), sent) {
 			t.Errorf("got %d bytes that are not the %d sent", got.Len(), len(sent))
 		}
 	})
@@ -114,7 +121,8 @@ func TestCallInFlightAcrossABreakRunsOnce(t *testing.T) {
 		testbed.Receive(t, entered)
 		f.breakLink()
 		close(release)
-		if got := testbed.Receive(t, answered); got != "answer, <nil>" || runs.Load() != 1 {
+		got := testbed.Receive(t, answered)
+		if got != "answer, <nil>" || runs.Load() != 1 {
 			t.Errorf("got %s after %d runs", got, runs.Load())
 		}
 	})
@@ -132,7 +140,8 @@ func TestGRPCStreamOutlivesItsLink(t *testing.T) {
 			if size > 10 {
 				f.breakLink()
 			}
-			if got, err := call.Recv(); len(got.GetPayload().GetBody()) != int(size) {
+			got, err := call.Recv()
+			if len(got.GetPayload().GetBody()) != int(size) {
 				t.Fatalf("got %d bytes, %v", len(got.GetPayload().GetBody()), err)
 			}
 		}

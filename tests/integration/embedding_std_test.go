@@ -57,17 +57,22 @@ func TestHTTP(t *testing.T) {
 			}
 
 			ctx, cancel := context.WithCancel(t.Context())
-			go func() { <-waiting; cancel() }()
+			go func() {
+				<-waiting
+				cancel()
+			}()
 			request, err := http.NewRequestWithContext(ctx, http.MethodGet, url+"/wait", nil)
 			testbed.Must(t, err)
-			if _, err := client.Do(request); !errors.Is(err, context.Canceled) {
-				t.Errorf("a cancelled request gave %v", err)
+			_, requestErr := client.Do(request)
+			if !errors.Is(requestErr, context.Canceled) {
+				t.Errorf("a cancelled request gave %v", requestErr)
 			}
 			testbed.Receive(t, abandoned)
 
 			testbed.Must(t, server.Shutdown(testbed.Context(t)))
-			if err := testbed.Receive(t, served); !errors.Is(err, http.ErrServerClosed) {
-				t.Errorf("Serve returned %v", err)
+			receiveErr := testbed.Receive(t, served)
+			if !errors.Is(receiveErr, http.ErrServerClosed) {
+				t.Errorf("Serve returned %v", receiveErr)
 			}
 		})
 	}
@@ -76,7 +81,8 @@ func TestHTTP(t *testing.T) {
 type Mirror struct{}
 
 func (Mirror) Reflect(request []byte, reply *[]byte) error {
-	if *reply = request; len(request) == 0 {
+	*reply = request
+	if len(request) == 0 {
 		return errors.New("nothing to reflect")
 	}
 	return nil
@@ -99,11 +105,13 @@ func TestNetRPC(t *testing.T) {
 		client.Go("Mirror.Reflect", testbed.Payload(i, 1+i*i*20), new([]byte), done)
 	}
 	for range calls {
-		if call := testbed.Receive(t, done); call.Error != nil || !bytes.Equal(call.Args.([]byte), *call.Reply.(*[]byte)) {
+		call := testbed.Receive(t, done)
+		if call.Error != nil || !bytes.Equal(call.Args.([]byte), *call.Reply.(*[]byte)) {
 			t.Errorf("a call got another reply, or %v", call.Error)
 		}
 	}
-	if err := client.Call("Mirror.Reflect", []byte{}, new([]byte)); !errors.Is(err, rpc.ServerError("nothing to reflect")) {
-		t.Errorf("got %v, want the handler's error", err)
+	callErr := client.Call("Mirror.Reflect", []byte{}, new([]byte))
+	if !errors.Is(callErr, rpc.ServerError("nothing to reflect")) {
+		t.Errorf("got %v, want the handler's error", callErr)
 	}
 }

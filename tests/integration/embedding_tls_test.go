@@ -80,13 +80,15 @@ func TestMutualTLS(t *testing.T) {
 
 	request := testbed.Payload(1, 300<<10)
 	answer, clientErr, serverErr := ask(request)
-	if testbed.Must(t, errors.Join(clientErr, serverErr)); !bytes.Equal(answer, append([]byte("client"), request...)) {
+	testbed.Must(t, errors.Join(clientErr, serverErr))
+	if !bytes.Equal(answer, append([]byte("client"), request...)) {
 		t.Errorf("the answer of %d bytes is wrong", len(answer))
 	}
 
 	// The server's alert is written just before it closes, and must arrive.
 	clientTLS.Certificates = nil
-	if _, clientErr, serverErr = ask(nil); serverErr == nil || clientErr == nil || !strings.Contains(clientErr.Error(), "certificate required") {
+	_, clientErr, serverErr = ask(nil)
+	if serverErr == nil || clientErr == nil || !strings.Contains(clientErr.Error(), "certificate required") {
 		t.Errorf("without a certificate the client got %v, and the server %v", clientErr, serverErr)
 	}
 }

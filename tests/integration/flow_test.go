@@ -25,7 +25,8 @@ const (
 func fill(t *testing.T, c *conn.Conn, next int) int {
 	t.Helper()
 	for ; ; next++ {
-		if err := c.Send(bed.Payload(next, floodSize)); errors.Is(err, conn.ErrBacklogFull) {
+		err := c.Send(bed.Payload(next, floodSize))
+		if errors.Is(err, conn.ErrBacklogFull) {
 			return next
 		} else if err != nil {
 			t.Fatal(err)
@@ -51,7 +52,8 @@ func TestClientThatNeverReadsStallsOnlyItself(t *testing.T) {
 	cfg := conn.Config{MaxBacklog: smallBacklog, MaxWindow: 16}
 	server := cfg
 	server.OnMessage = func(c *conn.Conn, m conn.Message) {
-		if err := c.Send(m.Bytes()); err != nil {
+		err := c.Send(m.Bytes())
+		if err != nil {
 			t.Errorf("the echo server could not answer: %v", err)
 		}
 	}
@@ -107,7 +109,8 @@ func TestPeersFloodingEachOtherLoseNothing(t *testing.T) {
 		next := 0
 		flood := func(c *conn.Conn) {
 			for ; next < total && c.Send(bed.Payload(next, sizeOf(next))) == nil; next++ {
-				if backlog := c.Stats().Backlog; backlog > smallBacklog+64<<10 {
+				backlog := c.Stats().Backlog
+				if backlog > smallBacklog+64<<10 {
 					t.Errorf("the backlog has grown to %d", backlog)
 				}
 			}
@@ -138,7 +141,8 @@ func TestCloseWithRepliesOwedLosesNothing(t *testing.T) {
 	wantIs(t, p.Client.Send(nil), net.ErrClosed)
 	p.Client.Resume()
 	bed.Must(t, bed.Receive(t, p.Client.Closed))
-	if got := len(p.Client.Messages); got != sent {
+	got := len(p.Client.Messages)
+	if got != sent {
 		t.Fatalf("%d replies came before the close, want %d", got, sent)
 	}
 	bed.Must(t, bed.Receive(t, p.Server.Closed))
@@ -200,7 +204,8 @@ func TestLargeMessagesTakeTurnsInTheReassemblyBudget(t *testing.T) {
 	server := bed.Reactor(t, reactor.Config{MaxReassembly: 256 << 10})
 	cfg := conn.Config{OnMessage: func(*conn.Conn, conn.Message) { got.Add(1) }}
 	p := bed.ConnectOn(t, bed.Reactor(t, reactor.Config{}), server, conn.Config{}, cfg)
-	if limit := p.Client.Info().MaxMessageSize; limit != 256<<10 {
+	limit := p.Client.Info().MaxMessageSize
+	if limit != 256<<10 {
 		t.Errorf("the largest message is %d, which the budget could not hold", limit)
 	}
 	// A paused connection must not sit on the budget.

@@ -56,10 +56,12 @@ func TestRequestIsAnsweredLaterFromAnotherGoroutine(t *testing.T) {
 	request.SetValue("tenant")
 	bed.Must(t, request.Accept([]byte("welcome")))
 	wantIs(t, request.Reject("twice"), net.ErrClosed)
-	if data := bed.Receive(t, client.Opened).Info().PeerData; string(data) != "welcome" {
+	data := bed.Receive(t, client.Opened).Info().PeerData
+	if string(data) != "welcome" {
 		t.Errorf("the dialler got %q", data)
 	}
-	if value := bed.Receive(t, server.Opened).Value(); value != "tenant" {
+	value := bed.Receive(t, server.Opened).Value()
+	if value != "tenant" {
 		t.Errorf("the connection's value is %v", value)
 	}
 }
@@ -110,7 +112,8 @@ func TestExhaustedPoolRefusesNewcomersAndSparesTheRest(t *testing.T) {
 	message := bed.Payload(1, 20<<10)
 	bed.Must(t, p.Client.Send(message))
 	p.Client.Expect(t, message)
-	if u := bed.Usage(t, server); u.Pool.Buffers != 32 || u.Promised > u.Posted {
+	u := bed.Usage(t, server)
+	if u.Pool.Buffers != 32 || u.Promised > u.Posted {
 		t.Errorf("got %+v", u)
 	}
 }
@@ -169,11 +172,13 @@ func TestListenerSpreadsConnectionsOverReactors(t *testing.T) {
 		}
 		return served
 	}
-	if served := serve(6); served[workers[0]] != 2 || served[workers[1]] != 2 || served[workers[2]] != 2 {
+	served := serve(6)
+	if served[workers[0]] != 2 || served[workers[1]] != 2 || served[workers[2]] != 2 {
 		t.Errorf("connections by reactor: %v", served)
 	}
 	bed.Must(t, workers[2].Shutdown(bed.Context(t)))
-	if served := serve(4); served[workers[0]] != 2 || served[workers[1]] != 2 {
+	served = serve(4)
+	if served[workers[0]] != 2 || served[workers[1]] != 2 {
 		t.Errorf("connections by reactor, with one closed: %v", served)
 	}
 	bed.Must(t, ln.Shutdown(bed.Context(t)))

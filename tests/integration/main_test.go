@@ -10,8 +10,9 @@ import (
 
 // TestMain turns the test binary into a server for the tests that need a second process.
 func TestMain(m *testing.M) {
-	if addr := os.Getenv(serveVariable); addr != "" {
-		serveUntilKilled(addr)
+	victim := os.Getenv(serveVariable)
+	if victim != "" {
+		serveUntilKilled(victim)
 	}
 	addr := os.Getenv(serverVariable)
 	if addr == "" {

@@ -151,7 +151,8 @@ func TestAtomics(t *testing.T) {
 	bed.Must(t, p.Client.Do(ctx, op))
 	op.Kind, op.Compare, op.Operand = conn.OpCompareSwap, 5, 42
 	bed.Must(t, p.Client.Do(ctx, op))
-	if was, is := binary.NativeEndian.Uint64(old.Bytes()), binary.NativeEndian.Uint64(counter.Bytes()); was != 5 || is != 42 {
+	was, is := binary.NativeEndian.Uint64(old.Bytes()), binary.NativeEndian.Uint64(counter.Bytes())
+	if was != 5 || is != 42 {
 		t.Errorf("the counter was %d and is %d", was, is)
 	}
 }
@@ -164,7 +165,8 @@ func TestGatheredSendCopiesOnlyItsHeader(t *testing.T) {
 		before := p.Client.Stats().BytesCopied
 		bed.Must(t, p.Client.Do(bed.Context(t), conn.Op{Kind: conn.OpSend, Header: []byte("head"), Local: scatter(r, tc.pieces)}))
 		p.Server.Expect(t, append([]byte("head"), r.Bytes()...))
-		if copied := p.Client.Stats().BytesCopied - before; copied != 4 {
+		copied := p.Client.Stats().BytesCopied - before
+		if copied != 4 {
 			t.Errorf("%d bytes of %+v were copied", copied, tc)
 		}
 	}
@@ -179,7 +181,8 @@ func TestPinnedRegionIsRegisteredBeforeItsFirstUse(t *testing.T) {
 	p := bed.ConnectOn(t, near, bed.Reactor(t, reactor.Config{}), conn.Config{}, conn.Config{})
 	bed.Must(t, p.Client.Do(bed.Context(t), conn.Op{Kind: conn.OpSend, Local: []conn.Slice{r.All()}}))
 	p.Server.Expect(t, r.Bytes())
-	if used := bed.Usage(t, near).Regions; pinned == 0 || used != pinned {
+	used := bed.Usage(t, near).Regions
+	if pinned == 0 || used != pinned {
 		t.Errorf("the region had %d registrations, and after its use %d", pinned, used)
 	}
 	bed.Must(t, near.Shutdown(bed.Context(t)))
@@ -213,7 +216,8 @@ func TestReadOnlyMappingIsASourceOnAnyConnection(t *testing.T) {
 	}
 	bed.Must(t, r.Release(bed.Context(t)))
 	for _, p := range pairs {
-		if n := bed.Usage(t, p.Client.Reactor()).Regions; n != 0 {
+		n := bed.Usage(t, p.Client.Reactor()).Regions
+		if n != 0 {
 			t.Errorf("%d regions are still registered", n)
 		}
 		wantIs(t, p.Client.Post(conn.Op{Kind: conn.OpSend, Local: []conn.Slice{r.All()}}), conn.ErrInvalid)
@@ -247,14 +251,16 @@ func TestInvalidOperationsAreRefusedWhole(t *testing.T) {
 		"wrapping offset":     {Kind: conn.OpWrite, Local: []conn.Slice{writable.All()}, Remote: remote, Offset: 1<<64 - 1},
 		"too many slices":     {Kind: conn.OpSend, Local: slices.Repeat([]conn.Slice{readOnly.All()}, 1025)},
 	} {
-		if err := p.Client.Post(conn.Op{Kind: conn.OpSend, Local: []conn.Slice{readOnly.All()}}, op); !errors.Is(err, conn.ErrInvalid) {
+		err := p.Client.Post(conn.Op{Kind: conn.OpSend, Local: []conn.Slice{readOnly.All()}}, op)
+		if !errors.Is(err, conn.ErrInvalid) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
 	_, err := p.Client.Describe(bed.Context(t), register(t, make([]byte, 64), conn.LocalWrite).All())
 	wantIs(t, err, conn.ErrInvalid)
 	p.Finish(t)
-	if n := len(p.Server.Messages); n != 0 {
+	n := len(p.Server.Messages)
+	if n != 0 {
 		t.Errorf("%d messages of refused batches were sent", n)
 	}
 }
@@ -291,13 +297,15 @@ func TestCancelledOperationThatNeverStartedFreesItsMemory(t *testing.T) {
 	go func() { result <- p.Client.Do(ctx, conn.Op{Kind: conn.OpSend, Local: []conn.Slice{r.All()}}) }()
 	bed.Until(t, "it is queued", func() bool { return p.Client.Stats().MessagesSent == 1001 })
 	cancel()
-	if err := bed.Receive(t, result); err != context.Canceled { //nolint:errorlint // It must not be an InFlightError.
+	err := bed.Receive(t, result)
+	if err != context.Canceled { //nolint:errorlint // It must not be an InFlightError.
 		t.Fatalf("got %v", err)
 	}
 	bed.Must(t, r.Release(bed.Context(t)))
 	p.Server.Resume()
 	p.Finish(t)
-	if n := len(p.Server.Messages); n != 1000 {
+	n := len(p.Server.Messages)
+	if n != 1000 {
 		t.Errorf("%d messages arrived", n)
 	}
 }
@@ -326,11 +334,13 @@ func TestWindowEndsInEachOfFourWays(t *testing.T) {
 			end(t, p, lent, w)
 			bed.Receive(t, w.Done())
 			_ = p.Client.Write(ctx, w.Descriptor(), 0, local.Slice(6, 5))
-			if err := bed.Receive(t, p.Client.Closed); name != "aborted" {
-				wantIs(t, err, verbs.ErrAccess)
+			receiveErr := bed.Receive(t, p.Client.Closed)
+			if name != "aborted" {
+				wantIs(t, receiveErr, verbs.ErrAccess)
 			}
 			_ = bed.Receive(t, p.Server.Closed)
-			if got := string(lent.Bytes()); got != "...first..." {
+			got := string(lent.Bytes())
+			if got != "...first..." {
 				t.Errorf("the lent memory holds %q", got)
 			}
 		})
@@ -401,7 +411,8 @@ func TestRefusedAccessEndsOnlyThatConnection(t *testing.T) {
 			want = conn.ErrPeerDisconnected
 		}
 		// Which end learns the reason depends on the device.
-		if err := errors.Join(bed.Receive(t, p.Client.Closed), bed.Receive(t, p.Server.Closed)); !errors.Is(err, want) {
+		err := errors.Join(bed.Receive(t, p.Client.Closed), bed.Receive(t, p.Server.Closed))
+		if !errors.Is(err, want) {
 			t.Errorf("%s: the ends report %v", name, err)
 		}
 		if !bytes.Equal(r.Bytes(), secret[:4096]) {
@@ -420,7 +431,8 @@ func TestFailedReadCarriesStatusAndVendorCode(t *testing.T) {
 		// siw only flushes the Read.
 		return
 	}
-	if failed := wantAs[*verbs.CompletionError](t, err); failed.Status != verbs.StatusRemoteAccess {
+	failed := wantAs[*verbs.CompletionError](t, err)
+	if failed.Status != verbs.StatusRemoteAccess {
 		t.Errorf("got %v", failed)
 	}
 	wantText(t, err, "remote access error", "vendor code")

@@ -95,7 +95,8 @@ func TestLargeMessagesGoByReadExactlyWhereWindowsExist(t *testing.T) {
 	if p.Client.Info().Capabilities.Windows {
 		want = uint64(rounds)
 	}
-	if lent, fetched := p.Client.Stats().MessagesLent, p.Server.Stats().MessagesFetched; lent != want || fetched != want {
+	lent, fetched := p.Client.Stats().MessagesLent, p.Server.Stats().MessagesFetched
+	if lent != want || fetched != want {
 		t.Errorf("%d messages were lent and %d fetched, want %d", lent, fetched, want)
 	}
 	p.Finish(t)
@@ -110,7 +111,8 @@ func TestConcurrentSendersKeepTheirOwnOrder(t *testing.T) {
 	for sender := range senders {
 		group.Go(func() {
 			for i := range each {
-				if err := p.Client.SendWait(ctx, binary.BigEndian.AppendUint32([]byte{byte(sender)}, uint32(i))); err != nil {
+				err := p.Client.SendWait(ctx, binary.BigEndian.AppendUint32([]byte{byte(sender)}, uint32(i)))
+				if err != nil {
 					t.Error(err)
 					return
 				}
@@ -120,7 +122,8 @@ func TestConcurrentSendersKeepTheirOwnOrder(t *testing.T) {
 	var next [senders]uint32
 	for range senders * each {
 		m := bed.Receive(t, p.Client.Messages)
-		if got := binary.BigEndian.Uint32(m[1:]); got != next[m[0]] {
+		got := binary.BigEndian.Uint32(m[1:])
+		if got != next[m[0]] {
 			t.Fatalf("sender %d: got message %d, want %d", m[0], got, next[m[0]])
 		}
 		next[m[0]]++
@@ -169,7 +172,8 @@ func TestRetentionLimitPausesDeliveryUntilRelease(t *testing.T) {
 	}
 	for i := range total {
 		r := bed.Receive(t, kept)
-		if waiting := len(kept); waiting >= limit {
+		waiting := len(kept)
+		if waiting >= limit {
 			t.Fatalf("%d messages are retained, and the limit allows %d", waiting+1, limit)
 		}
 		if !bytes.Equal(r.Bytes(), bed.Payload(i, size)) {

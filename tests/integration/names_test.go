@@ -27,7 +27,10 @@ func nameServer(t *testing.T, answer func() []netip.Addr) *net.Resolver {
 	socket, err := net.ListenPacket("udp", "127.0.0.1:0")
 	bed.Must(t, err)
 	var serving sync.WaitGroup
-	t.Cleanup(func() { _ = socket.Close(); serving.Wait() })
+	t.Cleanup(func() {
+		_ = socket.Close()
+		serving.Wait()
+	})
 	serving.Go(func() {
 		for buffer := make([]byte, 1500); ; {
 			n, from, err := socket.ReadFrom(buffer)
@@ -36,7 +39,8 @@ func nameServer(t *testing.T, answer func() []netip.Addr) *net.Resolver {
 				return
 			}
 			m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-			if q := m.Questions[0]; q.Type == dnsmessage.TypeA {
+			q := m.Questions[0]
+			if q.Type == dnsmessage.TypeA {
 				for _, addr := range answer() {
 					m.Answers = append(m.Answers, dnsmessage.Resource{
 						Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: &dnsmessage.AResource{A: addr.As4()},
@@ -64,7 +68,8 @@ func TestAddressesAsPeopleTypeThem(t *testing.T) {
 		ln, err := conn.Listen(r, listen, conn.Config{})
 		bed.Must(t, err)
 		for _, host := range hosts {
-			if _, err := conn.Dial(bed.Context(t), r, fmt.Sprintf("%s:%d\r\n", host, ln.Addr().Port()), conn.Config{NoRetry: true}); err != nil {
+			_, err := conn.Dial(bed.Context(t), r, fmt.Sprintf("%s:%d\r\n", host, ln.Addr().Port()), conn.Config{NoRetry: true})
+			if err != nil {
 				t.Errorf("listening on %q: %v", listen, err)
 			}
 		}
@@ -96,7 +101,8 @@ func TestRedialLooksTheNameUpAgain(t *testing.T) {
 func TestUnknownNameFailsAtOnce(t *testing.T) {
 	resolver := nameServer(t, func() []netip.Addr { return nil })
 	_, err := conn.Dial(bed.Context(t), bed.Reactor(t, reactor.Config{}), "typo.test.:1", conn.Config{Resolver: resolver})
-	if failure := wantAs[*conn.DialError](t, err); failure.Stop != nil || !wantAs[*net.DNSError](t, err).IsNotFound {
+	failure := wantAs[*conn.DialError](t, err)
+	if failure.Stop != nil || !wantAs[*net.DNSError](t, err).IsNotFound {
 		t.Errorf("got %v", err)
 	}
 }
@@ -125,7 +131,8 @@ func TestDialsShareALookupThatOneCancelsAlone(t *testing.T) {
 	for range dials[1:] {
 		bed.Receive(t, events.Opened)
 	}
-	if n := queries.Load(); n != 1 {
+	n := queries.Load()
+	if n != 1 {
 		t.Errorf("%d queries, want 1", n)
 	}
 }

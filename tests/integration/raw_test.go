@@ -25,7 +25,8 @@ func TestRawMessagesAndPrivateDataPassUnchanged(t *testing.T) {
 	raw := &conn.RawConfig{ReceiveSize: 100 << 10, ReceiveDepth: 2}
 	hello := bed.Payload(1, 56)
 	p := bed.Connect(t, conn.Config{Raw: raw, PrivateData: hello}, conn.Config{Raw: raw, OnMessage: bed.Echo})
-	if got := p.Server.Info().PeerData; !bytes.Equal(got, hello) {
+	got := p.Server.Info().PeerData
+	if !bytes.Equal(got, hello) {
 		t.Errorf("the private data is %x", got)
 	}
 	for i, size := range []int{0, 16, 500, 4096, 4097, 100 << 10, 1, 2, 3} {
@@ -78,7 +79,8 @@ func TestRawReceivesGoIntoTheApplicationsLists(t *testing.T) {
 	p := bed.ConnectOn(t, near, far, conn.Config{Raw: &conn.RawConfig{}}, server)
 	for _, want := range []string{"HEAD|one", "head|second", "more|and the third"} {
 		bed.Must(t, p.Client.Send([]byte(want[:4]+want[5:])))
-		if got := bed.Receive(t, got); got != want {
+		got := bed.Receive(t, got)
+		if got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 		p.Client.Expect(t, nil)
@@ -90,7 +92,8 @@ func TestRawReceivesGoIntoTheApplicationsLists(t *testing.T) {
 func TestImmediateData(t *testing.T) {
 	values := make(chan uint32, 2)
 	p := bed.Connect(t, conn.Config{Raw: &conn.RawConfig{}}, conn.Config{Raw: &conn.RawConfig{}, OnMessage: func(_ *conn.Conn, m conn.Message) {
-		if value, ok := m.Immediate(); ok {
+		value, ok := m.Immediate()
+		if ok {
 			values <- value
 		}
 	}})
@@ -103,7 +106,8 @@ func TestImmediateData(t *testing.T) {
 		},
 	)
 	if supported(t, p.Client.Info().Capabilities.Immediate, err) {
-		if first, second := bed.Receive(t, values), bed.Receive(t, values); first != 0x01020304 || second != 7 || string(target.Bytes()) != "data" {
+		first, second := bed.Receive(t, values), bed.Receive(t, values)
+		if first != 0x01020304 || second != 7 || string(target.Bytes()) != "data" {
 			t.Errorf("got %#x and %#x, with %q written", first, second, target.Bytes())
 		}
 	}

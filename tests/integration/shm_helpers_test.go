@@ -31,7 +31,8 @@ var on = reactor.Config{SharedMemory: reactor.SharedMemoryOn}
 func serveEchoes(addr string) error {
 	cfg := on
 	cfg.Provider = testenv.Provider()
-	if user, err := strconv.Atoi(os.Getenv(usersVariable)); err == nil {
+	user, parseErr := strconv.Atoi(os.Getenv(usersVariable))
+	if parseErr == nil {
 		cfg.SharedMemoryUsers = []int{user}
 	}
 	r, err := reactor.New(bed.PairedIfAsked(cfg))

@@ -29,7 +29,8 @@ func wantNoSharing(t *testing.T, addr string, users []int) {
 		echoOn(t, e, 60)
 		return e.Info().SharedMemory || strings.Contains(logged.String(), "stays off shared memory")
 	})
-	if echoOn(t, e, 100); e.Info().SharedMemory || len(mappings(t)) > 0 {
+	echoOn(t, e, 100)
+	if e.Info().SharedMemory || len(mappings(t)) > 0 {
 		t.Error("the connection uses shared memory")
 	}
 }
@@ -38,7 +39,8 @@ func TestPeerInAnotherNetworkNamespaceStaysOnTheQueuePair(t *testing.T) {
 	netns.Run(t, func(t *testing.T) {
 		far := startEchoServer(t, netns.NewHost(t).Command(os.Args[0]), netns.FarAddr+":0")
 		e := dial(t, bed.Reactor(t, on), far, conn.Config{})
-		if echoOn(t, e, 2000); e.Info().SharedMemory {
+		echoOn(t, e, 2000)
+		if e.Info().SharedMemory {
 			t.Error("the connection uses shared memory")
 		}
 	})

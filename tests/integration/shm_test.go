@@ -35,7 +35,8 @@ func TestBusyConnectionMovesToSharedMemoryAndBackWhenItRests(t *testing.T) {
 	testenv.CheckLeaks(t)
 	p := connect(t, conn.Config{}, conn.Config{OnMessage: bed.Echo})
 	before := descriptors(t)
-	if echoOn(t, p.Client, 5); p.Client.Info().SharedMemory || len(mappings(t)) > 0 {
+	echoOn(t, p.Client, 5)
+	if p.Client.Info().SharedMemory || len(mappings(t)) > 0 {
 		t.Fatal("a few messages brought rings")
 	}
 	share(t, p.Client)
@@ -44,7 +45,8 @@ func TestBusyConnectionMovesToSharedMemoryAndBackWhenItRests(t *testing.T) {
 		bed.Must(t, p.Client.Send(message))
 		p.Client.Expect(t, message)
 	}
-	if lent := p.Client.Stats().MessagesLent; lent > 0 || !p.Server.Info().SharedMemory {
+	lent := p.Client.Stats().MessagesLent
+	if lent > 0 || !p.Server.Info().SharedMemory {
 		t.Errorf("%d messages were lent, and the server has %+v", lent, p.Server.Info())
 	}
 	awaitMappings(t, 0)
@@ -76,8 +78,11 @@ func TestSharedMemoryIsOnUnlessAProviderIsNamed(t *testing.T) {
 			e := dial(t, r, bed.Listen(t, r, conn.Config{OnMessage: bed.Echo}).Addr().String(), conn.Config{})
 			if c.want {
 				share(t, e)
-			} else if echoOn(t, e, bed.Scale(2000, 200)); e.Info().SharedMemory {
-				t.Error("the connection uses shared memory")
+			} else {
+				echoOn(t, e, bed.Scale(2000, 200))
+				if e.Info().SharedMemory {
+					t.Error("the connection uses shared memory")
+				}
 			}
 		})
 	}
@@ -89,7 +94,8 @@ func TestAReadThresholdThatWasSetStillLends(t *testing.T) {
 	message := bed.Payload(1, 200_000)
 	bed.Must(t, p.Client.Send(message))
 	p.Client.Expect(t, message)
-	if lent, can := p.Client.Stats().MessagesLent, p.Client.Info().Capabilities.Windows; (lent == 1) != can {
+	lent, can := p.Client.Stats().MessagesLent, p.Client.Info().Capabilities.Windows
+	if (lent == 1) != can {
 		t.Errorf("%d messages were lent; the device has windows: %v", lent, can)
 	}
 	p.Finish(t)
@@ -103,7 +109,8 @@ func TestOneSidedWorkKeepsItsOrderWithMessages(t *testing.T) {
 	// The race detector cannot see an order that comes from the device.
 	stale := make(chan uint64, 1)
 	p := connect(t, conn.Config{}, conn.Config{OnMessage: func(c *conn.Conn, m conn.Message) {
-		switch b := m.Bytes(); {
+		b := m.Bytes()
+		switch {
 		case len(b) == 8 && !bytes.Equal(b, target.Bytes()[size-8:]) && len(stale) == 0:
 			stale <- binary.BigEndian.Uint64(b)
 		case len(b) == 1:
@@ -135,7 +142,8 @@ func TestOneSidedWorkKeepsItsOrderWithMessages(t *testing.T) {
 			p.Client.Expect(t, want)
 		}
 		for _, want := range []string{"read<nil>", "send<nil>", "fenced<nil>"} {
-			if got := bed.Receive(t, finished); got != want {
+			got := bed.Receive(t, finished)
+			if got != want {
 				t.Fatalf("%s finished in the place of %s", got, want)
 			}
 		}
@@ -188,7 +196,8 @@ func TestMessagesInTheRingAreDeliveredWhenThePeerAborts(t *testing.T) {
 	for i := range 50 {
 		p.Client.Expect(t, bed.Payload(i, 1000))
 	}
-	if err := bed.Receive(t, p.Client.Closed); err == nil {
+	err := bed.Receive(t, p.Client.Closed)
+	if err == nil {
 		t.Error("the connection ended cleanly")
 	}
 	awaitMappings(t, 0)
@@ -233,8 +242,9 @@ func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
 			}
 			return victim.Client.Send([]byte("x")) != nil
 		})
-		if err := errors.Join(bed.Receive(t, victim.Client.Closed), bed.Receive(t, victim.Server.Closed)); !errors.Is(err, conn.ErrProtocol) {
-			t.Errorf("the ends got %v", err)
+		failure := errors.Join(bed.Receive(t, victim.Client.Closed), bed.Receive(t, victim.Server.Closed))
+		if !errors.Is(failure, conn.ErrProtocol) {
+			t.Errorf("the ends got %v", failure)
 		}
 		awaitMappings(t, 0)
 		echoOn(t, bystander, 1)
@@ -257,7 +267,8 @@ func TestFrozenOrKilledPeerCostsOnlyItsConnection(t *testing.T) {
 		}
 		echoOn(t, bystander, 1)
 		// A kernel device may report the death of a process through a failed request.
-		if err := bed.Receive(t, e.Closed); err == nil || (!errors.Is(err, want) && !testenv.InGuest()) {
+		err := bed.Receive(t, e.Closed)
+		if err == nil || (!errors.Is(err, want) && !testenv.InGuest()) {
 			t.Errorf("after %v: got %v", signal, err)
 		}
 		awaitMappings(t, 0)
@@ -280,13 +291,15 @@ func TestIdleConnectionsHoldNoRingAndNoExtraDescriptor(t *testing.T) {
 				bed.Must(t, c.Send([]byte("hello")))
 				bed.Receive(t, answers)
 			}
-			if n = descriptors(t) - before; len(mappings(t)) > 0 {
+			n = descriptors(t) - before
+			if len(mappings(t)) > 0 {
 				t.Error("idle connections have rings")
 			}
 		})
 		return n
 	}
-	if with, without := cost(on), cost(reactor.Config{SharedMemory: reactor.SharedMemoryOff}); with > without {
+	with, without := cost(on), cost(reactor.Config{SharedMemory: reactor.SharedMemoryOff})
+	if with > without {
 		t.Errorf("%d idle connections take %d descriptors, and %d without shared memory", *idleConns, with, without)
 	}
 }

@@ -47,7 +47,8 @@ func attr(span sdktrace.ReadOnlySpan, key string) string {
 func (r traced) story() string {
 	var words []string
 	for _, span := range r.spans.Ended() {
-		if event := attr(span, "rdma.event"); event != "" {
+		event := attr(span, "rdma.event")
+		if event != "" {
 			words = append(words, event+":"+attr(span, "rdma.state.to"))
 		} else {
 			words = append(words, "["+span.Name()+"]")
@@ -60,7 +61,8 @@ func (r traced) wantStory(t *testing.T, parts ...string) {
 	t.Helper()
 	bed.Idle(t, r.Reactor)
 	bed.Until(t, "every span has ended", func() bool { return len(r.spans.Started()) == len(r.spans.Ended()) })
-	if got, want := r.story(), strings.Join(parts, " "); got != want {
+	got, want := r.story(), strings.Join(parts, " ")
+	if got != want {
 		t.Errorf("spans:\n got %s\nwant %s", got, want)
 	}
 }
@@ -94,7 +96,8 @@ func TestConnectAndCloseAreOneTraceAtBothEnds(t *testing.T) {
 	caller.End()
 	bed.Receive(t, serverSide.Opened)
 	for _, side := range []traced{client, server} {
-		if open := len(side.spans.Started()) - len(side.spans.Ended()); open != 0 {
+		open := len(side.spans.Started()) - len(side.spans.Ended())
+		if open != 0 {
 			t.Errorf("%d spans stay open while the connection does", open)
 		}
 	}
@@ -117,7 +120,8 @@ func TestConnectAndCloseAreOneTraceAtBothEnds(t *testing.T) {
 	if !established.StartTime().Equal(client.named(t, "ResolvingRoute → Connecting").EndTime()) {
 		t.Error("a transition does not cover the state that it leaves")
 	}
-	if left := client.named(t, "Established → Draining"); attr(left, "rdma.state.duration") == "" || !left.StartTime().Equal(left.EndTime()) {
+	left := client.named(t, "Established → Draining")
+	if attr(left, "rdma.state.duration") == "" || !left.StartTime().Equal(left.EndTime()) {
 		t.Error("the time in Established is not an attribute")
 	}
 }
@@ -146,7 +150,8 @@ func TestRefusedDialBacksOffUntilTheServerIsUp(t *testing.T) {
 	failures := strings.Count(client.story(), refused)
 	client.wantStory(t, append(slices.Repeat([]string{refused}, failures), connected, closed)...)
 	server.wantStory(t, accepted, closed)
-	if span := client.named(t, "Connecting → Flushing"); span.Status().Code != codes.Error || !strings.Contains(attr(span, "rdma.cause"), "REJECTED") {
+	span := client.named(t, "Connecting → Flushing")
+	if span.Status().Code != codes.Error || !strings.Contains(attr(span, "rdma.cause"), "REJECTED") {
 		t.Errorf("the refusal's span has status %v and attributes %v", span.Status(), span.Attributes())
 	}
 }
@@ -156,7 +161,8 @@ func TestFinalRejectEndsTheDialWithItsReason(t *testing.T) {
 	client, server := newTraced(t), newTraced(t)
 	ln := bed.Listen(t, server.Reactor, conn.Config{OnRequest: func(r *conn.Request) { _ = r.Reject("no\n\x1b[2Jentry") }})
 	_, err := conn.Dial(bed.Context(t), client.Reactor, ln.Addr().String(), conn.Config{})
-	if rejected := wantAs[*conn.RejectedError](t, err); !rejected.Final || rejected.Reason != "no\n\x1b[2Jentry" {
+	rejected := wantAs[*conn.RejectedError](t, err)
+	if !rejected.Final || rejected.Reason != "no\n\x1b[2Jentry" {
 		t.Errorf("got %+v", rejected)
 	}
 	if strings.ContainsAny(err.Error(), "\n\x1b") {
@@ -177,7 +183,8 @@ func TestCancelledDialEndsAtOnce(t *testing.T) {
 	}})
 	_, err := conn.Dial(ctx, client.Reactor, ln.Addr().String(), conn.Config{HandshakeTimeout: time.Hour})
 	wantIs(t, err, context.Canceled)
-	if state := wantAs[*conn.DialError](t, err).State; state != fsm.Connecting {
+	state := wantAs[*conn.DialError](t, err).State
+	if state != fsm.Connecting {
 		t.Errorf("the dial was cancelled in %s", state)
 	}
 	client.wantStory(t, attempt, "Cancel:Flushing Release:Closed [rdma.connect]")

@@ -32,7 +32,8 @@ func TestMutualTLSCarriesMessagesOfEverySize(t *testing.T) {
 	server.OnMessage = bed.Echo
 	p := bed.Connect(t, client, server)
 	for c, peer := range map[*conn.Conn]string{p.Client.Conn: "server", p.Server.Conn: "client"} {
-		if state := c.Info().TLS; state == nil || state.Version != tls.VersionTLS13 || state.PeerCertificates[0].Subject.CommonName != peer {
+		state := c.Info().TLS
+		if state == nil || state.Version != tls.VersionTLS13 || state.PeerCertificates[0].Subject.CommonName != peer {
 			t.Fatalf("the peer of the %s has %+v", peer, state)
 		}
 	}
@@ -47,7 +48,8 @@ func TestMutualTLSCarriesMessagesOfEverySize(t *testing.T) {
 			t.Errorf("a one-sided operation got %v", err)
 		}
 	}
-	if lent := p.Client.Stats().MessagesLent + p.Server.Stats().MessagesLent; lent > 0 {
+	lent := p.Client.Stats().MessagesLent + p.Server.Stats().MessagesLent
+	if lent > 0 {
 		t.Errorf("%d messages were lent", lent)
 	}
 	p.Finish(t)
@@ -65,7 +67,10 @@ func TestFailedHandshakeNamesItsCauseAndOpensNothing(t *testing.T) {
 		"no certificate": {func(c, _ *conn.Config) { c.TLS.Certificates = nil }, "certificate required"},
 		"panic":          {func(c, _ *conn.Config) { c.TLS.VerifyConnection = func(tls.ConnectionState) error { panic("oh") } }, "panicked"},
 		"Goexit": {func(c, _ *conn.Config) {
-			c.TLS.VerifyConnection = func(tls.ConnectionState) error { runtime.Goexit(); return nil }
+			c.TLS.VerifyConnection = func(tls.ConnectionState) error {
+				runtime.Goexit()
+				return nil
+			}
 		}, "Goexit"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -74,10 +79,12 @@ func TestFailedHandshakeNamesItsCauseAndOpensNothing(t *testing.T) {
 			c.change(&client, &server)
 			r, accepted := bed.Reactor(t, reactor.Config{}), bed.Record(&server)
 			_, err := conn.Dial(bed.Context(t), r, bed.Listen(t, r, server).Addr().String(), client)
-			if failure, _ := errors.AsType[*conn.DialError](err); !errors.Is(err, conn.ErrTLS) || !strings.Contains(err.Error(), c.want) || failure.Stop != nil {
+			failure, _ := errors.AsType[*conn.DialError](err)
+			if !errors.Is(err, conn.ErrTLS) || !strings.Contains(err.Error(), c.want) || failure.Stop != nil {
 				t.Fatalf("got %v", err)
 			}
-			if bed.Idle(t, r); len(accepted.Opened) > 0 {
+			bed.Idle(t, r)
+			if len(accepted.Opened) > 0 {
 				t.Error("the listener's end opened")
 			}
 		})
@@ -120,7 +127,8 @@ func TestConfigsThatCannotWork(t *testing.T) {
 		"BreakTimeout":   {BreakTimeout: time.Millisecond},
 		"Resume":         {Resume: -1},
 	} {
-		if _, err := conn.Listen(r, testenv.HostPort(0), cfg); err == nil || !strings.Contains(err.Error(), want) {
+		_, err := conn.Listen(r, testenv.HostPort(0), cfg)
+		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v; want an error about %s", err, want)
 		}
 	}
@@ -130,10 +138,12 @@ func TestListenerThatIgnoresTLSGetsNothing(t *testing.T) {
 	client, _ := configs(t)
 	old := conn.Config{Raw: &conn.RawConfig{}, PrivateData: []byte("Rx\x02\x02\x00\x00\x0f\xff\x00\x10\x00\x00\x00\x08\x00\x00")}
 	r, accepted := bed.Reactor(t, reactor.Config{}), bed.Record(&old)
-	if _, err := conn.Dial(bed.Context(t), r, bed.Listen(t, r, old).Addr().String(), client); !errors.Is(err, conn.ErrTLS) {
+	_, err := conn.Dial(bed.Context(t), r, bed.Listen(t, r, old).Addr().String(), client)
+	if !errors.Is(err, conn.ErrTLS) {
 		t.Errorf("got %v", err)
 	}
-	if bed.Idle(t, r); len(accepted.Messages) > 0 {
+	bed.Idle(t, r)
+	if len(accepted.Messages) > 0 {
 		t.Error("the dialler sent a frame")
 	}
 }

@@ -35,7 +35,8 @@ func (y *relay) pass(m conn.Message, fromClient bool) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	y.seen = append(y.seen, m.Bytes()...)
-	switch frame := y.change(bytes.Clone(m.Bytes()), fromClient); {
+	frame := y.change(bytes.Clone(m.Bytes()), fromClient)
+	switch {
 	case frame == nil:
 		y.front.Abort()
 	case fromClient:
@@ -70,7 +71,8 @@ func TestRelayFindsNoPlainText(t *testing.T) {
 	secret := []byte("the launch code")
 	for _, encrypted := range []bool{false, true} {
 		client, server := configs(t)
-		if server.OnMessage = bed.Echo; !encrypted {
+		server.OnMessage = bed.Echo
+		if !encrypted {
 			// A relay cannot pass on a Read.
 			client, server = conn.Config{ReadThreshold: -1}, conn.Config{ReadThreshold: -1, OnMessage: bed.Echo}
 		}
@@ -91,18 +93,25 @@ func TestRelayFindsNoPlainText(t *testing.T) {
 // The client sends two messages of 500 bytes and closes, and the relay meddles with the second.
 func TestRelayThatMeddlesCausesAnError(t *testing.T) {
 	for name, meddle := range map[string]func(frame, earlier []byte) []byte{
-		"flips a bit":     func(f, _ []byte) []byte { f[100] ^= 1; return f },
+		"flips a bit": func(f, _ []byte) []byte {
+			f[100] ^= 1
+			return f
+		},
 		"cuts it short":   func(f, _ []byte) []byte { return f[:len(f)-1] },
 		"repeats another": func(f, earlier []byte) []byte { return append(f[:headerSize], earlier[headerSize:]...) },
-		"forges a Fin":    func(f, _ []byte) []byte { f[0] = kindFin; return f[:headerSize] },
-		"hangs up":        func(_, _ []byte) []byte { return nil },
+		"forges a Fin": func(f, _ []byte) []byte {
+			f[0] = kindFin
+			return f[:headerSize]
+		},
+		"hangs up": func(_, _ []byte) []byte { return nil },
 	} {
 		t.Run(name, func(t *testing.T) {
 			var earlier []byte
 			client, server := configs(t)
 			server.OnPeerClose = func(*conn.Conn) { t.Error("the server was told of a close") }
 			p := (&relay{change: func(frame []byte, fromClient bool) []byte {
-				switch size := len(frame) - headerSize; {
+				size := len(frame) - headerSize
+				switch {
 				case !fromClient || size < 500 || size > 530:
 				case earlier == nil:
 					earlier = frame
@@ -139,7 +148,8 @@ func TestForgedAcknowledgementIsNoCleanClose(t *testing.T) {
 	bed.Until(t, "the message has arrived", func() bool { return p.Server.Stats().MessagesReceived == 1 })
 	bed.Must(t, p.Server.Close())
 	bed.Receive(t, peerClosed)
-	if p.Server.Abort(); bed.Receive(t, p.Client.Closed) == nil {
+	p.Server.Abort()
+	if bed.Receive(t, p.Client.Closed) == nil {
 		t.Error("the client closed cleanly")
 	}
 }

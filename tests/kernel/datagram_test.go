@@ -57,7 +57,8 @@ func TestTwoDatagramEndpointsOnAnyPreferRDMA(t *testing.T) {
 		t.Errorf("the question came from %v, which is not on the device", sender)
 	}
 	bed.Must(t, server.Send(sender, []byte("answer")))
-	if got := bed.Receive(t, senders); got != peer {
+	got := bed.Receive(t, senders)
+	if got != peer {
 		t.Errorf("the answer came from %v, not %v", got, peer)
 	}
 }

@@ -40,7 +40,8 @@ type report struct {
 
 func reportOf(t *testing.T, client *process.Process) (r report) {
 	t.Helper()
-	if bed.Must(t, json.Unmarshal([]byte(client.Succeeds()), &r)); r.Messages != 20 {
+	bed.Must(t, json.Unmarshal([]byte(client.Succeeds()), &r))
+	if r.Messages != 20 {
 		t.Errorf("got %+v", r)
 	}
 	return r
@@ -89,7 +90,8 @@ func TestAClientReachesEveryServerByRDMAWherePossible(t *testing.T) {
 		var got report
 		// An emulated machine can miss RDMA's head start, which is then a fair fallback.
 		for range 3 {
-			if got = reportOf(t, echo(t, "client -provider any -addr %s -n 20 -json", server.Listening())); !strings.Contains(got.Fallback, "no answer") {
+			got = reportOf(t, echo(t, "client -provider any -addr %s -n 20 -json", server.Listening()))
+			if !strings.Contains(got.Fallback, "no answer") {
 				break
 			}
 			t.Logf("%+v: %+v", c, got)
@@ -126,7 +128,8 @@ func TestADialFallsBackWithinASecondWhenRoCEIsDropped(t *testing.T) {
 			took := time.Since(began)
 			bed.Must(t, err)
 			t.Logf("%s after %v: %v", c.Info().Provider, took, c.Info().Fallback)
-			if process.Contains(t, fmt.Sprint(c.Info().Fallback), why); why == "ibv: no answer" {
+			process.Contains(t, fmt.Sprint(c.Info().Fallback), why)
+			if why == "ibv: no answer" {
 				fastest = min(fastest, took)
 			}
 			bed.Must(t, c.Close())
@@ -147,7 +150,8 @@ func TestABinaryEchoesWhereRDMACoreIsHidden(t *testing.T) {
 	hidden("server -provider ibv").Fails(1, "libibverbs1")
 	server := hidden("server -provider any -addr " + onRoCE + ":0")
 	client := hidden("client -provider any -n 20 -json -addr " + server.Listening())
-	if got := reportOf(t, client); got.Provider != "iwarp" || !strings.Contains(got.Fallback, "libibverbs1") {
+	got := reportOf(t, client)
+	if got.Provider != "iwarp" || !strings.Contains(got.Fallback, "libibverbs1") {
 		t.Errorf("got %+v", got)
 	}
 	process.Contains(t, client.Err.String(), "fell back to iwarp")

@@ -35,7 +35,8 @@ func TestConnectionOutlivesItsDevice(t *testing.T) {
 			testbed.Must(t, err)
 			// A slow first attempt may lose its race. From the fallback it moves by itself.
 			testbed.Until(t, "it is on the device", func() bool {
-				if info := c.Info(); info.Device != testenv.Device() && info.Fallback == nil {
+				info := c.Info()
+				if info.Device != testenv.Device() && info.Fallback == nil {
 					testbed.Must(t, errors.Join(c.Close(), testbed.Receive(t, got.Closed), testbed.Receive(t, accepted.Closed)))
 					c, err = conn.Dial(testbed.Context(t), r, addr, cfg)
 					testbed.Must(t, err)

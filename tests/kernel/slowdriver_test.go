@@ -77,16 +77,19 @@ func runUnderShim(t *testing.T) {
 	child := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
 	child.Env = append(os.Environ(), "LD_PRELOAD="+shim, "SHIM_COUNT="+count, "SHIM_LOG="+log)
 	output, err := child.CombinedOutput()
-	if t.Logf("%s", output); err != nil {
+	t.Logf("%s", output)
+	if err != nil {
 		t.Errorf("the process under the shim failed: %v", err)
 	}
 	calls, err := os.ReadFile(log)
 	bed.Must(t, err)
-	if t.Logf("%d calls were delayed", bytes.Count(calls, []byte("\n"))); len(calls) == 0 {
+	t.Logf("%d calls were delayed", bytes.Count(calls, []byte("\n")))
+	if len(calls) == 0 {
 		t.Error("the shim delayed nothing")
 	}
 	for line := range strings.Lines(string(calls)) {
-		if name, stalled := strings.CutSuffix(line, " stalled\n"); stalled {
+		name, stalled := strings.CutSuffix(line, " stalled\n")
+		if stalled {
 			t.Errorf("no round trip finished during %s", name)
 		}
 	}
@@ -94,7 +97,8 @@ func runUnderShim(t *testing.T) {
 
 func run(t *testing.T, command *exec.Cmd) {
 	t.Helper()
-	if output, err := command.CombinedOutput(); err != nil {
+	output, err := command.CombinedOutput()
+	if err != nil {
 		t.Fatalf("%v: %v: %s", command, err, output)
 	}
 }
@@ -116,7 +120,8 @@ func keepTalking(t *testing.T, p *bed.Pair) (stop func()) {
 	talker.Go(func() {
 		for pace := time.Tick(10 * time.Millisecond); ; <-pace {
 			start := time.Now()
-			if err := p.Client.Send([]byte("ping")); err != nil {
+			err := p.Client.Send([]byte("ping"))
+			if err != nil {
 				t.Errorf("the established connection failed: %v", err)
 				return
 			}
@@ -184,7 +189,8 @@ func connect(t *testing.T, r *reactor.Reactor, host string) {
 
 func refuse(t *testing.T, r *reactor.Reactor) {
 	_, err := dial(t, r, testenv.Addr().String(), conn.Config{OnRequest: func(r *conn.Request) { _ = r.Reject("no") }})
-	if _, refused := errors.AsType[*conn.RejectedError](err); !refused {
+	_, refused := errors.AsType[*conn.RejectedError](err)
+	if !refused {
 		t.Errorf("got %v, want a refusal", err)
 	}
 }

@@ -29,7 +29,8 @@ func wantSamePings(t *testing.T, client, server string, count, size int) {
 	t.Helper()
 	texts := func(out, prefix string) (found []string) {
 		for line := range strings.Lines(out) {
-			if text, ok := strings.CutPrefix(line, prefix); ok {
+			text, ok := strings.CutPrefix(line, prefix)
+			if ok {
 				found = append(found, strings.TrimSuffix(text, "\n"))
 			}
 		}

@@ -42,11 +42,13 @@ func wantEnded(t *testing.T, events *bed.Recorder, conns int) {
 	t.Helper()
 	for range conns {
 		// A peer that disconnects at once can overtake the completion of our last Send.
-		if err := bed.Receive(t, events.Closed); err != nil && !errors.Is(err, conn.ErrPeerDisconnected) {
+		err := bed.Receive(t, events.Closed)
+		if err != nil && !errors.Is(err, conn.ErrPeerDisconnected) {
 			t.Error(err)
 		}
 	}
-	if extra := len(events.Messages); extra > 0 {
+	extra := len(events.Messages)
+	if extra > 0 {
 		t.Errorf("%d messages too many", extra)
 	}
 }
@@ -105,7 +107,8 @@ func expectBurst(t *testing.T, events *bed.Recorder, conns []*conn.Conn) {
 	for i, c := range conns {
 		// The counters follow at the end of the loop's turn.
 		bed.Until(t, "the counters have the burst", func() bool { return c.Stats().MessagesReceived >= matoseMessages })
-		if got := c.Stats().MessagesReceived; got != matoseMessages {
+		got := c.Stats().MessagesReceived
+		if got != matoseMessages {
 			t.Errorf("connection %d got %d messages", i, got)
 		}
 	}

@@ -36,7 +36,8 @@ func holdChannels(t *testing.T) {
 	var channels []uintptr
 	links, _ := filepath.Glob("/proc/self/fd/*")
 	for _, link := range links {
-		if target, _ := os.Readlink(link); target == "/dev/infiniband/rdma_cm" {
+		target, _ := os.Readlink(link)
+		if target == "/dev/infiniband/rdma_cm" {
 			fd, _ := strconv.Atoi(filepath.Base(link))
 			channels = append(channels, uintptr(fd))
 		}
@@ -85,7 +86,8 @@ func (s *scannedSite) reach(host, device string) {
 	var err error
 	end.Conn, err = conn.Dial(bed.Context(s.t), s.client, s.at(host).String(), cfg)
 	bed.Must(s.t, err)
-	if got := bed.Receive(s.t, s.opened).Info().Device; got != device {
+	got := bed.Receive(s.t, s.opened).Info().Device
+	if got != device {
 		s.t.Errorf("the dial of %s came in on %s, not %s", host, got, device)
 	}
 	s.ends = append(s.ends, end)
@@ -139,7 +141,8 @@ func (s *scannedSite) finish(recoveries int) {
 		bed.Must(s.t, end.Close())
 		bed.Must(s.t, bed.Receive(s.t, end.Closed))
 	}
-	if got := s.recoveries(); got != recoveries {
+	got := s.recoveries()
+	if got != recoveries {
 		s.t.Errorf("got %d recoveries, want %d:\n%s", got, recoveries, &s.log)
 	}
 	bed.Must(s.t, s.Close())
@@ -172,7 +175,8 @@ func TestAListenerOutlivesAPortScan(t *testing.T) {
 		complaints := func() int { return strings.Count(shell(t, "dmesg"), "siw_destroy_listen") }
 		before := complaints()
 		// The listener's reactor has ended when this returns.
-		if t.Run(name, test); complaints() != before {
+		t.Run(name, test)
+		if complaints() != before {
 			t.Errorf("%s: the kernel was made to destroy a damaged listener", name)
 		}
 	}

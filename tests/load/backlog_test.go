@@ -56,7 +56,8 @@ func TestFullBacklogHoldsWhatItReports(t *testing.T) {
 				t.Fatal(err)
 			}
 			// The allocator's rounding and the queue's spare room are not counted.
-			if held := liveHeap() - before; held > limit*3/2 {
+			held := liveHeap() - before
+			if held > limit*3/2 {
 				t.Errorf("the backlog reports %d bytes and holds %d", p.Client.Stats().Backlog, held)
 			}
 		})
@@ -98,7 +99,8 @@ func TestAnswerIsTakenWhileGoroutinesFillTheBacklog(t *testing.T) {
 			}
 			for i := range requests {
 				bed.Must(t, p.Client.Send([]byte("request")))
-				if err := bed.Receive(t, answers); err != nil {
+				err := bed.Receive(t, answers)
+				if err != nil {
 					t.Fatalf("answer %d: %v", i, err)
 				}
 			}

@@ -83,7 +83,8 @@ func halfFrames(t *testing.T, to string, holding *atomic.Bool, cut chan<- struct
 	}
 	go func() {
 		for near, err := ln.Accept(); err == nil; near, err = ln.Accept() {
-			if far, err := net.Dial("tcp", to); err == nil {
+			far, err := net.Dial("tcp", to)
+			if err == nil {
 				go relay(near, far)
 			}
 		}

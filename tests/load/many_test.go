@@ -35,7 +35,8 @@ func threadTime() time.Duration {
 // work, or for as much CPU time as the loop's watchdog calls a stall.
 func givesWay(t *testing.T, r *reactor.Reactor, total int, finished func() int, trigger func()) {
 	t.Helper()
-	if most, longest := worstRoundTrip(t, r, total, finished, trigger); most > total/4 || longest > 250*time.Millisecond {
+	most, longest := worstRoundTrip(t, r, total, finished, trigger)
+	if most > total/4 || longest > 250*time.Millisecond {
 		t.Error("the work held the loop up")
 	}
 }
@@ -131,11 +132,13 @@ func TestManyQueuedOperationsFinishWithoutStallingTheLoop(t *testing.T) {
 			t.Run(name+"/"+how, func(t *testing.T) {
 				r, finished := newReactor(t), 0
 				p, op := stuck(t, r)
-				if op.Kind = kind; kind == conn.OpFlush {
+				op.Kind = kind
+				if kind == conn.OpFlush {
 					op = conn.Op{Kind: kind}
 				}
 				op.Done = func(err error) {
-					if finished++; (err == nil) != (how == "resume") && !t.Failed() {
+					finished++
+					if (err == nil) != (how == "resume") && !t.Failed() {
 						t.Errorf("operation %d: %v", finished, err)
 					}
 				}
@@ -160,7 +163,8 @@ func TestManyCancelledOperationsNeverStart(t *testing.T) {
 	for range many {
 		callers.Go(func() {
 			err := p.Client.Do(ctx, write)
-			if _, started := errors.AsType[*conn.InFlightError](err); errors.Is(err, context.Canceled) && !started {
+			_, started := errors.AsType[*conn.InFlightError](err)
+			if errors.Is(err, context.Canceled) && !started {
 				cancelled.Add(1)
 			}
 		})
@@ -193,7 +197,8 @@ func TestManyWindowsEndWithoutStallingTheLoop(t *testing.T) {
 				c := bed.Dial(t, r, ln, conn.Config{})
 				for range each {
 					bed.Must(t, c.LendFunc(region.All(), conn.RemoteRead, func(w *conn.Window, err error) {
-						if lent <- w; err != nil {
+						lent <- w
+						if err != nil {
 							t.Error(err)
 						}
 					}))
@@ -201,7 +206,8 @@ func TestManyWindowsEndWithoutStallingTheLoop(t *testing.T) {
 				for range each {
 					windows = append(windows, bed.Receive(t, lent))
 				}
-				if conns = append(conns, c); t.Failed() {
+				conns = append(conns, c)
+				if t.Failed() {
 					return
 				}
 			}

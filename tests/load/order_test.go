@@ -40,7 +40,8 @@ func TestLongOperationsKeepTheirOrder(t *testing.T) {
 	add := func(op conn.Op) {
 		i := len(ops)
 		op.Remote, op.Done = remote, func(err error) {
-			if completions[i]++; err != nil {
+			completions[i]++
+			if err != nil {
 				t.Errorf("operation %d: %v", i, err)
 			}
 			for earlier := 0; op.Kind == conn.OpFlush && earlier < i; earlier++ {
@@ -116,7 +117,8 @@ func TestInterruptedOperationsFinishOnceBeforeOnClose(t *testing.T) {
 				ops, failures := make([]conn.Op, count), 0
 				for i := range ops {
 					ops[i] = conn.Op{Kind: kind, Local: []conn.Slice{local.All()}, Remote: remote, Done: func(err error) {
-						if completions[i]++; err != nil {
+						completions[i]++
+						if err != nil {
 							failures++
 						}
 						victim(p).Abort()

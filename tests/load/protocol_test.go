@@ -37,7 +37,8 @@ func TestClientsOfAnotherProtocolAreCountedAndLogged(t *testing.T) {
 		"HTTP":  sending("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"),
 		"short": sending("PING\r\n"),
 		"raw RDMA": func(t *testing.T, r *reactor.Reactor, addr string) {
-			if _, err := conn.Dial(bed.Context(t), r, addr, conn.Config{Raw: &conn.RawConfig{}, NoRetry: true}); err == nil {
+			_, err := conn.Dial(bed.Context(t), r, addr, conn.Config{Raw: &conn.RawConfig{}, NoRetry: true})
+			if err == nil {
 				t.Fatal("a raw dial was accepted")
 			}
 		},
@@ -86,7 +87,8 @@ func TestServerThatAnswersWithOtherBytesIsRefusedAtOnce(t *testing.T) {
 			bed.Must(t, err)
 			defer ln.Close()
 			go func() {
-				if c, err := ln.Accept(); err == nil {
+				c, err := ln.Accept()
+				if err == nil {
 					defer c.Close()
 					_, _ = io.WriteString(c, greeting)
 					_, _ = io.Copy(io.Discard, c)

@@ -134,7 +134,8 @@ func TestUnfinishedMessageGivesWayToAnother(t *testing.T) {
 					cut()
 				}
 				p.Server.Expect(t, bed.Payload(1, room))
-				if bed.Receive(t, accepted.Done()); accepted.Err() == nil {
+				bed.Receive(t, accepted.Done())
+				if accepted.Err() == nil {
 					t.Error("the slow peer's connection ended cleanly")
 				}
 			})

@@ -99,19 +99,22 @@ func TestTsharkDecodesOurFrames(t *testing.T) {
 		exchange(t, client, server)
 	})
 
-	if bad := decode(t, file, "-Y", "_ws.malformed || _ws.expert.severity == error || tcp.analysis.lost_segment"); bad != "" {
+	bad := decode(t, file, "-Y", "_ws.malformed || _ws.expert.severity == error || tcp.analysis.lost_segment")
+	if bad != "" {
 		t.Errorf("malformed or missing packets:\n%s", bad)
 	}
 	detail := decode(t, file, "-O", "iwarp_mpa")
 	process.Contains(t, detail, "Request frame header", "Reply frame header", "CRC flag: True")
 	frames := readFrames(t, file)
-	if good := strings.Count(detail, "(Good CRC32)"); good != len(frames) || strings.Contains(detail, "Bad CRC32") {
+	good := strings.Count(detail, "(Good CRC32)")
+	if good != len(frames) || strings.Contains(detail, "Bad CRC32") {
 		t.Errorf("%d of %d frames have a good CRC", good, len(frames))
 	}
 
 	// Whatever tshark passed over would be missing here.
 	for name, opcode := range map[string]int{"Write": 0, "Read Response": 2, "Send": 3} {
-		if got := messageSizes(frames, opcode); !slices.Equal(got, sizes) {
+		got := messageSizes(frames, opcode)
+		if !slices.Equal(got, sizes) {
 			t.Errorf("the %s messages have %v bytes, want %v", name, got, sizes)
 		}
 	}
@@ -164,7 +167,8 @@ func messageSizes(frames []frame, opcode int) (found []int) {
 		if f.opcode != opcode {
 			continue
 		}
-		if size += f.payload; f.last && size > 0 {
+		size += f.payload
+		if f.last && size > 0 {
 			found, size = append(found, size), 0
 		}
 	}

@@ -82,7 +82,8 @@ func answer(m *dnsmessage.Message) bool {
 	m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
 	for label := range strings.SplitSeq(strings.ToLower(q.Name.String()), ".") {
 		record := dnsmessage.Resource{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}}
-		switch addr, _ := netip.ParseAddr(kinds[label]); {
+		addr, _ := netip.ParseAddr(kinds[label])
+		switch {
 		case label == "noa" && q.Type == dnsmessage.TypeA, label == "noaaaa" && q.Type == dnsmessage.TypeAAAA:
 			return false
 		case addr.Is4() && q.Type == dnsmessage.TypeA:
@@ -240,7 +241,8 @@ func TestASilentAddressHidesNoDatagramPeer(t *testing.T) {
 		bed.Must(t, err)
 		defer mute.Close()
 		for _, name := range []string{"mute.refusing.good.test:80", "silent.good.test:80"} {
-			if peer, err := e.Resolve(bed.Context(t), name); err != nil || peer.IP() != e.Addr().Addr() {
+			peer, err := e.Resolve(bed.Context(t), name)
+			if err != nil || peer.IP() != e.Addr().Addr() {
 				t.Errorf("%s: got %v, %v", name, peer, err)
 			}
 		}

@@ -83,7 +83,8 @@ func cutInTurn(t *testing.T, links *netns.TwoLinks, got *checker) {
 	for turn := range 4 {
 		links.Silence(turn % 2)
 		pause := got.awaitMore(t)
-		if t.Logf("with link %d cut, the longest pause was %v", turn%2, pause); pause > 2*time.Second && os.Getenv("RDMAREACTOR_TEST_MEASURE") != "" {
+		t.Logf("with link %d cut, the longest pause was %v", turn%2, pause)
+		if pause > 2*time.Second && os.Getenv("RDMAREACTOR_TEST_MEASURE") != "" {
 			t.Error("that is over 2 s")
 		}
 		links.Restore(turn%2, megabits)
@@ -126,7 +127,8 @@ func TestEchoOverTwoLinks(t *testing.T) {
 		cutInTurn(t, links, got)
 		close(stop)
 		total := bed.Receive(t, sent)
-		if client.Succeeds(); got.wrong || int64(got.total) != total || strings.Count(client.Err.String(), "resumed on") < 5 {
+		client.Succeeds()
+		if got.wrong || int64(got.total) != total || strings.Count(client.Err.String(), "resumed on") < 5 {
 			t.Errorf("%d of %d bytes came back, wrong: %v\n%s", got.total, total, got.wrong, client.Err.String())
 		}
 	})
@@ -161,10 +163,14 @@ func TestDownloadOverTwoLinks(t *testing.T) {
 		c, err := stream.Dial(bed.Context(t), bed.Reactor(t, reactor.Config{}), farAddrs, cfg)
 		bed.Must(t, err)
 		got, ended := &checker{want: endless()}, make(chan error, 1)
-		go func() { _, err := io.Copy(got, c); ended <- err }()
+		go func() {
+			_, err := io.Copy(got, c)
+			ended <- err
+		}()
 		cutInTurn(t, links, got)
-		if err := errors.Join(c.Close(), <-ended); !errors.Is(err, net.ErrClosed) {
-			t.Errorf("the download ended with %v", err)
+		failure := errors.Join(c.Close(), <-ended)
+		if !errors.Is(failure, net.ErrClosed) {
+			t.Errorf("the download ended with %v", failure)
 		}
 	})
 }

@@ -53,7 +53,8 @@ func TestKernelTransferOutlastsTheTimeouts(t *testing.T) {
 
 			start := time.Now()
 			complete(t, p, tr.start(t, p.Client, p.Server, bed.Payload(1, size)))
-			if took := time.Since(start); took < timeout {
+			took := time.Since(start)
+			if took < timeout {
 				t.Errorf("the transfer took %v, so it did not cross the slow link", took)
 			}
 			p.Finish(t)

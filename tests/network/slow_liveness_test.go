@@ -117,7 +117,8 @@ func TestDeadPeerIsNoticedDuringATransfer(t *testing.T) {
 			netns.Cut(t)
 			for _, ends := range [][2]bed.End{{p.Client, clock.Client}, {p.Server, clock.Server}} {
 				bed.Receive(t, ends[1].Done())
-				if err := ends[0].Err(); !errors.Is(err, conn.ErrPeerSilent) {
+				err := ends[0].Err()
+				if !errors.Is(err, conn.ErrPeerSilent) {
 					t.Errorf("after twice its timeout, the connection's error is %v", err)
 				}
 			}

@@ -61,7 +61,8 @@ func oneSided(kind conn.OpKind, parts int) func(*testing.T, bed.End, bed.End, []
 		return func() error {
 			_, err := receive(b)
 			for range parts {
-				if failure := <-results; failure != nil {
+				failure := <-results
+				if failure != nil {
 					err = failure
 				}
 			}
@@ -82,7 +83,8 @@ func messages(parts int) func(*testing.T, bed.End, bed.End, []byte) func() error
 		}
 		return func() error {
 			for i := range parts {
-				if got, err := receive(b); err != nil {
+				got, err := receive(b)
+				if err != nil {
 					return err
 				} else if !bytes.Equal(got, data[i*size:][:size]) {
 					return fmt.Errorf("message %d differs", i)
@@ -109,7 +111,8 @@ func receive(e bed.End) ([]byte, error) {
 func complete(t *testing.T, p *bed.Pair, waits ...func() error) {
 	t.Helper()
 	for _, wait := range waits {
-		if err := wait(); err != nil {
+		err := wait()
+		if err != nil {
 			t.Fatalf("%v\nclient: %v\nserver: %v", err, p.Client.Err(), p.Server.Err())
 		}
 	}

@@ -31,7 +31,8 @@ func TestADialLeavesByTheInterfaceOfItsSource(t *testing.T) {
 		}
 		netns.NewHost(t)
 		r, cfg := bed.Reactor(t, reactor.Config{}), conn.Config{Source: netns.NearAddr, NoRetry: true}
-		if _, err := conn.Dial(bed.Context(t), r, netns.FarAddr+":7471", cfg); !errors.Is(err, syscall.ECONNREFUSED) {
+		_, err := conn.Dial(bed.Context(t), r, netns.FarAddr+":7471", cfg)
+		if !errors.Is(err, syscall.ECONNREFUSED) {
 			t.Errorf("the other host did not answer: %v", err)
 		}
 

@@ -47,10 +47,12 @@ func TestEchoWithoutArguments(t *testing.T) {
 		"client: rdma.connect", "Idle → ResolvingAddr", "ResolvingAddr → ResolvingRoute", "ResolvingRoute → Connecting", "Connecting → Established",
 		"server: rdma.accept", "Idle → Requested", "Requested → Accepting", "Accepting → Established",
 		"client: rdma.close", "server: rdma.close")
-	if n := strings.Count(out, "Flushing → Closed"); n != 2 {
+	n := strings.Count(out, "Flushing → Closed")
+	if n != 2 {
 		t.Errorf("%d ends reach Closed", n)
 	}
-	if explained := strings.Contains(out, "because "); explained != (want == "iwarp") {
+	explained := strings.Contains(out, "because ")
+	if explained != (want == "iwarp") {
 		t.Errorf("on %s, a fallback is explained: %v", want, explained)
 	}
 	if strings.Contains(out, "\x1b") {
@@ -74,7 +76,8 @@ func TestClientCountsEveryMessage(t *testing.T) {
 		if got["messages"] != float64(c.n*c.conns) || got["p50_us"] <= 0 || got["p99_us"] < got["p50_us"] || got["msgs_per_s"] <= 0 {
 			t.Errorf("%+v gave %v", c, got)
 		}
-		if noise := client.Complaints(); noise != "" {
+		noise := client.Complaints()
+		if noise != "" {
 			t.Errorf("standard error is no terminal, and got %q", noise)
 		}
 	}
@@ -93,7 +96,8 @@ func TestSignalsCloseTheServerGracefully(t *testing.T) {
 			server.Succeeds()
 			client.Fails(1, "while holding: the server closed the connection")
 			spans := readTrace(t, file)
-			if n := len(spans.named("Draining → Disconnecting")); n != 2 {
+			n := len(spans.named("Draining → Disconnecting"))
+			if n != 2 {
 				t.Errorf("%d of 2 connections drained", n)
 			}
 			for _, s := range spans.named("rdma.close") {

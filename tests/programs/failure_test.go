@@ -67,11 +67,14 @@ func TestWrongEchoFails(t *testing.T) {
 		flags  string
 		phrase string
 	}{
-		"last byte": {func(c *conn.Conn, m []byte) { m[len(m)-1]++; _ = c.Send(m) }, "-size 50000", "wrong echo: byte 49999 of 50000"},
-		"short":     {func(c *conn.Conn, m []byte) { _ = c.Send(m[1:]) }, "", "wrong echo: 63 bytes came back for 64"},
-		"stdin":     {func(c *conn.Conn, m []byte) { _ = c.Send(bytes.ToUpper(m)) }, "-stdin", "wrong echo: byte 0"},
-		"twice":     {func(c *conn.Conn, m []byte) { _, _ = c.Send(m), c.Send(m) }, "-n 1", "a message that it was not sent"},
-		"closed":    {func(c *conn.Conn, _ []byte) { _ = c.Close() }, "", "after 0 of 1000 echoes: the server closed"},
+		"last byte": {func(c *conn.Conn, m []byte) {
+			m[len(m)-1]++
+			_ = c.Send(m)
+		}, "-size 50000", "wrong echo: byte 49999 of 50000"},
+		"short":  {func(c *conn.Conn, m []byte) { _ = c.Send(m[1:]) }, "", "wrong echo: 63 bytes came back for 64"},
+		"stdin":  {func(c *conn.Conn, m []byte) { _ = c.Send(bytes.ToUpper(m)) }, "-stdin", "wrong echo: byte 0"},
+		"twice":  {func(c *conn.Conn, m []byte) { _, _ = c.Send(m), c.Send(m) }, "-n 1", "a message that it was not sent"},
+		"closed": {func(c *conn.Conn, _ []byte) { _ = c.Close() }, "", "after 0 of 1000 echoes: the server closed"},
 		"stale": {func(c *conn.Conn, m []byte) {
 			if first == nil {
 				first = m

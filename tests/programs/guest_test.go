@@ -28,7 +28,8 @@ func needGuest(t *testing.T) {
 }
 
 func TestProvidersEchoWithEachOther(t *testing.T) {
-	if needGuest(t); !testenv.OnSIW() {
+	needGuest(t)
+	if !testenv.OnSIW() {
 		t.Skip("iWARP does not talk to RoCE")
 	}
 	for serving, dialling := range map[string]string{"ibv": "iwarp", "iwarp": "ibv"} {
@@ -66,14 +67,16 @@ func TestDevicesInAContainer(t *testing.T) {
 		p.Fails(1, "--device /dev/infiniband")
 		process.Contains(t, p.Out.String(), "--device /dev/infiniband")
 		for _, forAHost := range []string{"ibverbs-providers", "ib_uverbs", "ip link set"} {
-			if all := p.Out.String() + p.Err.String(); strings.Contains(all, forAHost) {
+			all := p.Out.String() + p.Err.String()
+			if strings.Contains(all, forAHost) {
 				t.Errorf("the advice has %q:\n%s", forAHost, all)
 			}
 		}
 	})
 	t.Run("without the interface", func(t *testing.T) {
 		out := confined(t, marked+"exec unshare --net", "devices").Succeeds()
-		if process.Contains(t, out, "rxe0 port 1 has no network interface in this container", "--network host"); strings.Contains(out, "ip addr add") {
+		process.Contains(t, out, "rxe0 port 1 has no network interface in this container", "--network host")
+		if strings.Contains(out, "ip addr add") {
 			t.Errorf("the advice is to add an address:\n%s", out)
 		}
 	})

@@ -40,7 +40,8 @@ func TestKVCommands(t *testing.T) {
 	kvPut(t, addr, "large", large).Succeeds()
 	kv(t, "PUT", addr, "a key", "-timeout", "1m", "--", "-5").Start().Succeeds()
 	for key, want := range map[string]string{"large": string(large), "a key": "-5"} {
-		if got := kv(t, "get", addr, key, "-timeout", "1m").Start().Succeeds(); got != want {
+		got := kv(t, "get", addr, key, "-timeout", "1m").Start().Succeeds()
+		if got != want {
 			t.Errorf("%s has %d bytes, %.20q", key, len(got), got)
 		}
 	}
@@ -48,7 +49,8 @@ func TestKVCommands(t *testing.T) {
 	kv(t, "delete", addr, "large").Start().Succeeds()
 	kv(t, "get", addr, "large").Start().Fails(1, "no such key")
 	process.Contains(t, kv(t, "stats", addr).Start().Succeeds(), "keys    1\n", "leases  0\n")
-	if stop(server); server.Complaints() != "" {
+	stop(server)
+	if server.Complaints() != "" {
 		t.Errorf("the server complained: %s", server.Complaints())
 	}
 }

@@ -68,7 +68,8 @@ func TestManualLinksLeadSomewhere(t *testing.T) {
 	for _, page := range append(pages, root+"/README.md") {
 		for _, m := range link.FindAllStringSubmatch(read(t, page), -1) {
 			target := filepath.Join(filepath.Dir(page), m[1])
-			if _, err := os.Stat(target); err != nil {
+			_, err := os.Stat(target)
+			if err != nil {
 				t.Errorf("%s: %v", page, err)
 			} else if m[2] != "" && !strings.Contains(strings.ToLower(strings.ReplaceAll(read(t, target), " ", "-")), "#-"+m[2]+"\n") {
 				t.Errorf("%s: %s has no section %s", page, m[1], m[2])

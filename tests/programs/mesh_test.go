@@ -118,7 +118,8 @@ func TestMeshIsWholeAgainAfterANodeIsKilled(t *testing.T) {
 		n.Await(&n.Out, killed.label+" is gone")
 	}
 	awaitWholeMesh(t, a, b, c)
-	if n := strings.Count(a.Out.String(), b.label+" is connected"); n != 1 {
+	n := strings.Count(a.Out.String(), b.label+" is connected")
+	if n != 1 {
 		t.Errorf("the survivors connected %d times", n)
 	}
 

@@ -49,7 +49,8 @@ func TestDeviceThatIsDown(t *testing.T) {
 
 func TestContainerWithoutDeviceNodes(t *testing.T) {
 	p := shell(t, `exec unshare --mount sh -ec 'mount -t tmpfs none /dev/infiniband; exec "$@"' sh`, words(t, "")...)
-	if fails(t, p, "FAIL  provider", "--device /dev/infiniband"); strings.Contains(p.Out.String(), "ib_uverbs") {
+	fails(t, p, "FAIL  provider", "--device /dev/infiniband")
+	if strings.Contains(p.Out.String(), "ib_uverbs") {
 		t.Errorf("the advice is for a host:\n%s", &p.Out)
 	}
 }

@@ -27,7 +27,8 @@ func TestRpingServesOneClient(t *testing.T) {
 	t.Parallel()
 	const want = "ping data: rdma-ping-0: ABCDEFGHIJKLMNOPQR\nping data: rdma-ping-1: BCDEFGHIJKLMNOPQRS\n"
 	server := rping(t, testenv.HostPort(0), "-sVv")
-	if got := rping(t, server.Listening(), "-c -Vv -C2 -S 32").Succeeds(); got != want {
+	got := rping(t, server.Listening(), "-c -Vv -C2 -S 32").Succeeds()
+	if got != want {
 		t.Errorf("the client printed %q", got)
 	}
 	process.Contains(t, server.Succeeds(), strings.ReplaceAll(want, "ping data", "server ping data"))

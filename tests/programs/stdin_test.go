@@ -59,7 +59,8 @@ func TestStdinAnswersEachLineAtOnce(t *testing.T) {
 		client.Await(&client.Out, line)
 	}
 	bed.Must(t, keyboard.Close())
-	if got := client.Succeeds(); got != "one\ntwo\n" {
+	got := client.Succeeds()
+	if got != "one\ntwo\n" {
 		t.Errorf("got %q", got)
 	}
 }
@@ -84,7 +85,8 @@ func TestSlowOutputStopsTheInput(t *testing.T) {
 	bed.Must(t, err)
 	for n := 1; n > 0; taken += n {
 		bed.Must(t, input.SetWriteDeadline(time.Now().Add(250*time.Millisecond)))
-		if n, err = input.Write(data[taken:]); !errors.Is(err, os.ErrDeadlineExceeded) {
+		n, err = input.Write(data[taken:])
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Fatalf("the client took all the input although nobody reads its output: %v", err)
 		}
 	}

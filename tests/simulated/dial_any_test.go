@@ -41,7 +41,8 @@ func TestADialUsesRDMAWhereverItCan(t *testing.T) {
 	s.serve(s.start(s.host(3).embedded()), ":1", conn.Config{}, accept)
 	for _, list := range []string{at(1), at(2), at(3, 1)} {
 		o := s.dial(client, list, conn.Config{NoRetry: true})
-		if o.wantOpen(t, "ibv", 0); o.Info().Fallback != nil {
+		o.wantOpen(t, "ibv", 0)
+		if o.Info().Fallback != nil {
 			t.Errorf("%s: %v", list, o.Info().Fallback)
 		}
 	}
@@ -50,7 +51,8 @@ func TestADialUsesRDMAWhereverItCan(t *testing.T) {
 		why  error
 	}{at(3): {client, syscall.ECONNREFUSED}, at(1): {s.start(s.withoutDevice(101).both()), verbs.ErrNoDevice}} {
 		o := s.dial(c.from, addr, conn.Config{NoRetry: true})
-		if o.wantOpen(t, "iwarp", 0); !errors.Is(o.Info().Fallback, c.why) {
+		o.wantOpen(t, "iwarp", 0)
+		if !errors.Is(o.Info().Fallback, c.why) {
 			t.Errorf("the reason is %v, want %v", o.Info().Fallback, c.why)
 		}
 	}
@@ -71,7 +73,8 @@ func TestAFallbackIsAnnouncedAndRememberedForAWhile(t *testing.T) {
 	first.wantOpen(t, "iwarp", attemptDelay)
 	why := first.Info().Fallback.Error()
 	output.Contains(t, why, "ibv: no answer", "250ms")
-	if shown := statusOf(t, client).Connections[0]; shown.Provider != "iwarp" || shown.Fallback != why {
+	shown := statusOf(t, client).Connections[0]
+	if shown.Provider != "iwarp" || shown.Fallback != why {
 		t.Errorf("the status page has %+v", shown)
 	}
 	output.Contains(t, get(debug.Handler(client), "/"), "fell back", why)
@@ -90,10 +93,12 @@ func TestAFallbackIsAnnouncedAndRememberedForAWhile(t *testing.T) {
 	s.dial(client, at(1), conn.Config{}).wantOpen(t, "ibv", 0)
 	srv.want(t, 4, 4)
 
-	if output.Contains(t, log.String(), "WARN", "provider=iwarp", why); strings.Count(log.String(), "\n") != 1 {
+	output.Contains(t, log.String(), "WARN", "provider=iwarp", why)
+	if strings.Count(log.String(), "\n") != 1 {
 		t.Errorf("the log is not one line:\n%s", &log)
 	}
-	if got, want := fallbackCounts(t, meters), (map[string]int64{"error.type=no_answer,rdma.provider=iwarp": 1, "error.type=remembered,rdma.provider=iwarp": 2}); !maps.Equal(got, want) {
+	got, want := fallbackCounts(t, meters), (map[string]int64{"error.type=no_answer,rdma.provider=iwarp": 1, "error.type=remembered,rdma.provider=iwarp": 2})
+	if !maps.Equal(got, want) {
 		t.Errorf("the metric has %v", got)
 	}
 }
@@ -146,13 +151,15 @@ func TestLimitsPauseAndShutdownCoverBothKinds(t *testing.T) {
 		open = append(open, o)
 	}
 	wantRefusals("limit of connections")
-	if wantCounts(t, r, 2, 2, 6); statusOf(t, r).Reactors[0].Listeners[0].Providers != "ibv, iwarp" {
+	wantCounts(t, r, 2, 2, 6)
+	if statusOf(t, r).Reactors[0].Listeners[0].Providers != "ibv, iwarp" {
 		t.Errorf("got %+v", statusOf(t, r).Reactors[0])
 	}
 	bed.Must(t, srv.Shutdown(bed.Context(t)))
 	wantRefusals("REJECTED")
 	for _, o := range open {
-		if <-o.Done(); o.Err() != nil {
+		<-o.Done()
+		if o.Err() != nil {
 			t.Error(o.Err())
 		}
 	}
@@ -167,7 +174,8 @@ func TestAPortMustBeFreeOnBothProviders(t *testing.T) {
 	srv := s.serve(r, ":0", conn.Config{}, accept)
 	s.dial(s.start(s.host(100).rdma()), fmt.Sprint(ip(1), ":", srv.Addr().Port()), conn.Config{}).wantOpen(t, "ibv", 0)
 	srv.want(t, 1, 1)
-	if _, err := conn.Listen(r, fmt.Sprint(":", taken), conn.Config{}); !errors.Is(err, syscall.EADDRINUSE) {
+	_, err := conn.Listen(r, fmt.Sprint(":", taken), conn.Config{})
+	if !errors.Is(err, syscall.EADDRINUSE) {
 		t.Errorf("got %v", err)
 	}
 	s.Advance(slack)
@@ -284,7 +292,8 @@ func TestDevicesMayComeAndGo(t *testing.T) {
 func TestAnyCannotBeWrapped(t *testing.T) {
 	p, err := reactor.ProviderNamed(" Any ")
 	bed.Must(t, err)
-	if _, err = reactor.New(reactor.Config{Provider: verbstest.NewFaulty(p, 1)}); !errors.Is(err, errors.ErrUnsupported) {
+	_, err = reactor.New(reactor.Config{Provider: verbstest.NewFaulty(p, 1)})
+	if !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("got %v", err)
 	}
 }

@@ -35,7 +35,8 @@ func TestABadAddressCostsOneDelayAtMost(t *testing.T) {
 		at(unreachable, silent, paused, good): 2 * attemptDelay,
 	} {
 		o := s.dial(client, list, conn.Config{NoRetry: true})
-		if o.wantOpen(t, "ibv", after); o.Info().Remote.Addr() != ip(good) || o.Info().Fallback != nil {
+		o.wantOpen(t, "ibv", after)
+		if o.Info().Remote.Addr() != ip(good) || o.Info().Fallback != nil {
 			t.Errorf("%s: got %+v", list, o.Info())
 		}
 	}
@@ -47,10 +48,12 @@ func TestALostRaceNamesEveryAddressAndIsRetriedAsOne(t *testing.T) {
 	s.host(1)
 	s.serve(s.start(s.host(2).rdma()), ":1", conn.Config{}, nil)
 	o := s.dial(client, at(1, 2), conn.Config{HandshakeTimeout: time.Second, Backoff: every(time.Millisecond, 2)})
-	if err, _ := errors.AsType[*conn.DialError](o.err); err == nil || err.Attempts != 3 || err.State != fsm.Connecting || !errors.Is(err, syscall.ECONNREFUSED) {
+	err, _ := errors.AsType[*conn.DialError](o.err)
+	if err == nil || err.Attempts != 3 || err.State != fsm.Connecting || !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Fatalf("got %v", o.err)
 	}
-	if text := o.err.Error(); !strings.Contains(text, at(1)+" by ibv: REJECTED") || !strings.Contains(text, at(2)+" by ibv: the handshake timed out") {
+	text := o.err.Error()
+	if !strings.Contains(text, at(1)+" by ibv: REJECTED") || !strings.Contains(text, at(2)+" by ibv: the handshake timed out") {
 		t.Errorf("got %v", o.err)
 	}
 }
@@ -63,7 +66,8 @@ func TestAListenerCountsARaceOnce(t *testing.T) {
 	client := s.start(s.host(100).both())
 	o := s.begin(client, at(1, 2, 3), conn.Config{})
 	s.Advance(time.Second)
-	if srv.want(t, 1, 0); bed.Usage(t, client).QPs != 6 {
+	srv.want(t, 1, 0)
+	if bed.Usage(t, client).QPs != 6 {
 		t.Fatalf("%d attempts are out, not 6", bed.Usage(t, client).QPs)
 	}
 	wantCounts(t, r, 1, 0, 0)
@@ -74,10 +78,12 @@ func TestAListenerCountsARaceOnce(t *testing.T) {
 	s.Advance(time.Minute)
 	srv.want(t, 1, 1)
 	wantCounts(t, r, 1, 1, 0)
-	if c := srv.opened[0]; c.Value() != "tenant" || c.Info().Remote != o.Info().Local || c.Info().Provider != "ibv" || string(o.Info().PeerData) != "welcome" {
+	c := srv.opened[0]
+	if c.Value() != "tenant" || c.Info().Remote != o.Info().Local || c.Info().Provider != "ibv" || string(o.Info().PeerData) != "welcome" {
 		t.Errorf("the server has %v and %+v, and the client %+v", c.Value(), c.Info(), o.Info())
 	}
-	if qps := s.Live().QPs; qps != 2 {
+	qps := s.Live().QPs
+	if qps != 2 {
 		t.Errorf("%d queue pairs are left", qps)
 	}
 }
@@ -93,7 +99,8 @@ func TestTheAnswerServesARequestThatWasNotTheOneAsked(t *testing.T) {
 	s.dial(s.start(near.both()), at(1), conn.Config{}).wantOpen(t, "iwarp", 2*attemptDelay)
 	s.Mend(h.roce, near.roce)
 	s.Advance(time.Minute)
-	if srv.want(t, 1, 1); srv.opened[0].Value() != "tenant" || srv.opened[0].Info().Provider != "iwarp" {
+	srv.want(t, 1, 1)
+	if srv.opened[0].Value() != "tenant" || srv.opened[0].Info().Provider != "iwarp" {
 		t.Errorf("got %v and %+v", srv.opened[0].Value(), srv.opened[0].Info())
 	}
 }
@@ -115,7 +122,8 @@ func TestARejectionIsNeverBypassed(t *testing.T) {
 	for name, reject := range map[string]func(*conn.Request, string) error{"final": (*conn.Request).Reject, "for now": (*conn.Request).RejectForNow} {
 		wantRejected := func(t *testing.T, o *outcome) {
 			t.Helper()
-			if err, _ := errors.AsType[*conn.RejectedError](o.err); err == nil || err.Reason != "no" || err.Final != (name == "final") {
+			err, _ := errors.AsType[*conn.RejectedError](o.err)
+			if err == nil || err.Reason != "no" || err.Final != (name == "final") {
 				t.Fatalf("got %v", o.err)
 			}
 		}
@@ -147,7 +155,8 @@ func TestEachRoundIsANewQuestion(t *testing.T) {
 	s := newDialSite(t)
 	asked := 0
 	srv := s.serve(s.start(s.host(1).both()), ":1", conn.Config{}, func(r *conn.Request) {
-		if asked++; asked == 1 {
+		asked++
+		if asked == 1 {
 			_ = r.RejectForNow("warming up")
 		} else {
 			accept(r)
@@ -157,7 +166,8 @@ func TestEachRoundIsANewQuestion(t *testing.T) {
 	o.wantOpen(t, "ibv", time.Second)
 	srv.want(t, 2, 1)
 	bed.Must(t, o.Close())
-	if s.Advance(time.Second); o.State() != fsm.Closed || o.LastDialError() != nil {
+	s.Advance(time.Second)
+	if o.State() != fsm.Closed || o.LastDialError() != nil {
 		t.Errorf("in %s, the last error of dialling is %v", o.State(), o.LastDialError())
 	}
 }
@@ -183,10 +193,12 @@ func TestEachDialKeepsItsOwnSchedule(t *testing.T) {
 	patient := s.begin(client, at(1), conn.Config{Backoff: every(time.Minute, 1)})
 	s.Advance(time.Second)
 	hasty := s.dial(client, at(1), conn.Config{Backoff: every(50*time.Millisecond, 10)})
-	if err, _ := errors.AsType[*conn.DialError](hasty.err); err == nil || err.Attempts != 11 || hasty.took < 500*time.Millisecond || hasty.took > 500*time.Millisecond+5*slack {
+	err, _ := errors.AsType[*conn.DialError](hasty.err)
+	if err == nil || err.Attempts != 11 || hasty.took < 500*time.Millisecond || hasty.took > 500*time.Millisecond+5*slack {
 		t.Errorf("after %v the hasty dial gave %v", hasty.took, hasty.err)
 	}
-	if s.Advance(10 * time.Second); patient.ended {
+	s.Advance(10 * time.Second)
+	if patient.ended {
 		t.Fatalf("another dial used up the patient one's retries: %v", patient.err)
 	}
 	s.serve(s.start(h.rdma()), ":1", conn.Config{}, accept)

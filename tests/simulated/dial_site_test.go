@@ -99,7 +99,8 @@ func (s *dialSite) serve(r *reactor.Reactor, addr string, cfg conn.Config, decid
 	srv := new(server)
 	cfg.OnOpen = func(c *conn.Conn) { srv.opened = append(srv.opened, c) }
 	cfg.OnRequest = func(r *conn.Request) {
-		if srv.requests = append(srv.requests, r); decide != nil {
+		srv.requests = append(srv.requests, r)
+		if decide != nil {
 			decide(r)
 		}
 	}
@@ -189,7 +190,8 @@ func statusOf(t *testing.T, r *reactor.Reactor) (p page) {
 
 func wantCounts(t *testing.T, r *reactor.Reactor, connections, accepted, refused int) {
 	t.Helper()
-	if ln := statusOf(t, r).Reactors[0].Listeners[0]; ln.Connections != connections || ln.Accepted != accepted || ln.Refused != refused {
+	ln := statusOf(t, r).Reactors[0].Listeners[0]
+	if ln.Connections != connections || ln.Accepted != accepted || ln.Refused != refused {
 		t.Errorf("the listener counts %+v; want %d, %d and %d", ln, connections, accepted, refused)
 	}
 }

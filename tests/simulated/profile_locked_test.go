@@ -47,7 +47,8 @@ func TestIdleConnectionsFitInTheUsualLimitOnMLX5(t *testing.T) {
 	for _, h := range []*profiledHost{near, far} {
 		// This is the formula of docs/adapters.md.
 		poolBytes, doorbells := h.usage().Pool.Buffers*4*kib, (promised+2+63)/64*4*kib
-		if got, want := h.strict.Pinned(), 1280*kib+promised*16*kib+doorbells+poolBytes; got != want || poolBytes > 4*mib {
+		got, want := h.strict.Pinned(), 1280*kib+promised*16*kib+doorbells+poolBytes
+		if got != want || poolBytes > 4*mib {
 			t.Errorf("%d KiB are pinned, %d of them by the pool; want %d", got/kib, poolBytes/kib, want/kib)
 		}
 	}
@@ -68,7 +69,8 @@ func TestLockedMemoryLimitRefusesNewcomersAndSparesTheRest(t *testing.T) {
 					}
 					break
 				}
-				if clients = append(clients, c); len(clients) == 1000 {
+				clients = append(clients, c)
+				if len(clients) == 1000 {
 					t.Fatal("the limit was never reached")
 				}
 			}
@@ -93,7 +95,8 @@ func TestQueuesThatDoNotFitAreMadeSmaller(t *testing.T) {
 			small := reactor.Config{Pool: pool.Config{MaxBytes: 128 * kib}}
 			server := n.host(setup{profile: verbstest.MLX5, lockedMemory: limit, reactor: small})
 			n.host(setup{}).dial(server.listen(conn.Config{}), conn.Config{}).echo(10_000, 3)
-			if u := server.usage(); u.CQs != 1 {
+			u := server.usage()
+			if u.CQs != 1 {
 				t.Errorf("a CQ that had no SRQ was kept: %+v", u)
 			}
 		})
@@ -107,7 +110,8 @@ func TestInflatedCQLeavesRoomForManagedConnections(t *testing.T) {
 	for range 42 {
 		near.dial(addr, conn.Config{}).echo(100, 1)
 	}
-	if live := server.faults.Live(); live.CQs != 1 {
+	live := server.faults.Live()
+	if live.CQs != 1 {
 		t.Errorf("got %+v", live)
 	}
 }
@@ -122,26 +126,30 @@ func region(t *testing.T, size int, access conn.Access) *conn.Region {
 func TestPinShowsTheLimitBeforeAnyConnection(t *testing.T) {
 	n, ctx := newNetwork(t, verbs.RoCE), bed.Context(t)
 	h := n.host(setup{profile: verbstest.MLX5, lockedMemory: usualLimit})
-	if err := region(t, 9*mib, 0).Pin(ctx, h.Reactor); !errors.Is(err, verbs.ErrLockedMemory) || !strings.Contains(err.Error(), "ulimit -l") {
+	err := region(t, 9*mib, 0).Pin(ctx, h.Reactor)
+	if !errors.Is(err, verbs.ErrLockedMemory) || !strings.Contains(err.Error(), "ulimit -l") {
 		t.Errorf("got %v", err)
 	}
 
 	h.node.AddDevice(n.last.Next().Next())
 	r := region(t, mib, 0)
 	for range 2 {
-		if bed.Must(t, r.Pin(ctx, h.Reactor)); h.strict.Pinned() != 2*mib {
+		bed.Must(t, r.Pin(ctx, h.Reactor))
+		if h.strict.Pinned() != 2*mib {
 			t.Fatalf("%d KiB are pinned on two devices", h.strict.Pinned()/kib)
 		}
 	}
 	c := h.dial(n.host(setup{}).listen(conn.Config{}), conn.Config{})
 	bed.Must(t, c.Do(ctx, conn.Op{Kind: conn.OpSend, Local: []conn.Slice{r.Slice(0, 1000)}}))
-	if got := h.usage().Regions; got != 2 {
+	got := h.usage().Regions
+	if got != 2 {
 		t.Errorf("after its first use the region has %d registrations", got)
 	}
 
 	bed.Must(t, r.Close())
 	n.until("the region is deregistered", func() bool { return h.usage().Regions == 0 })
-	if err := r.Pin(ctx, h.Reactor); !errors.Is(err, conn.ErrInvalid) {
+	err = r.Pin(ctx, h.Reactor)
+	if !errors.Is(err, conn.ErrInvalid) {
 		t.Errorf("a released region gives %v", err)
 	}
 }
@@ -150,7 +158,8 @@ func TestUnusableDeviceIsRefusedWithTheReason(t *testing.T) {
 	for profile, reason := range map[verbstest.Profile]string{verbstest.EFA: "no reliable", verbstest.MLX5NoRoCE: "RoCE is switched off"} {
 		n, ctx := newNetwork(t, profile.Transport()), bed.Context(t)
 		alone := verbstest.NewStrict(t, n.AddNode(n.transport, netip.MustParseAddr("198.51.100.1")).Provider(), profile, 0)
-		if _, err := reactor.New(reactor.Config{Provider: alone}); err == nil || !strings.Contains(err.Error(), reason) {
+		_, err := reactor.New(reactor.Config{Provider: alone})
+		if err == nil || !strings.Contains(err.Error(), reason) {
 			t.Errorf("%s: a reactor with no other device gives %v", profile, err)
 		}
 		n.Advance(time.Second)
@@ -165,10 +174,12 @@ func TestUnusableDeviceIsRefusedWithTheReason(t *testing.T) {
 				t.Errorf("%s: got %v", profile, err)
 			}
 		}
-		if _, err := good.tryDial(bad.listen(conn.Config{}), conn.Config{}); err == nil {
+		_, err = good.tryDial(bad.listen(conn.Config{}), conn.Config{})
+		if err == nil {
 			t.Errorf("%s accepted a connection", profile)
 		}
-		if all, err := bad.Devices(ctx); err != nil || !strings.Contains(all[0].Unusable, reason) {
+		all, err := bad.Devices(ctx)
+		if err != nil || !strings.Contains(all[0].Unusable, reason) {
 			t.Errorf("%s is described as %+v, %v", profile, all, err)
 		}
 	}

@@ -29,7 +29,8 @@ type network struct {
 func newNetwork(t *testing.T, transport verbs.Transport) *network {
 	n := &network{verbstest.NewFabric(1), t, transport, netip.MustParseAddr("192.0.2.0")}
 	t.Cleanup(func() {
-		if live := n.Live(); live != (verbstest.Resources{}) || n.Err() != nil || n.MissedReceives() > 0 {
+		live := n.Live()
+		if live != (verbstest.Resources{}) || n.Err() != nil || n.MissedReceives() > 0 {
 			t.Errorf("open: %+v; missed receives: %d; breaches: %v", live, n.MissedReceives(), n.Err())
 		}
 	})
@@ -71,14 +72,16 @@ func (n *network) host(s setup) *profiledHost {
 		h.strict = verbstest.NewStrict(n.t, provider, s.profile, s.lockedMemory)
 		provider = h.strict
 		n.t.Cleanup(func() {
-			if left := h.strict.Pinned(); left != 0 {
+			left := h.strict.Pinned()
+			if left != 0 {
 				n.t.Errorf("%d bytes are still pinned", left)
 			}
 		})
 	}
 	h.faults = faulttest.Wrap(provider, 1)
 	h.faults.SetScript(s.script)
-	if s.reactor.Provider = h.faults; s.unscripted {
+	s.reactor.Provider = h.faults
+	if s.unscripted {
 		s.reactor.Provider = provider
 	}
 	h.Reactor = bed.Reactor(n.t, s.reactor)

@@ -30,7 +30,8 @@ func TestDiallerWritesUntilItHearsTheListener(t *testing.T) {
 	n.until("the dialler has written twice", func() bool { return writes == 2 })
 	server.faults.Post(func(s *faulttest.Stack) { s.ReleaseCompletions() })
 	c.echo(64, 1)
-	if n.Advance(time.Minute); writes > 2 {
+	n.Advance(time.Minute)
+	if writes > 2 {
 		t.Errorf("%d Writes followed the listener's first frame", writes-2)
 	}
 }

@@ -28,7 +28,8 @@ func burst(near *profiledHost, addr string, connections int) (clients []*client)
 
 func wantBuffers(h *profiledHost, least, most int) {
 	h.t.Helper()
-	if u := h.usage(); u.Pool.Buffers < least || u.Pool.Buffers > most {
+	u := h.usage()
+	if u.Pool.Buffers < least || u.Pool.Buffers > most {
 		h.t.Fatalf("want %d to %d buffers; got %+v", least, most, u)
 	}
 }
@@ -71,7 +72,8 @@ func TestRetainedMessageKeepsOnlyItsOwnSlab(t *testing.T) {
 	near, server := n.host(setup{}), n.host(setup{})
 	var kept *conn.Retained
 	clients := burst(near, server.listen(conn.Config{OnMessage: func(c *conn.Conn, m conn.Message) {
-		if bed.Echo(c, m); len(m.Bytes()) == 3000 {
+		bed.Echo(c, m)
+		if len(m.Bytes()) == 3000 {
 			kept = m.Retain()
 		}
 	}}), 12)
@@ -116,7 +118,8 @@ func TestPoolShrinksOnAnAdapter(t *testing.T) {
 				rest(n, clients)
 				n.Advance(5 * time.Second)
 				wantBuffers(server, slab, 2*slab)
-				if after := server.strict.Pinned(); after > before-6*mib {
+				after := server.strict.Pinned()
+				if after > before-6*mib {
 					t.Errorf("%d KiB were pinned, and %d still are", before/kib, after/kib)
 				}
 			})
@@ -138,7 +141,8 @@ func TestNewcomerGetsTheReceivesThatOthersGaveUp(t *testing.T) {
 			n.Advance(8 * time.Second)
 			before := server.usage().Promised
 			burst(near, addr, 1)
-			if window := server.usage().Promised - before; window < 128 {
+			window := server.usage().Promised - before
+			if window < 128 {
 				t.Errorf("the newcomer has %d credits: %+v", window, server.usage())
 			}
 		})

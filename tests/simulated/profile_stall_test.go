@@ -27,7 +27,8 @@ func slowestEcho(t *testing.T, server setup) (slowest time.Duration) {
 		for began := n.Now(); !finished(); {
 			sent := n.Now()
 			established.echo(64, 1)
-			if slowest = max(slowest, n.Now().Sub(sent)); sent.Sub(began) > time.Minute {
+			slowest = max(slowest, n.Now().Sub(sent))
+			if sent.Sub(began) > time.Minute {
 				t.Fatalf("%d connections have opened and %d closed", opened, closed)
 			}
 		}
@@ -50,7 +51,8 @@ func slowestEcho(t *testing.T, server setup) (slowest time.Duration) {
 func TestAcceptingACrowdDoesNotStallAnEstablishedConnection(t *testing.T) {
 	for _, profile := range usable {
 		t.Run(string(profile), func(t *testing.T) {
-			if slowest := slowestEcho(t, setup{profile: profile}); slowest > stall {
+			slowest := slowestEcho(t, setup{profile: profile})
+			if slowest > stall {
 				t.Errorf("that is more than %v", stall)
 			}
 		})
@@ -63,7 +65,8 @@ func TestLostDeviceEndsEveryConnectionOfACrowdWithItsCause(t *testing.T) {
 		n, opened, told := newNetwork(t, verbs.RoCE), 0, 0
 		near, server := n.host(setup{}), n.host(setup{profile: verbstest.MLX5})
 		addr := server.listen(conn.Config{OnOpen: func(*conn.Conn) { opened++ }, OnClose: func(_ *conn.Conn, err error) {
-			if _, ok := errors.AsType[*verbs.DeviceError](err); ok {
+			_, ok := errors.AsType[*verbs.DeviceError](err)
+			if ok {
 				told++
 			}
 		}})
@@ -72,7 +75,8 @@ func TestLostDeviceEndsEveryConnectionOfACrowdWithItsCause(t *testing.T) {
 		}
 		n.until("all have opened", func() bool { return opened == crowd })
 		server.node.Raise(server.addr, kind)
-		if n.Advance(time.Second); told != crowd || server.strict.Pinned() != 0 {
+		n.Advance(time.Second)
+		if told != crowd || server.strict.Pinned() != 0 {
 			t.Errorf("%v: %d connections ended with it, and %d bytes are pinned", kind, told, server.strict.Pinned())
 		}
 	}
@@ -96,7 +100,8 @@ func TestBurstOfAddressEventsListsTheDevicesTwice(t *testing.T) {
 		}
 	})
 	n.Advance(time.Second)
-	if c.echo(64, 1); listings != 2 {
+	c.echo(64, 1)
+	if listings != 2 {
 		t.Errorf("the devices were listed %d times", listings)
 	}
 }

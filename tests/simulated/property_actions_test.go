@@ -102,9 +102,19 @@ var allActions = []action{
 	{2, 0, onSession(func(w *world, _ rng, s *session) { w.close(s) })},
 	{1, 0, onSession(func(w *world, _ rng, s *session) { w.abort(s) })},
 	{1, 0, func(w *world, d rng) { withOne(d, w.dials, nil, func(this *dial) { w.stop(d, this) }) }},
-	{1, 0, onListener(func(w *world, _ rng, l *listener) { w.note("%v pauses", l.addr); l.Pause() })},
-	{2, always, onListener(func(w *world, _ rng, l *listener) { w.note("%v resumes", l.addr); l.Resume() })},
-	{1, 0, onListener(func(w *world, _ rng, l *listener) { w.note("%v closes", l.addr); l.closed = true; _ = l.Close() })},
+	{1, 0, onListener(func(w *world, _ rng, l *listener) {
+		w.note("%v pauses", l.addr)
+		l.Pause()
+	})},
+	{2, always, onListener(func(w *world, _ rng, l *listener) {
+		w.note("%v resumes", l.addr)
+		l.Resume()
+	})},
+	{1, 0, onListener(func(w *world, _ rng, l *listener) {
+		w.note("%v closes", l.addr)
+		l.closed = true
+		_ = l.Close()
+	})},
 	{1, 0, onListener(func(w *world, d rng, l *listener) { w.shutDown(l, oneOf(d, 0, 20*time.Microsecond, time.Hour)) })},
 	{1, harms, onProcess(func(w *world, _ rng, p *process) { w.closeProcess(p) })},
 	{1, harms, func(w *world, _ rng) { w.setCut(true) }},
@@ -127,7 +137,8 @@ func randomSize(d rng, s *session) int {
 }
 
 func (w *world) startAtRandom(d rng) {
-	if m := oneOf(d, w.machines...); !m.frozen && len(w.processes) < maxProcesses {
+	m := oneOf(d, w.machines...)
+	if !m.frozen && len(w.processes) < maxProcesses {
 		w.startWithRandomPool(d, m)
 	}
 }
@@ -164,7 +175,8 @@ func (w *world) actInCallback() {
 	if w.ending || w.callbackActions == 0 || !w.chance.oneIn(3) {
 		return
 	}
-	if a := oneOf(w.chance, w.actions...); a.traits&waits == 0 {
+	a := oneOf(w.chance, w.actions...)
+	if a.traits&waits == 0 {
 		w.callbackActions--
 		w.note("in that callback:")
 		a.take(w, w.chance)

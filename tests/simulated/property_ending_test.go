@@ -41,7 +41,8 @@ func (w *world) eventually(wrong func() string) {
 // come back and every connection close.
 func (w *world) end() {
 	w.ending = true
-	if w.endFaults(); w.failure == nil && !w.chance.oneIn(4) {
+	w.endFaults()
+	if w.failure == nil && !w.chance.oneIn(4) {
 		w.unblock()
 		w.eventually(w.notServed)
 		w.closeConnections()
@@ -78,7 +79,8 @@ func (w *world) unblock() {
 	}
 	for _, s := range w.sessions {
 		s.paused = false
-		if s.Resume(); s.peerClosed && !s.closed {
+		s.Resume()
+		if s.peerClosed && !s.closed {
 			w.close(s)
 		}
 	}
@@ -158,12 +160,14 @@ func (w *world) notIdle() string {
 			return fmt.Sprintf("%s still has a %T", p.name, m)
 		}
 		for _, d := range e.Hub().Devices() {
-			if u, inUse := d.Usage(), d.Pool().Stats().InUse; u.QPs+u.CQs+u.Posted+u.Promised+d.Committed()+inUse != 0 {
+			u, inUse := d.Usage(), d.Pool().Stats().InUse
+			if u.QPs+u.CQs+u.Posted+u.Promised+d.Committed()+inUse != 0 {
 				return fmt.Sprintf("%s still has %+v, with %d buffers committed and %d in use", p.name, u, d.Committed(), inUse)
 			}
 		}
 	}
-	if live := w.fabric.Live(); live.IDs+live.QPs+live.CQs+live.SRQs+live.Windows > 0 {
+	live := w.fabric.Live()
+	if live.IDs+live.QPs+live.CQs+live.SRQs+live.Windows > 0 {
 		return fmt.Sprintf("the idle reactors still have %+v", live)
 	}
 	return ""

@@ -83,7 +83,8 @@ func (w *world) listenAtRandom(d rng, p *process) {
 	cfg.MaxConns, cfg.MaxHandshakes = oneOf(d, 0, 0, 0, 2), oneOf(d, 0, 0, 1)
 	if d.oneIn(3) {
 		cfg.OnRequest = func(r *conn.Request) {
-			if w.requests = append(w.requests, r); w.ending || !w.chance.oneIn(3) {
+			w.requests = append(w.requests, r)
+			if w.ending || !w.chance.oneIn(3) {
 				w.answer(w.chance, len(w.requests)-1)
 			}
 			w.actInCallback()
@@ -159,7 +160,8 @@ func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config, 
 	list := target.String()
 	for _, rival := range rivals {
 		other := netip.AddrPortFrom(rival, target.Port())
-		if list = oneOf(d, list+","+other.String(), other.String()+","+list); cfg.Raw != nil {
+		list = oneOf(d, list+","+other.String(), other.String()+","+list)
+		if cfg.Raw != nil {
 			this.rawRivals = append(this.rawRivals, other)
 		}
 	}
@@ -179,7 +181,8 @@ func (w *world) dialAtRandom(d rng, p *process) {
 	target := netip.AddrPortFrom(oneOf(d, oneOf(d, w.machines...).devices...).addr, 1)
 	if !d.oneIn(8) {
 		withOne(d, w.listeners, func(l *listener) bool { return !l.closed }, func(l *listener) {
-			if target = l.addr; l.addr.Addr().IsUnspecified() {
+			target = l.addr
+			if l.addr.Addr().IsUnspecified() {
 				target = netip.AddrPortFrom(oneOf(d, l.process.machine.devices...).addr, l.addr.Port())
 			}
 		})
@@ -206,7 +209,8 @@ func retries(delay time.Duration, count uint64) func() backoff.BackOff {
 // stop ends a dial by one of the three ways, in whatever state it is.
 func (w *world) stop(d rng, this *dial) {
 	s := this.session()
-	switch way := d.IntN(3); {
+	way := d.IntN(3)
+	switch {
 	case way == 0:
 		w.note("%s is cancelled", this.name)
 		this.cancel()

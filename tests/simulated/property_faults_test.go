@@ -20,7 +20,8 @@ func (w *world) faulty() bool {
 func (w *world) setCut(cut bool) {
 	w.note("the link is cut: %t", cut)
 	w.fault()
-	if w.cut = cut; cut {
+	w.cut = cut
+	if cut {
 		w.fabric.Cut(w.machines[0].Node, w.machines[1].Node)
 	} else {
 		w.fabric.Mend(w.machines[0].Node, w.machines[1].Node)
@@ -30,7 +31,8 @@ func (w *world) setCut(cut bool) {
 func (w *world) setFrozen(m *machine, frozen bool) {
 	w.note("%v is frozen: %t", m.devices[0].addr, frozen)
 	w.fault()
-	if m.frozen = frozen; frozen {
+	m.frozen = frozen
+	if frozen {
 		m.Freeze()
 	} else {
 		m.Thaw()

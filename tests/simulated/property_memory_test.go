@@ -47,7 +47,8 @@ func (w *world) track(s *session, what string, then func(error)) (done func(erro
 	}
 	return done, func(err error) bool {
 		w.note("%s posts %s: %v", s.name, what, err)
-		if expectIf(err == nil); err == nil {
+		expectIf(err == nil)
+		if err == nil {
 			s.pending++
 		}
 		return w.admitted(s, err)
@@ -64,7 +65,8 @@ func (w *world) post(d rng, s *session, what string, o conn.Op, content []byte, 
 	}
 	region := w.register(mem, access)
 	defer region.Close()
-	if o.Local = pieces(d, region, len(content)); o.Kind == conn.OpFetchAdd {
+	o.Local = pieces(d, region, len(content))
+	if o.Kind == conn.OpFetchAdd {
 		o.Local = []conn.Slice{region.Slice(0, 8)}
 	}
 	done, accepted := w.track(s, what, func(err error) {
@@ -77,7 +79,8 @@ func (w *world) post(d rng, s *session, what string, o conn.Op, content []byte, 
 
 func (w *world) postMessage(d rng, s *session, o conn.Op) {
 	m := &message{bytes: w.content(randomSize(d, s))}
-	if o.Kind = conn.OpSend; !s.raw {
+	o.Kind = conn.OpSend
+	if !s.raw {
 		o.Header = m.bytes[:min(len(m.bytes), oneOf(d, 0, 8, 2000))]
 	}
 	what := fmt.Sprintf("message %d of %d bytes", len(s.outgoing().sent), len(m.bytes))
@@ -99,7 +102,8 @@ func (w *world) giveUpSending(d rng, s *session) {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	if _, err := s.Reactor().AfterFunc(time.Duration(d.IntN(30_000)), cancel); err != nil {
+	_, err := s.Reactor().AfterFunc(time.Duration(d.IntN(30_000)), cancel)
+	if err != nil {
 		return
 	}
 	// A shorter one could equal the next message, whose arrival would be taken for its own.
@@ -108,9 +112,10 @@ func (w *world) giveUpSending(d rng, s *session) {
 	defer region.Close()
 	w.note("%s waits for message %d of %d bytes", s.name, len(s.outgoing().sent), len(m.bytes))
 	s.outgoing().sent = append(s.outgoing().sent, m)
-	err := s.Do(ctx, conn.Op{Kind: conn.OpSend, Local: []conn.Slice{region.Slice(0, len(m.bytes))}})
+	err = s.Do(ctx, conn.Op{Kind: conn.OpSend, Local: []conn.Slice{region.Slice(0, len(m.bytes))}})
 	w.note("%s has waited: %v", s.name, err)
-	if _, inFlight := errors.AsType[*conn.InFlightError](err); !inFlight {
+	_, inFlight := errors.AsType[*conn.InFlightError](err)
+	if !inFlight {
 		clear(region.Bytes())
 	}
 }
@@ -155,7 +160,8 @@ func (w *world) lend(s *session) {
 	}
 	l.region = w.register(mem, conn.LocalWrite)
 	accepted(s.LendFunc(l.region.All(), conn.RemoteRead|conn.RemoteWrite|conn.RemoteAtomic, func(window *conn.Window, err error) {
-		if l.window = window; err == nil {
+		l.window = window
+		if err == nil {
 			l.descriptor = window.Descriptor()
 		}
 		done(err)
@@ -167,7 +173,8 @@ func (w *world) useLoan(d rng, l *loan) {
 	access := func(what string, o conn.Op, content []byte, check func([]byte)) bool {
 		o.Remote = l.descriptor
 		posted := w.post(d, s, what, o, content, func(mem []byte, err error) {
-			if l.users--; err == nil {
+			l.users--
+			if err == nil {
 				check(mem)
 			}
 		})
@@ -181,7 +188,8 @@ func (w *world) useLoan(d rng, l *loan) {
 			w.require(bytes.Equal(got, want) || s.failedOps, "%s read the wrong %d bytes at %d", s.name, len(want), offset)
 		})
 	}
-	switch way := d.IntN(3); {
+	way := d.IntN(3)
+	switch {
 	case way == 0 && l.written+size <= loanHalf:
 		content, offset := w.content(size), counterSize+loanHalf+l.written
 		l.written += size

@@ -122,7 +122,8 @@ func (w *world) during(c *conn.Conn, callback string, check func(*session)) {
 }
 
 func (w *world) opened(s *session) {
-	if last, _ := s.Value().(*session); last != nil {
+	last, _ := s.Value().(*session)
+	if last != nil {
 		w.require(last.closed, "%s opened twice without closing", last.name)
 		s.paused = last.paused
 	}
@@ -219,11 +220,12 @@ func (w *world) send(s *session, content []byte) error {
 func (w *world) sendWhenRoom(d rng, s *session) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	if _, err := s.Reactor().AfterFunc(oneOf(d, 10*time.Microsecond, 5*time.Millisecond), cancel); err != nil {
+	_, err := s.Reactor().AfterFunc(oneOf(d, 10*time.Microsecond, 5*time.Millisecond), cancel)
+	if err != nil {
 		return
 	}
 	content := w.content(randomSize(d, s))
-	err := s.SendWait(ctx, content)
+	err = s.SendWait(ctx, content)
 	// The handle may have reconnected meanwhile.
 	s = s.Value().(*session)
 	w.note("%s has waited to send message %d of %d bytes: %v", s.name, len(s.outgoing().sent), len(content), err)

@@ -23,7 +23,8 @@ func TestMain(m *testing.M) {
 		if os.Getenv("RAPID_"+strings.ToUpper(name)) != "" {
 			continue
 		}
-		if err := flag.Set("rapid."+name, value); err != nil {
+		err := flag.Set("rapid."+name, value)
+		if err != nil {
 			panic(err)
 		}
 	}
@@ -75,7 +76,8 @@ func (s schedule) play(tracers trace.TracerProvider) *world {
 		for _, move := range s.moves {
 			d := newRNG(s.seed, move*0x9e3779b97f4a7c15+3)
 			oneOf(d, w.actions...).take(w, d)
-			if w.checkCredits(); w.failure != nil {
+			w.checkCredits()
+			if w.failure != nil {
 				return
 			}
 		}
@@ -103,7 +105,8 @@ func TestRandomSchedules(t *testing.T) {
 	})
 	t.Logf("%d schedules opened %d ends, %d by falling back, and delivered %d messages", schedules, opens, fallbacks, messages)
 	// Near the deadline rapid stops, and calls that a pass.
-	if asked, _ := strconv.Atoi(flag.Lookup("rapid.checks").Value.String()); schedules < asked && !testing.Short() {
+	asked, _ := strconv.Atoi(flag.Lookup("rapid.checks").Value.String())
+	if schedules < asked && !testing.Short() {
 		t.Errorf("there was time for only %d of %d schedules; raise -timeout", schedules, asked)
 	}
 	if schedules >= 100 && (opens < schedules || messages < opens || fallbacks == 0) {
@@ -121,7 +124,8 @@ func TestSameSeedGivesSameHistory(t *testing.T) {
 	for number := range uint64(60) {
 		first, second := numberedSchedule(number).play(nil), numberedSchedule(number).play(nil)
 		story := first.story()
-		if again := second.story(); again != story || first.steps != second.steps {
+		again := second.story()
+		if again != story || first.steps != second.steps {
 			t.Fatalf("schedule %d took %d steps:\n%s\nand then %d:\n%s", number, first.steps, story, second.steps, again)
 		}
 		if told[story] {

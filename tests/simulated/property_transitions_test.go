@@ -42,7 +42,8 @@ func (w *world) interruptAt(step int, interrupt func(life)) bool {
 	l.listener = w.serve(cfg)
 	l.dial = w.call(l.listener, baseConfig())
 	for ; step > 0; step-- {
-		if w.takeSteps(1); w.failure != nil || isClosed(l.dial.Done()) {
+		w.takeSteps(1)
+		if w.failure != nil || isClosed(l.dial.Done()) {
 			return false
 		}
 		if step > 1 {

@@ -38,7 +38,8 @@ func oneOf[T any](d rng, choices ...T) T { return choices[d.IntN(len(choices))] 
 func withOne[T any](d rng, all []T, suits func(T) bool, act func(T)) {
 	start := d.IntN(1 << 20)
 	for i := range all {
-		if one := all[(start+i)%len(all)]; suits == nil || suits(one) {
+		one := all[(start+i)%len(all)]
+		if suits == nil || suits(one) {
 			act(one)
 			return
 		}
@@ -172,7 +173,8 @@ func (w *world) startProcess(m *machine, buffers pool.Config, maxReassembly int)
 	p.Reactor, err = reactor.New(reactor.Config{
 		Provider: provider, Pool: buffers, MaxReassembly: maxReassembly, TracerProvider: w.tracers, Logger: slog.New(logChecker{w}),
 	})
-	if w.note("%s at %v with %+v and %d for reassembly: %v", p.name, m.devices[0].addr, buffers, maxReassembly, err); err != nil {
+	w.note("%s at %v with %+v and %d for reassembly: %v", p.name, m.devices[0].addr, buffers, maxReassembly, err)
+	if err != nil {
 		w.require(w.faulty(), "a reactor did not start: %v", err)
 		return nil
 	}
@@ -183,7 +185,8 @@ func (w *world) startProcess(m *machine, buffers pool.Config, maxReassembly int)
 // runUntil is the fabric's, but checks each step, stops at a failure and notices spinning.
 func (w *world) runUntil(limit time.Duration, finished func() bool) bool {
 	return w.fabric.RunUntil(limit, func() bool {
-		if w.steps++; w.steps == maxSteps {
+		w.steps++
+		if w.steps == maxSteps {
 			w.failf("the schedule took %d steps", maxSteps)
 		}
 		w.checkCredits()
@@ -193,19 +196,26 @@ func (w *world) runUntil(limit time.Duration, finished func() bool) bool {
 
 func (w *world) advance(d time.Duration) { w.runUntil(d, func() bool { return false }) }
 
-func (w *world) takeSteps(n int) { w.runUntil(10*time.Millisecond, func() bool { n--; return n < 0 }) }
+func (w *world) takeSteps(n int) {
+	w.runUntil(10*time.Millisecond, func() bool {
+		n--
+		return n < 0
+	})
+}
 
 // checkCredits compares the library's accounts, and asks the devices too.
 func (w *world) checkCredits() {
 	for _, p := range w.processes {
 		for _, d := range (*engine.Engine)(p.Reactor).Hub().Devices() {
-			if u := d.Usage(); u.Promised > u.Posted {
+			u := d.Usage()
+			if u.Promised > u.Posted {
 				w.failf("%s has promised %d credits and posted %d receives", p.name, u.Promised, u.Posted)
 			}
 		}
 	}
 	w.require(w.anyRaw || w.refusedPosts || w.fabric.MissedReceives() == 0, "a message found no receive")
-	if err := w.fabric.Err(); err != nil {
+	err := w.fabric.Err()
+	if err != nil {
 		w.failf("the verbs contract was broken: %w", err)
 	}
 }
@@ -248,7 +258,8 @@ func (w *world) require(ok bool, format string, args ...any) {
 // play runs a script and then ends everything, checking all the way.
 func (w *world) play(script func()) {
 	defer func() {
-		if value := recover(); value != nil {
+		value := recover()
+		if value != nil {
 			w.failf("panic: %v\n%s", value, debug.Stack())
 		}
 	}()
@@ -265,7 +276,10 @@ func (c logChecker) WithGroup(string) slog.Handler                  { return c }
 
 func (c logChecker) Handle(_ context.Context, r slog.Record) error {
 	var attrs []slog.Attr
-	r.Attrs(func(a slog.Attr) bool { attrs = append(attrs, a); return true })
+	r.Attrs(func(a slog.Attr) bool {
+		attrs = append(attrs, a)
+		return true
+	})
 	switch {
 	case strings.HasPrefix(r.Message, "close "), strings.HasPrefix(r.Message, "deregister "),
 		r.Level >= slog.LevelError && (len(attrs) == 0 || attrs[0].Value.String() != deliberatePanic):

@@ -37,16 +37,19 @@ func TestSilentLinkIsReplacedWithinASecond(t *testing.T) {
 					s.Advance(time.Second + time.Duration(turn)*37*time.Millisecond)
 					inUse := s.dialler.Info().Remote.Addr()
 					s.server.rdma.Raise(inUse, verbs.PortDown)
-					if e := map[string]*end{"dialler": s.dialler, "acceptor": s.acceptor}[sender]; e != nil {
+					e := map[string]*end{"dialler": s.dialler, "acceptor": s.acceptor}[sender]
+					if e != nil {
 						bed.Must(t, e.send(200_000))
 					}
 					s.within(time.Second, "it resumes", func() bool { return len(s.dialler.breaks) > turn && len(s.acceptor.breaks) > turn })
-					if b := s.dialler.breaks[turn]; !errors.Is(b.Cause, conn.ErrPeerSilent) || b.Duration < 700*time.Millisecond || s.dialler.Info().Remote.Addr() == inUse {
+					b := s.dialler.breaks[turn]
+					if !errors.Is(b.Cause, conn.ErrPeerSilent) || b.Duration < 700*time.Millisecond || s.dialler.Info().Remote.Addr() == inUse {
 						t.Fatalf("after %+v it is on %v", b, s.dialler.Info().Remote)
 					}
 					s.server.rdma.Raise(inUse, verbs.PortUp)
 				}
-				if stats := s.dialler.Stats(); stats.Breaks != 6 || stats.TimeBroken < 4*time.Second {
+				stats := s.dialler.Stats()
+				if stats.Breaks != 6 || stats.TimeBroken < 4*time.Second {
 					t.Errorf("the stats are %+v", stats)
 				}
 				s.finish()
@@ -68,7 +71,8 @@ func TestOnlyTheOutageTimeAppliesDuringABreak(t *testing.T) {
 	for s.dialler.send(1000) == nil {
 		continue
 	}
-	if err := s.dialler.send(1); !errors.Is(err, conn.ErrBacklogFull) || s.dialler.State() != fsm.Suspended {
+	err := s.dialler.send(1)
+	if !errors.Is(err, conn.ErrBacklogFull) || s.dialler.State() != fsm.Suspended {
 		t.Fatalf("%v, and Send gives %v", s.dialler, err)
 	}
 	bed.Must(t, s.dialler.Close())
@@ -81,7 +85,8 @@ func TestOnlyTheOutageTimeAppliesDuringABreak(t *testing.T) {
 func TestOutageThatIsTooLong(t *testing.T) {
 	s := connected(t)
 	s.cut()
-	if s.Advance(outage); s.dialler.closed+s.acceptor.closed > 0 {
+	s.Advance(outage)
+	if s.dialler.closed+s.acceptor.closed > 0 {
 		t.Fatalf("too early: %v; %v", s.dialler, s.acceptor)
 	}
 	s.dialler.wantEnd(2*time.Second, conn.ErrOutage)
@@ -106,7 +111,8 @@ func TestServerThatNoLongerHasTheConnection(t *testing.T) {
 			// Between two heartbeats, an end is free to say that it goes.
 			s.Advance(time.Second + 30*time.Millisecond)
 			lose(s)
-			if s.dialler.wantEnd(2500*time.Millisecond, conn.ErrForgotten); errors.Is(s.dialler.err, conn.ErrOutage) {
+			s.dialler.wantEnd(2500*time.Millisecond, conn.ErrForgotten)
+			if errors.Is(s.dialler.err, conn.ErrOutage) {
 				t.Error(s.dialler.err)
 			}
 		})
@@ -194,12 +200,14 @@ func TestSuspendedConnectionKeepsItsPlace(t *testing.T) {
 	s.cut()
 	s.Advance(2 * time.Second)
 	other := s.start(s.stranger())
-	if _, err := conn.Dial(bed.Context(t), other, "192.0.2.1:1", conn.Config{NoRetry: true}); err == nil || !strings.Contains(err.Error(), "limit of connections") {
+	_, err := conn.Dial(bed.Context(t), other, "192.0.2.1:1", conn.Config{NoRetry: true})
+	if err == nil || !strings.Contains(err.Error(), "limit of connections") {
 		t.Fatalf("a newcomer got %v", err)
 	}
 	s.listener.Pause()
 	s.mend()
-	if s.within(2*time.Second, "it resumes", func() bool { return len(s.dialler.breaks) == 1 }); requests != 1 {
+	s.within(2*time.Second, "it resumes", func() bool { return len(s.dialler.breaks) == 1 })
+	if requests != 1 {
 		t.Errorf("OnRequest ran %d times", requests)
 	}
 	s.finish()
@@ -230,7 +238,8 @@ func TestPausedReaderHoldsNoMoreAfterManyBreaks(t *testing.T) {
 			continue
 		}
 		s.Advance(time.Second)
-		if got := s.acceptor.Stats().MessagesReceived; turn == 0 {
+		got := s.acceptor.Stats().MessagesReceived
+		if turn == 0 {
 			first = got
 		} else if got != first || len(s.dialler.breaks) != turn {
 			t.Fatalf("it holds %d messages after %d breaks, and held %d at first", got, len(s.dialler.breaks), first)
@@ -251,19 +260,22 @@ func TestMovesBackToRDMAOnlyWhenThatIsHealthy(t *testing.T) {
 		s.mend()
 		s.Advance(4 * time.Second)
 		s.cut()
-		if s.Advance(12 * time.Second); len(s.dialler.breaks) != 1 {
+		s.Advance(12 * time.Second)
+		if len(s.dialler.breaks) != 1 {
 			t.Fatalf("it flaps with the link: %v", s.dialler)
 		}
 	}
 	s.mend()
 	s.within(time.Minute, "it moves back", onRDMA)
-	if b := s.dialler.breaks[1]; b.Duration > 300*time.Millisecond || s.dialler.Info().Fallback != nil {
+	b := s.dialler.breaks[1]
+	if b.Duration > 300*time.Millisecond || s.dialler.Info().Fallback != nil {
 		t.Errorf("the move was %+v, and left %v", b, s.dialler.Info().Fallback)
 	}
 	// A link that fails again soon must prove itself for longer.
 	s.cut()
 	s.within(2*time.Second, "it falls back", func() bool { return !onRDMA() })
-	if s.mend(); s.RunUntil(19*time.Second, onRDMA) {
+	s.mend()
+	if s.RunUntil(19*time.Second, onRDMA) {
 		t.Error("it moved back as soon as the first time")
 	}
 	s.within(10*time.Second, "it moves back", onRDMA)
@@ -273,7 +285,8 @@ func TestMovesBackToRDMAOnlyWhenThatIsHealthy(t *testing.T) {
 func TestOrdinaryConnectionUnlessBothEndsAsk(t *testing.T) {
 	for _, times := range [][2]time.Duration{{outage, 0}, {0, outage}} {
 		s := newSite(t, 1, verbs.RoCE, false)
-		if s.connect(conn.Config{Resume: times[0]}, conn.Config{Resume: times[1]}); s.dialler.Info().Resumable || s.acceptor.Info().Resumable {
+		s.connect(conn.Config{Resume: times[0]}, conn.Config{Resume: times[1]})
+		if s.dialler.Info().Resumable || s.acceptor.Info().Resumable {
 			t.Error("Info says that it is resumable")
 		}
 		s.cut()
@@ -321,7 +334,8 @@ func TestWrongTokenDisturbsNothingAndTheRightOneIsNeverShown(t *testing.T) {
 			t.Fatalf("a wrong token got %v", err)
 		}
 	}
-	if s.Advance(time.Second); len(s.acceptor.breaks) > 0 || s.acceptor.State() != fsm.Established {
+	s.Advance(time.Second)
+	if len(s.acceptor.breaks) > 0 || s.acceptor.State() != fsm.Established {
 		t.Fatal(s.acceptor)
 	}
 	s.client.rdma.Raise(ip(3), verbs.DeviceFatal)

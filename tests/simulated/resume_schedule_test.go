@@ -45,7 +45,8 @@ func TestResumingOnRandomSchedules(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*schedules && !t.Failed(); seed++ {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { breaks += play(t, seed, client, server, nil) })
 	}
-	if t.Logf("%d breaks were resumed from", breaks); breaks < int(*schedules) {
+	t.Logf("%d breaks were resumed from", breaks)
+	if breaks < int(*schedules) {
 		t.Error("that is too few to show anything")
 	}
 }
@@ -108,7 +109,8 @@ func (s *resumeSchedule) steps() {
 }
 
 func (s *resumeSchedule) act(e *end) {
-	switch r := s.random; r.IntN(20) {
+	r := s.random
+	switch r.IntN(20) {
 	case 0, 1, 2, 3, 4, 5:
 		_ = e.send(s.size())
 	case 6, 7, 8:

@@ -54,7 +54,8 @@ type site struct {
 func newSite(t *testing.T, seed uint64, transport verbs.Transport, withFallback bool) *site {
 	s := &site{Fabric: verbstest.NewFabric(seed), t: t}
 	newHost := func(addrs ...netip.Addr) (h host) {
-		if h.rdma = s.AddNode(transport, addrs...); withFallback {
+		h.rdma = s.AddNode(transport, addrs...)
+		if withFallback {
 			h.fallback = s.AddNode(verbs.IWARP, addrs...)
 		}
 		h.faulty = verbstest.NewFaulty(h.rdma.Provider(), seed)
@@ -115,12 +116,14 @@ func (e *end) configure(cfg conn.Config) conn.Config {
 	cfg.OnResume = func(_ *conn.Conn, b conn.Break) { e.breaks = append(e.breaks, b) }
 	cfg.OnClose = func(_ *conn.Conn, err error) { e.closed, e.err = e.closed+1, err }
 	cfg.OnMessage = func(c *conn.Conn, m conn.Message) {
-		if p := e.peer; p.delivered == len(p.sent) || !bytes.Equal(m.Bytes(), p.sent[p.delivered]) {
+		p := e.peer
+		if p.delivered == len(p.sent) || !bytes.Equal(m.Bytes(), p.sent[p.delivered]) {
 			e.site.t.Errorf("the %s got %d bytes that are not message %d of %d", e.name, len(m.Bytes()), p.delivered, len(p.sent))
 			c.Abort()
 			return
 		}
-		if e.peer.delivered++; e.onMessage != nil {
+		e.peer.delivered++
+		if e.onMessage != nil {
 			e.onMessage(m)
 		}
 	}
@@ -179,7 +182,8 @@ func (e *end) String() string {
 
 func (e *end) wantEnd(limit time.Duration, want error) {
 	e.site.t.Helper()
-	if e.site.within(limit, "the end", func() bool { return e.closed > 0 }); !errors.Is(e.err, want) {
+	e.site.within(limit, "the end", func() bool { return e.closed > 0 })
+	if !errors.Is(e.err, want) {
 		e.site.t.Fatalf("%v; want %v", e, want)
 	}
 }
@@ -189,7 +193,8 @@ func (s *site) finish() {
 	s.t.Helper()
 	_ = s.dialler.Close()
 	for _, e := range []*end{s.dialler, s.acceptor} {
-		if e.wantEnd(outage, nil); e.opened != 1 || e.closed != 1 || !e.caughtUp() {
+		e.wantEnd(outage, nil)
+		if e.opened != 1 || e.closed != 1 || !e.caughtUp() {
 			s.t.Fatalf("%v, and opened %d times and closed %d", e, e.opened, e.closed)
 		}
 	}

@@ -64,7 +64,8 @@ func startClients(n *node, theirs ports, count int) (_ *clients, err error) {
 				c.fail("gave up: %v", err)
 			}
 		}
-		if c.conn, err = conn.Start(context.Background(), n.reactors[0], theirs.addr(0, secure), cfg); err != nil {
+		c.conn, err = conn.Start(context.Background(), n.reactors[0], theirs.addr(0, secure), cfg)
+		if err != nil {
 			return nil, err
 		}
 		crowd.all = append(crowd.all, c)
@@ -135,7 +136,8 @@ func (c *client) opened(on *conn.Conn) {
 }
 
 func (c *client) received(_ *conn.Conn, m conn.Message) {
-	switch got := m.Bytes(); {
+	got := m.Bytes()
+	switch {
 	case !c.open || c.expected == c.sent:
 		c.fail("got a message that it was not owed: %.16x", got)
 	case len(got) >= headerSize && binary.BigEndian.Uint64(got[8:]) != c.expected:

@@ -28,7 +28,8 @@ type figures struct {
 func (n *node) comeToRest(ctx context.Context) error {
 	cs := n.clients
 	for deadline := time.Now().Add(patience); ; {
-		if err := sleep(ctx, settling/4); err != nil {
+		err := sleep(ctx, settling/4)
+		if err != nil {
 			return err
 		}
 		back, missing, left := int(cs.proven.Load()), cs.awaited.Load(), n.accepted.Load()+n.working.Load()
@@ -45,7 +46,8 @@ func (n *node) comeToRest(ctx context.Context) error {
 func measure(ctx context.Context, n *node) (f figures, err error) {
 	n.resting.Store(true)
 	defer n.resting.Store(false)
-	if err := n.comeToRest(ctx); err != nil {
+	err = n.comeToRest(ctx)
+	if err != nil {
 		return f, err
 	}
 

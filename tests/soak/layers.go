@@ -48,7 +48,8 @@ func (n *node) exercise(index int, theirs ports, secure bool) {
 			_, _ = source.Read(sent)
 			hung := time.AfterFunc(patience, func() { fail(fmt.Errorf("%s hung", l.name)) })
 			got, err := exchange(sent)
-			if hung.Stop(); err != nil {
+			hung.Stop()
+			if err != nil {
 				return
 			}
 			if !bytes.Equal(got, sent) {
@@ -59,7 +60,8 @@ func (n *node) exercise(index int, theirs ports, secure bool) {
 		}
 	}
 	for range time.Tick(turnPeriod) {
-		if n.working.Add(1); !n.resting.Load() {
+		n.working.Add(1)
+		if !n.resting.Load() {
 			ctx, cancel := context.WithTimeout(context.Background(), longestDeath)
 			_ = l.use(ctx, n.reactors[0], theirs.addr(index+1, secure), n.config(secure, random.IntN(2) == 0), work)
 			cancel()
@@ -123,7 +125,8 @@ func serveTransfers(r *reactor.Reactor, addr string, cfg conn.Config) (err error
 		if name == current {
 			return nil
 		}
-		if current = name; latest != nil {
+		current = name
+		if latest != nil {
 			_ = latest.Close()
 		}
 		latest, err = server.Publish(name, make([]byte, largestEcho), transfer.RegionConfig{Access: conn.RemoteRead | conn.RemoteWrite})

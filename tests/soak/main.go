@@ -45,7 +45,8 @@ func main() {
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	var err error
-	switch r := role(os.Getenv(roleVariable)); {
+	r := role(os.Getenv(roleVariable))
+	switch {
 	case flag.NArg() > 0:
 		err = fmt.Errorf("unexpected argument %q; see -help", flag.Arg(0))
 	case *duration <= 0 || *duration > longestRun:
@@ -85,14 +86,16 @@ func bePeer(r role, count int) error {
 }
 
 func soak(ctx context.Context, duration time.Duration, count int, random *rand.Rand) error {
-	if err := run("ip", "link", "set", "lo", "up"); err != nil {
+	err := run("ip", "link", "set", "lo", "up")
+	if err != nil {
 		return err
 	}
 	n, err := startNode(survivorPorts)
 	if err != nil {
 		return err
 	}
-	if err := n.startClients(peerPorts, count); err != nil {
+	err = n.startClients(peerPorts, count)
+	if err != nil {
 		return err
 	}
 
@@ -105,22 +108,26 @@ func soak(ctx context.Context, duration time.Duration, count int, random *rand.R
 	for i := 1; i <= checkpoints; i++ {
 		until := began.Add(duration * time.Duration(i) / checkpoints)
 		for more := true; more; more = time.Now().Before(until) {
-			if err := p.liveAndDie(ctx, random); err != nil {
+			err := p.liveAndDie(ctx, random)
+			if err != nil {
 				return err
 			}
 		}
-		if err := p.start(quietPeer); err != nil {
+		err := p.start(quietPeer)
+		if err != nil {
 			return err
 		}
 		f, err := measure(ctx, n)
-		if err := errors.Join(err, p.kill()); err != nil {
-			return err
+		failure := errors.Join(err, p.kill())
+		if failure != nil {
+			return failure
 		}
 		fmt.Println(f.row(time.Since(began), &p))
 		taken = append(taken, f)
 	}
-	if err := errors.Join(n.unused(), taken[len(taken)-1].growthSince(taken[0]), n.shutdown(ctx)); err != nil {
-		return err
+	failure := errors.Join(n.unused(), taken[len(taken)-1].growthSince(taken[0]), n.shutdown(ctx))
+	if failure != nil {
+		return failure
 	}
 	fmt.Printf("ok: all %d clients came back; nothing was corrupt, repeated or out of order\n", count)
 	return nil

@@ -45,7 +45,8 @@ func runInNamespace(ctx context.Context) error {
 }
 
 func run(name string, args ...string) error {
-	if output, err := exec.Command(name, args...).CombinedOutput(); err != nil {
+	output, err := exec.Command(name, args...).CombinedOutput()
+	if err != nil {
 		return fmt.Errorf("%s %s: %w: %s", name, args, err, output)
 	}
 	return nil
@@ -59,20 +60,23 @@ type peer struct {
 
 func (p *peer) start(r role) error {
 	cmd := copyOfSelf(context.Background(), r)
-	if _, err := cmd.StdinPipe(); err != nil {
-		return err
+	_, pipeErr := cmd.StdinPipe()
+	if pipeErr != nil {
+		return pipeErr
 	}
 	output, err := cmd.StdoutPipe()
 	if err != nil {
 		return err
 	}
-	if err := cmd.Start(); err != nil {
-		return err
+	startErr := cmd.Start()
+	if startErr != nil {
+		return startErr
 	}
 	p.process = cmd
 	defer time.AfterFunc(patience, func() { _ = cmd.Process.Kill() }).Stop()
-	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
-		return fmt.Errorf("the peer did not start listening: %w", err)
+	_, readErr := bufio.NewReader(output).ReadString('\n')
+	if readErr != nil {
+		return fmt.Errorf("the peer did not start listening: %w", readErr)
 	}
 	return nil
 }
@@ -82,7 +86,8 @@ func (p *peer) kill() error {
 	p.kills++
 	_ = p.process.Process.Kill()
 	_ = p.process.Wait()
-	if state := p.process.ProcessState; state.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
+	state := p.process.ProcessState
+	if state.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
 		return fmt.Errorf("the peer ended before it was killed: %v", state)
 	}
 	return nil
@@ -96,7 +101,8 @@ func (p *peer) liveAndDie(ctx context.Context, random *rand.Rand) error {
 		return errors.Join(run("tc", "qdisc", "add", "dev", "lo", "root", "pfifo", "limit", "0"), wait(longestCut))
 	}
 	mend := func() error { return run("tc", "qdisc", "delete", "dev", "lo", "root") }
-	if err := p.start(busyPeer); err != nil {
+	err := p.start(busyPeer)
+	if err != nil {
 		return err
 	}
 	switch random.IntN(4) {

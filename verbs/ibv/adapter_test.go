@@ -39,7 +39,8 @@ func TestCongestionMarksDoNotChangeTheSender(t *testing.T) {
 	from := func(class byte) verbs.Peer {
 		return senderOf(t, p, verbs.HasRouting, routingHeader("2001:db8::2", "2001:db8::1", class, udp))
 	}
-	if plain := from(0x60); from(0x62) != plain || from(0x63) != plain || decodeRoute(plain.Route).class != 0x60 {
+	plain := from(0x60)
+	if from(0x62) != plain || from(0x63) != plain || decodeRoute(plain.Route).class != 0x60 {
 		t.Errorf("one sender is %v, %v and %v", plain, from(0x62), from(0x63))
 	}
 }
@@ -49,13 +50,16 @@ func TestAnInfiniBandSenderIsTheSameInAGroup(t *testing.T) {
 	inGroup := func(src string) verbs.Peer {
 		return senderOf(t, p, verbs.HasRouting, routingHeader(src, "ff12::5", 0, 0))
 	}
-	if direct := senderOf(t, p, 0, [verbs.DatagramHeaderSize]byte{}); inGroup("fe80::a:2") != direct {
+	direct := senderOf(t, p, 0, [verbs.DatagramHeaderSize]byte{})
+	if inGroup("fe80::a:2") != direct {
 		t.Errorf("one sender is %v and %v", direct, inGroup("fe80::a:2"))
 	}
-	if got := inGroup("fec0::a:2").IP; got.As16() != gidOf("fec0::a:2") {
+	got := inGroup("fec0::a:2").IP
+	if got.As16() != gidOf("fec0::a:2") {
 		t.Errorf("a sender in another subnet is %v", got)
 	}
-	if p.sharedLID = true; inGroup("fe80::a:2").IP.As16() != gidOf("fe80::a:2") {
+	p.sharedLID = true
+	if inGroup("fe80::a:2").IP.As16() != gidOf("fe80::a:2") {
 		t.Errorf("a sender whose LID may be shared is %v", inGroup("fe80::a:2").IP)
 	}
 }
@@ -67,7 +71,8 @@ func TestARoCEGIDNeedsMoreThanAnInterfaceIndex(t *testing.T) {
 	}
 	lo.HardwareAddr = net.HardwareAddr{0, 1, 2, 3, 4, 5}
 	for addr, want := range map[string]bool{"127.0.0.1": true, "fe80::201:2ff:fe03:405": true, "192.0.2.9": false} {
-		if got := (gid{value: gidOf(addr), ifindex: lo.Index}).belongsTo(*lo, verbs.RoCE); got != want {
+		got := (gid{value: gidOf(addr), ifindex: lo.Index}).belongsTo(*lo, verbs.RoCE)
+		if got != want {
 			t.Errorf("%s belongs to the interface: %v", addr, got)
 		}
 	}
@@ -87,7 +92,8 @@ func TestUnusableDevicesAreRefusedWithTheReason(t *testing.T) {
 		if err == nil || errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), reason) {
 			t.Errorf("got %v, want %q", err, reason)
 		}
-		if err := checkUsable([]verbs.DeviceInfo{describe(p), good}, nil); err != nil {
+		err = checkUsable([]verbs.DeviceInfo{describe(p), good}, nil)
+		if err != nil {
 			t.Errorf("beside a good device: %v", err)
 		}
 	}

@@ -40,7 +40,8 @@ func TestListenersOfEveryFormAreReached(t *testing.T) {
 				t.Fatalf("listening on %v", local)
 			}
 			client, server := connect(n, n, listener, at(c[1], local.Port()))
-			if from, to := read(n, client.id.Path), read(n, server.id.Path); from.Remote != to.Local {
+			from, to := read(n, client.id.Path), read(n, server.id.Path)
+			if from.Remote != to.Local {
 				t.Fatalf("dialled %v and reached %v", from.Remote, to.Local)
 			}
 		})
@@ -52,7 +53,8 @@ func TestAPortClashWithAWildcardIsAddressInUse(t *testing.T) {
 	for _, c := range [][2]string{{"0.0.0.0", ipv4}, {ipv4, "0.0.0.0"}, {ipv4, "::"}, {"127.0.0.1", "127.0.0.1"}} {
 		_, local := n.listen(at(c[0], 0))
 		id := n.newID(verbs.Reliable)
-		if err := read(n, func() error { return id.Bind(at(c[1], local.Port())) }); !errors.Is(err, syscall.EADDRINUSE) {
+		err := read(n, func() error { return id.Bind(at(c[1], local.Port())) })
+		if !errors.Is(err, syscall.EADDRINUSE) {
 			t.Errorf("binding %s after %s: %v", c[1], c[0], err)
 		}
 	}
@@ -61,7 +63,8 @@ func TestAPortClashWithAWildcardIsAddressInUse(t *testing.T) {
 func TestDatagramsRefuseALoopbackAddress(t *testing.T) {
 	n := newNode(t)
 	id := n.newID(verbs.Datagram)
-	if err := read(n, func() error { return id.Bind(at("127.0.0.1", 0)) }); !errors.Is(err, syscall.EADDRNOTAVAIL) {
+	err := read(n, func() error { return id.Bind(at("127.0.0.1", 0)) })
+	if !errors.Is(err, syscall.EADDRNOTAVAIL) {
 		t.Fatal(err)
 	}
 }
@@ -79,7 +82,8 @@ func TestReadDepthsFollowTheHandshake(t *testing.T) {
 		t.Fatalf("request %+v, answer %+v", request, answer)
 	}
 	for _, e := range []*endpoint{client, server} {
-		if status := get(n, e.qp.Query); !testenv.OnSIW() && status.RNRTimer != 12 {
+		status := get(n, e.qp.Query)
+		if !testenv.OnSIW() && status.RNRTimer != 12 {
 			t.Errorf("the RNR timer is not the short one: %+v", status)
 		}
 	}
@@ -114,7 +118,8 @@ func TestStuckDialsDoNotStarveTeardown(t *testing.T) {
 	client.says(server, "still here")
 	n.wait(client.id.Close)
 	peer.next(server.id, verbs.EventDisconnected)
-	if left := read(n, func() int { return stuck }); testenv.OnSIW() && left < 9 {
+	left := read(n, func() int { return stuck })
+	if testenv.OnSIW() && left < 9 {
 		t.Fatalf("the teardown ended only when just %d dials were stuck", left)
 	}
 }
@@ -154,7 +159,8 @@ func TestALoopbackListenerRefusesAnotherMachine(t *testing.T) {
 	answer := dial(local.Port())
 	n.until("the refusal", func() bool { return len(answer) > 0 })
 	const rejected = 0x20
-	if got := <-answer; len(got) < 17 || got[16]&rejected == 0 || read(n, func() int { return len(n.events) }) > 0 {
+	got := <-answer
+	if len(got) < 17 || got[16]&rejected == 0 || read(n, func() int { return len(n.events) }) > 0 {
 		t.Fatalf("the answer was %q", got)
 	}
 }

@@ -39,7 +39,8 @@ func (d *device) CreateCQ(cfg verbs.CQConfig, done func(verbs.CQ, error)) {
 }
 
 func (d *device) createCQ(cfg verbs.CQConfig) creation[verbs.CQ] {
-	if err := d.usable(); err != nil {
+	err := d.usable()
+	if err != nil {
 		return refused[verbs.CQ](err)
 	}
 	name, limits := d.info.Name, d.info.Limits
@@ -145,7 +146,8 @@ func (q *cq) decode(c *verbs.Completion, wc *C.struct_rr_wc) {
 func (q *cq) Arm(mode verbs.ArmMode) error {
 	var solicited C.int
 	if mode == verbs.ArmSolicited {
-		if err := q.offers(q.device.info.Capabilities.SolicitedArming, "solicited arming"); err != nil {
+		err := q.offers(q.device.info.Capabilities.SolicitedArming, "solicited arming")
+		if err != nil {
 			return err
 		}
 		solicited = 1
@@ -192,7 +194,8 @@ func (q *cq) offers(capable bool, what string) error {
 }
 
 func (q *cq) Moderate(count int, period time.Duration) error {
-	if err := q.offers(q.device.info.Capabilities.CQModeration, "CQ moderation"); err != nil {
+	err := q.offers(q.device.info.Capabilities.CQModeration, "CQ moderation")
+	if err != nil {
 		return err
 	}
 	if count < 0 || count > math.MaxUint16 || period < 0 || period.Microseconds() > math.MaxUint16 {

@@ -22,7 +22,8 @@ func start(t *testing.T, command string) (wait func()) {
 	cmd := exec.CommandContext(ctx, words[0], words[1:]...)
 	var output bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &output, &output
-	if err := cmd.Start(); err != nil {
+	err := cmd.Start()
+	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
@@ -31,7 +32,8 @@ func start(t *testing.T, command string) (wait func()) {
 	})
 	return func() {
 		t.Helper()
-		if err := cmd.Wait(); err != nil {
+		err := cmd.Wait()
+		if err != nil {
 			t.Fatalf("%s: %v: %s", command, err, &output)
 		}
 	}
@@ -43,7 +45,8 @@ func (n *node) datagramEndpoint(port uint16) *endpoint {
 	if !testenv.OnSIW() {
 		return n.equip(id)
 	}
-	if _, err := tryResult(n, func(result func(verbs.QP, error)) { id.CreateQP(nil, verbs.QPConfig{}, result) }); !errors.Is(err, errors.ErrUnsupported) {
+	_, err := tryResult(n, func(result func(verbs.QP, error)) { id.CreateQP(nil, verbs.QPConfig{}, result) })
+	if !errors.Is(err, errors.ErrUnsupported) {
 		n.Fatalf("a datagram QP on siw: %v", err)
 	}
 	return nil
@@ -56,7 +59,10 @@ func (e *endpoint) datagram(to verbs.Peer) {
 	r.Op, r.Immediate = verbs.OpSendImmediate, read(e.node, e.qp.Number)
 	r.To = getResult(e.node, func(result func(verbs.Address, error)) { e.pd.CreateAddress(to, result) })
 	e.send(r)
-	e.owned = append(e.owned, func(done func()) { _ = r.To.Close(); done() })
+	e.owned = append(e.owned, func(done func()) {
+		_ = r.To.Close()
+		done()
+	})
 }
 
 // sender waits for a stock program's datagram of 100 bytes.

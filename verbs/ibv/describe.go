@@ -51,7 +51,8 @@ func (p Provider) listDevices() ([]verbs.DeviceInfo, error) {
 }
 
 func describeEach(describe func(*C.struct_ibv_device) (verbs.DeviceInfo, error)) ([]verbs.DeviceInfo, error) {
-	if err := load(); err != nil {
+	err := load()
+	if err != nil {
 		return nil, noneUsable(err)
 	}
 	devices, free := deviceList()
@@ -64,7 +65,8 @@ func describeEach(describe func(*C.struct_ibv_device) (verbs.DeviceInfo, error))
 		failures []error
 	)
 	for _, dev := range devices {
-		if info, err := describe(dev); err != nil {
+		info, err := describe(dev)
+		if err != nil {
 			failures = append(failures, err)
 		} else {
 			infos = append(infos, info)
@@ -118,7 +120,8 @@ func (p Provider) openContext(dev *C.struct_ibv_device) (*C.struct_ibv_context, 
 
 func describe(context *C.struct_ibv_context, name string) (description, error) {
 	var extended C.struct_ibv_device_attr_ex
-	if err := check(C.ibv_query_device_ex(context, nil, &extended), nil); err != nil {
+	err := check(C.ibv_query_device_ex(context, nil, &extended), nil)
+	if err != nil {
 		return description{}, err
 	}
 	attr := &extended.orig_attr

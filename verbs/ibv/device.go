@@ -46,7 +46,8 @@ type device struct {
 
 // deviceOf returns the stack's view of the device that c is bound to.
 func (s *stack) deviceOf(c *C.struct_rdma_cm_id) (*device, error) {
-	if d := s.devices[c.verbs.device]; d != nil {
+	d := s.devices[c.verbs.device]
+	if d != nil {
 		return d, nil
 	}
 	// The device is newer than the last scan, and the caller cannot wait.
@@ -65,14 +66,17 @@ func (s *stack) openDevice(dev *C.struct_ibv_device) (*device, error) {
 	}
 	d.node, _ = os.Stat(d.nodePath)
 	var err error
-	if d.context, d.description, err = s.options.openContext(dev); err != nil {
+	d.context, d.description, err = s.options.openContext(dev)
+	if err != nil {
 		return nil, err
 	}
-	if d.siw = d.vendor == vendorSIW; d.vendor == vendorSoftRoCE {
+	d.siw = d.vendor == vendorSIW
+	if d.vendor == vendorSoftRoCE {
 		// It passes on the kernel's own bit, which means something else to us.
 		d.invalidated |= C.IBV_WC_IP_CSUM_OK
 	}
-	if d.completions, err = C.ibv_create_comp_channel(d.context); d.completions == nil {
+	d.completions, err = C.ibv_create_comp_channel(d.context)
+	if d.completions == nil {
 		C.ibv_close_device(d.context)
 		return nil, failed("open a completion channel on "+d.info.Name, cause(err))
 	}
@@ -85,7 +89,8 @@ func (s *stack) install(d *device) error {
 		d.close()
 		return errClosed
 	}
-	if err := d.startWatching(); err != nil {
+	err := d.startWatching()
+	if err != nil {
 		d.close()
 		return failed("watch "+d.info.Name, err)
 	}
@@ -154,7 +159,8 @@ func (d *device) lacks(what string) error {
 // destroyed judges the result of destroying an object. An adapter that was torn
 // from the process says EIO, and has destroyed everything already.
 func destroyed(what string, result C.int) error {
-	if err := check(result, nil); !errors.Is(err, syscall.EIO) {
+	err := check(result, nil)
+	if !errors.Is(err, syscall.EIO) {
 		return failed("destroy the "+what, err)
 	}
 	return nil
@@ -166,8 +172,11 @@ func (d *device) fetchNotification() {
 	result := C.rr_notified(d.completions)
 	if result < 0 {
 		d.readFailed(syscall.Errno(-result))
-	} else if q := d.cqs[uintptr(result)]; q != nil {
-		q.wake()
+	} else {
+		q := d.cqs[uintptr(result)]
+		if q != nil {
+			q.wake()
+		}
 	}
 }
 
@@ -215,7 +224,8 @@ var (
 func (d *device) fetchAsyncEvent() {
 	var e C.struct_rr_async
 	result, errno := C.rr_next_async(d.context, &e)
-	if err := check(result, errno); err != nil {
+	err := check(result, errno)
+	if err != nil {
 		d.readFailed(err)
 		return
 	}
@@ -223,7 +233,8 @@ func (d *device) fetchAsyncEvent() {
 	portKind, ofPort := portEvents[e.kind]
 	srqKind, ofSRQ := srqEvents[e.kind]
 	qpKind, ofQP := qpEvents[e.kind]
-	switch q := d.qps[queue]; {
+	q := d.qps[queue]
+	switch {
 	case ofPort:
 		d.ports.gids = nil
 		d.stack.refresh()

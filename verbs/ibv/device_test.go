@@ -50,17 +50,20 @@ func TestRemovalReachesEveryStackAndTheDeviceReturns(t *testing.T) {
 	busy.next(client.id, verbs.EventDeviceRemoval)
 	busy.deviceEvent(verbs.DeviceRemoved)
 	busy.closeOwned()
-	if e := idle.deviceEvent(verbs.DeviceRemoved); e.Device != old {
+	e := idle.deviceEvent(verbs.DeviceRemoved)
+	if e.Device != old {
 		t.Fatalf("the event names %v", e.Device)
 	}
 	idle.closeOwned()
 	wait()
-	if _, err := tryResult(idle, old.AllocPD); !errors.Is(err, syscall.ENODEV) {
+	_, err := tryResult(idle, old.AllocPD)
+	if !errors.Is(err, syscall.ENODEV) {
 		t.Fatalf("AllocPD on the removed device: %v", err)
 	}
 
 	testenv.AddDevice(t)
-	if _, server := pair(busy, idle); read(idle, server.id.Path).Device == old {
+	_, server := pair(busy, idle)
+	if read(idle, server.id.Path).Device == old {
 		t.Fatal("the new device equals the old one")
 	}
 	for _, n := range []*node{busy, idle} {
@@ -115,7 +118,8 @@ func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
 		client.send(verbs.SendRequest{})
 	}
 	for n, srq := range queues {
-		if e := n.deviceEvent(verbs.SRQLimit); e.SRQ != srq {
+		e := n.deviceEvent(verbs.SRQLimit)
+		if e.SRQ != srq {
 			t.Fatalf("the event names %v, not the stack's own SRQ", e.SRQ)
 		}
 	}
@@ -124,7 +128,8 @@ func TestQueueEventsReachTheirOwnerAfterAnotherStackCloses(t *testing.T) {
 // renew replaces a Soft-RoCE device whose port has been down. That can leave its
 // management QP failed for good, and then no program can connect on it.
 func (n *node) renew(netdev string) {
-	if device := map[string]string{"roce0": "rxe0", "spare0": "rxe1"}[netdev]; device != "" {
+	device := map[string]string{"roce0": "rxe0", "spare0": "rxe1"}[netdev]
+	if device != "" {
 		n.closeOwned()
 		run(n.T, "rdma link delete "+device)
 		run(n.T, "rdma link add "+device+" type rxe netdev "+netdev)
@@ -149,7 +154,8 @@ func TestPortEventsReachEveryStack(t *testing.T) {
 	}{{"down", verbs.PortDown}, {"up", verbs.PortUp}} {
 		setLink(t, testenv.Netdev(), step.state)
 		for _, n := range nodes {
-			if e := n.deviceEvent(step.kind); e.Port != 1 {
+			e := n.deviceEvent(step.kind)
+			if e.Port != 1 {
 				t.Fatalf("got %+v", e)
 			}
 		}

@@ -35,12 +35,14 @@ func TestDevicesComeAndGoWhicheverThreadMeetsThemFirst(t *testing.T) {
 		testenv.RemoveDevice(t)()
 		testenv.AddDevice(t)
 		found := make(chan []uintptr, 1)
-		if meet := func() { found <- ibv.DeviceRecords() }; onMain {
+		meet := func() { found <- ibv.DeviceRecords() }
+		if onMain {
 			mainThread <- meet
 		} else {
 			meet()
 		}
-		if at := <-found; slices.Max(at)-slices.Min(at) > math.MaxInt32 {
+		at := <-found
+		if slices.Max(at)-slices.Min(at) > math.MaxInt32 {
 			t.Fatalf("librdmacm cannot sort devices at %#x", at)
 		}
 		pair(n, n)

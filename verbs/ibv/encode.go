@@ -34,7 +34,8 @@ func (q *qp) encode(to *C.struct_rr_send, segments []C.struct_ibv_sge, r *verbs.
 		return q.unsupported(r.Op)
 	}
 	count, bytes := encodeSegments(segments, r.Segments)
-	switch limit := q.pd.device.info.Limits.MessageSize; {
+	limit := q.pd.device.info.Limits.MessageSize
+	switch {
 	case q.mtu > 0 && bytes > q.mtu:
 		return fmt.Errorf("a datagram of %d bytes is over the MTU of %d: %w", bytes, q.mtu, syscall.EMSGSIZE)
 	case bytes > limit:
@@ -67,7 +68,8 @@ func (q *qp) encode(to *C.struct_rr_send, segments []C.struct_ibv_sge, r *verbs.
 }
 
 func (q *qp) encodeFetch(to *C.struct_rr_send, r *verbs.SendRequest, bytes int) error {
-	switch limit := q.pd.device.info.Limits.ReadSegments; {
+	limit := q.pd.device.info.Limits.ReadSegments
+	switch {
 	case r.Flags&verbs.Fence != 0 && q.pd.device.siw:
 		return q.pd.device.lacks("fence on a Read")
 	case q.readDepth == 0:
@@ -92,7 +94,8 @@ func (q *qp) encodeBind(to *C.struct_rr_send, b *verbs.Binding) error {
 	}
 	w, _ := b.Window.(*window)
 	m, _ := b.Region.(*mr)
-	switch limit := q.pd.device.info.Limits.WindowSize; {
+	limit := q.pd.device.info.Limits.WindowSize
+	switch {
 	case w == nil || m == nil || w.pd != q.pd || m.pd != q.pd:
 		return fmt.Errorf("a bind needs a window and a region of the queue pair's PD: %w", syscall.EINVAL)
 	case w.c == nil || m.c == nil:

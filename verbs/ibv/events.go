@@ -34,7 +34,8 @@ func (s *stack) fetchEvents() {
 	for range eventsPerTurn {
 		raw := new(C.struct_rr_event)
 		result, errno := C.rr_next_event(s.channel, raw)
-		if err := check(result, errno); err != nil {
+		err := check(result, errno)
+		if err != nil {
 			if !transient(err) {
 				s.fetchFailed(err)
 			}
@@ -74,7 +75,8 @@ func decodeEvent(raw *C.struct_rr_event) verbs.Event {
 func (s *stack) dispatch(raw *C.struct_rr_event) {
 	if raw.kind == C.RDMA_CM_EVENT_CONNECT_REQUEST {
 		e, listener := decodeEvent(raw), s.ids[raw.listener]
-		if id := s.admit(raw.id, listener); id != nil {
+		id := s.admit(raw.id, listener)
+		if id != nil {
 			id.initiatorDepth, id.responderResources = int(raw.initiator_depth), int(raw.responder_resources)
 			e.Listener, e.InitiatorDepth, e.ResponderResources = listener, id.initiatorDepth, id.responderResources
 			id.deliver(e)
@@ -95,10 +97,12 @@ func (s *stack) dispatch(raw *C.struct_rr_event) {
 func (id *cmID) handleEvents() {
 	for len(id.events) > 0 && !id.busy() {
 		raw := id.events[0]
-		if id.events = id.events[1:]; len(id.events) == 0 {
+		id.events = id.events[1:]
+		if len(id.events) == 0 {
 			id.events = nil
 		}
-		if e, ok := id.interpret(decodeEvent(raw), raw); ok {
+		e, ok := id.interpret(decodeEvent(raw), raw)
+		if ok {
 			id.deliver(e)
 		}
 	}
@@ -109,7 +113,8 @@ func (id *cmID) handleEvents() {
 func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, bool) {
 	switch e.Kind {
 	case verbs.EventAddrResolved:
-		if err := id.locate(); err != nil {
+		err := id.locate()
+		if err != nil {
 			return failure(verbs.EventAddrError, err), true
 		}
 		if id.device == nil {
@@ -131,7 +136,8 @@ func (id *cmID) interpret(e verbs.Event, raw *C.struct_rr_event) (verbs.Event, b
 			id.settleDepths(&e, raw)
 		}
 	case verbs.EventRejected:
-		if err := parseMTURefusal(e.PrivateData, id.path.MTU); err != nil {
+		err := parseMTURefusal(e.PrivateData, id.path.MTU)
+		if err != nil {
 			return failure(verbs.EventConnectError, err), true
 		}
 	case verbs.EventUnreachable:
@@ -192,7 +198,8 @@ func (id *cmID) deliver(e verbs.Event) {
 	if id.closed.Load() {
 		return
 	}
-	if q := id.qp; q != nil && id.service == verbs.Reliable {
+	q := id.qp
+	if q != nil && id.service == verbs.Reliable {
 		switch e.Kind {
 		case verbs.EventEstablished:
 			id.stage, q.ready = established, true

@@ -25,13 +25,16 @@ const (
 )
 
 func (id *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
-	if err := id.available(); err != nil {
+	err := id.available()
+	if err != nil {
 		return err
 	}
-	if src = src.Unmap(); src.IsUnspecified() || src.IsLoopback() {
+	src = src.Unmap()
+	if src.IsUnspecified() || src.IsLoopback() {
 		src = netip.Addr{}
 	}
-	switch to := dst.Addr().Unmap(); {
+	to := dst.Addr().Unmap()
+	switch {
 	case !to.IsLoopback() && !to.IsUnspecified():
 		return failed("resolve "+dst.String(), id.resolveAddr(src, dst))
 	case src.IsValid():
@@ -39,7 +42,8 @@ func (id *cmID) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	}
 	id.stack.Devices(func(infos []verbs.DeviceInfo, _ error) {
 		src, err := thisMachine(dst.Addr().Unmap(), infos)
-		if err = cmp.Or(err, id.available()); err == nil {
+		err = cmp.Or(err, id.available())
+		if err == nil {
 			err = id.resolveAddr(src, netip.AddrPortFrom(src, dst.Port()))
 		}
 		if err != nil {
@@ -57,19 +61,22 @@ func (id *cmID) resolveAddr(src netip.Addr, dst netip.AddrPort) error {
 	// An id that is bound, if only by an earlier attempt, keeps its address.
 	var from *C.struct_sockaddr
 	if src.IsValid() {
-		if from, err = encodeSockaddr(netip.AddrPortFrom(src, 0)); err != nil {
+		from, err = encodeSockaddr(netip.AddrPortFrom(src, 0))
+		if err != nil {
 			return err
 		}
 	}
 	result, errno := C.rdma_resolve_addr(id.c, from, to, resolveMillis)
-	if err = check(result, errno); err != nil && from != nil {
+	err = check(result, errno)
+	if err != nil && from != nil {
 		return failed("from "+src.String()+" (is that an RDMA device's address, of the same family?)", err)
 	}
 	return err
 }
 
 func (id *cmID) ResolveRoute() error {
-	if err := cmp.Or(id.available(), id.onDevice()); err != nil {
+	err := cmp.Or(id.available(), id.onDevice())
+	if err != nil {
 		return err
 	}
 	// The library waits for ibacm, if that runs.
@@ -101,7 +108,8 @@ func (id *cmID) dataLimit(reliable, datagram int) int {
 // terms encodes p, and settles the id's Read depths within the given bounds.
 func (id *cmID) terms(p verbs.ConnParams, dataLimit, maxInitiator, maxResponder int) (C.struct_rr_terms, error) {
 	var terms C.struct_rr_terms
-	if err := checkPrivateData(p.PrivateData, dataLimit); err != nil {
+	err := checkPrivateData(p.PrivateData, dataLimit)
+	if err != nil {
 		return terms, err
 	}
 	if id.service == verbs.Reliable && id.qp == nil {
@@ -116,7 +124,8 @@ func (id *cmID) terms(p verbs.ConnParams, dataLimit, maxInitiator, maxResponder 
 		retry_count: C.uint8_t(min(p.RetryCount, maxRetries)), rnr_retry_count: C.uint8_t(min(p.RNRRetryCount, maxRetries)),
 		flow_control: 1, qp_num: C.uint32_t(p.DatagramQP),
 	}
-	if q := id.qp; q != nil && id.service == verbs.Reliable {
+	q := id.qp
+	if q != nil && id.service == verbs.Reliable {
 		terms.param.qp_num, q.readDepth = C.uint32_t(q.number), id.initiatorDepth
 		if q.srq != nil {
 			terms.param.srq = 1
@@ -126,7 +135,8 @@ func (id *cmID) terms(p verbs.ConnParams, dataLimit, maxInitiator, maxResponder 
 }
 
 func (id *cmID) Connect(p verbs.ConnParams) error {
-	if err := id.onDevice(); err != nil {
+	err := id.onDevice()
+	if err != nil {
 		return err
 	}
 	if id.stage != routed {
@@ -182,8 +192,9 @@ func (id *cmID) unanswered() error {
 }
 
 func (id *cmID) Accept(p verbs.ConnParams) error {
-	if err := cmp.Or(id.unanswered(), id.available(), id.onDevice()); err != nil {
-		return err
+	stateErr := cmp.Or(id.unanswered(), id.available(), id.onDevice())
+	if stateErr != nil {
+		return stateErr
 	}
 	terms, err := id.terms(p, id.dataLimit(id.device.info.Limits.AcceptData, datagramAnswerData), id.initiatorDepth, id.responderResources)
 	if err != nil {
@@ -214,10 +225,12 @@ func (id *cmID) acceptReliable(answer func() error) {
 			return errClosed
 		}
 		if !iwarp {
-			if err := id.checkMTU(path); err != nil {
+			err := id.checkMTU(path)
+			if err != nil {
 				return err
 			}
-			if err := q.connect(id.initiatorDepth, id.responderResources); err != nil {
+			err = q.connect(id.initiatorDepth, id.responderResources)
+			if err != nil {
 				return failed("accept", err)
 			}
 		}
@@ -226,17 +239,20 @@ func (id *cmID) acceptReliable(answer func() error) {
 	id.stage, q.accept = accepting, accept
 	var err error
 	id.offload(lane, func() { err = accept() }, func() {
-		if q.accept, q.ready = nil, err == nil; err != nil {
+		q.accept, q.ready = nil, err == nil
+		if err != nil {
 			id.deliver(failure(verbs.EventConnectError, err))
 		}
 	})
 }
 
 func (id *cmID) Reject(data []byte) error {
-	if err := id.unanswered(); err != nil {
+	err := id.unanswered()
+	if err != nil {
 		return err
 	}
-	if err := checkPrivateData(data, id.dataLimit(id.device.info.Limits.RejectData, datagramAnswerData)); err != nil {
+	err = checkPrivateData(data, id.dataLimit(id.device.info.Limits.RejectData, datagramAnswerData))
+	if err != nil {
 		return err
 	}
 	id.reject(bytes.Clone(data))

@@ -137,7 +137,8 @@ func (id *cmID) locate() error {
 	if id.stage == requested && id.device.info.Transport == verbs.RoCE {
 		id.path.Remote = addrOfGID(C.rr_gids(c).dgid, id.path.Remote)
 	}
-	if ports := id.device.info.Ports; id.path.Port >= 1 && id.path.Port <= len(ports) {
+	ports := id.device.info.Ports
+	if id.path.Port >= 1 && id.path.Port <= len(ports) {
 		id.path.MTU = ports[id.path.Port-1].MTU
 	}
 	if id.service == verbs.Reliable && c.route.num_paths > 0 && !id.device.iwarp() {
@@ -149,7 +150,8 @@ func (id *cmID) locate() error {
 func (id *cmID) Path() verbs.Path { return id.path }
 
 func (id *cmID) SetOptions(options verbs.IDOptions) error {
-	if err := id.available(); err != nil {
+	err := id.available()
+	if err != nil {
 		return err
 	}
 	const maxACKTimeout = 31
@@ -157,7 +159,8 @@ func (id *cmID) SetOptions(options verbs.IDOptions) error {
 		return fmt.Errorf("ACK timeout %d is over %d: %w", options.ACKTimeout, maxACKTimeout, syscall.EINVAL)
 	}
 	if options.TypeOfService != 0 {
-		if err := setOption(id.c, C.RDMA_OPTION_ID_TOS, options.TypeOfService); err != nil {
+		err := setOption(id.c, C.RDMA_OPTION_ID_TOS, options.TypeOfService)
+		if err != nil {
 			return failed("set the type of service", err)
 		}
 		id.typeOfService = options.TypeOfService
@@ -165,7 +168,7 @@ func (id *cmID) SetOptions(options verbs.IDOptions) error {
 	if options.ACKTimeout == 0 || id.service == verbs.Datagram {
 		return nil
 	}
-	err := setOption(id.c, C.RDMA_OPTION_ID_ACK_TIMEOUT, options.ACKTimeout)
+	err = setOption(id.c, C.RDMA_OPTION_ID_ACK_TIMEOUT, options.ACKTimeout)
 	if errors.Is(err, syscall.ENOSYS) {
 		// Before Linux 5.1 the kernel's own is all there is.
 		return nil
@@ -187,7 +190,8 @@ func (id *cmID) untrack() {
 	delete(id.stack.ids, id.twin)
 	delete(id.stack.listeners, id)
 	delete(id.stack.guarded, id)
-	if q := id.qp; q != nil {
+	q := id.qp
+	if q != nil {
 		q.closed = true
 		delete(id.device.qps, key(q.c))
 	}

@@ -32,7 +32,8 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 		before[d] = d.info
 	}
 	describe := func(dev *C.struct_ibv_device) (verbs.DeviceInfo, error) {
-		if d := known[dev]; d != nil {
+		d := known[dev]
+		if d != nil {
 			info := before[d]
 			p, err := queryPorts(d.context, len(info.Ports))
 			if err == nil {
@@ -52,7 +53,8 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 	return slowCall{
 		work: func() (err error) {
 			*infos, err = describeEach(describe)
-			if renew = renew || len(opened) > 0; renew {
+			renew = renew || len(opened) > 0
+			if renew {
 				cmDevices = C.rr_get_devices()
 			}
 			for _, d := range opened {
@@ -61,7 +63,8 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 			return err
 		},
 		finish: func(error) {
-			if old := s.cmDevices; renew {
+			old := s.cmDevices
+			if renew {
 				s.cmDevices = cmDevices
 				s.offload(verbs.LaneTeardown, func() { freeCMDevices(old) }, nothing)
 			}

@@ -18,8 +18,9 @@ import (
 )
 
 func (id *cmID) Bind(local netip.AddrPort) error {
-	if err := id.available(); err != nil {
-		return err
+	stateErr := id.available()
+	if stateErr != nil {
+		return stateErr
 	}
 	addr, loopback := local.Addr().Unmap(), netip.Addr{}
 	if addr.IsLoopback() {
@@ -46,14 +47,16 @@ func (id *cmID) Bind(local netip.AddrPort) error {
 }
 
 func (id *cmID) bindBothFamilies(port uint16) error {
-	if err := setOption(id.c, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
+	err := setOption(id.c, C.RDMA_OPTION_ID_AFONLY, int32(1))
+	if err != nil {
 		return err
 	}
 	twin, err := id.stack.createID(id.service)
 	if err != nil {
 		return err
 	}
-	if err = id.bind(twin, netip.AddrPortFrom(netip.IPv4Unspecified(), port)); err == nil {
+	err = id.bind(twin, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
+	if err == nil {
 		port = decodeSockaddr(C.rdma_get_local_addr(twin)).Port()
 		err = id.bind(id.c, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
 	}
@@ -98,7 +101,8 @@ func (s *stack) canBind(space C.enum_rdma_port_space, addr netip.Addr) bool {
 func (id *cmID) Listen(backlog int, done func(error)) { id.later(id.listen(backlog), done) }
 
 func (id *cmID) listen(backlog int) slowCall {
-	if err := id.available(); err != nil {
+	err := id.available()
+	if err != nil {
 		return slowCall{refusal: err}
 	}
 	local := id.path.Local
@@ -106,7 +110,8 @@ func (id *cmID) listen(backlog int) slowCall {
 		return slowCall{refusal: fmt.Errorf("listen: the id is not bound: %w", syscall.EINVAL)}
 	}
 	if id.device != nil {
-		if err := id.onDevice(); err != nil {
+		err := id.onDevice()
+		if err != nil {
 			return slowCall{refusal: err}
 		}
 	}
@@ -115,7 +120,8 @@ func (id *cmID) listen(backlog int) slowCall {
 			// Binding has met the device, so this need not hold up the thread of discovery.h.
 			for _, c := range id.kernelIDs() {
 				result, errno := C.rdma_listen(c, C.int(clamp(backlog, 0, math.MaxInt32)))
-				if err := check(result, errno); err != nil {
+				err := check(result, errno)
+				if err != nil {
 					return failed("listen on "+local.String(), err)
 				}
 			}
@@ -194,7 +200,8 @@ type ticket struct {
 }
 
 func (id *cmID) Detach() (verbs.Ticket, error) {
-	if err := id.unanswered(); err != nil {
+	err := id.unanswered()
+	if err != nil {
 		return nil, err
 	}
 	if id.qp != nil || id.busy() {
@@ -204,7 +211,8 @@ func (id *cmID) Detach() (verbs.Ticket, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := migrate(id.c, channel); err != nil {
+	err = migrate(id.c, channel)
+	if err != nil {
 		C.rdma_destroy_event_channel(channel)
 		return nil, err
 	}
@@ -244,7 +252,8 @@ func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
 	}
 	err := fmt.Errorf("the ticket has been used: %w", syscall.EINVAL)
 	t.used.Do(func() {
-		if err = errClosed; !s.closed {
+		err = errClosed
+		if !s.closed {
 			err = migrate(t.c, s.channel)
 		}
 		if err != nil {
@@ -258,9 +267,10 @@ func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
 	}
 	id := s.track(t.c, t.service)
 	id.stage, id.initiatorDepth, id.responderResources = requested, t.initiatorDepth, t.responderResources
-	if err := id.locate(); err != nil {
+	locateErr := id.locate()
+	if locateErr != nil {
 		id.Close(func() {})
-		return nil, err
+		return nil, locateErr
 	}
 	return id, nil
 }

@@ -29,14 +29,16 @@ func (d *device) AllocPD(done func(verbs.PD, error)) {
 }
 
 func (d *device) allocPD() creation[verbs.PD] {
-	if err := d.usable(); err != nil {
+	err := d.usable()
+	if err != nil {
 		return refused[verbs.PD](err)
 	}
 	p, name := &pd{device: d, closingAddresses: map[*address]func() error{}}, d.info.Name
 	d.users++
 	return creation[verbs.PD]{object: p, slowCall: slowCall{
 		work: func() (errno error) {
-			if p.c, errno = C.ibv_alloc_pd(d.context); p.c == nil {
+			p.c, errno = C.ibv_alloc_pd(d.context)
+			if p.c == nil {
 				return failed("allocate a protection domain on "+name, cause(errno))
 			}
 			return nil
@@ -104,7 +106,8 @@ func destruction[T any](slot **T, what string, destroy func(*T) C.int, gone func
 
 // child counts the object that work makes as one of the PD's.
 func child[T any](p *pd, object T, work func() error) creation[T] {
-	if err := p.usable(); err != nil {
+	err := p.usable()
+	if err != nil {
 		return refused[T](err)
 	}
 	p.children++
@@ -156,7 +159,8 @@ type mr struct {
 
 func (p *pd) Register(mem []byte, access verbs.Access, done func(verbs.MR, error)) {
 	s := p.device.stack
-	if err := p.checkRegion(mem, access); err != nil {
+	err := p.checkRegion(mem, access)
+	if err != nil {
 		s.host.Defer(func() { done(nil, err) })
 		return
 	}
@@ -183,7 +187,8 @@ func (p *pd) Register(mem []byte, access verbs.Access, done func(verbs.MR, error
 }
 
 func (p *pd) checkRegion(mem []byte, access verbs.Access) error {
-	switch can := p.device.info.Capabilities; {
+	can := p.device.info.Capabilities
+	switch {
 	case len(mem) == 0:
 		return fmt.Errorf("cannot register an empty region: %w", syscall.EINVAL)
 	case access&(verbs.RemoteWrite|verbs.RemoteAtomic) != 0 && access&verbs.LocalWrite == 0:
@@ -226,7 +231,8 @@ func (p *pd) allocWindow() creation[verbs.Window] {
 	}
 	w := &window{pd: p}
 	return child[verbs.Window](p, w, func() (errno error) {
-		if w.c, errno = C.ibv_alloc_mw(p.c, C.IBV_MW_TYPE_2); w.c == nil {
+		w.c, errno = C.ibv_alloc_mw(p.c, C.IBV_MW_TYPE_2)
+		if w.c == nil {
 			return failed("allocate a memory window", cause(errno))
 		}
 		w.key = uint32(w.c.rkey)

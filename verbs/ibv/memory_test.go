@@ -22,7 +22,8 @@ func TestLockedMemoryLimitIsNamed(t *testing.T) {
 	if os.Getenv(child) == "" {
 		cmd := exec.Command("setpriv", "--bounding-set=-ipc_lock", "prlimit", "--memlock=1048576", os.Args[0], "-test.run=^"+t.Name()+"$")
 		cmd.Env = append(os.Environ(), child+"=1")
-		if output, err := cmd.CombinedOutput(); err != nil {
+		output, err := cmd.CombinedOutput()
+		if err != nil {
 			t.Fatalf("%v: %s", err, output)
 		}
 		return
@@ -33,7 +34,8 @@ func TestLockedMemoryLimitIsNamed(t *testing.T) {
 	if !errors.Is(err, verbs.ErrLockedMemory) || !strings.Contains(err.Error(), "1024 KiB") {
 		t.Fatalf("registering past the limit: %v", err)
 	}
-	if _, err := n.register(pd, make([]byte, 64<<10), verbs.LocalWrite); err != nil {
+	_, err = n.register(pd, make([]byte, 64<<10), verbs.LocalWrite)
+	if err != nil {
 		t.Fatalf("registering within the limit: %v", err)
 	}
 }
@@ -41,8 +43,9 @@ func TestLockedMemoryLimitIsNamed(t *testing.T) {
 func TestAReadOnlyMappingIsASourceButNoSink(t *testing.T) {
 	const text = "from a mapped file"
 	path := filepath.Join(t.TempDir(), "source")
-	if err := os.WriteFile(path, []byte(text), 0o400); err != nil {
-		t.Fatal(err)
+	writeErr := os.WriteFile(path, []byte(text), 0o400)
+	if writeErr != nil {
+		t.Fatal(writeErr)
 	}
 	file, err := os.Open(path)
 	if err != nil {
@@ -56,8 +59,9 @@ func TestAReadOnlyMappingIsASourceButNoSink(t *testing.T) {
 	t.Cleanup(func() { _ = unix.Munmap(mem) })
 	n := newNode(t)
 	client, server := pair(n, n)
-	if _, err := n.register(server.pd, mem, verbs.LocalWrite); !errors.Is(err, unix.EFAULT) {
-		t.Fatalf("registering it for writing: %v", err)
+	_, registerErr := n.register(server.pd, mem, verbs.LocalWrite)
+	if !errors.Is(registerErr, unix.EFAULT) {
+		t.Fatalf("registering it for writing: %v", registerErr)
 	}
 	mr, err := n.register(server.pd, mem, verbs.RemoteRead)
 	if err != nil {
@@ -67,7 +71,8 @@ func TestAReadOnlyMappingIsASourceButNoSink(t *testing.T) {
 	client.send(verbs.SendRequest{
 		Op: verbs.OpRead, Key: mr.RemoteKey(), RemoteAddr: mr.Addr(), Segments: []verbs.Segment{{Bytes: sink, Key: client.key}},
 	})
-	if client.completion(); string(sink) != text {
+	client.completion()
+	if string(sink) != text {
 		t.Fatalf("read %q", sink)
 	}
 }
@@ -85,7 +90,8 @@ func TestABatchTakesOneCgoCallAndNoAllocation(t *testing.T) {
 	sends[batch-1].Flags |= verbs.Signalled
 	completions, calls := make([]verbs.Completion, batch), int64(0)
 	counted := func(count int, err error) int {
-		if calls++; err != nil {
+		calls++
+		if err != nil {
 			panic(err)
 		}
 		return count
@@ -132,7 +138,8 @@ func TestEverySendOnAFailingQPEndsExactlyOnce(t *testing.T) {
 			var batch [16]verbs.Completion
 			got, _ := client.cq.Poll(batch[:])
 			for _, c := range batch[:got] {
-				if ended++; c.ID >= taken {
+				ended++
+				if c.ID >= taken {
 					t.Errorf("request %d was refused, and completed too", c.ID)
 				}
 			}
@@ -151,7 +158,10 @@ func TestEverySendOnAFailingQPEndsExactlyOnce(t *testing.T) {
 		})
 		n.next(client.id, verbs.EventDisconnected)
 		n.do(client.id.Disconnect)
-		n.until("every taken request to end", func() bool { poll(); return ended >= taken })
+		n.until("every taken request to end", func() bool {
+			poll()
+			return ended >= taken
+		})
 	}
 }
 
@@ -163,8 +173,9 @@ func TestOneBatchCanBindAWindowTwice(t *testing.T) {
 		return
 	}
 	mr, registerErr := n.register(server.pd, []byte("lent"), verbs.LocalWrite|verbs.BindWindows)
-	if err := errors.Join(err, registerErr); err != nil {
-		t.Fatal(err)
+	failure := errors.Join(err, registerErr)
+	if failure != nil {
+		t.Fatal(failure)
 	}
 	n.own(window.Close)
 	first, second := window.Key()^1, window.Key()^2
@@ -179,7 +190,8 @@ func TestOneBatchCanBindAWindowTwice(t *testing.T) {
 	server.completion()
 	sink := client.mem[:4]
 	client.send(verbs.SendRequest{Op: verbs.OpRead, Key: second, RemoteAddr: mr.Addr(), Segments: []verbs.Segment{{Bytes: sink, Key: client.key}}})
-	if client.completion(); string(sink) != "lent" {
+	client.completion()
+	if string(sink) != "lent" {
 		t.Fatalf("read %q", sink)
 	}
 }

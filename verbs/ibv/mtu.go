@@ -28,7 +28,8 @@ func (id *cmID) checkMTU(path verbs.Path) error {
 
 // parseMTURefusal returns nil for any other refusal.
 func parseMTURefusal(data []byte, ours int) error {
-	if rest, ok := bytes.CutPrefix(data, []byte(mtuRefusal)); ok && len(rest) >= 2 {
+	rest, ok := bytes.CutPrefix(data, []byte(mtuRefusal))
+	if ok && len(rest) >= 2 {
 		return mtuError(ours, int(binary.BigEndian.Uint16(rest)))
 	}
 	return nil

@@ -42,10 +42,12 @@ const leftFor = time.Second
 var lastToken atomic.Uintptr
 
 func (id *cmID) Join(addr netip.Addr) error {
-	if err := id.onDevice(); err != nil {
+	err := id.onDevice()
+	if err != nil {
 		return err
 	}
-	switch addr = addr.Unmap(); {
+	addr = addr.Unmap()
+	switch {
 	case !id.device.info.Capabilities.Multicast:
 		return id.device.lacks("multicast")
 	case id.service != verbs.Datagram || id.qp == nil:
@@ -77,7 +79,8 @@ func (id *cmID) Join(addr netip.Addr) error {
 }
 
 func (id *cmID) deliverForGroup(e verbs.Event, addr netip.Addr, g *group) {
-	if e.Group = addr; id.groups[addr] == g {
+	e.Group = addr
+	if id.groups[addr] == g {
 		id.deliver(e)
 	}
 }
@@ -92,7 +95,8 @@ func (id *cmID) groupEvent(e verbs.Event, raw *C.struct_rr_event) {
 			g.destination = netip.AddrFrom16(raw.route.grh.dgid).Unmap()
 			delete(id.device.left, attachment{id.qp.Number(), g.destination})
 			id.offload(verbs.LaneTeardown, func() {
-				if err := g.attach(id.qp.c, &raw.route); err != nil {
+				err := g.attach(id.qp.c, &raw.route)
+				if err != nil {
 					e = failure(verbs.EventMulticastError, err)
 				}
 			}, func() { id.deliverForGroup(e, addr, g) })
@@ -145,7 +149,8 @@ func (g *group) leave(c *C.struct_rdma_cm_id, queuePair *C.struct_ibv_qp) error 
 		return nil
 	}
 	var detachErr error
-	if gid := g.gid; g.attached {
+	gid := g.gid
+	if g.attached {
 		detachErr = check(C.ibv_detach_mcast(queuePair, &gid, g.lid), nil)
 	}
 	result, errno := C.rdma_leave_multicast(c, g.addr)

@@ -295,8 +295,12 @@ func (e *endpoint) send(r verbs.SendRequest) {
 func (e *endpoint) completion() verbs.Completion {
 	e.Helper()
 	var c [1]verbs.Completion
-	e.until("a completion", func() bool { n, _ := e.cq.Poll(c[:]); return n == 1 })
-	if err := c[0].Err(); err != nil {
+	e.until("a completion", func() bool {
+		n, _ := e.cq.Poll(c[:])
+		return n == 1
+	})
+	err := c[0].Err()
+	if err != nil {
 		e.Fatal(err)
 	}
 	return c[0]
@@ -311,7 +315,8 @@ func (e *endpoint) says(peer *endpoint, text string) {
 	peer.receive()
 	e.send(inline(text))
 	e.completion()
-	if got := string(peer.mem[:peer.completion().Bytes]); got != text {
+	got := string(peer.mem[:peer.completion().Bytes])
+	if got != text {
 		e.Fatalf("received %q, want %q", got, text)
 	}
 }
@@ -320,7 +325,8 @@ func (e *endpoint) says(peer *endpoint, text string) {
 func run(t *testing.T, command string) {
 	t.Helper()
 	words := strings.Fields(command)
-	if output, err := exec.Command(words[0], words[1:]...).CombinedOutput(); err != nil {
+	output, err := exec.Command(words[0], words[1:]...).CombinedOutput()
+	if err != nil {
 		t.Fatalf("%s: %v: %s", command, err, output)
 	}
 }

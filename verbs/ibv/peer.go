@@ -82,22 +82,26 @@ func unpackSource(v uint64) source {
 // each datagram and fails for one that was sent to a group.
 func (p *pd) Sender(c verbs.Completion, header []byte, port int) (verbs.Peer, error) {
 	d := p.device
-	if err := p.usableForDatagrams(); err != nil {
+	err := p.usableForDatagrams()
+	if err != nil {
 		return verbs.Peer{}, err
 	}
 	if c.Status != verbs.StatusOK || c.Op != verbs.OpReceive || len(header) < verbs.DatagramHeaderSize {
 		return verbs.Peer{}, fmt.Errorf("a sender is known only from a received datagram and its header: %w", syscall.EINVAL)
 	}
 	h := [verbs.DatagramHeaderSize]byte(header)
-	if roce := d.info.Transport == verbs.RoCE; len(d.left) > 0 && (roce || c.Flags&verbs.HasRouting != 0) {
-		if to := parseRouting(h, roce).dst; d.left[attachment{c.QP, to}] != nil {
+	roce := d.info.Transport == verbs.RoCE
+	if len(d.left) > 0 && (roce || c.Flags&verbs.HasRouting != 0) {
+		to := parseRouting(h, roce).dst
+		if d.left[attachment{c.QP, to}] != nil {
 			return verbs.Peer{}, fmt.Errorf("the queue pair has left the group %v: %w", to, syscall.EADDRNOTAVAIL)
 		}
 	}
 	peer, ok := d.ports.sender(c, h, port)
 	if !ok {
 		d.ports.gids = queryGIDs(d.context, d.ports.gidRoom)
-		if peer, ok = d.ports.sender(c, h, port); !ok {
+		peer, ok = d.ports.sender(c, h, port)
+		if !ok {
 			return verbs.Peer{}, fmt.Errorf("port %d of %s has no address from which to answer %v: %w",
 				port, d.info.Name, peer.IP, syscall.EADDRNOTAVAIL)
 		}
@@ -157,7 +161,8 @@ func (p *pd) usableForDatagrams() error {
 }
 
 func (p *pd) createAddress(peer verbs.Peer) creation[verbs.Address] {
-	if err := p.usableForDatagrams(); err != nil {
+	err := p.usableForDatagrams()
+	if err != nil {
 		return refused[verbs.Address](err)
 	}
 	r := decodeRoute(peer.Route)
@@ -175,7 +180,8 @@ func (p *pd) createAddress(peer verbs.Peer) creation[verbs.Address] {
 	}
 	a := &address{pd: p, qp: peer.QP, qkey: r.qkey}
 	return child[verbs.Address](p, a, func() (errno error) {
-		if a.c, errno = C.ibv_create_ah(p.c, &attr); a.c == nil {
+		a.c, errno = C.ibv_create_ah(p.c, &attr)
+		if a.c == nil {
 			return failed("make an address handle for "+peer.IP.String(), cause(errno))
 		}
 		return nil

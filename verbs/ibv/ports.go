@@ -137,7 +137,8 @@ func (g gid) belongsTo(ifc net.Interface, transport verbs.Transport) bool {
 // derivesFrom reports whether a RoCE GID is one of the interface's addresses,
 // or the default one that holds its MAC address.
 func (g gid) derivesFrom(ifc net.Interface) bool {
-	if mac := ifc.HardwareAddr; len(mac) == 6 && [8]byte(g.value[8:]) == [8]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]} {
+	mac := ifc.HardwareAddr
+	if len(mac) == 6 && [8]byte(g.value[8:]) == [8]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]} {
 		return true
 	}
 	return slices.ContainsFunc(addrsOf(ifc), func(a netip.Addr) bool { return a.As16() == g.value })

@@ -62,7 +62,8 @@ func tooMany(what string, n, limit int) error {
 // outcome prefers the device's error, which concerns an earlier request than
 // the one that we refused.
 func outcome(posted C.struct_rr_posted, refusal error) (int, error) {
-	switch errno := syscall.Errno(posted.error); errno {
+	errno := syscall.Errno(posted.error)
+	switch errno {
 	case 0:
 		return int(posted.taken), refusal
 	case syscall.ENOMEM, syscall.ENOSPC:
@@ -115,12 +116,14 @@ func (q *qp) PostReceive(batch []verbs.ReceiveRequest) (int, error) {
 
 func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 	if q.closed || q.failed || !q.ready {
-		if err := q.checkState(); err != nil {
+		err := q.checkState()
+		if err != nil {
 			return 0, err
 		}
 	}
 	var refusal error
-	if l := q.order; l != nil && l.entries.Len()+len(batch) > q.sizes.SendDepth {
+	l := q.order
+	if l != nil && l.entries.Len()+len(batch) > q.sizes.SendDepth {
 		batch, refusal = batch[:q.sizes.SendDepth-l.entries.Len()], verbs.ErrQueueFull
 	}
 	s, total := &q.id.stack.scratch, 0
@@ -129,7 +132,8 @@ func (q *qp) PostSend(batch []verbs.SendRequest) (int, error) {
 	}
 	sends, segments, used := s.sends.atLeast(len(batch)), s.segments.atLeast(total), 0
 	for i := range batch {
-		if err := q.encode(&sends[i], segments[used:], &batch[i]); err != nil {
+		err := q.encode(&sends[i], segments[used:], &batch[i])
+		if err != nil {
 			batch, refusal = batch[:i], err
 			break
 		}
@@ -167,13 +171,15 @@ func (q *qp) checkState() error {
 		return nil
 	case q.accept != nil:
 		// The caller posts right behind its Accept, and so has to wait for it.
-		if q.ready = q.accept() == nil; q.ready {
+		q.ready = q.accept() == nil
+		if q.ready {
 			return nil
 		}
 		return errQPFailed
 	}
 	// On iWARP a first message can be polled before EventEstablished is fetched.
-	if status, err := q.Query(); err != nil || status.State != verbs.QPReady {
+	status, err := q.Query()
+	if err != nil || status.State != verbs.QPReady {
 		return errNotConnected
 	}
 	q.ready = true

@@ -34,31 +34,38 @@ func runChild(t *testing.T, command ...string) {
 	child := exec.CommandContext(t.Context(), command[0], append(command[1:], os.Args[0], "-test.v", only)...)
 	child.Env = append(os.Environ(), childVariable+"=1")
 	output, err := child.CombinedOutput()
-	if t.Logf("%s", output); err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
+	t.Logf("%s", output)
+	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
 		t.Fatalf("the child process failed: %v", err)
 	}
 }
 
 func TestAProgramStartsWithoutRDMACore(t *testing.T) {
-	described := func() error { _, err := ibv.Devices(); return err }
+	described := func() error {
+		_, err := ibv.Devices()
+		return err
+	}
 	if !inChild() {
 		// Both the system's libraries and those in use must go.
 		err := described()
 		maps, readErr := os.ReadFile("/proc/self/maps")
-		if err := errors.Join(err, readErr); err != nil {
-			t.Fatal(err)
+		failure := errors.Join(err, readErr)
+		if failure != nil {
+			t.Fatal(failure)
 		}
 		inUse := regexp.MustCompile(`/\S*/lib(ibverbs|rdmacm)\.so\S*`).FindAllString(string(maps), -1)
 		hide := "for f in " + strings.Join(inUse, " ") + " /usr/lib/*/lib{ibverbs,rdmacm}.so.1; do mount --bind /dev/null $f || exit; done"
 		runChild(t, "unshare", "--mount", "bash", "-c", hide+`; exec "$@"`, "-")
 		return
 	}
-	if err := described(); err == nil || errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "libibverbs1") {
-		t.Errorf("beside devices: %v", err)
+	describeErr := described()
+	if describeErr == nil || errors.Is(describeErr, verbs.ErrNoDevice) || !strings.Contains(describeErr.Error(), "libibverbs1") {
+		t.Errorf("beside devices: %v", describeErr)
 	}
 	run(t, "mount -t tmpfs tmpfs /sys/class/infiniband")
-	if err := described(); !errors.Is(err, verbs.ErrNoDevice) || !strings.Contains(err.Error(), "libibverbs1") {
-		t.Errorf("without devices: %v", err)
+	missing := described()
+	if !errors.Is(missing, verbs.ErrNoDevice) || !strings.Contains(missing.Error(), "libibverbs1") {
+		t.Errorf("without devices: %v", missing)
 	}
 	r, err := reactor.New(reactor.Config{})
 	if err != nil {

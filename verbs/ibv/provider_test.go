@@ -15,17 +15,21 @@ func TestOnlyAMachineWithoutDevicesGivesErrNoDevice(t *testing.T) {
 	deviceClass = t.TempDir()
 	portDown := errors.New("port down")
 
-	if err := noneUsable(ErrNotBuilt); !errors.Is(err, verbs.ErrNoDevice) || !errors.Is(err, ErrNotBuilt) {
+	err := noneUsable(ErrNotBuilt)
+	if !errors.Is(err, verbs.ErrNoDevice) || !errors.Is(err, ErrNotBuilt) {
 		t.Errorf("not built, no device: %v", err)
 	}
-	if err := noneUsable(portDown); !errors.Is(err, verbs.ErrNoDevice) || errors.Is(err, ErrNotBuilt) {
+	err = noneUsable(portDown)
+	if !errors.Is(err, verbs.ErrNoDevice) || errors.Is(err, ErrNotBuilt) {
 		t.Errorf("built, no device: %v", err)
 	}
-	if err := os.Mkdir(filepath.Join(deviceClass, "mlx5_0"), 0o700); err != nil {
-		t.Fatal(err)
+	mkdirErr := os.Mkdir(filepath.Join(deviceClass, "mlx5_0"), 0o700)
+	if mkdirErr != nil {
+		t.Fatal(mkdirErr)
 	}
 	for _, cause := range []error{ErrNotBuilt, portDown} {
-		if err := noneUsable(cause); errors.Is(err, verbs.ErrNoDevice) || !errors.Is(err, cause) || !strings.Contains(err.Error(), "mlx5_0") {
+		err := noneUsable(cause)
+		if errors.Is(err, verbs.ErrNoDevice) || !errors.Is(err, cause) || !strings.Contains(err.Error(), "mlx5_0") {
 			t.Errorf("%v, with a device: %v", cause, err)
 		}
 	}

@@ -62,8 +62,9 @@ func (id *cmID) CreateQP(domain verbs.PD, cfg verbs.QPConfig, done func(verbs.QP
 }
 
 func (id *cmID) createQP(domain verbs.PD, cfg verbs.QPConfig) creation[verbs.QP] {
-	if err := cmp.Or(id.available(), id.onDevice()); err != nil {
-		return refused[verbs.QP](err)
+	stateErr := cmp.Or(id.available(), id.onDevice())
+	if stateErr != nil {
+		return refused[verbs.QP](stateErr)
 	}
 	q, err := id.planQP(domain, cfg)
 	if err != nil {
@@ -73,10 +74,11 @@ func (id *cmID) createQP(domain verbs.PD, cfg verbs.QPConfig) creation[verbs.QP]
 	info, path := id.device.info, id.path
 	return creation[verbs.QP]{object: q, slowCall: slowCall{
 		work: func() error {
-			if err := q.create(cfg.Sizes, info); err != nil {
+			err := q.create(cfg.Sizes, info)
+			if err != nil {
 				return err
 			}
-			err := q.start(path)
+			err = q.start(path)
 			if err != nil {
 				C.ibv_destroy_qp(q.c)
 			}
@@ -93,7 +95,8 @@ func (id *cmID) createQP(domain verbs.PD, cfg verbs.QPConfig) creation[verbs.QP]
 }
 
 func (id *cmID) attach(q *qp) {
-	if id.qp, q.closed = q, id.closed.Load(); !q.closed {
+	id.qp, q.closed = q, id.closed.Load()
+	if !q.closed {
 		id.device.qps[key(q.c)] = q
 	}
 	if id.device.siw {
@@ -148,7 +151,8 @@ func (q *qp) create(want verbs.QPSizes, info verbs.DeviceInfo) error {
 			q.number = uint32(q.c.qp_num)
 			break
 		}
-		if reported := C.uint32_t(max(info.Limits.Segments, 1)); ask.max_send_sge > reported {
+		reported := C.uint32_t(max(info.Limits.Segments, 1))
+		if ask.max_send_sge > reported {
 			ask.max_send_sge--
 		} else if !errors.Is(cause(errno), syscall.EINVAL) || !shrink(&ask) {
 			return pinFailed("create a queue pair on "+info.Name, errno)
@@ -185,7 +189,8 @@ func shrink(ask *C.struct_ibv_qp_cap) bool {
 func (q *qp) release() {
 	q.countUses(-1)
 	q.order.close()
-	if i := slices.Index(q.receiveCQ.datagramNumbers, q.number); i >= 0 && q.id.service == verbs.Datagram {
+	i := slices.Index(q.receiveCQ.datagramNumbers, q.number)
+	if i >= 0 && q.id.service == verbs.Datagram {
 		q.receiveCQ.datagramNumbers = slices.Delete(q.receiveCQ.datagramNumbers, i, i+1)
 	}
 }

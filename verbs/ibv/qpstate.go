@@ -12,12 +12,14 @@ func (q *qp) start(path verbs.Path) error {
 	if q.id.paired != nil {
 		return q.startPaired(q.id.paired)
 	}
-	if err := q.advance(C.IBV_QPS_INIT, keep); err != nil || q.id.service == verbs.Reliable {
+	err := q.advance(C.IBV_QPS_INIT, keep)
+	if err != nil || q.id.service == verbs.Reliable {
 		return err
 	}
 	// A change of MTU raises no event, and an oversized datagram no error.
 	q.mtu, q.ready = q.pd.device.currentMTU(path), true
-	if err := q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, C.IBV_QP_STATE); err != nil {
+	err = q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, C.IBV_QP_STATE)
+	if err != nil {
 		return err
 	}
 	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTS}, C.IBV_QP_STATE|C.IBV_QP_SQ_PSN)
@@ -25,7 +27,8 @@ func (q *qp) start(path verbs.Path) error {
 
 // currentMTU asks the device, and so belongs on a worker.
 func (d *device) currentMTU(path verbs.Path) int {
-	if port, err := queryPort(d.context, path.Port); err == nil {
+	port, err := queryPort(d.context, path.Port)
+	if err == nil {
 		return mtuBytes(int(port.active_mtu))
 	}
 	return path.MTU
@@ -37,10 +40,11 @@ func keep(*C.struct_ibv_qp_attr) {}
 // On iWARP the kernel does that.
 func (q *qp) connect(initiatorDepth, responderResources int) error {
 	// The remote rights are known only now.
-	if err := q.advance(C.IBV_QPS_INIT, keep); err != nil {
+	err := q.advance(C.IBV_QPS_INIT, keep)
+	if err != nil {
 		return err
 	}
-	if err := q.advance(C.IBV_QPS_RTR, func(attr *C.struct_ibv_qp_attr) {
+	err = q.advance(C.IBV_QPS_RTR, func(attr *C.struct_ibv_qp_attr) {
 		attr.max_dest_rd_atomic, attr.min_rnr_timer = C.uint8_t(responderResources), rnrTimer
 		class := q.id.typeOfService
 		if class != 0 && attr.ah_attr.is_global != 0 && C.uint8_t(class) != attr.ah_attr.grh.traffic_class {
@@ -48,7 +52,8 @@ func (q *qp) connect(initiatorDepth, responderResources int) error {
 			q.setClass(&attr.ah_attr, decodeSockaddr(C.rdma_get_local_addr(q.id.c)).Addr(), class)
 		}
 		q.id.stack.options.setServiceLevel(&attr.ah_attr)
-	}); err != nil {
+	})
+	if err != nil {
 		return err
 	}
 	return q.advance(C.IBV_QPS_RTS, func(attr *C.struct_ibv_qp_attr) { attr.max_rd_atomic = C.uint8_t(initiatorDepth) })
@@ -64,7 +69,8 @@ func (p Provider) setServiceLevel(attr *C.struct_ibv_ah_attr) {
 func (q *qp) advance(state C.enum_ibv_qp_state, adjust func(*C.struct_ibv_qp_attr)) error {
 	attr, mask := C.struct_ibv_qp_attr{qp_state: state}, C.int(0)
 	result, errno := C.rdma_init_qp_attr(q.id.c, &attr, &mask)
-	if err := check(result, errno); err != nil {
+	err := check(result, errno)
+	if err != nil {
 		return failed("get the queue pair's attributes (has the peer given up?)", err)
 	}
 	adjust(&attr)
@@ -87,7 +93,8 @@ func (q *qp) Query() (verbs.QPStatus, error) {
 	const mask = C.IBV_QP_STATE | C.IBV_QP_MAX_QP_RD_ATOMIC | C.IBV_QP_MAX_DEST_RD_ATOMIC |
 		C.IBV_QP_TIMEOUT | C.IBV_QP_RETRY_CNT | C.IBV_QP_RNR_RETRY | C.IBV_QP_MIN_RNR_TIMER
 	result, errno := C.ibv_query_qp(q.c, attr, mask, init)
-	if err := check(result, errno); err != nil {
+	err := check(result, errno)
+	if err != nil {
 		return verbs.QPStatus{}, failed("query the queue pair", err)
 	}
 	status := verbs.QPStatus{InitiatorDepth: int(attr.max_rd_atomic), ResponderResources: int(attr.max_dest_rd_atomic)}

@@ -62,7 +62,8 @@ func deviceNodes() map[string]os.FileInfo {
 	nodes := map[string]os.FileInfo{}
 	paths, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*")
 	for _, path := range paths {
-		if node, err := os.Stat(path); err == nil {
+		node, err := os.Stat(path)
+		if err == nil {
 			nodes[path] = node
 		}
 	}
@@ -102,7 +103,8 @@ func (s *stack) scan() {
 			d.remove()
 		}
 	}
-	if nodes := deviceNodes(); !maps.EqualFunc(nodes, s.nodes, os.SameFile) {
+	nodes := deviceNodes()
+	if !maps.EqualFunc(nodes, s.nodes, os.SameFile) {
 		s.nodes, s.nodesChanged = nodes, true
 		s.refresh()
 	}

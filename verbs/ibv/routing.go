@@ -22,7 +22,8 @@ type routing struct {
 // puts after 20 undefined bytes (InfiniBand specification, annex A17.4.5.2).
 func parseRouting(h [verbs.DatagramHeaderSize]byte, roce bool) routing {
 	const plainIPv4 = 0x45
-	if v4 := h[20:]; roce && (h[0]>>4 != 6 || v4[0] == plainIPv4 && checksumHolds(v4)) {
+	v4 := h[20:]
+	if roce && (h[0]>>4 != 6 || v4[0] == plainIPv4 && checksumHolds(v4)) {
 		return routing{netip.AddrFrom4([4]byte(v4[12:])), netip.AddrFrom4([4]byte(v4[16:])), v4[1], true}
 	}
 	return routing{
@@ -51,7 +52,8 @@ func (h routing) replyFrom(gids []gid, port int) (index int, ok bool) {
 		if addr == h.dst {
 			return g.index, true
 		}
-		if shared := sharedBits(g.value, h.src.As16()); h.dst.IsMulticast() && shared > best {
+		shared := sharedBits(g.value, h.src.As16())
+		if h.dst.IsMulticast() && shared > best {
 			index, best = g.index, shared
 		}
 	}

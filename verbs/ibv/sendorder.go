@@ -67,7 +67,8 @@ func (l *sendOrder) complete(c *verbs.Completion) {
 	l.sent = max(l.sent, int(i))
 	for l.entries.Len() > 0 {
 		// A later completion vouches for a silent Send or Write, but not for a Read.
-		if e := l.entries.Front(); !e.done && (e.signalled || e.Op == verbs.OpRead || l.sent == 0) {
+		e := l.entries.Front()
+		if !e.done && (e.signalled || e.Op == verbs.OpRead || l.sent == 0) {
 			return
 		}
 		l.retire()
@@ -101,7 +102,8 @@ func (l *sendOrder) end() {
 // failure have most likely succeeded, and stay silent.
 func (l *sendOrder) flush() {
 	for l.entries.Len() > 0 {
-		if e := l.entries.Front(); !e.done && (e.signalled || e.Op == verbs.OpRead || l.flushing) {
+		e := l.entries.Front()
+		if !e.done && (e.signalled || e.Op == verbs.OpRead || l.flushing) {
 			e.Status = verbs.StatusFlushed
 		}
 		l.retire()
@@ -123,13 +125,18 @@ func (q *cq) pollInOrder(batch []verbs.Completion) (int, error) {
 			return 0, err
 		}
 		for i := range n {
-			if c := &batch[i]; c.Op == verbs.OpReceive {
+			c := &batch[i]
+			if c.Op == verbs.OpReceive {
 				s.ready.Push(*c)
-			} else if l := s.byTag[uint32(c.ID>>32)]; l != nil {
-				l.complete(c)
+			} else {
+				l := s.byTag[uint32(c.ID>>32)]
+				if l != nil {
+					l.complete(c)
+				}
 			}
 		}
-		if dry = n < len(batch); dry {
+		dry = n < len(batch)
+		if dry {
 			for _, l := range s.over {
 				l.flush()
 			}

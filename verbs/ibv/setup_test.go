@@ -22,7 +22,8 @@ func TestASendMayFollowAcceptAtOnce(t *testing.T) {
 		server = n.equip(n.next(listener, verbs.EventConnectRequest).ID)
 		server.receive()
 		get(n, func() (int, error) {
-			if err := server.id.Accept(terms); err != nil {
+			err := server.id.Accept(terms)
+			if err != nil {
 				return 0, err
 			}
 			return server.qp.PostSend([]verbs.SendRequest{inline("first")})
@@ -32,7 +33,8 @@ func TestASendMayFollowAcceptAtOnce(t *testing.T) {
 			break
 		}
 		// A dial on siw fails if the message arrives before it has read the reply.
-		if overtaken := testenv.OnSIW() && e.Status == -int(syscall.EINVAL); !overtaken || tries == 20 {
+		overtaken := testenv.OnSIW() && e.Status == -int(syscall.EINVAL)
+		if !overtaken || tries == 20 {
 			t.Fatalf("try %d: %v", tries, e.Err())
 		}
 	}
@@ -40,7 +42,8 @@ func TestASendMayFollowAcceptAtOnce(t *testing.T) {
 		// siw overlooks what comes right behind its reply, until more comes.
 		server.send(inline("second"))
 	}
-	if got := string(client.mem[:client.completion().Bytes]); got != "first" {
+	got := string(client.mem[:client.completion().Bytes])
+	if got != "first" {
 		t.Fatalf("received %q", got)
 	}
 }
@@ -72,7 +75,8 @@ func TestADatagramQPTakesTheCurrentMTU(t *testing.T) {
 	run(t, "ip link set spare0 mtu 9000")
 	defer run(t, "ip link set spare0 mtu 1500")
 	id, _ := n.bind(verbs.Datagram, at("203.0.113.1", 0))
-	if n.equip(id); read(n, id.Path).MTU != 4096 {
+	n.equip(id)
+	if read(n, id.Path).MTU != 4096 {
 		t.Errorf("the path is %+v", read(n, id.Path))
 	}
 }

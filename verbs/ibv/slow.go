@@ -70,7 +70,8 @@ func (id *cmID) later(call slowCall, done func(error)) {
 			err = call.work()
 		}
 	}, func() {
-		if call.finish(err); id.closed.Load() {
+		call.finish(err)
+		if id.closed.Load() {
 			err = errClosed
 		}
 		done(err)

@@ -47,7 +47,8 @@ func encodeSockaddr(ap netip.AddrPort) (*C.struct_sockaddr, error) {
 }
 
 func zoneIndex(zone string) (uint32, error) {
-	if index, err := strconv.ParseUint(zone, 10, 32); zone == "" || err == nil {
+	index, parseErr := strconv.ParseUint(zone, 10, 32)
+	if zone == "" || parseErr == nil {
 		return uint32(index), nil
 	}
 	ifc, err := net.InterfaceByName(zone)
@@ -65,9 +66,11 @@ func decodeSockaddr(c *C.struct_sockaddr) netip.AddrPort {
 		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(b[4:])), port)
 	case syscall.AF_INET6:
 		addr := netip.AddrFrom16([16]byte(b[8:])).Unmap()
-		if scope := int(binary.NativeEndian.Uint32(b[24:])); scope != 0 && addr.IsLinkLocalUnicast() {
+		scope := int(binary.NativeEndian.Uint32(b[24:]))
+		if scope != 0 && addr.IsLinkLocalUnicast() {
 			zone := strconv.Itoa(scope)
-			if ifc, err := net.InterfaceByIndex(scope); err == nil {
+			ifc, err := net.InterfaceByIndex(scope)
+			if err == nil {
 				zone = ifc.Name
 			}
 			addr = addr.WithZone(zone)
@@ -94,7 +97,8 @@ func thisMachine(dst netip.Addr, infos []verbs.DeviceInfo) (netip.Addr, error) {
 		// A listener on the IPv6 loopback address serves both families.
 		netip.Addr.Is4,
 	} {
-		if i := slices.IndexFunc(served, suits); i >= 0 {
+		i := slices.IndexFunc(served, suits)
+		if i >= 0 {
 			return served[i], nil
 		}
 	}

@@ -40,7 +40,8 @@ func (p *pd) createSRQ(cfg verbs.SRQConfig) creation[verbs.SRQ] {
 	})
 	count := call.finish
 	call.finish = func(err error) {
-		if count(err); err == nil {
+		count(err)
+		if err == nil {
 			q.depth, d.srqs[key(q.c)] = int(init.attr.max_wr), q
 		}
 	}

@@ -62,10 +62,12 @@ func (p Provider) open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 		guarded: map[*cmID]struct{}{}, standsFor: map[verbs.ID]*cmID{},
 	}
 	var err error
-	if s.channel, err = newChannel(); err != nil {
+	s.channel, err = newChannel()
+	if err != nil {
 		return nil, noneUsable(err)
 	}
-	if s.watch, err = s.watchFD(s.channel.fd, s.fetchEvents); err != nil {
+	s.watch, err = s.watchFD(s.channel.fd, s.fetchEvents)
+	if err != nil {
 		C.rdma_destroy_event_channel(s.channel)
 		return nil, err
 	}
@@ -91,7 +93,8 @@ func newChannel() (*C.struct_rdma_event_channel, error) {
 }
 
 func (s *stack) watchFD(fd C.int, ready func()) (verbs.Watch, error) {
-	if err := unix.SetNonblock(int(fd), true); err != nil {
+	err := unix.SetNonblock(int(fd), true)
+	if err != nil {
 		return nil, err
 	}
 	return s.host.Watch(int(fd), verbs.Readable, func(verbs.Readiness) { ready() })

@@ -48,7 +48,8 @@ func (id *cmID) noteSockets() {
 		}
 		var netdev string
 		if id.device == nil {
-			if netdev = d.info.Ports[0].Interface; netdev == "" {
+			netdev = d.info.Ports[0].Interface
+			if netdev == "" {
 				continue
 			}
 		}
@@ -106,12 +107,14 @@ func (s *stack) checkSockets() {
 func (k *siwSocket) update(bindErr error) {
 	missedBefore := k.missed
 	k.seen = k.seen || errors.Is(bindErr, unix.EADDRINUSE)
-	if k.missed = k.seen && bindErr == nil; !k.missed || !missedBefore {
+	k.missed = k.seen && bindErr == nil
+	if !k.missed || !missedBefore {
 		return
 	}
 	log := k.listener.stack.host.Logger().With("addr", k.addr.AddrPort, "device", k.device.info.Name, "danger",
 		"the kernel uses freed memory, and may crash, when this process exits or the device is deleted")
-	if err := k.replace(); err == nil {
+	err := k.replace()
+	if err == nil {
 		log.Warn("siw dropped a listening socket, as it does after a port scan, and the embedded provider has taken its place")
 	} else if !k.lost {
 		log.Error("siw dropped a listening socket, as it does after a port scan; will keep trying to replace it", "error", err)
@@ -129,7 +132,8 @@ func (k *siwSocket) replace() error {
 	if err != nil {
 		return err
 	}
-	if err = id.SetOptions(verbs.IDOptions{TypeOfService: k.listener.typeOfService}); err == nil {
+	err = id.SetOptions(verbs.IDOptions{TypeOfService: k.listener.typeOfService})
+	if err == nil {
 		err = id.(optionBinder).BindWith(k.addr.AddrPort, k.addr.setOptions)
 	}
 	if err == nil {
@@ -167,11 +171,14 @@ type standInSink struct {
 }
 
 func (to standInSink) CMEvent(e verbs.Event) {
-	if listener := to.stack.standsFor[e.ID]; listener != nil {
+	listener := to.stack.standsFor[e.ID]
+	if listener != nil {
 		e.ID = listener
 	}
-	if listener := to.stack.standsFor[e.Listener]; listener != nil {
-		if e.Listener = listener; listener.loopback.IsValid() && !staysOnThisMachine(e.ID.Path()) {
+	listener = to.stack.standsFor[e.Listener]
+	if listener != nil {
+		e.Listener = listener
+		if listener.loopback.IsValid() && !staysOnThisMachine(e.ID.Path()) {
 			_ = e.ID.Reject(nil)
 			e.ID.Close(nothing)
 			return
@@ -182,7 +189,8 @@ func (to standInSink) CMEvent(e verbs.Event) {
 
 // closeStandIn frees the TCP port at once.
 func (k *siwSocket) closeStandIn() {
-	if id := k.standIn; id != nil {
+	id := k.standIn
+	if id != nil {
 		k.standIn = nil
 		delete(k.listener.stack.standsFor, id)
 		id.Close(nothing)

@@ -50,8 +50,9 @@ func (a tcpAddr) tryBind() error {
 		return err
 	}
 	defer unix.Close(fd)
-	if err := a.setOptions(fd); err != nil {
-		return err
+	optionsErr := a.setOptions(fd)
+	if optionsErr != nil {
+		return optionsErr
 	}
 	return unix.Bind(fd, a.sockaddr)
 }

@@ -11,10 +11,12 @@ import (
 )
 
 func (id *streamID) Accept(params verbs.ConnParams) error {
-	if err := id.prepare("accept", requested, params); err != nil {
+	err := id.prepare("accept", requested, params)
+	if err != nil {
 		return err
 	}
-	if err := id.watchFor(verbs.Readable); err != nil {
+	err = id.watchFor(verbs.Readable)
+	if err != nil {
 		return err
 	}
 	q, options := id.qp, id.stack.options
@@ -23,7 +25,8 @@ func (id *streamID) Accept(params verbs.ConnParams) error {
 	q.start(reply.CRC)
 	q.ord, q.out.held, q.in.sendRTR, q.in.readRTR = ord, true, reply.SendRTR, reply.ReadRTR
 	id.state = accepting
-	switch err := id.sendReply(reply); {
+	err = id.sendReply(reply)
+	switch {
 	case err != nil:
 		id.lost(err)
 	case !reply.PeerToPeer:
@@ -39,7 +42,8 @@ func (id *streamID) Accept(params verbs.ConnParams) error {
 // sendReply needs no second try, since the socket's buffer is empty.
 func (id *streamID) sendReply(reply mpa.Handshake) error {
 	b := reply.Append(id.stack.batch.scratch[:0], mpa.Reply)
-	switch n, errno := id.fd.Write(b); {
+	n, errno := id.fd.Write(b)
+	switch {
 	case errno != 0:
 		return errno
 	case n < len(b):
@@ -52,7 +56,8 @@ func (id *streamID) Reject(privateData []byte) error {
 	if id.state != requested {
 		return id.wrongState("reject")
 	}
-	if err := checkPrivateData(privateData); err != nil {
+	err := checkPrivateData(privateData)
+	if err != nil {
 		return err
 	}
 	id.refuse(privateData)

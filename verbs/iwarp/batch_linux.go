@@ -89,7 +89,8 @@ func (b *batch) finish() [][]byte {
 // false if that memory faults.
 func (b *batch) extract(dst []byte, offset int) bool {
 	for _, piece := range b.pieces {
-		if n := min(len(dst), len(piece)-offset); n > 0 {
+		n := min(len(dst), len(piece)-offset)
+		if n > 0 {
 			if !gather(dst[:n], []verbs.Segment{{Bytes: piece}}, offset) {
 				return false
 			}

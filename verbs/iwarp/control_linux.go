@@ -23,7 +23,8 @@ func (id *streamID) BindWith(addr netip.AddrPort, control func(fd int) error) er
 	if err == nil {
 		err = fd.Bind(addr)
 	}
-	if id.fd, err = fd.Unless(err); err == nil {
+	id.fd, err = fd.Unless(err)
+	if err == nil {
 		id.state, id.local = bound, addr
 	}
 	return err

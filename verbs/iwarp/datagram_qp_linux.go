@@ -33,7 +33,8 @@ func (id *datagramID) createQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error
 		return nil, id.wrongState("create a QP on")
 	}
 	// A request has no socket until it is given a QP of its own.
-	if err := id.openSocket(netip.AddrPortFrom(id.local.Addr(), 0)); err != nil {
+	err := id.openSocket(netip.AddrPortFrom(id.local.Addr(), 0))
+	if err != nil {
 		return nil, err
 	}
 	number := uint32(id.local.Port())
@@ -41,7 +42,8 @@ func (id *datagramID) createQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error
 		number += 1 << 16
 	}
 	q := &datagramQP{id: id, carrier: sock.None}
-	if err := q.init(id.stack, q, number, pd, cfg); err != nil {
+	err = q.init(id.stack, q, number, pd, cfg)
+	if err != nil {
 		return nil, err
 	}
 	id.qp, q.state = q, verbs.QPReady
@@ -66,7 +68,8 @@ func (q *datagramQP) PostSend(requests []verbs.SendRequest) (int, error) {
 
 func (q *datagramQP) post(r *verbs.SendRequest) error {
 	to, _ := r.To.(*address)
-	switch size := sizeOf(r.Segments); {
+	size := sizeOf(r.Segments)
+	switch {
 	case r.Op == verbs.OpSendImmediate:
 		return unsupported("immediate data")
 	case r.Op != verbs.OpSend:
@@ -78,7 +81,8 @@ func (q *datagramQP) post(r *verbs.SendRequest) error {
 	case to.group.IsValid() && q.id.local.Addr().IsUnspecified():
 		return errNoInterface
 	case q.id.carries(to.group):
-		if err := q.openCarrier(); err != nil {
+		err := q.openCarrier()
+		if err != nil {
 			return err
 		}
 	}

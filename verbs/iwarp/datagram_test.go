@@ -42,7 +42,8 @@ func (u rawUDP) addr() netip.AddrPort { return u.LocalAddr().(*net.UDPAddr).Addr
 
 func (u rawUDP) say(to netip.AddrPort, packets ...[]byte) {
 	for _, b := range packets {
-		if _, err := u.WriteToUDPAddrPort(b, to); err != nil {
+		_, err := u.WriteToUDPAddrPort(b, to)
+		if err != nil {
 			u.t.Fatal(err)
 		}
 	}
@@ -63,10 +64,12 @@ func TestBadDatagramsAreCountedAndTakeNoReceive(t *testing.T) {
 	e.receiveInto(e.register(make([]byte, 4096), verbs.LocalWrite).all())
 	data := func(size int) []byte { return ud.Packet{QP: uint32(u.addr().Port()), Payload: noise(size)}.Append(nil) }
 	u.say(e.path(e.id).Local, nil, junk, with(data(1), 2, 2), data(1025), data(3000), ud.Packet{}.Append(nil), data(1024))
-	if c := e.completion(verbs.StatusOK); c.Bytes != verbs.DatagramHeaderSize+1024 {
+	c := e.completion(verbs.StatusOK)
+	if c.Bytes != verbs.DatagramHeaderSize+1024 {
 		t.Errorf("received %d bytes", c.Bytes)
 	}
-	if drops := get(e.node, func() (uint64, error) { return e.qp.(verbs.DropCounter).Drops(), nil }); drops != 6 {
+	drops := get(e.node, func() (uint64, error) { return e.qp.(verbs.DropCounter).Drops(), nil })
+	if drops != 6 {
 		t.Errorf("counted %d drops, want 6", drops)
 	}
 }
@@ -81,7 +84,8 @@ func TestRepeatedRequestIsReportedOnceAndAnsweredAgain(t *testing.T) {
 	n.do(func() error { return id.Accept(verbs.ConnParams{DatagramQP: 42}) })
 	u.say(addr, request)
 	for range 2 {
-		if answer, _ := u.hear(); answer.Kind != ud.Accept || answer.QP != 42 || answer.Token != 7 {
+		answer, _ := u.hear()
+		if answer.Kind != ud.Accept || answer.QP != 42 || answer.Token != 7 {
 			t.Errorf("got %+v", answer)
 		}
 	}
@@ -97,7 +101,8 @@ func TestUnansweredRequestIsRepeatedAndAStrayAnswerIgnored(t *testing.T) {
 	u.hear()
 	request, from := u.hear()
 	u.say(from, ud.Packet{Kind: ud.Reject, Token: request.Token + 1}.Append(nil), ud.Packet{Kind: ud.Accept, QP: 42, Token: request.Token}.Append(nil))
-	if peer := n.expect(verbs.EventEstablished).Peer; peer != (verbs.Peer{IP: localhost.Addr(), QP: 42}) {
+	peer := n.expect(verbs.EventEstablished).Peer
+	if peer != (verbs.Peer{IP: localhost.Addr(), QP: 42}) {
 		t.Errorf("got %+v", peer)
 	}
 }
@@ -106,7 +111,8 @@ func TestRequestToAnEndpointThatDoesNotListenIsRefused(t *testing.T) {
 	n := newNode(t, iwarp.Provider{})
 	id := n.resolved(verbs.Datagram, n.path(n.endpoint(localhost).id).Local)
 	n.do(func() error { return id.Connect(verbs.ConnParams{}) })
-	if err := n.expect(verbs.EventRejected).Err(); !errors.Is(err, syscall.ECONNREFUSED) {
+	err := n.expect(verbs.EventRejected).Err()
+	if !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("got %v", err)
 	}
 }

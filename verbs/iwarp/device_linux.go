@@ -44,7 +44,8 @@ func (d *device) refresh() error {
 		return fmt.Errorf("iwarp: list the machine's addresses: %w", err)
 	}
 	for _, addr := range addrs {
-		if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
+		prefix, err := netip.ParsePrefix(addr.String())
+		if err == nil {
 			d.ports[0].Addrs = append(d.ports[0].Addrs, prefix.Addr())
 		}
 	}

@@ -29,15 +29,18 @@ var (
 )
 
 func (id *streamID) Connect(params verbs.ConnParams) error {
-	if err := id.prepare("connect", routeResolved, params); err != nil {
+	err := id.prepare("connect", routeResolved, params)
+	if err != nil {
 		return err
 	}
-	if err := id.openSocket(); err != nil {
+	err = id.openSocket()
+	if err != nil {
 		return err
 	}
 	options := id.stack.options
 	id.request = mpa.Handshake{Revision: 1, CRC: options.CRC}
-	if r := &id.request; !options.Revision1 {
+	r := &id.request
+	if !options.Revision1 {
 		r.Revision, r.Enhanced, r.IRD, r.ORD = 2, true, id.qp.ird, id.qp.ord
 		r.PeerToPeer, r.WriteRTR = options.PeerToPeer, options.PeerToPeer
 	}
@@ -50,7 +53,8 @@ func (id *streamID) Connect(params verbs.ConnParams) error {
 	if id.dualStack && dst.Addr().Is4() {
 		dst = netip.AddrPortFrom(netip.AddrFrom16(dst.Addr().As16()), dst.Port())
 	}
-	if err := id.fd.Connect(dst); err != nil {
+	err = id.fd.Connect(dst)
+	if err != nil {
 		id.end(err)
 	} else {
 		// Over loopback the connection is there already.
@@ -77,7 +81,8 @@ func (id *streamID) openSocket() error {
 func (id *streamID) sendRequest() {
 	n, errno := id.fd.Write(id.handshake)
 	var err error
-	switch id.handshake = id.handshake[n:]; {
+	id.handshake = id.handshake[n:]
+	switch {
 	case errno != 0 && errno != syscall.EAGAIN:
 		err = errno
 	case len(id.handshake) > 0:
@@ -166,7 +171,8 @@ func (id *streamID) establish(reply mpa.Handshake, rest []byte) {
 	})
 	// A responder waits for our first FPDU, in any mode.
 	q.out.owesEmptyWrite = true
-	if host, ok := id.stack.host.(yielder); ok {
+	host, ok := id.stack.host.(yielder)
+	if ok {
 		host.DeferPastYield(q.schedule)
 	} else {
 		q.schedule()

@@ -164,14 +164,16 @@ func TestStreamMeansTheSameWhereverItIsSplit(t *testing.T) {
 			if placed[write:] != "first secondbyeanswered!!" || len(want.completions) != 3 || want.completions[2].Value != windowKey {
 				t.Fatalf("the whole stream placed %.40q and gave %v", placed, want)
 			}
-			if got := r.play(crc, slices.Collect(slices.Chunk(stream, 1))); !got.equal(want) {
+			got := r.play(crc, slices.Collect(slices.Chunk(stream, 1)))
+			if !got.equal(want) {
 				t.Errorf("byte by byte: got %v, want %v", got, want)
 			}
 			for at := 1; at < len(stream); at++ {
 				if at == 200 {
 					at = max(at, len(stream)-150)
 				}
-				if got := r.play(crc, [][]byte{stream[:at], stream[at:]}); !got.equal(want) {
+				got := r.play(crc, [][]byte{stream[:at], stream[at:]})
+				if !got.equal(want) {
 					t.Fatalf("split at %d: got %v, want %v", at, got, want)
 				}
 			}
@@ -195,7 +197,8 @@ func FuzzReceivePath(f *testing.F) {
 		if len(whole.completions) != 3 || len(whole.events) != 1 {
 			t.Fatalf("three requests and one connection ended as %v", whole)
 		}
-		if split := r.play(crc, slices.Collect(slices.Chunk(stream, int(chunk)+1+len(stream)/256))); !split.equal(whole) {
+		split := r.play(crc, slices.Collect(slices.Chunk(stream, int(chunk)+1+len(stream)/256)))
+		if !split.equal(whole) {
 			t.Fatalf("split it gave %v, and whole %v", split, whole)
 		}
 	})

@@ -37,7 +37,8 @@ var (
 
 func sameTerms(t *testing.T, got, want mpa.Handshake) {
 	t.Helper()
-	if got.PrivateData = nil; !reflect.DeepEqual(got, want) {
+	got.PrivateData = nil
+	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }
@@ -55,7 +56,8 @@ func TestResponderMirrorsTheRequestAndWaitsForTheFirstFrame(t *testing.T) {
 			e.post(inlineSend)
 			// The turn that took the post has ended once this returns.
 			e.path(e.id)
-			if n := get(e.node, func() (int, error) { return e.cq.Poll(make([]verbs.Completion, 1)) }); n > 0 {
+			n := get(e.node, func() (int, error) { return e.cq.Poll(make([]verbs.Completion, 1)) })
+			if n > 0 {
 				t.Fatal("the responder sent first")
 			}
 			msn := uint32(1)
@@ -73,7 +75,8 @@ func TestResponderMirrorsTheRequestAndWaitsForTheFirstFrame(t *testing.T) {
 			p.nextIs(rdmap.OpSend)
 			e.completion(verbs.StatusOK)
 			p.say(p.send(msn, junk))
-			if c := e.completion(verbs.StatusOK); c.Bytes != 4 || string(m.bytes) != "junk" {
+			c := e.completion(verbs.StatusOK)
+			if c.Bytes != 4 || string(m.bytes) != "junk" {
 				t.Errorf("received %d bytes, %q", c.Bytes, m.bytes)
 			}
 		})
@@ -108,7 +111,8 @@ func TestImpossibleOptionsAreNamed(t *testing.T) {
 	for name, options := range map[string]iwarp.Provider{
 		"PeerToPeer": {PeerToPeer: true, Revision1: true}, "SendFirstAfter": {SendFirstAfter: -time.Second},
 	} {
-		if _, err := options.Open(nil, nil); !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), name) {
+		_, err := options.Open(nil, nil)
+		if !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), name) {
 			t.Errorf("%+v gives %v", options, err)
 		}
 	}
@@ -118,7 +122,8 @@ func TestInitiatorRepeatsItsEmptyWrite(t *testing.T) {
 	p, _, _ := acceptRaw(newNode(t, iwarp.Provider{}))
 	p.say(enhanced.Append(nil, mpa.Reply))
 	p.nextIs(rdmap.OpWrite)
-	if _, payload := p.nextIs(rdmap.OpWrite); len(payload) > 0 {
+	_, payload := p.nextIs(rdmap.OpWrite)
+	if len(payload) > 0 {
 		t.Errorf("the repeated Write carries %x", payload)
 	}
 }
@@ -139,7 +144,8 @@ func TestInitiatorGivesUpOnAnUnusableReply(t *testing.T) {
 	} {
 		p, e, _ := acceptRaw(newNode(t, iwarp.Provider{}))
 		p.say(reply)
-		if err := e.expect(verbs.EventConnectError).Err(); !errors.Is(err, cause) {
+		err := e.expect(verbs.EventConnectError).Err()
+		if !errors.Is(err, cause) {
 			t.Errorf("got %v, want %v", err, cause)
 		}
 		p.expectClose()
@@ -153,7 +159,8 @@ func TestInitiatorSuggestsWhyThereWasNoReply(t *testing.T) {
 		p, e, _ := acceptRaw(newNode(t, iwarp.Provider{}))
 		p.say([]byte(c.reply))
 		p.Close()
-		if err := await(t, e.events, "the dial's end").Err(); !strings.Contains(err.Error(), c.want) {
+		err := await(t, e.events, "the dial's end").Err()
+		if !strings.Contains(err.Error(), c.want) {
 			t.Errorf("after %q the error %q lacks %q", c.reply, err, c.want)
 		}
 	}
@@ -215,17 +222,20 @@ func TestListenerWithoutDescriptorsRefusesAndRecovers(t *testing.T) {
 
 	var limit unix.Rlimit
 	free, err := unix.Dup(0)
-	if err = errors.Join(err, unix.Close(free), unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); err != nil {
+	err = errors.Join(err, unix.Close(free), unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	if err != nil {
 		t.Fatal(err)
 	}
 	restore := func() { _ = unix.Setrlimit(unix.RLIMIT_NOFILE, &limit) }
 	defer restore()
-	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(free), Max: limit.Max}); err != nil {
-		t.Fatal(err)
+	limitErr := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(free), Max: limit.Max})
+	if limitErr != nil {
+		t.Fatal(limitErr)
 	}
 	client.do(func() error { return newcomer.Connect(someReads) })
-	if err := client.expect(verbs.EventRejected).Err(); !errors.Is(err, syscall.ECONNRESET) {
-		t.Errorf("got %v", err)
+	eventErr := client.expect(verbs.EventRejected).Err()
+	if !errors.Is(eventErr, syscall.ECONNRESET) {
+		t.Errorf("got %v", eventErr)
 	}
 	server.receiveInto(server.register(make([]byte, 4), verbs.LocalWrite).all())
 	client.post(inlineSend)

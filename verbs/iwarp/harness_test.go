@@ -115,7 +115,8 @@ func (n *node) try(fn func() error) error {
 
 func (n *node) do(fn func() error) {
 	n.t.Helper()
-	if err := n.try(fn); err != nil {
+	err := n.try(fn)
+	if err != nil {
 		n.t.Fatal(err)
 	}
 }
@@ -189,7 +190,8 @@ func (n *node) register(b []byte, access verbs.Access) memory {
 			done <- err
 		})
 	})
-	if err := await(n.t, done, "a registration"); err != nil {
+	err := await(n.t, done, "a registration")
+	if err != nil {
 		n.t.Fatal(err)
 	}
 	return m
@@ -198,7 +200,8 @@ func (n *node) register(b []byte, access verbs.Access) memory {
 func (n *node) deregister(m memory) {
 	done := make(chan error, 1)
 	n.loop.Post(func() { m.Close(func(err error) { done <- err }) })
-	if err := await(n.t, done, "a deregistration"); err != nil {
+	err := await(n.t, done, "a deregistration")
+	if err != nil {
 		n.t.Fatal(err)
 	}
 }

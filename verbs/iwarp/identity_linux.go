@@ -70,7 +70,8 @@ func (id *identity) raiseFailure(kind verbs.EventKind, cause error) {
 
 // dialFailure picks the event for a dial that ended without an answer.
 func dialFailure(cause error) verbs.EventKind {
-	switch errno, _ := errors.AsType[syscall.Errno](cause); errno {
+	errno, _ := errors.AsType[syscall.Errno](cause)
+	switch errno {
 	case syscall.ECONNREFUSED, syscall.ECONNRESET:
 		return verbs.EventRejected
 	case syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH:
@@ -81,7 +82,8 @@ func dialFailure(cause error) verbs.EventKind {
 }
 
 func (id *identity) SetOptions(options verbs.IDOptions) error {
-	if id.tos = options.TypeOfService; id.fd == sock.None {
+	id.tos = options.TypeOfService
+	if id.fd == sock.None {
 		return nil
 	}
 	return id.fd.SetTOS(id.tos)
@@ -89,7 +91,8 @@ func (id *identity) SetOptions(options verbs.IDOptions) error {
 
 func (id *identity) Path() verbs.Path {
 	path := verbs.Path{Local: id.local, Remote: id.remote}
-	if addr := id.local.Addr(); addr.IsValid() && !addr.IsUnspecified() {
+	addr := id.local.Addr()
+	if addr.IsValid() && !addr.IsUnspecified() {
 		path.Device, path.Port, path.MTU = &id.stack.device, 1, mtu
 	}
 	return path
@@ -97,7 +100,8 @@ func (id *identity) Path() verbs.Path {
 
 // bind gives the ID a socket of the given type at addr.
 func (id *identity) bind(socketType int, addr netip.AddrPort) error {
-	if addr = sock.Unmap(addr); !addr.IsValid() {
+	addr = sock.Unmap(addr)
+	if !addr.IsValid() {
 		return invalid("cannot bind to the zero address")
 	}
 	if addr.Addr().IsMulticast() {
@@ -109,7 +113,8 @@ func (id *identity) bind(socketType int, addr netip.AddrPort) error {
 	}
 	// Sockets with SO_REUSEADDR can share a port until one listens, so it is set
 	// only to get past the remains of an earlier listener.
-	if err = fd.Bind(addr); errors.Is(err, syscall.EADDRINUSE) && socketType == syscall.SOCK_STREAM {
+	err = fd.Bind(addr)
+	if errors.Is(err, syscall.EADDRINUSE) && socketType == syscall.SOCK_STREAM {
 		err = errors.Join(fd.Set(syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1), fd.Bind(addr))
 	}
 	if err == nil {
@@ -118,7 +123,8 @@ func (id *identity) bind(socketType int, addr netip.AddrPort) error {
 	if err == nil {
 		err = fd.SetTOS(id.tos)
 	}
-	if id.fd, err = fd.Unless(err); err == nil {
+	id.fd, err = fd.Unless(err)
+	if err == nil {
 		id.local, id.dualStack = addr, addr.Addr() == netip.IPv6Unspecified()
 	}
 	return err
@@ -129,16 +135,19 @@ func (id *identity) resolve(src netip.Addr, dst netip.AddrPort, ready func(netip
 	if id.state != idle && id.state != bound {
 		return id.wrongState("resolve an address on")
 	}
-	if dst = sock.Unmap(dst); !dst.IsValid() {
+	dst = sock.Unmap(dst)
+	if !dst.IsValid() {
 		return invalid("cannot resolve the zero address")
 	}
 	if dst.Addr().IsUnspecified() {
 		dst = netip.AddrPortFrom(sock.Loopback(dst.Addr()), dst.Port())
 	}
-	if local := id.local.Addr(); id.state == bound && (!local.IsUnspecified() || !src.IsValid() && !id.dualStack) {
+	local := id.local.Addr()
+	if id.state == bound && (!local.IsUnspecified() || !src.IsValid() && !id.dualStack) {
 		src = local
 	}
-	if src = src.Unmap(); src.IsValid() && src.Is4() != dst.Addr().Is4() && src != netip.IPv6Unspecified() {
+	src = src.Unmap()
+	if src.IsValid() && src.Is4() != dst.Addr().Is4() && src != netip.IPv6Unspecified() {
 		return invalid("source %v and destination %v are of different families", src, dst)
 	}
 	if src.IsUnspecified() {

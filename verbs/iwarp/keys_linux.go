@@ -49,7 +49,8 @@ func (t *keyTable) add(g *grant) error {
 	for {
 		// The top-level generator is ChaCha8, so past keys tell nothing of the next.
 		g.key = rand.Uint32()
-		if _, taken := t.grants[g.key>>tagBits]; !taken && g.key>>tagBits != 0 {
+		_, taken := t.grants[g.key>>tagBits]
+		if !taken && g.key>>tagBits != 0 {
 			t.grants[g.key>>tagBits] = g
 			g.domain.users++
 			return nil
@@ -71,10 +72,11 @@ func (t *keyTable) remove(g *grant) {
 }
 
 func (t *keyTable) find(key uint32) *grant {
-	if g := t.recent; g != nil && g.key == key {
+	g := t.recent
+	if g != nil && g.key == key {
 		return g
 	}
-	g := t.grants[key>>tagBits]
+	g = t.grants[key>>tagBits]
 	if g == nil || g.key != key {
 		return nil
 	}
@@ -100,7 +102,8 @@ func (q *streamQP) lent(key uint32, addr, size uint64, use *refusals) ([]byte, r
 	if size == 0 {
 		return nil, rdmap.None
 	}
-	switch g := q.stack.keys.find(key); {
+	g := q.stack.keys.find(key)
+	switch {
 	case g == nil || g.access&remoteRights == 0:
 		return nil, use.key
 	case g.domain != q.domain || g.isWindow && g.qp != q:

@@ -42,7 +42,8 @@ func (s *stack) closeGracefully(fd sock.FD, last []byte) {
 func (l *linger) write() verbs.Readiness {
 	if len(l.last) > 0 {
 		n, errno := l.fd.Write(l.last)
-		if l.last = l.last[n:]; len(l.last) > 0 && (errno == 0 || errno == syscall.EAGAIN) {
+		l.last = l.last[n:]
+		if len(l.last) > 0 && (errno == 0 || errno == syscall.EAGAIN) {
 			return verbs.Readable | verbs.Writable
 		}
 	}
@@ -57,7 +58,8 @@ func (l *linger) ready(ready verbs.Readiness) {
 		l.cutShort()
 		return
 	}
-	if n, errno := l.fd.Discard(inboxSize); n == 0 && errno != syscall.EAGAIN {
+	n, errno := l.fd.Discard(inboxSize)
+	if n == 0 && errno != syscall.EAGAIN {
 		l.close()
 	}
 }

@@ -56,13 +56,16 @@ func (id *streamID) listen(backlog int) error {
 	if id.state != bound || id.qp != nil {
 		return id.wrongState("listen on")
 	}
-	if err := id.fd.Set(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1); err != nil {
+	err := id.fd.Set(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	if err != nil {
 		return err
 	}
-	if err := unix.Listen(int(id.fd), max(backlog, kernelBacklog)); err != nil {
-		return os.NewSyscallError("listen", err)
+	listenErr := unix.Listen(int(id.fd), max(backlog, kernelBacklog))
+	if listenErr != nil {
+		return os.NewSyscallError("listen", listenErr)
 	}
-	if err := id.watchFor(verbs.Readable); err != nil {
+	err = id.watchFor(verbs.Readable)
+	if err != nil {
 		return err
 	}
 	id.state, id.listener = listening, &listener{id: id, backlog: backlogOrDefault(backlog), reserve: reserveDescriptor()}
@@ -123,7 +126,8 @@ func (l *listener) take(budget int) (more bool) {
 // whether more may be waiting.
 func (l *listener) shed() bool {
 	// Without a descriptor, accept fails even when nobody is waiting.
-	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.id.fd), Events: unix.POLLIN}}, 0); n <= 0 {
+	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.id.fd), Events: unix.POLLIN}}, 0)
+	if n <= 0 {
 		return false
 	}
 	if len(l.arriving) > 0 {
@@ -145,7 +149,8 @@ func (l *listener) pause(cause error) {
 	id.stack.host.Logger().Warn("iwarp: cannot accept connections for now", "listener", id.local, "cause", cause)
 	id.stopWatch()
 	id.setTimer(acceptPause, func() {
-		if err := id.watchFor(verbs.Readable); err != nil {
+		err := id.watchFor(verbs.Readable)
+		if err != nil {
 			l.pause(err)
 		}
 	})
@@ -160,7 +165,8 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 	}
 	id.beginSorting()
 	// The request has usually come by now.
-	if id.readRequest(); id.state != arriving {
+	id.readRequest()
+	if id.state != arriving {
 		return
 	}
 	if len(l.arriving) == l.backlog {
@@ -168,7 +174,8 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 	}
 	l.arriving = append(l.arriving, id)
 	id.awaitRequest()
-	if err := id.watchFor(verbs.Readable); err != nil {
+	err := id.watchFor(verbs.Readable)
+	if err != nil {
 		id.dropFor(err)
 	}
 }
@@ -177,7 +184,8 @@ func (l *listener) admit(fd sock.FD, remote netip.AddrPort) {
 // instead would let silent sockets lock everyone out.
 func (l *listener) evict() {
 	oldest := l.arriving[0]
-	if oldest.readRequest(); oldest.state == arriving {
+	oldest.readRequest()
+	if oldest.state == arriving {
 		oldest.dropFor(errEvicted)
 	}
 }
@@ -191,7 +199,8 @@ func (l *listener) close() {
 
 // leaveBacklog ends an ID's arrival. It is then not watched until accepted.
 func (id *streamID) leaveBacklog(next idState) {
-	if l := id.listener; id.timer != nil {
+	l := id.listener
+	if id.timer != nil {
 		i := slices.Index(l.arriving, id)
 		l.arriving = slices.Delete(l.arriving, i, i+1)
 	}
@@ -230,7 +239,8 @@ func (id *streamID) readRequest() {
 	case whole:
 		parent, data := id.listener.id, request.PrivateData
 		id.request, id.request.PrivateData = request, nil
-		if id.leaveBacklog(requested); request.Markers {
+		id.leaveBacklog(requested)
+		if request.Markers {
 			parent.listener.report(id, errMarkers)
 			id.refuse(nil)
 			return

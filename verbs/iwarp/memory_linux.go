@@ -31,7 +31,8 @@ func (d *domain) register(mem []byte, access verbs.Access) (verbs.MR, error) {
 	const pageSize = 4096
 	base := (1+rand.Uint64N(1<<34))*pageSize + uint64(addressOf(mem)%pageSize)
 	r := &region{grant{domain: d, mem: mem, base: base, access: access}}
-	if err := d.stack.keys.add(&r.grant); err != nil {
+	err := d.stack.keys.add(&r.grant)
+	if err != nil {
 		return nil, err
 	}
 	return r, nil
@@ -41,7 +42,8 @@ func (d *domain) AllocWindow(result func(verbs.Window, error)) { result(d.allocW
 
 func (d *domain) allocWindow() (verbs.Window, error) {
 	w := &window{grant: grant{domain: d, isWindow: true}}
-	if err := d.stack.keys.add(&w.grant); err != nil {
+	err := d.stack.keys.add(&w.grant)
+	if err != nil {
 		return nil, err
 	}
 	w.firstKey = w.key

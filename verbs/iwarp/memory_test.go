@@ -27,7 +27,8 @@ func mapFile(t *testing.T, size, keep, protection int) []byte {
 	defer f.Close()
 	_, writeErr := f.Write(noise(size))
 	b, err := unix.Mmap(int(f.Fd()), 0, size, protection, unix.MAP_SHARED)
-	if err = errors.Join(err, writeErr, f.Truncate(int64(keep))); err != nil {
+	err = errors.Join(err, writeErr, f.Truncate(int64(keep)))
+	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = unix.Munmap(b) })
@@ -40,7 +41,8 @@ func TestReadOnlyMappingIsReadThroughAWindow(t *testing.T) {
 	client, server := pair(t, iwarp.Provider{})
 	source, sink := server.register(mapped, verbs.BindWindows), client.register(make([]byte, size), verbs.LocalWrite)
 	client.post(verbs.SendRequest{Op: verbs.OpRead, Segments: sink.all(), Key: server.lend(source, verbs.RemoteRead), RemoteAddr: source.Addr()})
-	if client.completion(verbs.StatusOK); !bytes.Equal(sink.bytes, mapped) {
+	client.completion(verbs.StatusOK)
+	if !bytes.Equal(sink.bytes, mapped) {
 		t.Error("the file was corrupted")
 	}
 }
@@ -80,7 +82,8 @@ func TestClosingARegionStopsAWriteInTheMiddleOfAFrame(t *testing.T) {
 		e.deregister(m)
 		p.say(frame[rdmap.TaggedSize+10:])
 		p.expectTerminate(e, verbs.EventDisconnected, rdmap.SinkSTag)
-		if n := bytes.Count(m.bytes, []byte{1}); n != 10 {
+		n := bytes.Count(m.bytes, []byte{1})
+		if n != 10 {
 			t.Errorf("%d bytes were written, want the first 10", n)
 		}
 	}
@@ -101,7 +104,8 @@ func TestClosingARegionStopsAReadUnderWay(t *testing.T) {
 			t.Fatal("the region was read after its Close")
 		}
 	}
-	if fault := rdmap.ParseTerminate(payload).Fault; fault != rdmap.SourceSTag {
+	fault := rdmap.ParseTerminate(payload).Fault
+	if fault != rdmap.SourceSTag {
 		t.Errorf("terminated with %q", fault)
 	}
 }
@@ -158,7 +162,8 @@ func TestIdleConnectionHoldsUnder2KiB(t *testing.T) {
 		get(n, func() (int, error) { return qp.PostSend(burst) })
 	}
 	each := (heap() - before) / (2 * pairs)
-	if t.Logf("%d bytes each", each); each >= 2048 {
+	t.Logf("%d bytes each", each)
+	if each >= 2048 {
 		t.Fail()
 	}
 }
@@ -176,7 +181,8 @@ func TestPeerThatNeverReadsHoldsOneFrame(t *testing.T) {
 	for range 8 {
 		e.path(e.id)
 	}
-	if grown := heap() - before; grown > 256<<10 {
+	grown := heap() - before
+	if grown > 256<<10 {
 		t.Errorf("the heap grew by %d bytes", grown)
 	}
 }

@@ -31,7 +31,8 @@ type membership struct {
 }
 
 func (id *datagramID) Join(group netip.Addr) error {
-	switch group = group.Unmap(); {
+	group = group.Unmap()
+	switch {
 	case id.fd == sock.None:
 		return id.wrongState("join a group on")
 	case !group.IsMulticast():
@@ -56,7 +57,8 @@ func (id *datagramID) Join(group netip.Addr) error {
 		m.watch, err = id.stack.host.Watch(int(fd), verbs.Readable, func(verbs.Readiness) { id.receive(fd, m.carried) })
 	}
 	event := verbs.Event{Kind: verbs.EventMulticastJoin, ID: id, Group: group, Peer: verbs.Peer{IP: group, QP: groupQP}}
-	if m.fd, err = fd.Unless(err); err != nil {
+	m.fd, err = fd.Unless(err)
+	if err != nil {
 		event = verbs.Event{Kind: verbs.EventMulticastError, ID: id, Group: group, Status: statusOf(err), Cause: err}
 	}
 	if id.groups == nil {
@@ -76,7 +78,8 @@ func (id *datagramID) Leave(group netip.Addr) error {
 	if id.qp != nil {
 		id.qp.drops += m.fd.Drops()
 	}
-	if m.left = true; m.watch != nil {
+	m.left = true
+	if m.watch != nil {
 		m.watch.Stop()
 	}
 	m.fd.Close()

@@ -78,7 +78,8 @@ func scripted(t testing.TB, options iwarp.Provider) (*peer, *end) {
 
 func (p *peer) say(parts ...[]byte) {
 	p.t.Helper()
-	if _, err := p.Write(bytes.Join(parts, nil)); err != nil {
+	_, err := p.Write(bytes.Join(parts, nil))
+	if err != nil {
 		p.t.Fatal(err)
 	}
 }
@@ -86,7 +87,8 @@ func (p *peer) say(parts ...[]byte) {
 func (p *peer) hear(b []byte, n int) []byte {
 	p.t.Helper()
 	more := make([]byte, n)
-	if _, err := io.ReadFull(p, more); err != nil {
+	_, err := io.ReadFull(p, more)
+	if err != nil {
 		p.t.Fatal(err)
 	}
 	return append(b, more...)
@@ -126,7 +128,8 @@ func (p *peer) next() (h rdmap.Header, payload []byte) {
 	b := p.hear(nil, mpa.LengthSize)
 	b = p.hear(b, mpa.Size(b)-len(b))
 	size := rdmap.HeaderSize(b)
-	if fault := h.Parse(b[:size]); fault != rdmap.None || p.crc && !mpa.Intact(b) {
+	fault := h.Parse(b[:size])
+	if fault != rdmap.None || p.crc && !mpa.Intact(b) {
 		p.t.Fatalf("bad FPDU %x", b[:size])
 	}
 	return h, b[size:][:h.Payload]
@@ -151,7 +154,8 @@ func (p *peer) awaitRead(e *end, sink memory) rdmap.Header {
 
 func (p *peer) expectClose() {
 	p.t.Helper()
-	if n, err := p.Read(make([]byte, 1)); !errors.Is(err, io.EOF) && !errors.Is(err, syscall.ECONNRESET) {
+	n, err := p.Read(make([]byte, 1))
+	if !errors.Is(err, io.EOF) && !errors.Is(err, syscall.ECONNRESET) {
 		p.t.Fatalf("read %d bytes and %v, want the end of the stream", n, err)
 	}
 }
@@ -164,12 +168,14 @@ func (p *peer) expectTerminate(e *end, kind verbs.EventKind, want rdmap.Fault) {
 	for h.Op != rdmap.OpTerminate {
 		h, payload = p.next()
 	}
-	if got := rdmap.ParseTerminate(payload).Fault; got != want {
+	got := rdmap.ParseTerminate(payload).Fault
+	if got != want {
 		p.t.Errorf("the peer was told %q (%x), want %q", got, payload[:2], want)
 	}
 	p.expectClose()
 	cause := e.expect(kind).Cause
-	if err, ok := errors.AsType[*verbs.TerminateError](cause); !ok || err.FromPeer || err.Control != [4]byte(payload) {
+	err, ok := errors.AsType[*verbs.TerminateError](cause)
+	if !ok || err.FromPeer || err.Control != [4]byte(payload) {
 		p.t.Errorf("the cause is %v, want a Terminate sent for %q", cause, want)
 	}
 }

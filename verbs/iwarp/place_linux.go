@@ -12,11 +12,12 @@ func (q *streamQP) begin() rdmap.Fault {
 	in.placed = 0
 	// The short tail of a long message says nothing of what follows it.
 	tail := in.bulky && !in.Last
-	if fault := in.Parse(in.head[:in.headSize]); fault != rdmap.None {
+	fault := in.Parse(in.head[:in.headSize])
+	if fault != rdmap.None {
 		return fault
 	}
 	in.trailer, in.bulky = mpa.TrailerSize(in.Payload), tail || (in.Payload >= directLimit && !q.crc)
-	fault := rdmap.None
+	fault = rdmap.None
 	switch in.Op {
 	case rdmap.OpWrite:
 	case rdmap.OpReadResponse:
@@ -63,7 +64,8 @@ func (q *streamQP) beginSend() rdmap.Fault {
 		if in.limited && in.allowance <= 0 {
 			return rdmap.NoBuffer
 		}
-		if in.receive = q.takeReceive(); in.receive == nil {
+		in.receive = q.takeReceive()
+		if in.receive == nil {
 			return rdmap.NoBuffer
 		}
 		if in.limited {
@@ -133,7 +135,8 @@ func (q *streamQP) findTarget() (fault rdmap.Fault) {
 }
 
 func (q *streamQP) targetFaulted() {
-	if w, _ := q.localWork(); w != nil {
+	w, _ := q.localWork()
+	if w != nil {
 		w.status = verbs.StatusLocalProtection
 	}
 	q.refuse(rdmap.LocalFailure)
@@ -163,7 +166,8 @@ func (q *streamQP) finish() (fault rdmap.Fault) {
 
 func (q *streamQP) finishSend() rdmap.Fault {
 	in := &q.in
-	if in.received += in.Payload; !in.Last {
+	in.received += in.Payload
+	if !in.Last {
 		return rdmap.None
 	}
 	in.sendMSN++
@@ -185,7 +189,8 @@ func (q *streamQP) finishSend() rdmap.Fault {
 }
 
 func (q *streamQP) finishResponse() {
-	if q.in.fetched += q.in.Payload; !q.in.Last {
+	q.in.fetched += q.in.Payload
+	if !q.in.Last {
 		return
 	}
 	q.in.fetched, q.sends.head.done = 0, true
@@ -201,7 +206,8 @@ func (q *streamQP) serveRead(r rdmap.ReadRequest) rdmap.Fault {
 	if r.Size > maxMessage {
 		return rdmap.SourceBounds
 	}
-	if _, fault := q.lent(r.SourceSTag, r.SourceOffset, uint64(r.Size), &remoteRead); fault != rdmap.None {
+	_, fault := q.lent(r.SourceSTag, r.SourceOffset, uint64(r.Size), &remoteRead)
+	if fault != rdmap.None {
 		return fault
 	}
 	if q.out.responses.len >= q.readsAllowed() && (!q.in.readRTR || r.Size > 0) {
@@ -209,7 +215,8 @@ func (q *streamQP) serveRead(r rdmap.ReadRequest) rdmap.Fault {
 	}
 	w := q.stack.spare.work()
 	w.task = task{msn: q.in.MSN, size: int(r.Size), key: r.SourceSTag, addr: r.SourceOffset, sinkKey: r.SinkSTag, sinkAddr: r.SinkOffset}
-	if q.out.responses.push(w); q.out.response == nil {
+	q.out.responses.push(w)
+	if q.out.response == nil {
 		q.out.response = w
 	}
 	q.schedule()

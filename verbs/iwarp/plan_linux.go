@@ -56,7 +56,8 @@ func (q *streamQP) plan(b *batch, c *cursor) (full bool) {
 		}
 		switch {
 		case c.responding:
-			if w.fault = q.planResponse(b, c, n); w.fault != rdmap.None {
+			w.fault = q.planResponse(b, c, n)
+			if w.fault != rdmap.None {
 				return true
 			}
 		case !q.planRequest(b, c, n):
@@ -77,12 +78,14 @@ func (q *streamQP) nextRequest(c *cursor) bool {
 		case w.status != verbs.StatusOK, w.flags&verbs.Fence != 0 && c.reads > 0:
 			return false
 		case w.op == verbs.OpBind:
-			if w.done = q.bind(w.binding, w.key); !w.done {
+			w.done = q.bind(w.binding, w.key)
+			if !w.done {
 				w.status = verbs.StatusBind
 				return false
 			}
 		case w.op == verbs.OpInvalidate:
-			if w.done = q.invalidate(w.key, false); !w.done {
+			w.done = q.invalidate(w.key, false)
+			if !w.done {
 				w.status = verbs.StatusLocalOperation
 				return false
 			}
@@ -115,7 +118,8 @@ func (q *streamQP) planRequest(b *batch, c *cursor, n int) bool {
 	if !q.readable(w) || !b.add(&h, w.segments, c.offset) {
 		return false
 	}
-	if c.offset += n; h.Last {
+	c.offset += n
+	if h.Last {
 		c.request, c.offset = w.next, 0
 	}
 	return true
@@ -143,7 +147,8 @@ func (q *streamQP) planResponse(b *batch, c *cursor, n int) rdmap.Fault {
 	if !b.add(&h, []verbs.Segment{{Bytes: source}}, 0) {
 		return rdmap.LocalFailure
 	}
-	if c.offset += n; h.Last {
+	c.offset += n
+	if h.Last {
 		c.response, c.offset = w.next, 0
 	}
 	return rdmap.None

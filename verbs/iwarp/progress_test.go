@@ -31,7 +31,8 @@ func (e *end) progressReaches(want progress) (p progress) {
 
 func TestProgressCountsPartsOfAMessage(t *testing.T) {
 	_, e, _ := acceptRaw(newNode(t, iwarp.Provider{}))
-	if got := e.progressReaches(progress{acknowledged: 20}); got.received != 0 {
+	got := e.progressReaches(progress{acknowledged: 20})
+	if got.received != 0 {
 		t.Errorf("a silent server has sent %d bytes", got.received)
 	}
 
@@ -60,7 +61,8 @@ func TestLittleWaitsUnsentInTheSocket(t *testing.T) {
 	for range 20 {
 		taken += size * get(e.node, func() (int, error) { return e.cq.Poll(make([]verbs.Completion, count)) })
 	}
-	if unsent := taken - int(e.progressReaches(progress{}).acknowledged); unsent > 512<<10 {
+	unsent := taken - int(e.progressReaches(progress{}).acknowledged)
+	if unsent > 512<<10 {
 		t.Errorf("the socket holds %d KiB", unsent>>10)
 	}
 }
@@ -90,7 +92,8 @@ func TestRequestsAndResponsesTakeTurns(t *testing.T) {
 			p.say(requests...)
 			var order []rdmap.Opcode
 			for len(order) < reads+sends {
-				if h, _ := p.next(); h.Last {
+				h, _ := p.next()
+				if h.Last {
 					order = append(order, h.Op)
 				}
 			}

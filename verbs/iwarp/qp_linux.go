@@ -30,7 +30,8 @@ const reliableQP = 1 << 23
 func (s *stack) nextQPNumber() uint32 {
 	for {
 		s.lastQP++
-		if number := reliableQP | s.lastQP%reliableQP; s.qps[number] == nil {
+		number := reliableQP | s.lastQP%reliableQP
+		if s.qps[number] == nil {
 			return number
 		}
 	}
@@ -73,7 +74,8 @@ func (q *streamQP) BytesReceived() uint64 { return q.received }
 // BytesAcknowledged implements [verbs.ProgressReporter].
 func (q *streamQP) BytesAcknowledged() uint64 {
 	// Without a socket the count stays as it was.
-	if info, err := unix.GetsockoptTCPInfo(int(q.id.fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+	info, err := unix.GetsockoptTCPInfo(int(q.id.fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err == nil {
 		q.acknowledged = max(q.acknowledged, info.Bytes_acked)
 	}
 	return q.acknowledged
@@ -84,7 +86,8 @@ func (q *streamQP) PostSend(requests []verbs.SendRequest) (int, error) {
 }
 
 func (q *streamQP) post(r *verbs.SendRequest) error {
-	if err := q.check(r); err != nil {
+	err := q.check(r)
+	if err != nil {
 		return err
 	}
 	w, err := q.enqueue(r)
@@ -146,7 +149,8 @@ func (q *streamQP) abort(cause error) {
 
 // stop lets go of all memory that the QP was using, and flushes it.
 func (q *streamQP) stop() {
-	if w := q.in.receive; w != nil {
+	w := q.in.receive
+	if w != nil {
 		q.completeReceive(w, verbs.Completion{Status: w.failure()}, false)
 	}
 	spare := &q.stack.spare

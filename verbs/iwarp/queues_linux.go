@@ -155,7 +155,8 @@ func (q *queues) enqueue(r *verbs.SendRequest) (*work, error) {
 // postEach is PostSend, given what posts one request.
 func (q *queues) postEach(requests []verbs.SendRequest, post func(*verbs.SendRequest) error) (n int, err error) {
 	for ; n < len(requests); n++ {
-		if err = post(&requests[n]); err != nil {
+		err = post(&requests[n])
+		if err != nil {
 			break
 		}
 	}

@@ -54,7 +54,8 @@ func (q *streamQP) receive() {
 	}
 	// The target may have been revoked since the last read.
 	if in.open && in.placed < in.Payload {
-		if fault := q.findTarget(); fault != rdmap.None {
+		fault := q.findTarget()
+		if fault != rdmap.None {
 			q.refuse(fault)
 			return
 		}
@@ -146,10 +147,12 @@ func (q *streamQP) parse(b []byte) {
 	in := &q.in
 	for len(b) > 0 && q.state == verbs.QPReady {
 		if !in.open {
-			if b = in.gatherHeader(b); !in.open {
+			b = in.gatherHeader(b)
+			if !in.open {
 				return
 			}
-			if fault := q.begin(); fault != rdmap.None {
+			fault := q.begin()
+			if fault != rdmap.None {
 				q.refuse(fault)
 				return
 			}
@@ -162,10 +165,12 @@ func (q *streamQP) parse(b []byte) {
 		in.placed += n
 		skipped := min(len(b)-n, in.trailer)
 		b = b[n+skipped:]
-		if in.trailer -= skipped; in.trailer > 0 {
+		in.trailer -= skipped
+		if in.trailer > 0 {
 			return
 		}
-		if fault := q.finish(); fault != rdmap.None {
+		fault := q.finish()
+		if fault != rdmap.None {
 			q.refuse(fault)
 			return
 		}

@@ -41,7 +41,8 @@ func (id *datagramID) Connect(params verbs.ConnParams) error {
 	if id.state != routeResolved {
 		return id.wrongState("connect")
 	}
-	if err := checkPrivateData(params.PrivateData); err != nil {
+	err := checkPrivateData(params.PrivateData)
+	if err != nil {
 		return err
 	}
 	q := &query{token: rand.Uint64()}
@@ -50,7 +51,8 @@ func (id *datagramID) Connect(params verbs.ConnParams) error {
 	if err == nil {
 		q.watch, err = id.stack.host.Watch(int(fd), verbs.Readable, id.readAnswer)
 	}
-	if q.fd, err = fd.Unless(err); err == nil {
+	q.fd, err = fd.Unless(err)
+	if err == nil {
 		id.state, id.query = awaitingReply, q
 		id.ask()
 	}
@@ -65,7 +67,8 @@ func (id *datagramID) ask() {
 	}
 	id.setTimer(queryWait<<q.tries, id.ask)
 	q.tries++
-	if _, errno := q.fd.Write(q.request); errno != 0 && errno != syscall.EAGAIN {
+	_, errno := q.fd.Write(q.request)
+	if errno != 0 && errno != syscall.EAGAIN {
 		id.failQuery(errno)
 	}
 }
@@ -98,7 +101,8 @@ func (id *datagramID) failQuery(cause error) {
 }
 
 func (id *datagramID) endQuery() {
-	if q := id.query; q != nil {
+	q := id.query
+	if q != nil {
 		id.stopTimer()
 		q.watch.Stop()
 		q.fd.Close()
@@ -142,7 +146,8 @@ func (id *datagramID) asked(request ud.Packet, from sock.Far, to netip.Addr) {
 		_ = s.envelope.Send(id.fd, ud.Packet{Kind: ud.NoListener, Token: who.token}.Append(s.batch.scratch[:0]), to, from)
 		return
 	}
-	switch answer, known := a.known[who]; {
+	answer, known := a.known[who]
+	switch {
 	case answer != nil:
 		_ = s.envelope.Send(id.fd, answer, to, from)
 	case !known && a.waiting < a.backlog && len(request.Payload) <= maxPrivateData:
@@ -191,7 +196,8 @@ func (id *datagramID) answer(packet ud.Packet) {
 	packet.Token = q.token
 	a.known[q.asker] = packet.Append(nil)
 	a.waiting--
-	if a.answered.Push(q.asker); a.answered.Len() > keptAnswers {
+	a.answered.Push(q.asker)
+	if a.answered.Len() > keptAnswers {
 		delete(a.known, a.answered.Pop())
 	}
 	// A lost answer is asked for again.

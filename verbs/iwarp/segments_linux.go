@@ -55,7 +55,8 @@ func transfer(flat []byte, segments []verbs.Segment, offset int, toSegments bool
 // swallowFault resumes any panic but that of touching unmapped memory, which
 // is what a truncated file mapping becomes.
 func swallowFault(panicked any) {
-	if _, isFault := panicked.(interface{ Addr() uintptr }); !isFault {
+	_, isFault := panicked.(interface{ Addr() uintptr })
+	if !isFault {
 		panic(panicked)
 	}
 }

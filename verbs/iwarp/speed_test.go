@@ -62,7 +62,8 @@ func traffic(client, server *end, request func(local []verbs.Segment, to *end) v
 			toStart--
 			start()
 		}
-		if toFinish--; toFinish == 0 {
+		toFinish--
+		if toFinish == 0 {
 			done <- struct{}{}
 		}
 	})
@@ -104,7 +105,8 @@ var workloads = []struct {
 
 func expectNoAllocation(t *testing.T, run func(int), n int) {
 	// The test allocates a few objects itself to start a run and wait for it.
-	if allocs := testing.AllocsPerRun(2, func() { run(n) }); allocs > float64(n/5) {
+	allocs := testing.AllocsPerRun(2, func() { run(n) })
+	if allocs > float64(n/5) {
 		t.Errorf("%v allocations for %d round trips", allocs, n)
 	}
 }

@@ -118,7 +118,8 @@ func (r *sharedQueue) checkLimit() {
 }
 
 func (r *sharedQueue) reportLimit() {
-	if s := r.domain.stack; !r.closed {
+	s := r.domain.stack
+	if !r.closed {
 		s.sink.DeviceEvent(verbs.DeviceEvent{Kind: verbs.SRQLimit, Device: &s.device, SRQ: r})
 	}
 }

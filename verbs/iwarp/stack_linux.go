@@ -70,7 +70,8 @@ func open(options Provider, host verbs.Host, sink verbs.Sink) (verbs.Stack, erro
 func (s *stack) Devices(result func([]verbs.DeviceInfo, error)) { result(s.listDevices()) }
 
 func (s *stack) listDevices() ([]verbs.DeviceInfo, error) {
-	if err := s.device.refresh(); err != nil {
+	err := s.device.refresh()
+	if err != nil {
 		return nil, err
 	}
 	return []verbs.DeviceInfo{s.device.Info()}, nil
@@ -110,7 +111,8 @@ func (s *stack) endTurn() {
 	s.settling = false
 	for n := s.writers.Len(); n > 0; n-- {
 		q := s.writers.Pop()
-		if q.scheduled = false; q.state == verbs.QPReady {
+		q.scheduled = false
+		if q.state == verbs.QPReady {
 			q.owner.transmit()
 		}
 	}
@@ -125,7 +127,8 @@ func (s *stack) deliver() {
 			s.settleLater()
 			return
 		}
-		switch event := s.events.Pop(); {
+		event := s.events.Pop()
+		switch {
 		case event.subject.state == closed:
 		case event.listener != nil && event.listener.state == closed:
 			event.ID.Close(func() {})
@@ -150,7 +153,8 @@ func busy(what string, users int) error {
 
 // statusOf gives an event the errno behind err, or else that of a broken protocol.
 func statusOf(err error) int {
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+	errno, ok := errors.AsType[syscall.Errno](err)
+	if ok {
 		return -int(errno)
 	}
 	return -int(syscall.EPROTO)

@@ -67,7 +67,8 @@ func (id *streamID) createQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) 
 		return nil, id.wrongState("create a QP on")
 	}
 	q := &streamQP{id: id}
-	if err := q.init(id.stack, q, id.stack.nextQPNumber(), pd, cfg); err != nil {
+	err := q.init(id.stack, q, id.stack.nextQPNumber(), pd, cfg)
+	if err != nil {
 		return nil, err
 	}
 	id.qp = q
@@ -79,7 +80,8 @@ func (id *streamID) prepare(action string, from idState, params verbs.ConnParams
 	if id.state != from {
 		return id.wrongState(action)
 	}
-	if err := checkPrivateData(params.PrivateData); err != nil {
+	err := checkPrivateData(params.PrivateData)
+	if err != nil {
 		return err
 	}
 	if id.qp == nil || id.qp.state != verbs.QPInit {
@@ -215,7 +217,8 @@ func (id *streamID) Close(done func()) {
 		id.listener.close()
 	}
 	if id.state != closed {
-		if q := id.qp; q != nil {
+		q := id.qp
+		if q != nil {
 			if q.srq == nil {
 				// Only a shared receive must find its way back.
 				q.in.receive = nil

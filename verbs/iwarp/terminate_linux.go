@@ -25,12 +25,14 @@ func (q *streamQP) refuse(fault rdmap.Fault) {
 	// The peer's earlier Reads were good, so they get their answers if the
 	// socket takes them now.
 	if q.out.responses.head != nil {
-		if q.transmit(); q.state != verbs.QPReady {
+		q.transmit()
+		if q.state != verbs.QPReady {
 			return
 		}
 	}
 	t := rdmap.Terminate{Fault: fault}
-	if in := &q.in; in.headSize >= rdmap.TaggedSize && fault != rdmap.BadCRC {
+	in := &q.in
+	if in.headSize >= rdmap.TaggedSize && fault != rdmap.BadCRC {
 		t.Segment = in.head[:in.headSize]
 		if in.Op == rdmap.OpReadRequest && in.placed == rdmap.ReadRequestSize {
 			t.Segment = in.head[:rdmap.UntaggedSize+rdmap.ReadRequestSize]
@@ -50,7 +52,8 @@ func (q *streamQP) withdraw(w *work) {
 func (q *streamQP) terminated(payload []byte) {
 	t := rdmap.ParseTerminate(payload)
 	err := terminateError(t.Fault, [rdmap.ControlSize]byte(payload), true)
-	if w := q.blame(t, err.Is(verbs.ErrAccess)); w != nil {
+	w := q.blame(t, err.Is(verbs.ErrAccess))
+	if w != nil {
 		switch {
 		case err.Is(verbs.ErrAccess):
 			w.status = verbs.StatusRemoteAccess

@@ -54,11 +54,17 @@ var violations = []struct {
 	attack func(scene) []byte
 }{
 	{"WriteWithWrongKey", rdmap.SinkSTag, 0, func(s scene) []byte { return s.write(s.m.RemoteKey()^1, s.m.Addr(), junk) }},
-	{"WriteToLocalRegion", rdmap.SinkSTag, 0, func(s scene) []byte { m := s.as(verbs.LocalWrite); return s.write(m.LocalKey(), m.Addr(), junk) }},
+	{"WriteToLocalRegion", rdmap.SinkSTag, 0, func(s scene) []byte {
+		m := s.as(verbs.LocalWrite)
+		return s.write(m.LocalKey(), m.Addr(), junk)
+	}},
 	{"WritePastTheEnd", rdmap.SinkBounds, 0, func(s scene) []byte { return s.write(s.m.RemoteKey(), s.m.Addr()+61, junk) }},
 	{"WriteBeforeTheStart", rdmap.SinkBounds, 0, func(s scene) []byte { return s.write(s.m.RemoteKey(), s.m.Addr()-1, junk) }},
 	{"WriteThatWraps", rdmap.SinkWrap, 0, func(s scene) []byte { return s.write(s.m.RemoteKey(), math.MaxUint64-1, junk) }},
-	{"WriteWithoutTheRight", rdmap.AccessRights, 0, func(s scene) []byte { m := s.as(verbs.RemoteRead); return s.write(m.RemoteKey(), m.Addr(), junk) }},
+	{"WriteWithoutTheRight", rdmap.AccessRights, 0, func(s scene) []byte {
+		m := s.as(verbs.RemoteRead)
+		return s.write(m.RemoteKey(), m.Addr(), junk)
+	}},
 	{"WriteToForeignWindow", rdmap.SinkStream, 0, func(s scene) []byte { return s.write(s.foreignWindow(), s.m.Addr(), junk) }},
 	{"ReadWithWrongKey", rdmap.SourceSTag, 0, func(s scene) []byte { return s.read(1, s.m.RemoteKey()^1, s.m.Addr(), 1) }},
 	{"ReadPastTheEnd", rdmap.SourceBounds, 0, func(s scene) []byte { return s.read(1, s.m.RemoteKey(), s.m.Addr(), 65) }},
@@ -84,17 +90,30 @@ var violations = []struct {
 	{"NoReceive", rdmap.NoBuffer, 0, func(s scene) []byte { return s.send(1, junk) }},
 	{"BeyondTheAllowance", rdmap.NoBuffer, verbs.StatusFlushed, func(s scene) []byte {
 		s.e.receiveInto(s.m.all())
-		s.e.do(func() error { s.e.qp.(verbs.ReceiveLimiter).AllowReceives(0); return nil })
+		s.e.do(func() error {
+			s.e.qp.(verbs.ReceiveLimiter).AllowReceives(0)
+			return nil
+		})
 		return s.send(1, junk)
 	}},
 	{"BeyondALoweredAllowance", rdmap.NoBuffer, verbs.StatusFlushed, func(s scene) []byte {
 		s.e.receiveInto(s.m.all())
 		limiter := s.e.qp.(verbs.ReceiveLimiter)
-		s.e.do(func() error { limiter.AllowReceives(2); limiter.AllowReceives(-3); return nil })
+		s.e.do(func() error {
+			limiter.AllowReceives(2)
+			limiter.AllowReceives(-3)
+			return nil
+		})
 		return s.send(1, junk)
 	}},
-	{"SendTooLong", rdmap.TooLong, verbs.StatusLocalLength, func(s scene) []byte { s.e.receiveInto(s.m.part(0, 3)); return s.send(1, junk) }},
-	{"SendToReadOnlyReceive", rdmap.LocalFailure, verbs.StatusLocalProtection, func(s scene) []byte { s.e.receiveInto(s.as(0).all()); return s.send(1, junk) }},
+	{"SendTooLong", rdmap.TooLong, verbs.StatusLocalLength, func(s scene) []byte {
+		s.e.receiveInto(s.m.part(0, 3))
+		return s.send(1, junk)
+	}},
+	{"SendToReadOnlyReceive", rdmap.LocalFailure, verbs.StatusLocalProtection, func(s scene) []byte {
+		s.e.receiveInto(s.as(0).all())
+		return s.send(1, junk)
+	}},
 	{"SendOutOfSequence", rdmap.BadMSN, 0, func(s scene) []byte { return s.send(2, junk) }},
 	{"SendWithAGap", rdmap.BadOffset, 0, func(s scene) []byte { return with(s.send(1, junk), 19, 4) }},
 	{"InvalidateRegion", rdmap.CannotInvalidate, verbs.StatusLocalAccess, func(s scene) []byte { return s.invalidate(s.m.RemoteKey()) }},
@@ -153,7 +172,8 @@ func TestCloseInsideAFrameIsAnErrorAfterTheWholeMessages(t *testing.T) {
 	e.receiveInto(m.part(4, 8))
 	p.say(p.send(1, junk), p.send(2, junk)[:22])
 	p.Close()
-	if cause := e.expect(verbs.EventDisconnected).Cause; !errors.Is(cause, io.ErrUnexpectedEOF) {
+	cause := e.expect(verbs.EventDisconnected).Cause
+	if !errors.Is(cause, io.ErrUnexpectedEOF) {
 		t.Errorf("the cause is %v", cause)
 	}
 	e.completion(verbs.StatusOK)

@@ -37,7 +37,8 @@ func TestEverySizeArrivesIntactByEveryOperation(t *testing.T) {
 				for range 3 {
 					client.completion(verbs.StatusOK)
 				}
-				if c := server.completion(verbs.StatusOK); int(c.Bytes) != size {
+				c := server.completion(verbs.StatusOK)
+				if int(c.Bytes) != size {
 					t.Fatalf("received %d bytes of %d", c.Bytes, size)
 				}
 				if !bytes.Equal(fetched.bytes, source.bytes) || !bytes.Equal(received.bytes, source.bytes) {

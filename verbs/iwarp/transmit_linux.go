@@ -106,7 +106,8 @@ func (q *streamQP) keepRest(b *batch, n int) bool {
 			q.id.end(errSourceFault)
 			return false
 		}
-		if out.spill = rest; !f.after.responding {
+		out.spill = rest
+		if !f.after.responding {
 			out.spilled = f.work
 		}
 	}
@@ -127,7 +128,8 @@ func (q *streamQP) updateWatch() {
 	if q.out.blocked {
 		want |= verbs.Writable
 	}
-	if err := q.id.watch.Want(want); err != nil {
+	err := q.id.watch.Want(want)
+	if err != nil {
 		q.id.end(err)
 	}
 }
@@ -140,7 +142,8 @@ func (q *streamQP) resume() {
 		if errno != syscall.EAGAIN {
 			out.broken = errno
 		}
-		if out.spill = out.spill[:copy(out.spill, out.spill[n:])]; len(out.spill) == 0 {
+		out.spill = out.spill[:copy(out.spill, out.spill[n:])]
+		if len(out.spill) == 0 {
 			q.stack.spare.recycleBuffer(&out.spill)
 			out.spilled = nil
 		} else if out.broken == 0 {
@@ -151,7 +154,8 @@ func (q *streamQP) resume() {
 		q.id.fd.LimitUnsent(out.unsent.bytes())
 	}
 	out.blocked = false
-	if q.transmit(); q.state == verbs.QPReady && !out.blocked {
+	q.transmit()
+	if q.state == verbs.QPReady && !out.blocked {
 		q.setBlocked(false)
 	}
 }
@@ -169,12 +173,14 @@ func (q *streamQP) retire() {
 	for w := q.sends.head; w != out.request && w != out.spilled && (w.op != verbs.OpRead || w.done); w = q.sends.head {
 		q.completeSend(verbs.StatusOK)
 	}
-	if w := out.response; w != nil && w.fault != rdmap.None {
+	w := out.response
+	if w != nil && w.fault != rdmap.None {
 		q.withdraw(w)
 		return
 	}
 	// Earlier requests finish first, unless a torn message would hold them up.
-	if w := out.request; w != nil && w.status != verbs.StatusOK && (w == q.sends.head || out.offset > 0 && !out.responding) {
+	w = out.request
+	if w != nil && w.status != verbs.StatusOK && (w == q.sends.head || out.offset > 0 && !out.responding) {
 		q.terminate(rdmap.Terminate{Fault: rdmap.LocalFailure})
 	}
 }

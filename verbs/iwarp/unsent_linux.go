@@ -28,7 +28,8 @@ func (u *unsentLimit) bytes() int { return sock.FirstUnsent << u.doublings }
 // drained follows the wait of a full socket. Like expire, it reports whether the limit has changed.
 func (u *unsentLimit) drained(now time.Time) bool {
 	before := u.doublings
-	if took := now.Sub(u.filledAt); took < quickDrain {
+	took := now.Sub(u.filledAt)
+	if took < quickDrain {
 		u.doublings = min(before+1, maxDoublings)
 	} else if took > slowDrain {
 		u.doublings = 0

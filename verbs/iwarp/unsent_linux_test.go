@@ -12,7 +12,8 @@ func TestUnsentLimitIsHighOnlyWhileTheLinkIsFast(t *testing.T) {
 		t.Helper()
 		for range times {
 			before := u.bytes()
-			if changed := u.drained(u.filledAt.Add(d)); changed != (u.bytes() != before) {
+			changed := u.drained(u.filledAt.Add(d))
+			if changed != (u.bytes() != before) {
 				t.Fatalf("a change from %d to %d was reported as %v", before, u.bytes(), changed)
 			}
 		}

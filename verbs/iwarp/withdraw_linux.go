@@ -14,7 +14,8 @@ func (q *queues) WithdrawReceives(n int, take func(id uint64) bool) {
 func (r *receiveQueue) withdraw(spare *spares, n int, take func(id uint64) bool) {
 	for range min(n, r.posted.len) {
 		w := r.posted.pop()
-		if w.next = nil; take(w.id) {
+		w.next = nil
+		if take(w.id) {
 			r.used--
 			spare.recycle(w)
 		} else {

@@ -82,7 +82,8 @@ func (l *workList) pushFront(w *work) {
 
 func (l *workList) pop() *work {
 	w := l.head
-	if l.head = w.next; l.head == nil {
+	l.head = w.next
+	if l.head == nil {
 		l.tail = nil
 	}
 	l.len--

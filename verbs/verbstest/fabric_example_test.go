@@ -27,10 +27,11 @@ func ExampleFabric() {
 	}
 	serverNode, server := start("192.0.2.1")
 	_, client := start("192.0.2.2")
-	if _, err := conn.Listen(server, "192.0.2.1:7471", conn.Config{}); err != nil {
+	_, err := conn.Listen(server, "192.0.2.1:7471", conn.Config{})
+	if err != nil {
 		log.Fatal(err)
 	}
-	_, err := conn.Dial(context.Background(), client, "192.0.2.1:7471", conn.Config{
+	_, err = conn.Dial(context.Background(), client, "192.0.2.1:7471", conn.Config{
 		Reconnect: true,
 		OnOpen:    func(*conn.Conn) { fmt.Println("open") },
 		OnClose:   func(_ *conn.Conn, err error) { fmt.Println("closed; silence:", errors.Is(err, conn.ErrPeerSilent)) },

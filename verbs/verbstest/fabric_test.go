@@ -21,7 +21,8 @@ func TestFabricConforms(t *testing.T) {
 			t.Run(fmt.Sprintf("%s/seed%d", transport, seed), func(t *testing.T) {
 				f := verbstest.NewFabric(seed)
 				verbstest.Run(t, verbstest.Target{Provider: f.AddNode(transport, addr).Provider(), Addr: addr})
-				if live := f.Live(); live != (verbstest.Resources{}) {
+				live := f.Live()
+				if live != (verbstest.Resources{}) {
 					t.Errorf("still open: %+v", live)
 				}
 			})
@@ -45,12 +46,14 @@ func fabricWithReactor(t *testing.T) (*verbstest.Fabric, *reactor.Reactor) {
 
 func TestFabricShowsALeakAsABreach(t *testing.T) {
 	f, r := fabricWithReactor(t)
-	if _, err := (*engine.Engine)(r).Hub().Stack().NewID(verbs.Reliable); err != nil || f.Err() != nil {
+	_, err := (*engine.Engine)(r).Hub().Stack().NewID(verbs.Reliable)
+	if err != nil || f.Err() != nil {
 		t.Fatal(err, f.Err())
 	}
 	_ = r.Close()
 	f.Advance(time.Minute)
-	if err := f.Err(); f.Live() != (verbstest.Resources{IDs: 1}) || err == nil || !strings.Contains(err.Error(), "1 IDs") {
+	err = f.Err()
+	if f.Live() != (verbstest.Resources{IDs: 1}) || err == nil || !strings.Contains(err.Error(), "1 IDs") {
 		t.Errorf("got %v, with %+v open", err, f.Live())
 	}
 }
@@ -58,7 +61,8 @@ func TestFabricShowsALeakAsABreach(t *testing.T) {
 func TestFabricCountsAMessageThatFindsNoReceive(t *testing.T) {
 	f, r := fabricWithReactor(t)
 	cfg := conn.Config{Raw: &conn.RawConfig{ReceiveDepth: 1}, OnOpen: (*conn.Conn).Pause}
-	if _, err := conn.Listen(r, "192.0.2.1:1", cfg); err != nil {
+	_, err := conn.Listen(r, "192.0.2.1:1", cfg)
+	if err != nil {
 		t.Fatal(err)
 	}
 	c, err := conn.Dial(t.Context(), r, "192.0.2.1:1", cfg)
@@ -66,10 +70,12 @@ func TestFabricCountsAMessageThatFindsNoReceive(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, missed := range []bool{false, true} {
-		if err := c.Send([]byte("hello")); err != nil {
+		err := c.Send([]byte("hello"))
+		if err != nil {
 			t.Fatal(err)
 		}
-		if f.Advance(10 * time.Millisecond); (f.MissedReceives() > 0) != missed {
+		f.Advance(10 * time.Millisecond)
+		if (f.MissedReceives() > 0) != missed {
 			t.Errorf("%d messages found no receive; want any: %t", f.MissedReceives(), missed)
 		}
 	}
@@ -87,7 +93,8 @@ func TestFabricNamesAMistakeInTheTest(t *testing.T) {
 	} {
 		t.Run(words, func(t *testing.T) {
 			defer func() {
-				if got := fmt.Sprint(recover()); !strings.Contains(got, words) {
+				got := fmt.Sprint(recover())
+				if !strings.Contains(got, words) {
 					t.Errorf("got %s", got)
 				}
 			}()

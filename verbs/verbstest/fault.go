@@ -95,7 +95,8 @@ func checkChances(field string, chances ...float64) error {
 	const rounding = 1e-9
 	sum := 0.0
 	for _, chance := range chances {
-		if sum += chance; !(chance >= 0 && sum <= 1+rounding) {
+		sum += chance
+		if !(chance >= 0 && sum <= 1+rounding) {
 			return fmt.Errorf("verbstest: Faults.%s is %v; use chances from 0 to 1 that add up to at most 1", field, chances)
 		}
 	}

@@ -29,14 +29,16 @@ func ExampleFaulty() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 
-	if err := faulty.Set(verbstest.Faults{Calls: 1}); err != nil {
+	err = faulty.Set(verbstest.Faults{Calls: 1})
+	if err != nil {
 		log.Panic(err)
 	}
 	_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{NoRetry: true})
 	fmt.Println("when every call fails:", errors.Is(err, verbstest.ErrInjected))
 
 	shaky := verbstest.Chances{Delay: 0.3, Duplicate: 0.3}
-	if err := faulty.Set(verbstest.Faults{Calls: 0.02, Events: shaky}); err != nil {
+	err = faulty.Set(verbstest.Faults{Calls: 0.02, Events: shaky})
+	if err != nil {
 		log.Panic(err)
 	}
 	_, err = conn.Dial(ctx, r, ln.Addr().String(), conn.Config{})

@@ -18,7 +18,8 @@ func TestFaultyWithoutFaultsConforms(t *testing.T) {
 		Provider: verbstest.NewFaulty(wrapped, 1), Addr: testenv.Addr(),
 		UncheckedReads: testenv.OnSIW(),
 	})
-	if live := wrapped.Live(); live != (faulttest.Objects{}) || wrapped.Injected() != 0 {
+	live := wrapped.Live()
+	if live != (faulttest.Objects{}) || wrapped.Injected() != 0 {
 		t.Errorf("%d faults were injected, and still open are %+v", wrapped.Injected(), live)
 	}
 }
@@ -31,7 +32,8 @@ func TestFaultyRefusesImpossibleChances(t *testing.T) {
 		"Completions": {Completions: verbstest.Chances{Fail: -1}},
 		"MaxDelay":    {MaxDelay: -1},
 	} {
-		if err := verbstest.NewFaulty(testenv.Provider(), 1).Set(faults); err == nil || !strings.Contains(err.Error(), field) {
+		err := verbstest.NewFaulty(testenv.Provider(), 1).Set(faults)
+		if err == nil || !strings.Contains(err.Error(), field) {
 			t.Errorf("%s: got %v", field, err)
 		}
 	}

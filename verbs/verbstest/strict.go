@@ -32,7 +32,8 @@ const (
 // Transport is the one that the adapter speaks, for [Fabric.AddNode]. It is empty
 // for an unknown profile.
 func (p Profile) Transport() verbs.Transport {
-	if profile := faulttest.ProfileNamed(string(p)); profile != nil {
+	profile := faulttest.ProfileNamed(string(p))
+	if profile != nil {
 		return profile.Transport
 	}
 	return ""

@@ -35,7 +35,8 @@ func TestProfilesConform(t *testing.T) {
 			f := verbstest.NewFabric(1)
 			strict := verbstest.NewStrict(&breaches{TB: t}, f.AddNode(profile.Transport(), here).Provider(), profile, 0)
 			verbstest.Run(t, verbstest.Target{Provider: verbstest.NewFaulty(strict, 1), Addr: here, UnheldRegions: profile == verbstest.MLX5})
-			if live := f.Live(); live != (verbstest.Resources{}) || strict.Pinned() != 0 {
+			live := f.Live()
+			if live != (verbstest.Resources{}) || strict.Pinned() != 0 {
 				t.Errorf("still open: %+v, with %d bytes pinned", live, strict.Pinned())
 			}
 		})
@@ -122,10 +123,12 @@ func TestRequestThatAnAdapterWouldRefuseFailsTheTest(t *testing.T) {
 			tc.request.Segments = append(slices.Clone(tc.request.Segments), verbs.Segment{Bytes: memory, Key: mr.LocalKey()})
 		})
 		a.fabric.Advance(time.Second)
-		if n, err := qp.PostSend([]verbs.SendRequest{tc.request}); n != 0 || err == nil || len(a.all) != 1 || !strings.Contains(a.all[0], words) {
+		n, err := qp.PostSend([]verbs.SendRequest{tc.request})
+		if n != 0 || err == nil || len(a.all) != 1 || !strings.Contains(a.all[0], words) {
 			t.Errorf("%s: posted %d with %v, and reported %q", words, n, err, a.all)
 		}
-		if _, err := qp.PostReceive(make([]verbs.ReceiveRequest, 2)); !errors.Is(err, verbs.ErrQueueFull) || len(a.all) != 2 {
+		_, err = qp.PostReceive(make([]verbs.ReceiveRequest, 2))
+		if !errors.Is(err, verbs.ErrQueueFull) || len(a.all) != 2 {
 			t.Errorf("an overflow gave %v, and reported %q", err, a.all)
 		}
 	}

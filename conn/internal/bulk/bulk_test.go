@@ -49,7 +49,8 @@ func TestScrubLeavesNothingOfAnEarlierOwner(t *testing.T) {
 			t.Fatal("the buffer was not used again")
 		}
 		b.Scrub()
-		if left := bytes.Count(b.Region().Bytes(), []byte{1}); left != size {
+		left := bytes.Count(b.Region().Bytes(), []byte{1})
+		if left != size {
 			t.Errorf("%d bytes are within the reach of a window on %d", left, size)
 		}
 	}

@@ -112,7 +112,8 @@ func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed
 	switch {
 	case ln.addr.Addr().IsLoopback() && !isLocal(route.Local.Addr(), route.Remote.Addr()):
 		// On InfiniBand and RoCE, binding to loopback is binding to everything.
-		if r.refusal = refusalOfRemote; r.Terms.Racing {
+		r.refusal = refusalOfRemote
+		if r.Terms.Racing {
 			// It is not the application's word, and must not hide the dial's other addresses.
 			r.refusal.Cause = wire.BadHandshake
 		}
@@ -137,7 +138,8 @@ func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed
 	case ln.handshakesLocked() >= ln.cfg.MaxHandshakes:
 		r.refusal = refusalOfHandshakes
 	default:
-		if a.place, r.admitted = ln.handshakes.PushBack(a), true; a.network == nil {
+		a.place, r.admitted = ln.handshakes.PushBack(a), true
+		if a.network == nil {
 			a.network, a.value = ln.nextTarget(), new(atomic.Pointer[any])
 		}
 	}
@@ -151,7 +153,8 @@ func isLocal(local, remote netip.Addr) bool { return remote.IsLoopback() || remo
 func (ln *Listener) nextTarget() *Network {
 	for range ln.targets {
 		target := ln.targets[ln.next]
-		if ln.next = (ln.next + 1) % len(ln.targets); !target.engine.Closed() {
+		ln.next = (ln.next + 1) % len(ln.targets)
+		if !target.engine.Closed() {
 			return target
 		}
 	}
@@ -250,7 +253,8 @@ func (r *Request) reject(refusal wire.Refusal) {
 func (r *Request) Accept() {
 	l, cfg := r.link, r.listener.cfg
 	r.refusal = refusalOfResources
-	if err := l.id.SetOptions(cfg.Options); err != nil {
+	err := l.id.SetOptions(cfg.Options)
+	if err != nil {
 		l.fail(err)
 		return
 	}
@@ -274,7 +278,8 @@ func (r *Request) NoteInvalid(why error) {
 
 // SendRefusal answers a request that ends unaccepted, for the reason why.
 func (r *Request) SendRefusal(why error) {
-	if r.ended = true; r.held != nil {
+	r.ended = true
+	if r.held != nil {
 		r.held.Stop()
 	}
 	if !r.pending {
@@ -284,7 +289,8 @@ func (r *Request) SendRefusal(why error) {
 	if r.link.owner.Stopped() != nil {
 		r.refusal = refusalOfClosing
 	}
-	if a := r.admission; r.admitted && !a.answered.Swap(true) {
+	a := r.admission
+	if r.admitted && !a.answered.Swap(true) {
 		// The dialler will give up on seeing this, so the application's time is over.
 		a.apply(answer{refusal: new(r.refusal)})
 	}

@@ -101,13 +101,15 @@ func (ln *Listener) forgetRacesLocked() {
 			break
 		}
 		key := rs.byAge.Pop().key
-		if a := rs.byKey[key]; a.place != nil && !a.established {
+		a := rs.byKey[key]
+		if a.place != nil && !a.established {
 			rs.byAge.Push(recentRace{key, now})
 		} else {
 			delete(rs.byKey, key)
 		}
 	}
-	if rs.byAge.Trim(); rs.byAge.Len() > 0 && !ln.stopped {
+	rs.byAge.Trim()
+	if rs.byAge.Len() > 0 && !ln.stopped {
 		rs.timer.Reset(rs.byAge.Front().at.Add(raceMemory).Sub(now))
 	}
 }
@@ -146,7 +148,8 @@ func (r *Request) Connected() {
 	shuttingDown := ln.shutdown != nil
 	ln.mu.Unlock()
 	for _, rival := range a.rivals() {
-		switch l := rival.link; {
+		l := rival.link
+		switch {
 		case rival == r || l == nil || l.in(fsm.Idle):
 		case l.in(fsm.Securing):
 			l.fail(l.owner.Rejection(refusalOfRival))
@@ -164,7 +167,8 @@ func (r *Request) Finish() {
 	ln, a := r.listener, r.admission
 	ln.mu.Lock()
 	isThis := func(other *Request) bool { return other == r }
-	if a.requests = slices.DeleteFunc(a.requests, isThis); r.Resumes != nil {
+	a.requests = slices.DeleteFunc(a.requests, isThis)
+	if r.Resumes != nil {
 		r.resumable.pending = slices.DeleteFunc(r.resumable.pending, isThis)
 	}
 	if len(a.requests) == 0 {

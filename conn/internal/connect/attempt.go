@@ -57,7 +57,8 @@ func (a *attempt) SpanContext() trace.SpanContext {
 
 // Fire gets the events of the link, which raises each only in a state that takes it.
 func (a *attempt) Fire(event fsm.Event, cause error) {
-	switch l := a.link; {
+	l := a.link
+	switch {
 	case a.state == fsm.Flushing:
 	case event == fsm.AddrResolved:
 		if a.enter(fsm.ResolvingRoute, event) {
@@ -124,7 +125,8 @@ func (a *attempt) start() {
 func (a *attempt) resolveFrom(source netip.Addr) {
 	l := a.link
 	var err error
-	if l.id, err = l.provider.NewID(verbs.Reliable, l); err == nil {
+	l.id, err = l.provider.NewID(verbs.Reliable, l)
+	if err == nil {
 		err = l.id.SetOptions(l.cfg.Options)
 	}
 	if err != nil {
@@ -141,7 +143,8 @@ func (a *attempt) resolve(step func() error) {
 }
 
 func (a *attempt) takeStep() {
-	if err := a.step(); err != nil {
+	err := a.step()
+	if err != nil {
 		a.resolveFailed(err)
 	}
 }

@@ -71,7 +71,8 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 		if err == nil {
 			err = ln.listenPlain()
 		}
-		if ln.started = true; err != nil {
+		ln.started = true
+		if err != nil {
 			ln.Close()
 		}
 		n.loop.Schedule(loop.Poll, func() { done(err) })
@@ -99,7 +100,8 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 func (ln *Listener) lookUpAndBind(target address.Target, done func(error)) {
 	var deadline verbs.Timer
 	withdraw := ln.network.lookUp(query{ln.cfg.Resolver, "ip", target.Host}, func(addrs []netip.Addr, err error) {
-		if deadline.Stop(); err != nil {
+		deadline.Stop()
+		if err != nil {
 			done(err)
 			return
 		}
@@ -188,7 +190,8 @@ func (ln *Listener) boundID(p *device.Provider, owner device.Owner, addr netip.A
 	if err != nil {
 		return nil, err
 	}
-	if err = id.SetOptions(ln.cfg.Options); err == nil {
+	err = id.SetOptions(ln.cfg.Options)
+	if err == nil {
 		err = id.Bind(addr)
 	}
 	if err != nil {
@@ -216,7 +219,8 @@ func (ln *Listener) listen(field *verbs.ID, done func(error)) {
 
 func (ln *Listener) bind(addr netip.AddrPort, done func(error)) {
 	var err error
-	if ln.id, err = ln.boundID(ln.provider(), ln, addr); err != nil {
+	ln.id, err = ln.boundID(ln.provider(), ln, addr)
+	if err != nil {
 		done(err)
 		return
 	}
@@ -232,7 +236,8 @@ func (ln *Listener) setAddr(addr netip.AddrPort) {
 }
 
 func (ln *Listener) unbind() {
-	if id := ln.id; id != nil {
+	id := ln.id
+	if id != nil {
 		ln.id = nil
 		ln.release(id)
 	}
@@ -246,7 +251,8 @@ func (ln *Listener) release(id verbs.ID) {
 	n.engine.Hub().CloseID(id, func() {
 		ln.unbinds--
 		ln.finishIfUnbound()
-		if n.unbinding--; n.unbinding == 0 {
+		n.unbinding--
+		if n.unbinding == 0 {
 			waiting := n.afterUnbind
 			n.afterUnbind = nil
 			loop.Each(n.loop, waiting, func(proceed func()) { proceed() })

@@ -93,7 +93,8 @@ func (d *Dialer) Begin() {
 func (d *Dialer) Attempt() {
 	d.race = &race{dialer: d}
 	d.race.show(nil)
-	if stop := d.owner.Stopped(); stop != nil {
+	stop := d.owner.Stopped()
+	if stop != nil {
 		d.owner.Fire(fsm.Cancel, stop)
 		return
 	}
@@ -182,7 +183,8 @@ func (d *Dialer) Retries(wasOpen bool, why error) bool {
 
 // BackOff is the action of Backoff.
 func (d *Dialer) BackOff() {
-	if stop := d.owner.Stopped(); stop != nil {
+	stop := d.owner.Stopped()
+	if stop != nil {
 		d.owner.Fire(fsm.Cancel, stop)
 	} else {
 		d.timer.Reset(d.due.Sub(d.network.loop.Now()))

@@ -122,10 +122,12 @@ func (l *Link) disconnected(ev verbs.Event) {
 // rejection decodes EventRejected on a dial.
 func (l *Link) rejection(ev verbs.Event) error {
 	refusal := wire.Refusal{Reason: string(ev.PrivateData)}
-	if byPeer := ev.Status == verbs.RejectByPeer || ev.Status == -int(syscall.ECONNRESET); l.cfg.Raw == nil || !byPeer {
+	byPeer := ev.Status == verbs.RejectByPeer || ev.Status == -int(syscall.ECONNRESET)
+	if l.cfg.Raw == nil || !byPeer {
 		// The kernel rejects in the peer's name too, for a listener that is going away.
 		var err error
-		if refusal, err = wire.ParseRefusal(ev.PrivateData); err != nil {
+		refusal, err = wire.ParseRefusal(ev.PrivateData)
+		if err != nil {
 			return ev.Err()
 		}
 	}

@@ -42,7 +42,8 @@ type fallbacks struct {
 
 func (fs *fallbacks) recall(p place, now time.Time) *fallback {
 	for fs.byAge.Len() > 0 && (fs.byAge.Len() > keptFallbacks || now.Sub((*fs.byAge.Front()).at) >= fallbackMemory) {
-		if old := fs.byAge.Pop(); fs.byPlace[old.place] == old {
+		old := fs.byAge.Pop()
+		if fs.byPlace[old.place] == old {
 			delete(fs.byPlace, old.place)
 		}
 	}

@@ -102,7 +102,8 @@ func (l *Link) fail(err error) { l.owner.Fire(fsm.Fail, err) }
 
 // noteRoute reads what the ID has learnt.
 func (l *Link) noteRoute() {
-	if l.Route = l.id.Path(); l.Limits.Device == nil && l.Route.Device != nil {
+	l.Route = l.id.Path()
+	if l.Limits.Device == nil && l.Route.Device != nil {
 		l.Limits.Device = l.network.engine.Hub().Describe(l.Route.Device)
 	}
 }
@@ -257,7 +258,8 @@ func (l *Link) Writable() {
 
 // noteArrival covers for an EventEstablished that a message has overtaken.
 func (l *Link) noteArrival() {
-	if early, ok := l.id.(verbs.EarlyReceiver); ok && l.in(fsm.Accepting) {
+	early, ok := l.id.(verbs.EarlyReceiver)
+	if ok && l.in(fsm.Accepting) {
 		early.NoteEarlyReceive()
 	}
 }

@@ -158,10 +158,12 @@ func (ln *Listener) noteInvalid(why error) {
 	total := ln.invalid
 	ln.mu.Unlock()
 	ln.network.engine.Metrics().InvalidClients++
-	if now := ln.network.loop.Now(); now.Sub(ln.logSince) >= time.Minute {
+	now := ln.network.loop.Now()
+	if now.Sub(ln.logSince) >= time.Minute {
 		ln.logSince, ln.logged = now, 0
 	}
-	if ln.logged++; ln.logged <= invalidLogLines {
+	ln.logged++
+	if ln.logged <= invalidLogLines {
 		ln.network.loop.Logger().Warn("a client did not speak this listener's protocol", "addr", ln.addr, "error", why, "total", total)
 	}
 }

@@ -39,7 +39,8 @@ func (n *Network) lookUp(q query, done func([]netip.Addr, error)) (withdraw func
 		if n.lookups[q] != l {
 			return
 		}
-		if l.wanted--; l.wanted == 0 {
+		l.wanted--
+		if l.wanted == 0 {
 			delete(n.lookups, q)
 			l.cancel()
 		}

@@ -67,7 +67,8 @@ func (n *name) answered(addrs []netip.Addr, err error) {
 	for _, addr := range addrs {
 		answer = append(answer, netip.AddrPortFrom(addr, n.target.Port))
 	}
-	switch n.held = alternate(answer, n.held); {
+	n.held = alternate(answer, n.held)
+	switch {
 	case n.unanswered == 0:
 		n.finish(fsm.Fail, n.err)
 	case len(addrs) > 0 && addrs[0].Is4():
@@ -79,7 +80,8 @@ func (n *name) answered(addrs []netip.Addr, err error) {
 
 // weight orders the errors of a name's two queries by how much they say.
 func weight(err error) int {
-	switch dns, ok := errors.AsType[*net.DNSError](err); {
+	dns, ok := errors.AsType[*net.DNSError](err)
+	switch {
 	case err == nil:
 		return 0
 	case !ok:
@@ -122,7 +124,8 @@ func (n *name) expire() {
 func (n *name) finish(event fsm.Event, err error) {
 	r := n.race
 	n.stop()
-	if r.pending--; !n.found {
+	r.pending--
+	if !n.found {
 		r.failures = append(r.failures, failure{event: event, err: err, state: fsm.ResolvingAddr})
 	}
 	n.passOn()
@@ -132,7 +135,8 @@ func (n *name) stop() {
 	n.delay.Stop()
 	n.deadline.Stop()
 	for i, withdraw := range n.withdraw {
-		if n.withdraw[i] = nil; withdraw != nil {
+		n.withdraw[i] = nil
+		if withdraw != nil {
 			withdraw()
 		}
 	}

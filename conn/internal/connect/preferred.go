@@ -34,7 +34,8 @@ type binding struct {
 
 // preferred returns the provider that has a fallback, or nil.
 func (n *Network) preferred() *device.Provider {
-	if all := n.engine.Hub().Providers(); len(all) > 1 {
+	all := n.engine.Hub().Providers()
+	if len(all) > 1 {
 		return all[0]
 	}
 	return nil
@@ -61,7 +62,8 @@ func (b *binding) CMEvent(ev verbs.Event) {
 }
 
 func (b *binding) close() {
-	if id := b.id; id != nil {
+	id := b.id
+	if id != nil {
 		b.id = nil
 		b.listener.release(id)
 	}
@@ -82,7 +84,8 @@ func (ln *Listener) scan(done func(error)) {
 		}
 		wanted := ln.wantedBindings(devices)
 		for _, old := range ln.bindings {
-			if i := slices.IndexFunc(wanted, old.same); i >= 0 {
+			i := slices.IndexFunc(wanted, old.same)
+			if i >= 0 {
 				wanted[i] = old
 			} else {
 				old.close()
@@ -133,18 +136,21 @@ func (b *binding) bind(done func(error)) {
 	ln := b.listener
 	finish := func(err error) {
 		first := b.err == nil
-		if b.err = err; first && ln.started {
+		b.err = err
+		if first && ln.started {
 			b.warn()
 		}
 		done(err)
 	}
 	var err error
-	if b.id, err = ln.boundID(ln.network.preferred(), b, netip.AddrPortFrom(b.addr, ln.addr.Port())); err != nil {
+	b.id, err = ln.boundID(ln.network.preferred(), b, netip.AddrPortFrom(b.addr, ln.addr.Port()))
+	if err != nil {
 		finish(err)
 		return
 	}
 	ln.listen(&b.id, func(err error) {
-		if b.covered = errors.Is(err, syscall.EADDRINUSE); b.covered {
+		b.covered = errors.Is(err, syscall.EADDRINUSE)
+		if b.covered {
 			err = nil
 		}
 		finish(err)
@@ -153,7 +159,8 @@ func (b *binding) bind(done func(error)) {
 
 // warn is silent on link-local addresses, which every interface has and few devices serve.
 func (b *binding) warn() {
-	if ln := b.listener; b.err != nil && !b.addr.IsLinkLocalUnicast() {
+	ln := b.listener
+	if b.err != nil && !b.addr.IsLinkLocalUnicast() {
 		ln.network.loop.Logger().Warn("listener cannot use a device, and will keep trying", "addr", ln.addr, "device", b.device, "error", b.err)
 	}
 }

@@ -75,14 +75,16 @@ func (d *Dialer) joinDestination() bool {
 	}
 	dest := all[key]
 	dest.dials++
-	if d.destination = dest; d.cfg.NoRetry || !dest.Down() {
+	d.destination = dest
+	if d.cfg.NoRetry || !dest.Down() {
 		return true
 	}
 	// A failure from before the dial began is never its own.
 	d.seen, d.due, d.tolerance = dest.failures, dest.failedAt.Add(freshFailure), freshFailure
 	dest.Failed(d)
 	d.learnOfFailure(0)
-	if now := d.network.loop.Now(); d.due.Before(now) {
+	now := d.network.loop.Now()
+	if d.due.Before(now) {
 		d.due = now
 		return d.takeProbe()
 	}
@@ -93,7 +95,8 @@ func (d *Dialer) leaveDestination() {
 	dest := d.destination
 	dest.Leave(d)
 	d.endProbe()
-	if dest.dials--; dest.dials == 0 {
+	dest.dials--
+	if dest.dials == 0 {
 		delete(d.network.destinations, d.destinationKey())
 	}
 }
@@ -109,7 +112,8 @@ func (d *Dialer) takeProbe() bool {
 }
 
 func (d *Dialer) endProbe() {
-	if dest := d.destination; dest.probe == d {
+	dest := d.destination
+	if dest.probe == d {
 		dest.probe = nil
 		d.wakeOverdue()
 	}
@@ -132,7 +136,8 @@ func (d *Dialer) planNext(from time.Time) bool {
 
 func (d *Dialer) delayOver() {
 	dest, now := d.destination, d.network.loop.Now()
-	switch d.awaitsProbe = false; {
+	d.awaitsProbe = false
+	switch {
 	case !d.waiting():
 	case !dest.Down():
 		d.owner.Fire(fsm.Dial, nil)

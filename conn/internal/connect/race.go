@@ -84,7 +84,8 @@ func (r *race) launch(ln *lane, remote netip.AddrPort) {
 // show gives the connection an attempt's link, or for nil an empty one.
 func (r *race) show(a *attempt) {
 	d := r.dialer
-	if r.shown = a; a == nil {
+	r.shown = a
+	if a == nil {
 		d.owner.Use(d.newLink(d.owner))
 		return
 	}
@@ -128,7 +129,8 @@ func (r *race) identify() bool {
 	parent := d.owner.SpanContext()
 	_, r.span = d.network.engine.Tracer().Start(trace.ContextWithSpanContext(context.Background(), parent), "rdma.race",
 		trace.WithTimestamp(d.network.loop.Now()))
-	if r.id = r.span.SpanContext(); r.id.SpanID() == parent.SpanID() || !r.id.HasSpanID() {
+	r.id = r.span.SpanContext()
+	if r.id.SpanID() == parent.SpanID() || !r.id.HasSpanID() {
 		// Without an SDK no span has an id of its own.
 		var id trace.SpanID
 		binary.BigEndian.PutUint64(id[:], rand.Uint64()|1)
@@ -161,7 +163,8 @@ func (r *race) failed(a *attempt, f failure) {
 		rejected = r.dialer.judge(f)
 	}
 	if rejected || !r.hasRival() {
-		if r.show(a); !rejected {
+		r.show(a)
+		if !rejected {
 			f = r.mostTelling()
 		}
 		r.lose(f)
@@ -252,7 +255,8 @@ func (r *race) mostTelling() failure {
 			return -1
 		}
 		for _, holds := range [...]bool{r.dialer.passes(f), f.refusal != nil, f.state == fsm.Connecting, f.remote.IsValid()} {
-			if n <<= 1; holds {
+			n <<= 1
+			if holds {
 				n++
 			}
 		}
@@ -285,7 +289,8 @@ func (e *raceError) Error() string {
 	for _, f := range e.named {
 		text += "; also " + f.String()
 	}
-	if unnamed := e.others - len(e.named); unnamed > 0 {
+	unnamed := e.others - len(e.named)
+	if unnamed > 0 {
 		text += fmt.Sprintf("; and %d more", unnamed)
 	}
 	return text

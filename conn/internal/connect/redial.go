@@ -57,7 +57,8 @@ func (r *Redial) Next() (time.Duration, error) {
 		return delay - time.Duration(r.loop.Random().Int64N(int64(delay/2))), nil
 	}
 	var delay time.Duration
-	if err := r.loop.Isolate("a callback", func() { delay = r.advance(r.custom) }); err != nil {
+	err := r.loop.Isolate("a callback", func() { delay = r.advance(r.custom) })
+	if err != nil {
 		return 0, err
 	}
 	if delay < 0 {
@@ -111,17 +112,20 @@ func OnFailure(err error, final ...error) Action {
 	if matchesAny(err, final) || errors.Is(err, verbs.ErrPrivateDataSize) || errors.Is(err, errors.ErrUnsupported) {
 		return GiveUp
 	}
-	if dns, ok := errors.AsType[*net.DNSError](err); ok {
+	dns, ok := errors.AsType[*net.DNSError](err)
+	if ok {
 		if dns.IsNotFound {
 			return RetryIfReconnecting
 		}
 		return Retry
 	}
-	if cm, ok := errors.AsType[*verbs.CMError](err); ok && cm.Event == verbs.EventConnectError && errors.Is(cm, syscall.EADDRNOTAVAIL) {
+	cm, ofCM := errors.AsType[*verbs.CMError](err)
+	if ofCM && cm.Event == verbs.EventConnectError && errors.Is(cm, syscall.EADDRNOTAVAIL) {
 		// The source was good, but its port is still taken. The next ID has another.
 		return Retry
 	}
-	if _, ok := errors.AsType[SourceError](err); ok || matchesAny(err, localErrors) {
+	_, ofSource := errors.AsType[SourceError](err)
+	if ofSource || matchesAny(err, localErrors) {
 		return RetryIfReconnecting
 	}
 	return Retry

@@ -54,7 +54,8 @@ func TestRedialStartsAgainOnlyAfterALastingSuccess(t *testing.T) {
 	r, clock := newTestRedial(t, func() backoff.BackOff { return backoff.WithMaxRetries(doubling(1, 100), 3) })
 	expect := func(want time.Duration, wantErr error) {
 		t.Helper()
-		if got, err := r.Next(); got != want || !errors.Is(err, wantErr) {
+		got, err := r.Next()
+		if got != want || !errors.Is(err, wantErr) {
 			t.Fatalf("got %v, %v; want %v, %v", got, err, want, wantErr)
 		}
 	}
@@ -74,8 +75,12 @@ func TestRedialStartsAgainOnlyAfterALastingSuccess(t *testing.T) {
 
 func TestRedialSurvivesABrokenSchedule(t *testing.T) {
 	for _, fail := range []func(){runtime.Goexit, func() { panic("broken") }, func() {}} {
-		r, _ := newTestRedial(t, func() backoff.BackOff { fail(); return nil })
-		if _, err := r.Next(); !errors.Is(err, loop.ErrPanic) {
+		r, _ := newTestRedial(t, func() backoff.BackOff {
+			fail()
+			return nil
+		})
+		_, err := r.Next()
+		if !errors.Is(err, loop.ErrPanic) {
 			t.Errorf("got %v, want ErrPanic", err)
 		}
 	}
@@ -84,7 +89,8 @@ func TestRedialSurvivesABrokenSchedule(t *testing.T) {
 func TestResolutionDoublesToItsCap(t *testing.T) {
 	delays := ResolutionDelays()
 	for _, want := range []time.Duration{250, 500, 1000, 2000, 3125, 3125} {
-		if got := delays.NextBackOff(); got != want*time.Millisecond {
+		got := delays.NextBackOff()
+		if got != want*time.Millisecond {
 			t.Fatalf("got %v, want %d ms", got, want)
 		}
 	}

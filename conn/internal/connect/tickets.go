@@ -61,12 +61,14 @@ func (r *Request) Unregister(remember time.Duration) {
 	ln, c := r.listener, r.resumable
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if c.request = nil; remember == 0 || ln.closing {
+	c.request = nil
+	if remember == 0 || ln.closing {
 		delete(ln.tickets.byID, c.id)
 		return
 	}
 	c.expires = ln.network.loop.Now().Add(remember)
-	if ln.tickets.closed.Push(c); ln.tickets.closed.Len() == 1 {
+	ln.tickets.closed.Push(c)
+	if ln.tickets.closed.Len() == 1 {
 		ln.network.loop.Post(ln.forgetClosed)
 	} else if ln.tickets.closed.Len() > keptClosed {
 		delete(ln.tickets.byID, ln.tickets.closed.Pop().id)
@@ -80,7 +82,8 @@ func (ln *Listener) forgetClosed() {
 	for ts.closed.Len() > 0 && !(*ts.closed.Front()).expires.After(now) {
 		delete(ts.byID, ts.closed.Pop().id)
 	}
-	if ts.closed.Trim(); ts.closed.Len() > 0 {
+	ts.closed.Trim()
+	if ts.closed.Len() > 0 {
 		ts.timer.Reset((*ts.closed.Front()).expires.Sub(now))
 	}
 }
@@ -98,7 +101,8 @@ func (ln *Listener) screenResumeLocked(r *Request) {
 	ticket, a := r.Terms.Ticket, &admission{listener: ln, counted: true, answer: &answer{}}
 	a.answered.Store(true)
 	r.network, r.admission, r.refusal = ln.network, a, refusalOfStranger
-	switch c := ln.tickets.byID[ticket.ID]; {
+	c := ln.tickets.byID[ticket.ID]
+	switch {
 	case c == nil || !c.tokens(ticket.Epoch).Equal(ticket.Token[:]):
 	case c.request == nil:
 		proof := c.tokens(wire.ClosedEpoch)

@@ -68,7 +68,8 @@ func (q *QP) stockWindows(n int) (bool, error) {
 		q.dev.Device().PD().AllocWindow(q.allocated)
 	}
 	err := q.allocErr
-	if q.allocErr = nil; len(q.spare) >= n {
+	q.allocErr = nil
+	if len(q.spare) >= n {
 		return true, nil
 	}
 	return false, err
@@ -101,7 +102,8 @@ func (q *QP) addWindow(mw verbs.Window, err error) {
 }
 
 func (q *QP) callEnded() {
-	if q.pending--; q.pending == 0 && q.afterPending != nil {
+	q.pending--
+	if q.pending == 0 && q.afterPending != nil {
 		next := q.afterPending
 		q.afterPending = nil
 		next()
@@ -168,11 +170,13 @@ func (q *QP) canExpose(parts []Slice) (bool, error) {
 	if len(parts) > q.dev.Sizes().SendDepth/2 {
 		return false, errNotLendable
 	}
-	if ready, err := q.registerAll(parts); !ready {
+	ready, err := q.registerAll(parts)
+	if !ready {
 		return false, err
 	}
 	for _, part := range parts {
-		if most := q.limits.Device.Limits.WindowSize; !q.dev.Device().Registered(part.Region).Lendable || (most > 0 && part.Length > most) {
+		most := q.limits.Device.Limits.WindowSize
+		if !q.dev.Device().Registered(part.Region).Lendable || (most > 0 && part.Length > most) {
 			return false, errNotLendable
 		}
 	}
@@ -219,7 +223,8 @@ func (q *QP) postInvalidations() {
 
 func (q *QP) invalidate() {
 	for q.invalidations.Len() > 0 && q.hasRoom(1) {
-		if w := q.invalidations.Pop(); w.invalidated {
+		w := q.invalidations.Pop()
+		if w.invalidated {
 			q.unbound(w, nil)
 		} else {
 			q.add(verbs.OpInvalidate, 0, 0).Key = w.key
@@ -237,8 +242,10 @@ func (q *QP) peerInvalidated(c *verbs.Completion) {
 }
 
 func (q *QP) endLoan(key uint32) {
-	if w := q.lent[key]; w != nil {
-		if w.invalidated = w.revoking; !w.invalidated {
+	w := q.lent[key]
+	if w != nil {
+		w.invalidated = w.revoking
+		if !w.invalidated {
 			q.unbound(w, nil)
 		}
 	}

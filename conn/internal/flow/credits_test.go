@@ -33,7 +33,8 @@ func (s *side) flush(t *testing.T) bool {
 		return true
 	}
 	kind, may := s.ControlKind()
-	if may = may && (s.mustTell || s.ShouldGrant() || (s.toSend > 0 && s.OwesReply())); may {
+	may = may && (s.mustTell || s.ShouldGrant() || (s.toSend > 0 && s.OwesReply()))
+	if may {
 		s.send(t, kind)
 	}
 	return may
@@ -47,7 +48,8 @@ func (s *side) receive(t *testing.T) bool {
 	if err != nil {
 		t.Fatalf("%+v: %v", s.inbound[0], err)
 	}
-	if s.inbound, s.posted = s.inbound[1:], s.posted-1; shrunk > 0 {
+	s.inbound, s.posted = s.inbound[1:], s.posted-1
+	if shrunk > 0 {
 		s.posted = s.Promised()
 	}
 	return true
@@ -79,7 +81,8 @@ func TestRandomSchedulesNeverOverrunDeadlockOrChatter(t *testing.T) {
 		}
 		sent := 0
 		for range 200 {
-			switch s := []*side{a, b}[random.IntN(2)]; random.IntN(12) {
+			s := []*side{a, b}[random.IntN(2)]
+			switch random.IntN(12) {
 			case 0, 1:
 				s.toSend++
 				sent++
@@ -111,12 +114,14 @@ func TestRandomSchedulesNeverOverrunDeadlockOrChatter(t *testing.T) {
 func TestWindowShrinksOnlyWhenThePeerHandsCreditsBack(t *testing.T) {
 	sender, receiver := NewCredits(1), NewCredits(8)
 	sender.Start(8)
-	if shrunk, _ := receiver.Receive(stamped(&sender, wire.Packed)); shrunk != 0 {
+	shrunk, _ := receiver.Receive(stamped(&sender, wire.Packed))
+	if shrunk != 0 {
 		t.Errorf("a data frame shrank the window by %d", shrunk)
 	}
 	receiver.Release()
 	sender.HandBack(MinWindow)
-	if shrunk, _ := receiver.Receive(stamped(&sender, wire.Update)); shrunk != 7 || receiver.Window() != MinWindow || sender.Available() != MinWindow {
+	shrunk, _ = receiver.Receive(stamped(&sender, wire.Update))
+	if shrunk != 7 || receiver.Window() != MinWindow || sender.Available() != MinWindow {
 		t.Errorf("shrank by %d to %d, and the sender keeps %d", shrunk, receiver.Window(), sender.Available())
 	}
 }
@@ -124,7 +129,8 @@ func TestWindowShrinksOnlyWhenThePeerHandsCreditsBack(t *testing.T) {
 func TestSecondUnacknowledgedUpdateIsAViolation(t *testing.T) {
 	f := NewCredits(1)
 	for i, want := range []error{nil, ErrNoCredit} {
-		if _, err := f.Receive(&wire.Header{Kind: wire.Update}); err != want { //nolint:errorlint // It is returned bare.
+		_, err := f.Receive(&wire.Header{Kind: wire.Update})
+		if err != want { //nolint:errorlint // It is returned bare.
 			t.Errorf("update %d: got %v", i, err)
 		}
 	}

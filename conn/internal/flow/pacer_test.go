@@ -51,7 +51,8 @@ func TestPacerFillsALinkWithoutALongQueue(t *testing.T) {
 		{"400 Gbit/s", 50e9, 10 * time.Microsecond, time.Millisecond},
 	} {
 		l := link{Pacer: NewPacer(time.Second)}
-		if used, wait := l.run(c.rate, c.rtt, 500*c.mostWait); used < 0.9 || wait > c.mostWait {
+		used, wait := l.run(c.rate, c.rtt, 500*c.mostWait)
+		if used < 0.9 || wait > c.mostWait {
 			t.Errorf("%s: used %.2f of the link, with a queue of up to %v", c.name, used, wait)
 		}
 	}
@@ -61,11 +62,13 @@ func TestPacerFollowsALinkThatChanges(t *testing.T) {
 	l := link{Pacer: NewPacer(time.Second)}
 	l.run(1e9, 10*time.Microsecond, time.Second)
 	l.run(1e7, 10*time.Microsecond, 5*time.Second)
-	if _, wait := l.run(1e7, 10*time.Microsecond, 5*time.Second); wait > 60*time.Millisecond {
+	_, wait := l.run(1e7, 10*time.Microsecond, 5*time.Second)
+	if wait > 60*time.Millisecond {
 		t.Errorf("after a slowdown, the queue is %v long", wait)
 	}
 	l.run(1e8, 40*time.Millisecond, 5*time.Second)
-	if used, _ := l.run(1e8, 40*time.Millisecond, 5*time.Second); used < 0.9 {
+	used, _ := l.run(1e8, 40*time.Millisecond, 5*time.Second)
+	if used < 0.9 {
 		t.Errorf("on a longer route, %.2f of the link is used", used)
 	}
 }

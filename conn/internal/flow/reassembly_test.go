@@ -23,10 +23,12 @@ func TestSmallMessagesDoNotOvertakeOneThatNeedsEverything(t *testing.T) {
 	if !first.Grow(60) || large.Grow(100) || small.Grow(1) {
 		t.Fatal("reservations are not in order of arrival")
 	}
-	if first.End(); !large.woken || small.woken || small.Grow(1) || !large.Grow(100) {
+	first.End()
+	if !large.woken || small.woken || small.Grow(1) || !large.Grow(100) {
 		t.Fatal("the large message lost its turn")
 	}
-	if large.End(); !small.woken || !small.Grow(1) || b.Used() != 1 {
+	large.End()
+	if !small.woken || !small.Grow(1) || b.Used() != 1 {
 		t.Fatal("the small message never got its turn")
 	}
 }
@@ -36,7 +38,8 @@ func TestWithdrawingLetsTheNextGo(t *testing.T) {
 	large, small := begin(b, 11), begin(b, 1)
 	large.Grow(11)
 	small.Grow(1)
-	if large.End(); !small.woken || !small.Grow(1) {
+	large.End()
+	if !small.woken || !small.Grow(1) {
 		t.Fatal("the line is stuck behind one that has left")
 	}
 }
@@ -78,7 +81,8 @@ func TestEveryMessageFinishesWithinTheLimit(t *testing.T) {
 				t.Fatalf("seed %d: %d messages wait for each other", seed, len(active))
 			}
 			m := ready[random.IntN(len(ready))]
-			if m.woken = false; m.Held() < m.size && random.IntN(50) > 0 {
+			m.woken = false
+			if m.Held() < m.size && random.IntN(50) > 0 {
 				m.Grow(m.Held() + 1)
 			} else {
 				m.End()

@@ -9,7 +9,8 @@ func TestFullQueueAlwaysHasACompletionComing(t *testing.T) {
 		for range 20 {
 			var signalled []uint32
 			for q.FreeForData() > 0 {
-				if tag, signal := q.Take(); signal {
+				tag, signal := q.Take()
+				if signal {
 					signalled = append(signalled, tag)
 				}
 			}
@@ -42,7 +43,8 @@ func TestCompletionFreesEverythingBeforeItAndNothingAfter(t *testing.T) {
 	for held, ok := q.PopCompleted(); ok; held, ok = q.PopCompleted() {
 		freed += held
 	}
-	if rest, _ := q.PopAny(); freed != "ab" || rest != "c" || q.Free() != 127 {
+	rest, _ := q.PopAny()
+	if freed != "ab" || rest != "c" || q.Free() != 127 {
 		t.Errorf("freed %q, left %q, with %d slots free", freed, rest, q.Free())
 	}
 }

@@ -28,7 +28,8 @@ const (
 func Prepare(cfg *tls.Config) *tls.Config {
 	cfg = cfg.Clone()
 	cfg.MinVersion, cfg.DynamicRecordSizingDisabled, cfg.Renegotiation = max(cfg.MinVersion, tls.VersionTLS13), true, tls.RenegotiateNever
-	if choose := cfg.GetConfigForClient; choose != nil {
+	choose := cfg.GetConfigForClient
+	if choose != nil {
 		cfg.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 			chosen, err := choose(hello)
 			if chosen != nil {
@@ -115,7 +116,8 @@ func (p *Path) step(start func()) {
 		case <-p.ctx.Done():
 		}
 	}, func() {
-		if p.busy = false; p.ctx.Err() == nil {
+		p.busy = false
+		if p.ctx.Err() == nil {
 			p.noteProgress(got)
 		}
 	})
@@ -130,8 +132,11 @@ func (p *Path) noteProgress(got progress) {
 	p.cancel()
 	if got.err == nil {
 		p.state, p.pipe = new(p.conn.ConnectionState()), pipe{}
-	} else if p.failure = tlsError(got.err); len(got.written) == 0 {
-		p.events.Failed(p.failure)
+	} else {
+		p.failure = tlsError(got.err)
+		if len(got.written) == 0 {
+			p.events.Failed(p.failure)
+		}
 	}
 }
 
@@ -148,8 +153,9 @@ func (p *Path) run() {
 }
 
 func (p *Path) exchange() error {
-	if err := p.conn.HandshakeContext(p.ctx); err != nil {
-		return err
+	handshakeErr := p.conn.HandshakeContext(p.ctx)
+	if handshakeErr != nil {
+		return handshakeErr
 	}
 	first := []byte{accepted, 0}
 	if !p.cfg.Dialled {

@@ -87,7 +87,8 @@ func (p *Path) Notify(events path.Events) { p.events = events }
 func (p *Path) Open() {
 	for p.opened = true; p.early.Len() > 0; {
 		f := p.early.Pop()
-		if err := p.pass(&f); err != nil {
+		err := p.pass(&f)
+		if err != nil {
 			p.events.Failed(cause.Protocol(err))
 		}
 	}
@@ -111,7 +112,8 @@ func (p *Path) Reserve(size int) []byte {
 	if p.outer == nil {
 		return nil
 	}
-	if p.usedSinceTick = true; p.text == nil {
+	p.usedSinceTick = true
+	if p.text == nil {
 		p.text = p.cfg.Buffers.Get(innerHeader + most)
 	}
 	return p.text.Bytes[innerHeader : innerHeader : innerHeader+size]
@@ -138,7 +140,8 @@ func (p *Path) seal(kind wire.Kind, text []byte) {
 	p.pipe.out = p.outer
 	_, err := p.conn.Write(text)
 	record := p.pipe.out
-	if p.pipe.out = nil; err == nil && len(record) > cap(p.outer) {
+	p.pipe.out = nil
+	if err == nil && len(record) > cap(p.outer) {
 		err = errors.New("a record does not fit its frame")
 	}
 	if err != nil {
@@ -169,8 +172,10 @@ func (p *Path) sendOwed() bool {
 		p.under.Commit(wire.More, append(body, p.unsent[:n]...))
 		p.unsent = p.unsent[n:]
 	}
-	if p.unsent = nil; p.owesFinAck {
-		if p.outer = p.under.Reserve(overhead); p.outer == nil {
+	p.unsent = nil
+	if p.owesFinAck {
+		p.outer = p.under.Reserve(overhead)
+		if p.outer == nil {
 			return false
 		}
 		p.owesFinAck, p.sentFinAck = false, true
@@ -217,8 +222,10 @@ func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 		p.cfg.Buffers.Put(p.text)
 		p.text = nil
 	}
-	if p.usedSinceTick = false; p.failure != nil {
-		if p.sinceFailure += elapsed; p.sinceFailure >= alertTime {
+	p.usedSinceTick = false
+	if p.failure != nil {
+		p.sinceFailure += elapsed
+		if p.sinceFailure >= alertTime {
 			p.events.Failed(p.failure)
 		}
 	}
@@ -249,7 +256,8 @@ func (p *Path) pass(f *path.Frame) error {
 		}
 	}
 	f.Status = p.peerStatus
-	if f.Status.Flags &^= wire.FinAck; p.gotFinAck {
+	f.Status.Flags &^= wire.FinAck
+	if p.gotFinAck {
 		f.Status.Flags |= wire.FinAck
 	}
 	return p.events.Frame(f)
@@ -268,7 +276,8 @@ func (p *Path) decrypt(f *path.Frame) error {
 	whole := len(p.pipe.in) == 0
 	// An alert that Read has written is dropped, since the connection is about to be.
 	p.pipe.in, p.pipe.out = nil, nil
-	switch text := f.Body[:n]; {
+	text := f.Body[:n]
+	switch {
 	case err != nil && !errors.Is(err, errWouldBlock):
 		return err
 	case !whole || n < innerHeader || int(binary.BigEndian.Uint16(text[1:])) != n-innerHeader:
@@ -289,7 +298,8 @@ func (p *Path) Close() {
 	for p.early.Len() > 0 {
 		p.under.Release(p.early.Pop().Buffer)
 	}
-	if p.releaseSpent(); p.text != nil {
+	p.releaseSpent()
+	if p.text != nil {
 		p.cfg.Buffers.Put(p.text)
 		p.text = nil
 	}

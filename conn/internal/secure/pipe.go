@@ -23,7 +23,8 @@ func (p *pipe) Read(b []byte) (n int, err error) {
 		if p.wait == nil {
 			return 0, errWouldBlock
 		}
-		if p.in, err = p.wait(); err != nil {
+		p.in, err = p.wait()
+		if err != nil {
 			return 0, err
 		}
 	}

@@ -40,7 +40,8 @@ func (h *History) Record(e *engine.Engine, step *tracing.Step, dialled bool) {
 	}
 	h.Lifecycle.Record(e.Tracer(), *step)
 	e.Metrics().Moved(step.Transition)
-	if logger := e.Loop().Logger(); step.Cause != nil && logger.Enabled(context.Background(), slog.LevelDebug) {
+	logger := e.Loop().Logger()
+	if step.Cause != nil && logger.Enabled(context.Background(), slog.LevelDebug) {
 		logger.Debug("connection event", "from", step.From, "event", step.Event, "remote", step.Remote, "error", step.Cause)
 	}
 	if h.recent.Len() == keptTransitions {

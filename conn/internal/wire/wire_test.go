@@ -66,7 +66,8 @@ func TestGoldenBytesAreWhatTheManualShows(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, g := range golden {
-		if got := hex.EncodeToString(g.encoded); got != strings.ReplaceAll(g.hex, " ", "") {
+		got := hex.EncodeToString(g.encoded)
+		if got != strings.ReplaceAll(g.hex, " ", "") {
 			t.Errorf("%s:\n got %s\nwant %s", g.name, got, g.hex)
 		}
 		if !bytes.Contains(manual, []byte(g.hex)) {
@@ -80,17 +81,20 @@ func TestHandshakeSurvivesPaddingAndFitsInfiniBand(t *testing.T) {
 	fullHello, fullWelcome := hello, welcome
 	fullHello.Data, fullWelcome.Data = bytes.Repeat([]byte{1}, MaxHelloData), bytes.Repeat([]byte{2}, MaxWelcomeData)
 	for _, want := range []Terms{hello, fullHello} {
-		if got, err := ParseHello(pad(want.Hello(), 56)); err != nil || !reflect.DeepEqual(got, want) {
+		got, err := ParseHello(pad(want.Hello(), 56))
+		if err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, %v", got, err)
 		}
 	}
 	for _, want := range []Terms{welcome, fullWelcome} {
-		if got, err := ParseWelcome(pad(want.Welcome(), 196)); err != nil || !reflect.DeepEqual(got, want) {
+		got, err := ParseWelcome(pad(want.Welcome(), 196))
+		if err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, %v", got, err)
 		}
 	}
 	for _, want := range []Refusal{refusal, {Cause: Full, Reason: strings.Repeat("x", MaxReason)}} {
-		if got, err := ParseRefusal(pad(want.Encode(), 148)); err != nil || got != want {
+		got, err := ParseRefusal(pad(want.Encode(), 148))
+		if err != nil || got != want {
 			t.Errorf("got %+v, %v", got, err)
 		}
 	}
@@ -99,14 +103,16 @@ func TestHandshakeSurvivesPaddingAndFitsInfiniBand(t *testing.T) {
 func TestHelloOfANewerVersionIsUnderstood(t *testing.T) {
 	newer := hello
 	newer.Version = Version + 1
-	if _, err := ParseHello(newer.Hello()); err != nil {
+	_, err := ParseHello(newer.Hello())
+	if err != nil {
 		t.Errorf("a newer dialler is refused: %v", err)
 	}
 }
 
 func TestOtherProtocolsAreForeign(t *testing.T) {
 	for _, data := range [][]byte{nil, make([]byte, 56), welcome.Welcome(), hello.Hello()[:39]} {
-		if _, err := ParseHello(data); !errors.Is(err, ErrForeign) {
+		_, err := ParseHello(data)
+		if !errors.Is(err, ErrForeign) {
 			t.Errorf("%x: got %v", data, err)
 		}
 	}
@@ -117,19 +123,25 @@ func FuzzDecoders(f *testing.F) {
 		f.Add(g.encoded)
 	}
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if terms, err := ParseHello(b); err == nil {
-			if again, _ := ParseHello(terms.Hello()); !reflect.DeepEqual(again, terms) {
+		terms, err := ParseHello(b)
+		if err == nil {
+			again, _ := ParseHello(terms.Hello())
+			if !reflect.DeepEqual(again, terms) {
 				t.Errorf("%+v became %+v", terms, again)
 			}
 		}
-		if terms, err := ParseWelcome(b); err == nil && (terms.FrameSize < MinFrameSize || terms.Credits == 0) {
+		terms, err = ParseWelcome(b)
+		if err == nil && (terms.FrameSize < MinFrameSize || terms.Credits == 0) {
 			t.Errorf("accepted %+v", terms)
 		}
-		if r, err := ParseRefusal(b); err == nil && len(r.Reason) > MaxReason {
+		r, err := ParseRefusal(b)
+		if err == nil && len(r.Reason) > MaxReason {
 			t.Errorf("accepted %+v", r)
 		}
-		if got, err := ParseTrailer(b); err == nil {
-			if again, _ := ParseTrailer(got.Append(nil)); again != got {
+		got, err := ParseTrailer(b)
+		if err == nil {
+			again, _ := ParseTrailer(got.Append(nil))
+			if again != got {
 				t.Errorf("%+v became %+v", got, again)
 			}
 		}
@@ -150,7 +162,8 @@ func FuzzDecoders(f *testing.F) {
 		if err == nil && !bytes.Equal(body, rebuilt) {
 			t.Errorf("the records of %x are %x", body, rebuilt)
 		}
-		if large, err := ParseLarge(Lend, body, 1<<20); err == nil {
+		large, err := ParseLarge(Lend, body, 1<<20)
+		if err == nil {
 			pieces := make([]Piece, large.Pieces())
 			for i := range pieces {
 				pieces[i] = large.Piece(i)

@@ -39,7 +39,8 @@ func read(in io.Reader) (spans []waterfall.Span, err error) {
 			SpanContext, Parent struct{ SpanID string }
 			StartTime, EndTime  time.Time
 		}
-		if err := decoder.Decode(&s); err != nil {
+		err := decoder.Decode(&s)
+		if err != nil {
 			return nil, err
 		}
 		spans = append(spans, waterfall.Span{Name: s.Name, ID: s.SpanContext.SpanID, Parent: s.Parent.SpanID, Start: s.StartTime, End: s.EndTime})

@@ -35,7 +35,8 @@ type Row struct {
 // Arrange lays out spans that are given in the order in which they ended.
 func Arrange(spans []Span) []Section {
 	find := func(match func(Span) bool) Span {
-		if i := slices.IndexFunc(spans, match); i >= 0 {
+		i := slices.IndexFunc(spans, match)
+		if i >= 0 {
 			return spans[i]
 		}
 		return Span{}

@@ -31,7 +31,8 @@ closing                                        0                        2.00 ms
   client: rdma.close                  1.00 ms  ················████████████████
   server: rdma.close                  1.00 ms  ████████████████················
 `
-	if got := Text(sample(), false); got != want {
+	got := Text(sample(), false)
+	if got != want {
 		t.Errorf("got\n%s", got)
 	}
 }
@@ -52,10 +53,12 @@ func TestSVGIsWellFormed(t *testing.T) {
 		Texts []string   `xml:"text"`
 		Rects []struct{} `xml:"rect"`
 	}
-	if err := xml.Unmarshal([]byte(SVG(sample())), &picture); err != nil {
+	err := xml.Unmarshal([]byte(SVG(sample())), &picture)
+	if err != nil {
 		t.Fatal(err)
 	}
-	if texts := strings.Join(picture.Texts, "\n"); !strings.Contains(texts, "B → <C>") || len(picture.Rects) != 1+7 {
+	texts := strings.Join(picture.Texts, "\n")
+	if !strings.Contains(texts, "B → <C>") || len(picture.Rects) != 1+7 {
 		t.Errorf("%d rectangles, and the texts\n%s", len(picture.Rects), texts)
 	}
 }

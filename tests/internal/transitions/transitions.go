@@ -30,7 +30,10 @@ func (*Unreached) Shutdown(context.Context) error { return nil }
 func (u *Unreached) ExportSpans(_ context.Context, spans []sdktrace.ReadOnlySpan) error {
 	for _, span := range spans {
 		attrs := attribute.NewSet(span.Attributes()...)
-		text := func(key attribute.Key) string { value, _ := attrs.Value(key); return value.AsString() }
+		text := func(key attribute.Key) string {
+			value, _ := attrs.Value(key)
+			return value.AsString()
+		}
 		taken := fsm.Transition{From: fsm.State(text("rdma.state.from")), Event: fsm.Event(text("rdma.event")), To: fsm.State(text("rdma.state.to"))}
 		u.Left = slices.DeleteFunc(u.Left, func(t fsm.Transition) bool { return t == taken })
 	}

@@ -53,7 +53,8 @@ func (d *Destination[D]) Leave(dial D) (next D, takesOver bool) {
 		return next, false
 	}
 	delete(d.queued, dial)
-	if d.queue.Remove(place); wasProbe && d.Down() {
+	d.queue.Remove(place)
+	if wasProbe && d.Down() {
 		return d.queue.Front().Value.(D), true
 	}
 	return next, false

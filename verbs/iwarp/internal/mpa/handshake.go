@@ -84,7 +84,8 @@ func (h *Handshake) Append(b []byte, kind Kind) []byte {
 // if more bytes must come. It refuses a wrong key at the first wrong byte. The
 // private data is part of b.
 func Parse(b []byte, kind Kind) (Handshake, int, error) {
-	if n := min(len(b), len(kind)); string(b[:n]) != string(kind[:n]) {
+	n := min(len(b), len(kind))
+	if string(b[:n]) != string(kind[:n]) {
 		return Handshake{}, 0, fmt.Errorf("%w: it began with %q", ErrMalformed, b[:n])
 	}
 	if len(b) < fixedSize {
@@ -111,7 +112,8 @@ func Parse(b []byte, kind Kind) (Handshake, int, error) {
 	if h.Enhanced {
 		ird, ord := binary.BigEndian.Uint16(b[20:]), binary.BigEndian.Uint16(b[22:])
 		h.IRD, h.ORD, h.PrivateData = ird&AnyDepth, ord&AnyDepth, h.PrivateData[enhancedSize:]
-		if h.PeerToPeer = ird&flagPeerToPeer != 0; h.PeerToPeer {
+		h.PeerToPeer = ird&flagPeerToPeer != 0
+		if h.PeerToPeer {
 			h.SendRTR, h.WriteRTR, h.ReadRTR = ird&flagSendRTR != 0, ord&flagWriteRTR != 0, ord&flagReadRTR != 0
 		}
 	}

@@ -16,14 +16,17 @@ func TestHandshakesMatchTheWire(t *testing.T) {
 		"a00100026e6f":       {Revision: 1, Markers: true, Reject: true, PrivateData: []byte("no")},
 	} {
 		b, _ := hex.DecodeString("4d504120494420526570204672616d65" + wire)
-		if got := want.Append(nil, Reply); !bytes.Equal(got, b) {
+		got := want.Append(nil, Reply)
+		if !bytes.Equal(got, b) {
 			t.Errorf("encoded %x, want %x", got, b)
 		}
-		if got, n, err := Parse(b, Reply); n != len(b) || !reflect.DeepEqual(got, want) {
-			t.Errorf("%s: got %+v, %d, %v", wire, got, n, err)
+		parsed, n, err := Parse(b, Reply)
+		if n != len(b) || !reflect.DeepEqual(parsed, want) {
+			t.Errorf("%s: got %+v, %d, %v", wire, parsed, n, err)
 		}
 		for cut := range b {
-			if _, n, err := Parse(b[:cut], Reply); n != 0 || err != nil {
+			_, n, err := Parse(b[:cut], Reply)
+			if n != 0 || err != nil {
 				t.Errorf("%s cut at %d: got %d, %v", wire, cut, n, err)
 			}
 		}
@@ -32,7 +35,8 @@ func TestHandshakesMatchTheWire(t *testing.T) {
 
 func TestAnswerLeavesUnnegotiatedDepthsAlone(t *testing.T) {
 	request := Handshake{Revision: 2, Enhanced: true, IRD: AnyDepth, ORD: AnyDepth}
-	if reply, ord := request.Answer(2, 3, false); reply.IRD != AnyDepth || reply.ORD != AnyDepth || ord != 3 {
+	reply, ord := request.Answer(2, 3, false)
+	if reply.IRD != AnyDepth || reply.ORD != AnyDepth || ord != 3 {
 		t.Errorf("got %+v and ORD %d", reply, ord)
 	}
 }
@@ -41,10 +45,12 @@ func TestAnswerLeavesUnnegotiatedDepthsAlone(t *testing.T) {
 func TestCRCMatchesTheRFC(t *testing.T) {
 	b, _ := hex.DecodeString("00000000002a414300000000000000000000000100000000")
 	b = Finish(append(b, make([]byte, 24)...), 0, true)
-	if got := hex.EncodeToString(b[48:]); got != "52239983" || !Intact(b) {
+	got := hex.EncodeToString(b[48:])
+	if got != "52239983" || !Intact(b) {
 		t.Errorf("the CRC is %s", got)
 	}
-	if b[9] ^= 1; Intact(b) {
+	b[9] ^= 1
+	if Intact(b) {
 		t.Error("a flipped bit passed")
 	}
 }
@@ -57,10 +63,12 @@ func FuzzHandshake(f *testing.F) {
 		if n == 0 {
 			return
 		}
-		if again, m, _ := Parse(h.Append(nil, Request), Request); m != n || n > MaxHandshake || !reflect.DeepEqual(again, h) {
+		again, m, _ := Parse(h.Append(nil, Request), Request)
+		if m != n || n > MaxHandshake || !reflect.DeepEqual(again, h) {
 			t.Fatalf("%+v came back as %+v", h, again)
 		}
-		if reply, ord := h.Answer(4, 4, false); h.Enhanced && ord > h.IRD || reply.PeerToPeer != (reply.SendRTR || reply.WriteRTR || reply.ReadRTR) {
+		reply, ord := h.Answer(4, 4, false)
+		if h.Enhanced && ord > h.IRD || reply.PeerToPeer != (reply.SendRTR || reply.WriteRTR || reply.ReadRTR) {
 			t.Fatalf("%+v was answered with %+v", h, reply)
 		}
 	})

@@ -22,13 +22,15 @@ var captured = map[string]Header{
 func TestHeadersMatchSiw(t *testing.T) {
 	for wire, want := range captured {
 		var got Header
-		if b := unhex(wire); HeaderSize(b) != len(b) || got.Parse(b) != None || got != want || !bytes.Equal(want.Append(nil), b) {
+		b := unhex(wire)
+		if HeaderSize(b) != len(b) || got.Parse(b) != None || got != want || !bytes.Equal(want.Append(nil), b) {
 			t.Errorf("%s: decoded %+v, encoded %x", wire, got, want.Append(nil))
 		}
 	}
 	b := unhex("26181c00000055635c70f0a0000000203bb55000000055621fc49970")
 	want := ReadRequest{SinkSTag: 0x26181c00, SinkOffset: 0x55635c70f0a0, Size: 32, SourceSTag: 0x3bb55000, SourceOffset: 0x55621fc49970}
-	if got := ParseReadRequest(b); got != want || !bytes.Equal(want.Append(nil), b) {
+	got := ParseReadRequest(b)
+	if got != want || !bytes.Equal(want.Append(nil), b) {
 		t.Errorf("decoded %+v, encoded %x", got, want.Append(nil))
 	}
 }
@@ -36,12 +38,14 @@ func TestHeadersMatchSiw(t *testing.T) {
 func TestTerminateIsSentAsTheRFCSaysAndReadInSiwsFormToo(t *testing.T) {
 	const segment = "0022414300000000000000000000000200000000"
 	got := Terminate{Fault: NoBuffer, Segment: unhex(segment)}.Append(nil)
-	if want := "002a414700000000000000020000000100000000" + "1202c000" + segment; hex.EncodeToString(got) != want {
+	want := "002a414700000000000000020000000100000000" + "1202c000" + segment
+	if hex.EncodeToString(got) != want {
 		t.Errorf("encoded %x, want %s", got, want)
 	}
 	for _, payload := range []string{"1202c000" + segment, "21020300" + segment, "12020000", "21020000"} {
 		m := ParseTerminate(unhex(payload))
-		if h, named := m.Culprit(); m.Fault != NoBuffer || named != (len(payload) > 8) || named && h.MSN != 2 {
+		h, named := m.Culprit()
+		if m.Fault != NoBuffer || named != (len(payload) > 8) || named && h.MSN != 2 {
 			t.Errorf("%s: got %q about %+v", payload, m.Fault, h)
 		}
 	}
@@ -56,11 +60,13 @@ func FuzzSegment(f *testing.F) {
 		if len(b) < PrefixSize {
 			return
 		}
-		if h, named := ParseTerminate(b).Culprit(); named && h.Op > OpTerminate {
-			t.Fatalf("blamed %+v", h)
+		culprit, named := ParseTerminate(b).Culprit()
+		if named && culprit.Op > OpTerminate {
+			t.Fatalf("blamed %+v", culprit)
 		}
 		var h, again Header
-		if size := HeaderSize(b); size > len(b) || h.Parse(b[:size]) != None {
+		size := HeaderSize(b)
+		if size > len(b) || h.Parse(b[:size]) != None {
 			return
 		}
 		if again.Parse(h.Append(nil)) != None || again != h || h.Payload < 0 {

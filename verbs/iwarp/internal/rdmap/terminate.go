@@ -85,7 +85,8 @@ func (f Fault) Numbers() (layer, errorType, code uint8) {
 }
 
 func (f Fault) String() string {
-	if reason, ok := reasons[f]; ok {
+	reason, ok := reasons[f]
+	if ok {
 		return reason
 	}
 	return "unknown error"

@@ -81,7 +81,8 @@ func (fd FD) SetTOS(tos uint8) error {
 	if tos == 0 {
 		return nil
 	}
-	if err := fd.Set(unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(tos)); err != nil && !errors.Is(err, unix.ENOPROTOOPT) {
+	err := fd.Set(unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(tos))
+	if err != nil && !errors.Is(err, unix.ENOPROTOOPT) {
 		return err
 	}
 	return fd.Set(unix.IPPROTO_IP, unix.IP_TOS, int(tos))
@@ -166,7 +167,8 @@ func (fd FD) LeaveBy(src netip.Addr, dst netip.AddrPort) error {
 	for _, link := range links {
 		addrs, _ := link.Addrs()
 		for _, addr := range addrs {
-			switch subnet, _ := netip.ParsePrefix(addr.String()); {
+			subnet, _ := netip.ParsePrefix(addr.String())
+			switch {
 			case subnet.Addr() == dst.Addr():
 				// What stays on this machine leaves by no interface.
 				return nil
@@ -179,7 +181,8 @@ func (fd FD) LeaveBy(src netip.Addr, dst netip.AddrPort) error {
 		return nil
 	}
 	// Before Linux 5.7 this needs a privilege, and without it routing decides.
-	if err := unix.BindToDevice(int(fd), ours); !errors.Is(err, unix.EPERM) {
+	err := unix.BindToDevice(int(fd), ours)
+	if !errors.Is(err, unix.EPERM) {
 		return os.NewSyscallError("bind to "+ours, err)
 	}
 	return nil
@@ -210,7 +213,8 @@ func Scope(addr netip.Addr) (uint32, error) {
 	if addr.Zone() == "" {
 		return 0, nil
 	}
-	if index, err := strconv.ParseUint(addr.Zone(), 10, 32); err == nil {
+	index, parseErr := strconv.ParseUint(addr.Zone(), 10, 32)
+	if parseErr == nil {
 		return uint32(index), nil
 	}
 	link, err := net.InterfaceByName(addr.Zone())

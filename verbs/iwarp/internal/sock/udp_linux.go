@@ -46,7 +46,8 @@ func (e *Envelope) call(trap uintptr, fd FD, b []byte, nameSize, controlSize int
 
 // Receive takes one datagram. Its destination is valid after [FD.WantDestination].
 func (e *Envelope) Receive(fd FD, b []byte) (n int, from Far, to netip.Addr, errno unix.Errno) {
-	if n, errno = e.call(unix.SYS_RECVMSG, fd, b, len(e.name), int(unsafe.Sizeof(e.control))); errno != 0 {
+	n, errno = e.call(unix.SYS_RECVMSG, fd, b, len(e.name), int(unsafe.Sizeof(e.control)))
+	if errno != 0 {
 		return 0, from, to, errno
 	}
 	from.Port = binary.BigEndian.Uint16(e.name[2:])
@@ -154,8 +155,9 @@ func (fd FD) join6(group, local netip.Addr) error {
 }
 
 func interfaceOf(local netip.Addr) (int, error) {
-	if scope, err := Scope(local); scope != 0 || err != nil {
-		return int(scope), err
+	scope, scopeErr := Scope(local)
+	if scope != 0 || scopeErr != nil {
+		return int(scope), scopeErr
 	}
 	links, err := net.Interfaces()
 	for _, link := range links {

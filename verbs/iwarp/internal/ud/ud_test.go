@@ -10,7 +10,8 @@ func TestPacketsMatchTheDocumentedFormat(t *testing.T) {
 		"RD\x01\x00\x00\x01\x02\x03hi":                               {Kind: Data, QP: 0x10203, Payload: []byte("hi")},
 		"RD\x01\x03\x00\x00\x00\x05\x00\x00\x00\x00\x00\x00\x00\x07": {Kind: Accept, QP: 5, Token: 7},
 	} {
-		if got := p.Append(nil); string(got) != want {
+		got := p.Append(nil)
+		if string(got) != want {
 			t.Errorf("encoded %q, want %q", got, want)
 		}
 	}
@@ -21,7 +22,8 @@ func FuzzPacket(f *testing.F) {
 		f.Add(Packet{Kind: kind, QP: 1, Token: 2, Payload: []byte("three")}.Append(nil))
 	}
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if p, ok := Parse(b); ok && (p.Kind > NoListener || !bytes.Equal(p.Append(nil), b)) {
+		p, ok := Parse(b)
+		if ok && (p.Kind > NoListener || !bytes.Equal(p.Append(nil), b)) {
 			t.Fatalf("%x was read as %+v", b, p)
 		}
 	})

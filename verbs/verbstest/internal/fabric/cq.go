@@ -81,14 +81,16 @@ func (c *cq) fail() {
 // purge drops a destroyed QP's completions, as mlx5 does.
 func (c *cq) purge(q *qp) {
 	for range c.entries.Len() {
-		if entry := c.entries.Pop(); entry.qp != q {
+		entry := c.entries.Pop()
+		if entry.qp != q {
 			c.entries.Push(entry)
 		}
 	}
 }
 
 func (c *cq) Poll(batch []verbs.Completion) (int, error) {
-	if err := c.usable("Poll"); err != nil {
+	err := c.usable("Poll")
+	if err != nil {
 		return 0, err
 	}
 	n := min(len(batch), c.entries.Len())

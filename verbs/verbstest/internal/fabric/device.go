@@ -40,7 +40,8 @@ type device struct {
 
 // AddDevice gives the node a device at an address that no other has.
 func (n *Node) AddDevice(addr netip.Addr) error {
-	if addr = addr.Unmap(); !addr.IsValid() || addr.IsUnspecified() || n.findDevice(addr) != nil {
+	addr = addr.Unmap()
+	if !addr.IsValid() || addr.IsUnspecified() || n.findDevice(addr) != nil {
 		return fmt.Errorf("cannot add a device at %v: use a specific address that no other device has", addr)
 	}
 	n.fabric.ports[""]++

@@ -3,7 +3,8 @@ package fabric
 import "github.com/rdmareactor/rdmareactor/verbs"
 
 func (i *id) Disconnect() error {
-	if err := i.expect("Disconnect", accepted, established, disconnecting, owingDisconnect, ended); err != nil {
+	err := i.expect("Disconnect", accepted, established, disconnecting, owingDisconnect, ended)
+	if err != nil {
 		return err
 	}
 	if i.qp != nil {

@@ -109,7 +109,8 @@ func (f *Fabric) Step(deadline time.Time) bool {
 	if len(f.schedule) > 0 && !f.schedule[0].when.After(f.now) {
 		choices++
 	}
-	if choice := f.random.IntN(choices); choice < len(f.runnable) {
+	choice := f.random.IntN(choices)
+	if choice < len(f.runnable) {
 		f.turn(f.runnable[choice])
 	} else {
 		heap.Pop(&f.schedule).(*entry).run()

@@ -54,14 +54,17 @@ func (i *id) await(s stage, timeout verbs.EventKind) {
 }
 
 func (i *id) Connect(p verbs.ConnParams) error {
-	if err := i.expect("Connect", routeResolved); err != nil {
+	err := i.expect("Connect", routeResolved)
+	if err != nil {
 		return err
 	}
-	if err := i.setParams(p, i.device.limits.ConnectData); err != nil {
+	err = i.setParams(p, i.device.limits.ConnectData)
+	if err != nil {
 		return err
 	}
 	i.await(connecting, verbs.EventUnreachable)
-	if far := i.node.findDevice(i.remote.Addr()); far != nil {
+	far := i.node.findDevice(i.remote.Addr())
+	if far != nil {
 		i.out = &pipe{from: i.device, to: far}
 		i.out.offer(func() bool { return far.request(i) })
 	}
@@ -107,10 +110,12 @@ func (d *device) request(client *id) bool {
 var errAbandoned = fmt.Errorf("the dialler has given up: %w", syscall.ECONNRESET)
 
 func (i *id) Accept(p verbs.ConnParams) error {
-	if err := i.expect("Accept", requested, abandoned); err != nil {
+	err := i.expect("Accept", requested, abandoned)
+	if err != nil {
 		return err
 	}
-	if err := i.setParams(p, i.device.limits.AcceptData); err != nil {
+	err = i.setParams(p, i.device.limits.AcceptData)
+	if err != nil {
 		return err
 	}
 	if i.stage == abandoned {
@@ -142,7 +147,8 @@ func (i *id) answered() {
 	i.stage = established
 	i.qp.connect()
 	i.raise(i.peer.told(verbs.EventEstablished))
-	if f := i.node.fabric; !i.node.isIWARP() && f.oneIn(8) {
+	f := i.node.fabric
+	if !i.node.isIWARP() && f.oneIn(8) {
 		// The confirmation is lost, so that messages or a disconnect overtake it.
 		f.after(f.upTo(10*time.Millisecond), func() { i.out.send(i.peer.NoteEarlyReceive) })
 		return
@@ -159,10 +165,11 @@ func (i *id) NoteEarlyReceive() {
 }
 
 func (i *id) Reject(data []byte) error {
-	if err := i.expect("Reject", requested, abandoned); err != nil {
+	err := i.expect("Reject", requested, abandoned)
+	if err != nil {
 		return err
 	}
-	data, err := i.wrap(data, i.device.limits.RejectData)
+	data, err = i.wrap(data, i.device.limits.RejectData)
 	if err != nil {
 		return err
 	}

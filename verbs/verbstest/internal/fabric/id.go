@@ -86,7 +86,8 @@ func (i *id) expect(call string, stages ...stage) error {
 
 func (i *id) raise(ev verbs.Event) {
 	s := i.stack
-	if ev.ID = i; s == nil {
+	ev.ID = i
+	if s == nil {
 		return
 	}
 	s.cmEvents.push(func() {
@@ -110,7 +111,8 @@ func (i *id) Path() verbs.Path {
 }
 
 func (i *id) Bind(addr netip.AddrPort) error {
-	if err := i.expect("Bind", idle); err != nil {
+	err := i.expect("Bind", idle)
+	if err != nil {
 		return err
 	}
 	if i.local.IsValid() {
@@ -141,7 +143,8 @@ func (n *Node) taken(ip netip.Addr, port uint16) bool {
 func (i *id) Listen(backlog int, result func(error)) { result(i.listen(backlog)) }
 
 func (i *id) listen(backlog int) error {
-	if err := i.expect("Listen", idle); err != nil {
+	err := i.expect("Listen", idle)
+	if err != nil {
 		return err
 	}
 	if !i.local.IsValid() {
@@ -162,10 +165,11 @@ func (d *device) listenerAt(port uint16) *id {
 }
 
 func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {
-	if err := i.expect("ResolveAddr", idle); err != nil {
+	err := i.expect("ResolveAddr", idle)
+	if err != nil {
 		return err
 	}
-	err := i.route(src, dst)
+	err = i.route(src, dst)
 	if err == nil {
 		i.resolve(addrResolved, verbs.EventAddrResolved, verbs.EventAddrError)
 	}
@@ -185,7 +189,8 @@ func (i *id) route(src netip.Addr, dst netip.AddrPort) error {
 		}
 		port := i.local.Port()
 		i.local, i.node.bound = netip.AddrPort{}, without(i.node.bound, i)
-		if err := i.Bind(netip.AddrPortFrom(src, port)); err != nil {
+		err := i.Bind(netip.AddrPortFrom(src, port))
+		if err != nil {
 			return err
 		}
 	}
@@ -215,7 +220,8 @@ func (i *id) resolve(next stage, success, failure verbs.EventKind) {
 }
 
 func (i *id) Detach() (verbs.Ticket, error) {
-	if err := i.expect("Detach", requested, abandoned); err != nil {
+	err := i.expect("Detach", requested, abandoned)
+	if err != nil {
 		return nil, err
 	}
 	if i.qp != nil {

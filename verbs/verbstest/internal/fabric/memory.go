@@ -59,14 +59,16 @@ func (p *pd) Register(mem []byte, access verbs.Access, done func(verbs.MR, error
 	)
 	p.users++
 	p.stack.host.Offload(verbs.LaneMemory, func() {
-		if mr, err = p.register(mem, access); err != nil {
+		mr, err = p.register(mem, access)
+		if err != nil {
 			p.users--
 		}
 	}, func() { done(mr, err) })
 }
 
 func (p *pd) register(mem []byte, access verbs.Access) (verbs.MR, error) {
-	switch err := p.usable("Register"); {
+	err := p.usable("Register")
+	switch {
 	case err != nil:
 		return nil, err
 	case access&verbs.BindWindows != 0 && !p.can.Windows, access&verbs.RemoteAtomic != 0 && !p.can.Atomics:
@@ -89,7 +91,8 @@ func (r *region) Addr() uint64 { return uint64(r.key) << 28 }
 func (r *region) Close(done func(error)) {
 	var err error
 	r.stack.host.Offload(verbs.LaneMemory, func() {
-		if err = r.close(&r.fabric.Live.Regions); err != nil {
+		err = r.close(&r.fabric.Live.Regions)
+		if err != nil {
 			return
 		}
 		if r.requests > 0 {
@@ -108,7 +111,8 @@ func (r *region) contains(b []byte) bool {
 // pin adds change to the requests of the regions that the segments name.
 func (p *pd) pin(segments []verbs.Segment, change int) {
 	for _, s := range segments {
-		if r := p.regions[s.Key]; r != nil {
+		r := p.regions[s.Key]
+		if r != nil {
 			r.requests += change
 		}
 	}
@@ -117,7 +121,8 @@ func (p *pd) pin(segments []verbs.Segment, change int) {
 // allows reports whether the device may use the segments, now.
 func (p *pd) allows(segments []verbs.Segment, need verbs.Access) bool {
 	for _, s := range segments {
-		if r := p.regions[s.Key]; len(s.Bytes) > 0 && (r == nil || r.pd != p || need&^r.access != 0 || !r.contains(s.Bytes)) {
+		r := p.regions[s.Key]
+		if len(s.Bytes) > 0 && (r == nil || r.pd != p || need&^r.access != 0 || !r.contains(s.Bytes)) {
 			_ = p.fabric.misuse("a segment of %d bytes is not in a region with the key %#x and the rights %#x", len(s.Bytes), s.Key, need)
 			return false
 		}

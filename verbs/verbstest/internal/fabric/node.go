@@ -92,7 +92,8 @@ func (n *Node) findDevice(addr netip.Addr) *device {
 }
 
 func (n *Node) deviceAt(addr netip.Addr) *device {
-	if d := n.findDevice(addr); d != nil && d.node == n {
+	d := n.findDevice(addr)
+	if d != nil && d.node == n {
 		return d
 	}
 	return nil

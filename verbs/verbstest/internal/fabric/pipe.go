@@ -41,7 +41,12 @@ type Conditions struct {
 // A lost packet is sent again after firstResend, and then at doubling intervals, as by TCP.
 const firstResend = 200 * time.Millisecond
 
-func (p *pipe) send(arrive func()) { p.offer(func() bool { arrive(); return true }) }
+func (p *pipe) send(arrive func()) {
+	p.offer(func() bool {
+		arrive()
+		return true
+	})
+}
 
 func (p *pipe) offer(arrive func() bool) { p.carry(0, arrive) }
 

@@ -52,7 +52,8 @@ func (i *id) CreateQP(p verbs.PD, cfg verbs.QPConfig, result func(verbs.QP, erro
 }
 
 func (i *id) createQP(p verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	if err := i.expect("CreateQP"); err != nil {
+	err := i.expect("CreateQP")
+	if err != nil {
 		return nil, err
 	}
 	here := handle{i.stack, i.device}
@@ -142,7 +143,8 @@ func (q *qp) takesWork(call string) error {
 }
 
 func (q *qp) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
-	if err := q.takesWork("PostReceive"); err != nil {
+	err := q.takesWork("PostReceive")
+	if err != nil {
 		return 0, err
 	}
 	if q.srq != nil {

@@ -54,7 +54,8 @@ func (p *pd) CreateSRQ(cfg verbs.SRQConfig, result func(verbs.SRQ, error)) {
 }
 
 func (p *pd) createSRQ(cfg verbs.SRQConfig) (verbs.SRQ, error) {
-	if err := p.usable("CreateSRQ"); err != nil {
+	err := p.usable("CreateSRQ")
+	if err != nil {
 		return nil, err
 	}
 	s := &srq{
@@ -72,7 +73,8 @@ func clamp(size, limit int) int { return min(max(1, size), limit) }
 func (s *srq) Depth() int { return s.depth }
 
 func (s *srq) PostReceive(requests []verbs.ReceiveRequest) (int, error) {
-	if err := s.usable("PostReceive"); err != nil {
+	err := s.usable("PostReceive")
+	if err != nil {
 		return 0, err
 	}
 	return s.post(requests)
@@ -119,7 +121,8 @@ func (s *srq) destroy() error {
 // WithdrawReceives implements device.Withdrawer, as the embedded provider does.
 func (r *receiveQueue) WithdrawReceives(n int, take func(id uint64) bool) {
 	for range min(n, r.posted.Len()) {
-		if request := r.posted.Pop(); take(request.ID) {
+		request := r.posted.Pop()
+		if take(request.ID) {
 			r.owner.pin(request.Segments, -1)
 		} else {
 			r.posted.Push(request)

@@ -35,19 +35,22 @@ func (r *request) outgoing() int {
 }
 
 func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
-	if err := q.takesWork("PostSend"); err != nil {
+	err := q.takesWork("PostSend")
+	if err != nil {
 		return 0, err
 	}
 	defer q.ring()
 	for i := range requests {
 		r := &request{SendRequest: requests[i], serial: q.posted + 1, size: sizeOf(requests[i].Segments)}
-		if err := q.check(r); err != nil {
+		err := q.check(r)
+		if err != nil {
 			return i, err
 		}
 		if r.Flags&verbs.Inline != 0 {
 			r.data, r.copied, r.Segments = bytes.Clone(gather(r.Segments)), true, nil
 		}
-		if r.Segments = slices.Clone(r.Segments); r.Op == verbs.OpBind {
+		r.Segments = slices.Clone(r.Segments)
+		if r.Op == verbs.OpBind {
 			r.binding = *r.Bind
 		}
 		q.posted++
@@ -87,7 +90,8 @@ func (q *qp) check(r *request) error {
 
 // ring has the device look at the send queue.
 func (q *qp) ring() {
-	if q.flushIfFailed(); !q.rung {
+	q.flushIfFailed()
+	if !q.rung {
 		q.rung = true
 		q.fabric.soon(q.transmit)
 	}
@@ -103,7 +107,8 @@ func (q *qp) transmit() {
 			r.fetches() && q.reads == q.status().InitiatorDepth || r.Flags&verbs.Fence != 0 && q.reads > 0 {
 			return
 		}
-		if q.started++; q.started == 1 {
+		q.started++
+		if q.started == 1 {
 			q.lastAnswer = q.fabric.now
 		}
 		q.start(r)
@@ -170,7 +175,8 @@ func (q *qp) answered(r *request, status verbs.Status, data []byte) {
 	}
 	q.lastAnswer = q.fabric.now
 	if r.fetches() && status == verbs.StatusOK {
-		if status = statusUnless(q.pd.allows(r.Segments, verbs.LocalWrite), verbs.StatusLocalProtection); status == verbs.StatusOK {
+		status = statusUnless(q.pd.allows(r.Segments, verbs.LocalWrite), verbs.StatusLocalProtection)
+		if status == verbs.StatusOK {
 			scatter(r.Segments, data)
 		}
 		q.reads--
@@ -185,7 +191,8 @@ func (q *qp) finish(r *request, status verbs.Status) {
 	for q.working() && q.started > 0 && (*q.unfinished.Front()).done {
 		oldest := q.takeOldest()
 		q.started--
-		if q.report(oldest, oldest.status); oldest.status != verbs.StatusOK {
+		q.report(oldest, oldest.status)
+		if oldest.status != verbs.StatusOK {
 			q.fail()
 		}
 	}

@@ -44,7 +44,8 @@ func (q *qp) serve(from *qp, r *request) bool {
 
 // miss deals with a message that finds no receive.
 func (q *qp) miss(from *qp, r *request) bool {
-	if r.misses++; r.misses == 1 {
+	r.misses++
+	if r.misses == 1 {
 		q.fabric.MissedReceives++
 	}
 	if !q.can.RNRRetry {
@@ -52,7 +53,8 @@ func (q *qp) miss(from *qp, r *request) bool {
 		return true
 	}
 	from.lastAnswer = q.fabric.now
-	if retries := int(from.status().RNRRetryCount); retries != endlessRNR && r.misses > retries {
+	retries := int(from.status().RNRRetryCount)
+	if retries != endlessRNR && r.misses > retries {
 		from.finish(r, verbs.StatusRNRRetryExceeded)
 	}
 	return false
@@ -84,7 +86,8 @@ func (q *qp) place(r *request, data []byte) verbs.Status {
 	c := verbs.Completion{Op: verbs.OpReceive, Bytes: uint32(len(data))}
 	if r.Op == verbs.OpWrite || r.Op == verbs.OpWriteImmediate {
 		mem, ok := q.reach(r.Key, r.RemoteAddr, len(data), verbs.RemoteWrite)
-		if copy(mem, data); !ok || r.Op == verbs.OpWrite {
+		copy(mem, data)
+		if !ok || r.Op == verbs.OpWrite {
 			return statusUnless(ok, verbs.StatusRemoteAccess)
 		}
 		c.Op, data = verbs.OpReceiveWrite, nil
@@ -93,7 +96,8 @@ func (q *qp) place(r *request, data []byte) verbs.Status {
 	if q.srq != nil {
 		q.srq.checkLimit()
 	}
-	switch c.ID = receive.ID; {
+	c.ID = receive.ID
+	switch {
 	case len(data) > sizeOf(receive.Segments):
 		c.Status, status = verbs.StatusLocalLength, verbs.StatusRemoteInvalidRequest
 	case !q.receives.owner.allows(receive.Segments, verbs.LocalWrite):

@@ -112,7 +112,8 @@ func (s *stack) newChannel() *channel {
 }
 
 func (c *channel) push(deliver func()) {
-	if c.pending.Push(deliver); c.pending.Len() == 1 {
+	c.pending.Push(deliver)
+	if c.pending.Len() == 1 {
 		c.timer.Reset(c.stack.node.fabric.latency())
 	}
 }

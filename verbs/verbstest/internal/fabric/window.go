@@ -17,7 +17,8 @@ type window struct {
 func (p *pd) AllocWindow(result func(verbs.Window, error)) { result(p.allocWindow()) }
 
 func (p *pd) allocWindow() (verbs.Window, error) {
-	if err := p.usable("AllocWindow"); err != nil {
+	err := p.usable("AllocWindow")
+	if err != nil {
 		return nil, err
 	}
 	if !p.can.Windows {
@@ -35,7 +36,8 @@ func (w *window) Key() uint32 { return w.firstKey }
 func (w *window) Close(result func(error)) { result(w.destroy()) }
 
 func (w *window) destroy() error {
-	if err := w.close(&w.fabric.Live.Windows); err != nil {
+	err := w.close(&w.fabric.Live.Windows)
+	if err != nil {
 		return err
 	}
 	if w.region != nil {
@@ -78,7 +80,8 @@ func (q *qp) bind(key uint32, b verbs.Binding) bool {
 }
 
 func (q *qp) windowAt(key uint32) *window {
-	if w := q.windows[key>>8]; w != nil && w.qp == q && w.key == key {
+	w := q.windows[key>>8]
+	if w != nil && w.qp == q && w.key == key {
 		return w
 	}
 	return nil
@@ -99,7 +102,8 @@ func (q *qp) reach(key uint32, addr uint64, size int, need verbs.Access) ([]byte
 	}
 	var lent verbs.Binding
 	r := q.regions[key]
-	if w := q.windowAt(key); w != nil {
+	w := q.windowAt(key)
+	if w != nil {
 		r, lent = w.region, w.binding
 	} else if r != nil && r.pd == q.pd {
 		lent = verbs.Binding{Length: len(r.mem), Access: r.access}

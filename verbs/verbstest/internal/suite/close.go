@@ -6,7 +6,10 @@ import (
 
 var closeCases = []Case{
 	{"ClientDisconnects", func(w *world) { w.disconnects(w.pair()) }},
-	{"ServerDisconnects", func(w *world) { client, server := w.pair(); w.disconnects(server, client) }},
+	{"ServerDisconnects", func(w *world) {
+		client, server := w.pair()
+		w.disconnects(server, client)
+	}},
 	{"BothDisconnectAtOnce", bothDisconnectAtOnce},
 	{"CompletedSendsOutliveDisconnect", completedSendsOutliveDisconnect},
 	{"AtEveryStepOfADial", closeAtEveryStepOfADial},
@@ -207,7 +210,8 @@ func failFlushes(w *world) {
 		c := client.receives.ends(i, verbs.StatusFlushed)
 		w.require(c.QP == client.number, "a flushed receive of QP %d names QP %d", client.number, c.QP)
 	}
-	if taken, _ := client.offer(requests[count]); taken == 1 {
+	taken, _ := client.offer(requests[count])
+	if taken == 1 {
 		client.sends.ends(count, verbs.StatusFlushed)
 	}
 	client.sends.staysEmpty()

@@ -223,7 +223,8 @@ func receivesPostedBeforeAccept(w *world) {
 	client.expect(verbs.EventEstablished)
 	client.perform(requests[0])
 	server.received(0, slot)
-	if early, ok := server.id.(verbs.EarlyReceiver); ok {
+	early, ok := server.id.(verbs.EarlyReceiver)
+	if ok {
 		w.server.do(early.NoteEarlyReceive)
 	}
 	server.expect(verbs.EventEstablished)

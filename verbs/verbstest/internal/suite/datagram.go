@@ -38,7 +38,8 @@ func (n *node) datagramEndpoint() *endpoint {
 
 func withDatagrams(check func(w *world, client, server *endpoint)) func(*world) {
 	return func(w *world) {
-		if server := w.server.datagramEndpoint(); server != nil {
+		server := w.server.datagramEndpoint()
+		if server != nil {
 			check(w, w.client.datagramEndpoint(), server.listen())
 		}
 	}
@@ -122,7 +123,8 @@ func carriesOneMTU(w *world, client, server *endpoint) {
 
 	// A device may refuse the larger one, fail it or claim to have sent it.
 	server.inbox()
-	if taken, _ := client.offer(client.datagram(to, pattern(mtu+1, 1))); taken == 1 {
+	taken, _ := client.offer(client.datagram(to, pattern(mtu+1, 1)))
+	if taken == 1 {
 		client.sends.next()
 	}
 	server.receives.staysEmpty()
@@ -131,7 +133,8 @@ func carriesOneMTU(w *world, client, server *endpoint) {
 func droppedWithoutAReceive(w *world, client, server *endpoint) {
 	to := w.lookUp(server)
 	client.perform(client.datagram(to, pattern(10, 1)))
-	if counter, ok := server.qp.(verbs.DropCounter); ok {
+	counter, ok := server.qp.(verbs.DropCounter)
+	if ok {
 		w.server.await("the drop to be counted", func() bool { return counter.Drops() == 1 })
 	} else {
 		// Nothing else tells when the datagram has arrived.

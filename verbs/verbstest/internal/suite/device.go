@@ -44,7 +44,8 @@ func clampsSizes(w *world) {
 		w.require(got >= min(limit, affordable), "%s: asked for %d of at most %d, got %d", what, beyond(limit), limit, got)
 	}
 	fits("CQ depth", read(n, n.newCQ(verbs.CQConfig{Depth: beyond(w.limits.CQDepth)}).cq.Depth), w.limits.CQDepth)
-	if s := n.newSRQ(beyond(w.limits.SRQDepth)); s != nil {
+	s := n.newSRQ(beyond(w.limits.SRQDepth))
+	if s != nil {
 		fits("SRQ depth", read(n, s.srq.Depth), w.limits.SRQDepth)
 	}
 

@@ -150,13 +150,21 @@ func (w *world) dialler(dst netip.AddrPort) *endpoint {
 
 func (e *endpoint) connect(p verbs.ConnParams) *endpoint {
 	e.w.Helper()
-	e.n.must("Connect", func() error { p := lend(p); defer clear(p.PrivateData); return e.id.Connect(p) })
+	e.n.must("Connect", func() error {
+		p := lend(p)
+		defer clear(p.PrivateData)
+		return e.id.Connect(p)
+	})
 	return e
 }
 
 func (e *endpoint) accept(p verbs.ConnParams) {
 	e.w.Helper()
-	e.n.must("Accept", func() error { p := lend(p); defer clear(p.PrivateData); return e.id.Accept(p) })
+	e.n.must("Accept", func() error {
+		p := lend(p)
+		defer clear(p.PrivateData)
+		return e.id.Accept(p)
+	})
 }
 
 // lend copies the private data, so that it can be overwritten after the call.

@@ -43,7 +43,8 @@ type node struct {
 func (w *world) open(name string) *node {
 	w.Helper()
 	var cfg loop.Config
-	if simulated, ok := w.Provider.(loop.Simulated); ok {
+	simulated, ok := w.Provider.(loop.Simulated)
+	if ok {
 		cfg.Simulator = simulated.Simulator()
 	}
 	l, err := loop.New(cfg)
@@ -112,7 +113,10 @@ func (n *node) once(what string) func() {
 
 func (n *node) done(what string, then func(error)) func() {
 	check := n.once(what)
-	return func() { check(); then(nil) }
+	return func() {
+		check()
+		then(nil)
+	}
 }
 
 func (n *node) CMEvent(e verbs.Event) {
@@ -175,18 +179,27 @@ func (n *node) must(what string, fn func() error) {
 
 func (n *node) do(fn func()) {
 	n.w.Helper()
-	_ = n.try(func() error { fn(); return nil })
+	_ = n.try(func() error {
+		fn()
+		return nil
+	})
 }
 
 func attempt[T any](n *node, fn func() (T, error)) (v T, err error) {
 	n.w.Helper()
-	err = n.try(func() (err error) { v, err = fn(); return err })
+	err = n.try(func() (err error) {
+		v, err = fn()
+		return err
+	})
 	return v, err
 }
 
 func get[T any](n *node, what string, fn func() (T, error)) (v T) {
 	n.w.Helper()
-	n.must(what, func() (err error) { v, err = fn(); return err })
+	n.must(what, func() (err error) {
+		v, err = fn()
+		return err
+	})
 	return v
 }
 
@@ -248,7 +261,8 @@ func (n *node) within(limit time.Duration, cond func() bool) bool {
 			n.calling = true
 			met = cond()
 			n.calling = false
-			if waited := n.loop.Now().Sub(start); !met && waited < limit {
+			waited := n.loop.Now().Sub(start)
+			if !met && waited < limit {
 				timer.Reset(100*time.Microsecond + waited/4)
 				return
 			}

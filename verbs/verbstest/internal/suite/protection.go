@@ -103,7 +103,8 @@ func badLocalSegment(w *world, corrupt func(*verbs.Segment)) {
 	server.receive(1, sink.whole())
 	r := send(1, w.client.register(pattern(128, 1)[:64], 0).whole())
 	corrupt(&r.Segments[0])
-	if taken, _ := client.offer(r); taken == 1 {
+	taken, _ := client.offer(r)
+	if taken == 1 {
 		client.sends.ends(1)
 	}
 	w.server.never("message from unregistered memory", func() bool {

@@ -28,7 +28,8 @@ func fullReceiveQueue(w *world) {
 	}
 	e := w.dialler(w.listen().path().Local)
 	overfill("a receive queue", e.qp, e.sizes.ReceiveDepth)
-	if s := n.newSRQ(8); s != nil {
+	s := n.newSRQ(8)
+	if s != nil {
 		overfill("an SRQ", s.srq, read(n, s.srq.Depth))
 	}
 }
@@ -174,7 +175,10 @@ func receiveAllowance(w *world) {
 	servers[0].receiveSlots(8)
 	limiter, limited := servers[0].qp.(verbs.ReceiveLimiter)
 	if limited {
-		w.server.do(func() { limiter.AllowReceives(1); limiter.AllowReceives(2) })
+		w.server.do(func() {
+			limiter.AllowReceives(1)
+			limiter.AllowReceives(2)
+		})
 	}
 	requests, _ := w.client.slotSends(4)
 	taken := make([]bool, 8)

@@ -110,7 +110,10 @@ func (n *node) registerIn(pd verbs.PD, mem []byte, access verbs.Access) *region 
 	n.do(func() { r.localKey, r.remoteKey, r.addr = r.mr.LocalKey(), r.mr.RemoteKey(), r.mr.Addr() })
 	r.resource = n.own(stageMemory, "MR.Close", func(done func(error)) {
 		check := n.once("MR.Close")
-		r.mr.Close(func(err error) { check(); done(err) })
+		r.mr.Close(func(err error) {
+			check()
+			done(err)
+		})
 	})
 	return r
 }
@@ -149,7 +152,10 @@ type queue struct {
 func (n *node) newCQ(cfg verbs.CQConfig) *queue {
 	n.w.Helper()
 	q := &queue{}
-	cfg.Notify = func() { q.notified++; n.wake() }
+	cfg.Notify = func() {
+		q.notified++
+		n.wake()
+	}
 	q.cq = getResult(n, "CreateCQ", func(result func(verbs.CQ, error)) { n.device.CreateCQ(cfg, result) })
 	q.resource = n.own(stageCQ, "CQ.Close", q.cq.Close)
 	return q

@@ -50,7 +50,8 @@ func inlineIsCopied(w *world) {
 	server.receive(1, sink.whole())
 	unregistered := pattern(size, 1)
 	r := send(1, []verbs.Segment{{Bytes: unregistered[:size/2]}, {Bytes: unregistered[size/2:]}})
-	if r.Flags |= verbs.Inline; client.sizes.SendSegments == 1 {
+	r.Flags |= verbs.Inline
+	if client.sizes.SendSegments == 1 {
 		r.Segments = []verbs.Segment{{Bytes: unregistered}}
 	}
 	w.client.must("PostSend", func() error {

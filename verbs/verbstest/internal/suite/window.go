@@ -11,9 +11,18 @@ var windowCases = []Case{
 		l.refuses(l.borrower, l.write(loanLength-slot+1+l.slack(loanRegion-loanOffset-loanLength)))
 	})},
 	{"RefusesAMissingRight", withWindow(windowRefusesAMissingRight)},
-	{"RefusesAnotherQP", withWindow(func(l *loan) { stranger, _ := l.pair(); l.refuses(stranger, l.write(0)) })},
-	{"RefusesAfterInvalidation", withWindow(func(l *loan) { l.invalidate(); l.refuses(l.borrower, l.write(0)) })},
-	{"RefusesAfterClose", withWindow(func(l *loan) { l.window.close(); l.refuses(l.borrower, l.write(0)) })},
+	{"RefusesAnotherQP", withWindow(func(l *loan) {
+		stranger, _ := l.pair()
+		l.refuses(stranger, l.write(0))
+	})},
+	{"RefusesAfterInvalidation", withWindow(func(l *loan) {
+		l.invalidate()
+		l.refuses(l.borrower, l.write(0))
+	})},
+	{"RefusesAfterClose", withWindow(func(l *loan) {
+		l.window.close()
+		l.refuses(l.borrower, l.write(0))
+	})},
 	{"RefusesAStaleKey", withWindow(windowRefusesAStaleKey)},
 	{"MustBeInvalidatedBeforeRebinding", withWindow(windowMustBeInvalidated)},
 	{"HoldsItsRegion", withWindow(windowHoldsItsRegion)},
@@ -117,7 +126,8 @@ func windowRefusesAStaleKey(l *loan) {
 
 func windowMustBeInvalidated(l *loan) {
 	r := l.bind()
-	if taken, _ := l.owner.offer(r); taken == 1 {
+	taken, _ := l.owner.offer(r)
+	if taken == 1 {
 		l.owner.sends.ends(r.ID)
 	}
 }
