@@ -38,7 +38,7 @@ func (b *binding) granted() bool { return b.ticket != 0 }
 // sendOpens asks one link which version has each name. The others ask for that one when
 // they need it, so that they cannot disagree.
 func (c *Client) sendOpens() {
-	if c.unasked.Len() == 0 {
+	if c.unasked.Len() == 0 || c.opensPosted {
 		return
 	}
 	k := c.preferred()
@@ -49,6 +49,16 @@ func (c *Client) sendOpens() {
 		}
 	}
 	c.unasked.Trim()
+}
+
+// leaveOpensToLoop has them sent in one turn, and so in full frames. A loop that kept pace
+// with another goroutine would spend its credits on a few each, and wait a round trip for more.
+func (c *Client) leaveOpensToLoop() {
+	if c.opensPosted {
+		return
+	}
+	err := c.reactor.Post(func() { c.onLoop(func() { c.opensPosted = false }) })
+	c.opensPosted = err == nil
 }
 
 func (b *binding) grant(m message) {

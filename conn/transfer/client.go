@@ -68,10 +68,12 @@ type Client struct {
 	remotes map[*Remote]struct{}
 	// opening holds the bindings that have had no Grant, and unasked those of them whose
 	// Open is on no connection. awaited counts those that an Open waits for.
-	opening  map[*binding]struct{}
-	unasked  fifo.Queue[*binding]
-	awaited  int
-	listings []*listing
+	opening map[*binding]struct{}
+	unasked fifo.Queue[*binding]
+	awaited int
+	// opensPosted means that a task of the loop will send the unasked ones.
+	opensPosted bool
+	listings    []*listing
 
 	transfers map[*Transfer]struct{}
 	// ready holds the transfers that have ranges to start, in turn.

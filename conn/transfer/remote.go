@@ -66,7 +66,12 @@ func (c *Client) OpenAll(ctx context.Context, names []string) ([]*Remote, error)
 	}
 	call := &openCall{pending: len(names), done: make(chan struct{})}
 	var all []*Remote
-	c.locked(func() { all = c.startOpens(ctx, call, names) })
+	c.locked(func() {
+		all = c.startOpens(ctx, call, names)
+		if len(all) > 1 {
+			c.leaveOpensToLoop()
+		}
+	})
 	select {
 	case <-call.done:
 	case <-ctx.Done():
