@@ -13,6 +13,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/tracing"
+	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 const (
@@ -57,6 +58,9 @@ type resumption struct {
 	lingering *connect.Link
 	// hurried means that the break has had its last attempt.
 	hurried bool
+	// unanswered means that a silent link has failed, as when either end's device gives up
+	// on a probe. An ordinary connection probes more rarely, and might have outlasted that.
+	unanswered bool
 	// draining means that our direction is to close, on whichever link.
 	draining bool
 }
@@ -95,7 +99,12 @@ func (r *resumption) lost(why error) bool {
 	case r.links.Last():
 		c.fire(fsm.Fail, forgotten(cmp.Or(r.gone, errLastLink), why))
 	default:
+		wasSuspended := c.current.In(fsm.Suspended)
 		r.suspend(why)
+		failure, ofDevice := errors.AsType[*verbs.CompletionError](why)
+		if ofDevice && failure.Status == verbs.StatusRetryExceeded || wasSuspended && c.link == nil && errors.Is(r.cause, ErrPeerSilent) {
+			r.unanswered = true
+		}
 		if r.redialler != nil && !r.expiredFor(0) {
 			r.redialler.Lost()
 		}
@@ -115,7 +124,8 @@ func (r *resumption) suspend(why error) {
 		r.giveUpLink(r.redialler != nil && errors.Is(why, errReplaced))
 	}
 	if !c.current.In(fsm.Suspended) {
-		r.cause, r.began, r.gone, r.hurried = why, c.shared.loop.Now().Add(-silence), nil, false
+		r.cause, r.began, r.gone = why, c.shared.loop.Now().Add(-silence), nil
+		r.hurried, r.unanswered = false, false
 		c.fire(fsm.Suspend, why)
 	}
 	if !kept {
@@ -155,9 +165,18 @@ func (r *resumption) leave() {
 	c.shared.loop.NewTimer(r.endLingering).Reset(lastWordTime)
 }
 
+// limit is how long the break may last.
+func (r *resumption) limit() time.Duration {
+	cfg := r.conn.cfg
+	if r.unanswered {
+		return max(cfg.Resume, cfg.HeartbeatTimeout)
+	}
+	return cfg.Resume
+}
+
 // expiredFor reports whether the time for finding another link has been over for so long.
 func (r *resumption) expiredFor(d time.Duration) bool {
-	limit := r.conn.cfg.Resume
+	limit := r.limit()
 	return r.links.Outage() >= limit+min(limit, lastAttempt)+d
 }
 
@@ -173,7 +192,7 @@ func (r *resumption) Broken() {
 	case r.redialler == nil:
 	case over:
 		r.redialler.Stop()
-	case r.links.Outage() >= c.cfg.Resume && !r.hurried:
+	case r.links.Outage() >= r.limit() && !r.hurried:
 		r.hurried = true
 		r.redialler.Hurry()
 	}
@@ -187,7 +206,7 @@ func (r *resumption) failure() error {
 	if !r.MayResume() {
 		return fmt.Errorf("the listener has closed, so the connection cannot resume: %w", r.cause)
 	}
-	err := fmt.Errorf("%w: no link has worked for %v after: %w", ErrOutage, r.conn.cfg.Resume, r.cause)
+	err := fmt.Errorf("%w: no link has worked for %v after: %w", ErrOutage, r.limit(), r.cause)
 	if r.redialler != nil && r.redialler.Err() != nil {
 		err = fmt.Errorf("%w; the last attempt: %w", err, r.redialler.Err())
 	}

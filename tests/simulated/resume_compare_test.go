@@ -124,8 +124,9 @@ func (o ordeal) undergo(t *testing.T, resume time.Duration) (survived []bool) {
 
 func TestWhatSurvivesWithoutResumeSurvivesWithIt(t *testing.T) {
 	var connections, without, with int
-	// With this one, the listener's time runs out just as the dialler has left the old link.
-	seeds := []uint64{1033}
+	// With the first, the listener's time runs out just as the dialler has left the old link.
+	// With the second, its device gives up on a link that the dialler still waits for.
+	seeds := []uint64{1033, 182}
 	for n := range *schedules / 4 {
 		seeds = append(seeds, *firstSeed+n)
 	}

@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// defaultACKTimeout is about a second.
-	defaultACKTimeout = 18
+	// defaultACKTimeout is that of Linux, about half a second.
+	defaultACKTimeout = 17
 	// rnrTimer is the code for firstPause.
 	rnrTimer   = 12
 	endlessRNR = 7
