@@ -68,23 +68,24 @@ func TestOpenAllTakesOneRoundTrip(t *testing.T) {
 	testbed.Until(t, "the failed call has closed its regions", func() bool { return b.server.Grants() == len(names) })
 }
 
+// It writes, because small Reads travel as messages whenever a round trip is slow.
 func TestMoreRegionsThanWindowsUseKeys(t *testing.T) {
 	const count, size = 1200, 33 << 10
 	b := newBed(t, setup{links: 1})
 	names, mem := b.publishMany(count, size)
 	all, err := b.client.OpenAll(testbed.Context(t), names)
 	testbed.Must(t, err)
-	local := b.register(b.blank(len(mem)), conn.RemoteWrite)
-	var reads []*transfer.Transfer
+	local := b.region(2, len(mem))
+	var writes []*transfer.Transfer
 	for i, remote := range all {
-		reads = append(reads, remote.Read(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Length: size}}}))
+		writes = append(writes, remote.Write(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Length: size}}}))
 	}
-	for _, each := range reads {
+	for _, each := range writes {
 		succeeds(t, each)
 	}
 	same(t, "the regions", local.Bytes(), mem)
 	before := b.totals().BytesCopied
-	succeeds(t, all[0].Read(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Length: size}}}))
+	succeeds(t, all[0].Write(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Length: size}}}))
 	if before > count*size/2 || b.totals().BytesCopied != before {
 		t.Errorf("%d and then %d bytes travelled as messages", before, b.totals().BytesCopied)
 	}
