@@ -83,8 +83,8 @@ func fill(t *testing.T, c net.Conn) (written []byte) {
 
 func expect(t *testing.T, err error, op string, want error) {
 	t.Helper()
-	opErr, ok := err.(*net.OpError)
-	if !ok || opErr.Op != op || !errors.Is(err, want) { //nolint:errorlint // Callers assert the type.
+	opErr, ok := err.(*net.OpError) //nolint:errorlint // Callers assert the type.
+	if !ok || opErr.Op != op || !errors.Is(err, want) {
 		t.Fatalf("got %v, want a *net.OpError of %s that matches %v", err, op, want)
 	}
 }

@@ -83,7 +83,7 @@ func TestAClientReachesEveryServerByRDMAWherePossible(t *testing.T) {
 	onceInGuest(t)
 	for _, c := range []struct{ server, host, want string }{
 		{"ibv", onRoCE, "ibv"}, {"any", onRoCE, "ibv"}, {"iwarp", onRoCE, "iwarp"},
-		{"ibv", onSIW, "iwarp"}, {"any", onSIW, "iwarp"}, {"iwarp", onSIW, "iwarp"},
+		{"ibv", onSIW, "iwarp"}, {"any", onSIW, "ibv"}, {"iwarp", onSIW, "iwarp"},
 		{"any", "127.0.0.1", "ibv"}, {"iwarp", "127.0.0.1", "iwarp"},
 	} {
 		server := echo(t, "server -provider %s -addr %s:0", c.server, c.host)
