@@ -36,7 +36,7 @@ const (
 type writer struct {
 	direction
 	pieceSize, largestPiece, batchSize int
-	// batchBegan is when the oldest unsent batch was posted, or the one before it left.
+	// batchBegan is when the oldest unsent batch got its first piece, or the one before it left.
 	batchBegan time.Time
 	// inBatch counts the bytes of the current batch, and unsent the full batches.
 	inBatch, unsent int
@@ -136,14 +136,14 @@ func (c *Conn) send(piece []byte) (n int, err error) {
 	w := &c.out
 	c.confirm(c.in.due.Load())
 	w.wroteLately = true
+	if w.inBatch == 0 && w.unsent == 0 {
+		w.batchBegan = time.Now()
+	}
 	w.inBatch += len(piece) + messageCost
 	if w.inBatch < w.batchSize {
 		err = c.conn.Send(piece)
 	} else {
 		err = c.conn.Post(conn.Op{Kind: conn.OpSend, Header: piece, Done: w.batchSentFunc})
-		if w.unsent == 0 {
-			w.batchBegan = time.Now()
-		}
 		w.inBatch, w.unsent = 0, w.unsent+1
 	}
 	if err != nil {
