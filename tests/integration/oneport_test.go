@@ -37,7 +37,8 @@ type sharedPort struct {
 
 // eachSharedPort runs a test with and without TLS, on the default provider and on the one under test.
 func eachSharedPort(t *testing.T, serve func(*testing.T, *reactor.Reactor, *tls.Config, *tls.Config) sharedPort, use func(*testing.T, sharedPort)) {
-	configs := map[string]reactor.Config{"any": {Provider: reactor.Any{}}}
+	// Pairing would take the run on siw to Soft-RoCE.
+	configs := map[string]reactor.Config{"any": {Provider: reactor.Any{NoPairing: testenv.OnSIW()}}}
 	// siw has the TCP port itself.
 	if !testenv.OnSIW() {
 		configs["named"] = reactor.Config{Provider: testenv.Provider()}
