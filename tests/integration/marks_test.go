@@ -249,10 +249,11 @@ func (m *markTest) sendMarks(c *conn.Conn, mark byte, answered <-chan struct{}) 
 }
 
 func (m *markTest) breakLink(c *conn.Conn) {
-	local := c.Info().Local
+	info := c.Info()
 	m.provider.Post(func(s *faulttest.Stack) {
 		for _, id := range s.IDs() {
-			if id.Path().Local == local {
+			// The kernel gives one port to sockets that have different peers.
+			if id.Path().Local == info.Local && id.Path().Remote == info.Remote {
 				s.Break(id)
 			}
 		}
