@@ -69,7 +69,10 @@ func (q *QP) considerWidening(starved bool) {
 
 func (q *QP) widen() {
 	window, share, d := q.credits.Window(), q.fairShare(), q.dev.Device()
-	want := min(window*windowGrowth, share) - window
+	// More than the link has lately carried would be a queue of many seconds, behind which
+	// the peer's grants to us would wait.
+	carried := max(q.arrivedNow+q.arrivedBefore, firstWindow*windowGrowth)
+	want := min(window*windowGrowth, share, carried) - window
 	if want <= 0 {
 		return
 	}
