@@ -60,21 +60,23 @@ func (i *id) Bind(addr netip.AddrPort) error {
 }
 
 func (i *id) Listen(backlog int, result func(error)) {
-	slowlyOn(i, i.listen(backlog).call, func(_ struct{}, err error) { result(err) })
+	i.trySlowly("Listen", func(result func(error)) { i.ID.Listen(backlog, result) }, result)
 }
 
-func (i *id) listen(backlog int) procedure {
-	return func(result func(error)) {
+// trySlowly is try for a call that can sleep, and that Close may overtake.
+func (i *id) trySlowly(name string, call procedure, result func(error)) {
+	var checked procedure = func(result func(error)) {
 		err := errClosedMeanwhile
 		if !i.closed {
-			err = i.stack.setUp("Listen", i.self)
+			err = i.stack.setUp(name, i.self)
 		}
 		if err != nil {
 			result(err)
 			return
 		}
-		i.ID.Listen(backlog, result)
+		call(result)
 	}
+	slowlyOn(i, checked.call, func(_ struct{}, err error) { result(err) })
 }
 
 func (i *id) ResolveAddr(src netip.Addr, dst netip.AddrPort) error {

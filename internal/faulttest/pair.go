@@ -46,16 +46,5 @@ type pairedID struct {
 }
 
 func (i pairedID) ConnectQP(params verbs.PairedParams, done func(error)) {
-	var connect procedure = func(result func(error)) {
-		err := errClosedMeanwhile
-		if !i.closed {
-			err = i.stack.setUp("Connect", i.self)
-		}
-		if err != nil {
-			result(err)
-			return
-		}
-		i.inner.ConnectQP(params, result)
-	}
-	slowlyOn(i.id, connect.call, func(_ struct{}, err error) { done(err) })
+	i.trySlowly("Connect", func(result func(error)) { i.inner.ConnectQP(params, result) }, done)
 }
