@@ -58,7 +58,7 @@ func parseOptions() (o options, err error) {
 	flag.BoolVar(&o.json, "json", false, "print one JSON object in place of the table")
 	flag.BoolVar(&o.scale, "scale", false, "report on idle connections, fairness and message sizes instead")
 	flag.BoolVar(&o.againstRelease, "release", false, "compare each row with the release, built from git history, in place of its peer")
-	flag.BoolVar(&o.publish, "publish", false, "write each row's figures into docs/performance.md and its chart")
+	flag.BoolVar(&o.publish, "publish", false, "write each row's figures into docs/performance.md, its chart and the README")
 	flag.Parse()
 	switch {
 	case o.rounds < 1 || o.length <= 0 || flag.NArg() > 0:

@@ -3,42 +3,69 @@
 package main
 
 import (
+	"flag"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
 
-func TestThePageAndItsChartShowTheKeptFigures(t *testing.T) {
-	const base = "../../docs/performance"
-	kept, page, err := readPublished(base)
+var update = flag.Bool("update", false, "write the manual's tables and chart from docs/performance.json")
+
+func TestTheManualShowsTheKeptFigures(t *testing.T) {
+	const root = "../.."
+	kept, err := readFigures(root)
 	must(t, err)
-	image, err := os.ReadFile(base + ".svg")
+	files, err := render(root, kept)
 	must(t, err)
-	filled, err := fill(page, kept)
-	must(t, err)
-	if filled != page || chart(kept) != string(image) {
-		t.Error("they differ from performance.json; write them with -publish")
+	for path, want := range files {
+		if *update {
+			must(t, os.WriteFile(filepath.Join(root, path), []byte(want), 0o600))
+		}
+		got, err := os.ReadFile(filepath.Join(root, path))
+		must(t, err)
+		if string(got) != want {
+			t.Errorf("%s differs from the kept figures; run this test with -update", path)
+		}
 	}
 }
 
 func TestFillingKeepsTheTextAndMarksAMiss(t *testing.T) {
-	page := "Before\n\n" + tables[0].header() + "\n" + tables[1].header() + "\nBetween\n\n" +
-		tables[2].header() + "| `grpc` | Its own words | 1 | 2 |\n\n" + tables[3].header() + "\nAfter\n"
-	got, err := fill(page, map[string]result{
-		"grpc":           {Unit: "calls/s", Ours: 31_349, Peer: 999.6, OursSpread: [2]float64{99.96, 1_234_567}, PeerSpread: [2]float64{1, 10}, Ratio: 0.5, Target: 0.95},
-		"net-1-far":      {Unit: microseconds, Ours: 0.5, Peer: 2, OursSpread: [2]float64{0.25, 1}, PeerSpread: [2]float64{2, 2}, Ratio: 0.25, RatioSpread: [2]float64{0.2, 0.3}, OursCPU: 3, PeerCPU: 4, Met: true},
-		"count-qp-alone": {Unit: instructions, Ours: 3482.6},
+	page := "Before\n\n" + headlineTable.header() + "\n" + programTable.header() + "| `net-1` | One connection | 1 |\n\nBetween\n\n" +
+		primitiveTable.header() + "| `grpc` | Its own words | 1 | 2 |\n\nAfter\n"
+	got, err := fill(page, []table{headlineTable, programTable, primitiveTable}, map[string]result{
+		"grpc":           {Ours: 31_349, Peer: 999.6, Ratio: 0.5, OursCPU: 3},
+		"net-1-far":      {Ours: 5e6, Peer: 2e6, Ratio: 2.5, RatioSpread: [2]float64{2, 3}, OursCPU: 3, PeerCPU: 4, Met: true},
+		"net-bulk-20ms":  {Ratio: 0.9},
+		"count-qp-alone": {Ours: 3482.6},
 	})
 	must(t, err)
 	for _, want := range []string{
 		"Before\n\n", "|\n\nBetween\n\n", "|\n\nAfter\n",
-		"| `grpc` | Its own words | 31,300/s (100–1,230,000) | 1,000/s (1.00–10.0) | **0.50** | – | – | ≥ 0.95 |\n",
-		"| `net-1-far` | 0.500 µs (0.250–1.00) | 2.00 µs (2.00–2.00) | 0.25 (0.20–0.30) | 3.00 | 4.00 |\n",
-		"| `net-1-near` | – | – | – | – | – |\n",
-		"| `count-qp-alone` | 3,483 |\n",
+		"| The same on one connection | Package `net` | – | 2.50 |\n",
+		"| `net-1` | One connection | 2.00 million/s | – | 2.50 (2.00–3.00) | – | – | – | – | 0.75 |\n",
+		"| `net-bulk` | – | – | – | – | – | **0.90** | – | – | – |\n",
+		"| `grpc` | Its own words | 31,300/s | 1,000/s | **0.50** | ≥ 0.95 | – |\n",
+		"| `count-qp-alone` | – | 3,483 | – | – | none | – |\n",
 	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("no %q in:\n%s", want, got)
+		}
+	}
+}
+
+func TestASpreadHasTheScaleOfItsMedian(t *testing.T) {
+	got := quantity(2500, [2]float64{999.6, 1_234_567}, microseconds)
+	if got != "2.50 ms (1.00–1,230)" {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestEachHeadlineIsARate(t *testing.T) {
+	for _, h := range headlines {
+		if !slices.ContainsFunc(shapes, func(s shape) bool { return s.name == h.shape && !lessIsBetter(s.unit) }) {
+			t.Errorf("no shape %s measures a rate", h.shape)
 		}
 	}
 }

@@ -117,25 +117,41 @@ func (r result) ratio() string {
 	return fmt.Sprintf("%.2f (%.2f–%.2f)", r.Ratio, r.RatioSpread[0], r.RatioSpread[1])
 }
 
-func quantity(median float64, spread [2]float64, unit string) string {
-	scale, suffix := 1.0, "/s"
+// figure writes a value with its unit.
+func figure(value float64, unit string) string {
 	switch {
-	case median == 0:
+	case value == 0:
 		return unknown
 	case unit == instructions:
-		return withCommas(int(math.Round(median)))
-	case unit == microseconds && median >= 1e3:
-		scale, suffix = 1e3, " ms"
-	case unit == microseconds:
-		suffix = " µs"
-	case unit == bytesPerSecond && median < 1e8:
-		scale, suffix = 1e6, " MB/s"
-	case unit == bytesPerSecond:
-		scale, suffix = 1e9, " GB/s"
-	case median >= 1e6:
-		scale, suffix = 1e6, " million/s"
+		return withCommas(int(math.Round(value)))
 	}
-	return fmt.Sprintf("%s%s (%s–%s)", rounded(median/scale), suffix, rounded(spread[0]/scale), rounded(spread[1]/scale))
+	scale, suffix := scaleOf(value, unit)
+	return rounded(value/scale) + suffix
+}
+
+// quantity is a figure with the least and the most of its rounds.
+func quantity(median float64, spread [2]float64, unit string) string {
+	if median == 0 || unit == instructions {
+		return figure(median, unit)
+	}
+	scale, _ := scaleOf(median, unit)
+	return fmt.Sprintf("%s (%s–%s)", figure(median, unit), rounded(spread[0]/scale), rounded(spread[1]/scale))
+}
+
+func scaleOf(value float64, unit string) (scale float64, suffix string) {
+	switch {
+	case unit == microseconds && value >= 1e3:
+		return 1e3, " ms"
+	case unit == microseconds:
+		return 1, " µs"
+	case unit == bytesPerSecond && value < 1e8:
+		return 1e6, " MB/s"
+	case unit == bytesPerSecond:
+		return 1e9, " GB/s"
+	case value >= 1e6:
+		return 1e6, " million/s"
+	}
+	return 1, "/s"
 }
 
 // rounded writes three significant digits.
