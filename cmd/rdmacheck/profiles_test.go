@@ -7,12 +7,16 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
 	"github.com/rdmareactor/rdmareactor/verbs/verbstest"
 )
 
 // A profile also fails the test if a check asks for what the adapter would refuse.
 func TestPassesOnEachAdapterProfile(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for _, profile := range []verbstest.Profile{verbstest.MLX5, verbstest.BnxtRE, verbstest.IRDMA, verbstest.ERDMA} {
 		t.Run(string(profile), func(t *testing.T) {
 			t.Parallel()

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -60,7 +61,9 @@ func TestServerLendsOnlyItsScratchMemory(t *testing.T) {
 }
 
 func TestServerLimitsItsSessions(t *testing.T) {
-	t.Parallel()
+	if testenv.Aside(t) {
+		return
+	}
 	c := testClient(t, testServer(t).listening())
 	var last *link
 	for range maxSessions {

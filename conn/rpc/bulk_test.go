@@ -68,6 +68,9 @@ func bulkGoesBothWays(t *testing.T, b *bed, keyed bool) {
 }
 
 func TestNoByteMovesAfterACancelledCallsMemoryIsFree(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	onEveryPath(t, func(t *testing.T, b *bed, _ bool) {
 		size, random := testbed.Scale(1<<20, 200_000), rand.New(rand.NewPCG(1, 1))
 		ones := register(t, bytes.Repeat([]byte{1}, size), 0)
@@ -136,6 +139,9 @@ func TestAThousandWritersWaitToBePulled(t *testing.T) {
 }
 
 func TestALostConnectionFreesTheMemoryAtBothEnds(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	onEveryPath(t, func(t *testing.T, b *bed, _ bool) {
 		size := testbed.Scale(4<<20, 200_000)
 		source, sink, stage := register(t, make([]byte, size), 0), b.sink(t, size), b.sink(t, 2*size)

@@ -31,6 +31,9 @@ const (
 )
 
 func TestDrainUnderLoadAnswersEveryRequest(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for variant := 0; variant < variants; variant += testbed.Scale(1, 5) {
 		for _, side := range []string{"client", "server", "both"} {
 			t.Run(fmt.Sprintf("%s/%04b", side, variant), func(t *testing.T) { drainUnderLoad(t, side, variant) })

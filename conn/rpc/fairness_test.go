@@ -14,9 +14,13 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/rpc"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
 func TestAClientThatDoesNotReadHasFewRepliesKept(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const workers, size, backlog, calls = 4, 256 << 10, 1 << 20, 100
 	for _, name := range []string{"OnWorker", "OnLoop"} {
 		t.Run(name, func(t *testing.T) {
@@ -120,6 +124,9 @@ func TestConnectionsTakeTurnsAtTheWorkers(t *testing.T) {
 }
 
 func TestAGreatManyCallsAllEnd(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	calls := testbed.Scale(100_000, 1000)
 	for name, c := range map[string]struct {
 		end  func(*bed, context.CancelFunc)

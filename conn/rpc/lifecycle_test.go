@@ -18,6 +18,9 @@ import (
 )
 
 func TestRollingRestartLeavesNoCallInDoubt(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	serverSide, clientSide := testbed.Reactor(t, reactor.Config{}), testbed.Reactor(t, reactor.Config{})
 	var (

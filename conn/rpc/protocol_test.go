@@ -189,6 +189,9 @@ func TestUnknownStatusStillTellsWhetherTheCallRan(t *testing.T) {
 }
 
 func TestServerThatKeepsACancelledBufferIsDropped(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	stall := time.Duration(testbed.Scale(500, 2000)) * time.Millisecond
 	if !b.hasWindows(t) {
@@ -226,6 +229,9 @@ func TestAServerCannotReachBeyondACallsMemory(t *testing.T) {
 }
 
 func TestAClientThatStallsInTheReserveLosesItsCall(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size = 1 << 20
 	b := newBed(t, rpc.ServerConfig{MaxRequestSize: size, MaxHeld: 4 * size, Conn: conn.Config{StallTimeout: 500 * time.Millisecond}}, rpc.ClientConfig{})
 	mock := b.mockClient(t, greeting)

@@ -139,6 +139,9 @@ func TestStalledStreamStopsNoOther(t *testing.T) {
 }
 
 func TestEveryEndOfAStreamWakesBothSides(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	refusal := &rpc.RemoteError{Code: 7}
 	for name, c := range map[string]struct {
 		end                func(*bed, rpc.Request, context.CancelFunc)

@@ -13,6 +13,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
 )
 
@@ -39,7 +40,9 @@ func TestCloseNeedsNoReader(t *testing.T) {
 }
 
 func TestCloseWithoutProgressFailsAndDeliveryGoesOn(t *testing.T) {
-	t.Parallel()
+	if testenv.Aside(t) {
+		return
+	}
 	b := newParallelBed(t, stream.Config{})
 	client, server := b.connect(t)
 	thaw := freeze(t, b.serverSide)

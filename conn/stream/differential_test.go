@@ -206,7 +206,7 @@ func (s script) reactorConfig() reactor.Config {
 func TestMain(m *testing.M) {
 	role := os.Getenv(childVariable)
 	if role == "" {
-		// The parallel tests wait for timeouts, but the guest has no processor to spare.
+		// The parallel subtests wait for timeouts, but the guest has no processor to spare.
 		_ = flag.Set("test.parallel", strconv.Itoa(testbed.Scale(6, 2)))
 		m.Run()
 		return

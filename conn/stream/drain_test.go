@@ -151,7 +151,9 @@ func TestDrainUnderLoadAnswersEveryRequest(t *testing.T) {
 }
 
 func TestDrainWaitsForASlowAnswer(t *testing.T) {
-	t.Parallel()
+	if testenv.Aside(t) {
+		return
+	}
 	b := newParallelBed(t, stream.Config{})
 	client, server := b.connect(t)
 	testbed.Must(t, errors.Join(write(client, []byte("?")), readOne(server)))
@@ -169,6 +171,9 @@ func TestDrainWaitsForASlowAnswer(t *testing.T) {
 }
 
 func TestDrainThatLeavesWorkUndoneFails(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for name, c := range map[string]struct {
 		accept, read bool
 		closeTimeout time.Duration

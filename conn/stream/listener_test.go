@@ -57,7 +57,9 @@ func TestAcceptQueueIsBounded(t *testing.T) {
 }
 
 func TestShutdownDeliversAndClosesIdleStreams(t *testing.T) {
-	t.Parallel()
+	if testenv.Aside(t) {
+		return
+	}
 	b := newParallelBed(t, stream.Config{})
 	client, server := b.connect(t)
 	idleClient, idleServer := b.connect(t)

@@ -197,6 +197,9 @@ func serveForeign(t *testing.T, serve func(net.Conn)) (addr string, visits *atom
 }
 
 func TestDialerFallsBackAndRemembers(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for name, c := range map[string]struct {
 		serve func(net.Conn)
 		// forgets means that the server is asked again within seconds.

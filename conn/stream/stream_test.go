@@ -281,6 +281,9 @@ func BenchmarkCopy(b *testing.B) {
 }
 
 func TestDrainDeliversAllThatWasWritten(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for _, side := range []string{"client", "server"} {
 		t.Run(side, func(t *testing.T) {
 			t.Parallel()

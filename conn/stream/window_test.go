@@ -10,6 +10,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/stream"
 	"github.com/rdmareactor/rdmareactor/internal/testbed"
+	"github.com/rdmareactor/rdmareactor/internal/testenv"
 )
 
 const firstRoom = 128 << 10
@@ -75,6 +76,9 @@ func TestStreamsOfAReactorShareALimit(t *testing.T) {
 }
 
 func TestRoomIsGivenBack(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const limit = 1 << 20
 	// A stream gets half of what is free, so this fits only if all of that is.
 	most := make([]byte, firstRoom+limit/2)

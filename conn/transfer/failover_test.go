@@ -242,6 +242,9 @@ func TestClientCarriesOnWithARestartedServer(t *testing.T) {
 
 // The outages add up to more than OutageTimeout, while most batches wait for their turn.
 func TestQueuedBatchesOutliveManyShortOutages(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const size, outage = 1 << 20, 2 * time.Second
 	b := newBed(t, setup{links: 1, proxied: true, client: transfer.ClientConfig{OutageTimeout: outage}})
 	remote, local := b.share(b.memory(1, size), transfer.RegionConfig{}), b.register(b.blank(size), conn.RemoteWrite)

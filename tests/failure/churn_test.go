@@ -44,6 +44,9 @@ func earlyLastWQE(*side) faulttest.Script {
 }
 
 func TestChurnReturnsEveryQPAndBuffer(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	testenv.CheckLeaks(t)
 	for name, lastWQE := range map[string]func(*side) faulttest.Script{
 		"as the device has it": func(*side) faulttest.Script { return faulttest.Script{} },

@@ -114,6 +114,9 @@ func crawl(t *testing.T, addr string, fast int64) (relayAddr string, slowed <-ch
 }
 
 func TestUnfinishedMessageGivesWayToAnother(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	const room = 4 << 20
 	for name, threshold := range readThresholds {
 		for how, stall := range map[string]time.Duration{"too slow": 2 * time.Second, "gone": time.Hour} {

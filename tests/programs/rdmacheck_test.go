@@ -113,13 +113,18 @@ func TestWrongPort(t *testing.T) {
 }
 
 func TestSilentPeer(t *testing.T) {
-	t.Parallel()
+	if testenv.Aside(t) {
+		return
+	}
 	s, addr := server(t)
 	s.Signal(syscall.SIGSTOP)
 	fails(t, client(t, addr, "-timeout", impatient), "no rdmacheck server answers", "12 checks were not run")
 }
 
 func TestServerLostHalfWay(t *testing.T) {
+	if testenv.Aside(t) {
+		return
+	}
 	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
 		t.Run(signal.String(), func(t *testing.T) {
 			t.Parallel()
