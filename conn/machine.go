@@ -34,8 +34,8 @@ func (c *Conn) runEvents() {
 			c.shared.loop.Schedule(loop.Poll, c.runEvents)
 		}
 	}()
-	// Actions log, trace and call the application, so a guest leaves them to the loop.
-	for c.events.Len() > 0 && !c.shared.loop.HasGuest() {
+	// Actions log, trace and call the application, so an assist leaves them to the loop.
+	for c.events.Len() > 0 && !c.shared.loop.Assisted() {
 		ev := c.events.Pop()
 		t, moved := c.shared.machine.Fire(&c.current, ev.name)
 		if moved {

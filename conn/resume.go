@@ -79,7 +79,7 @@ func newResumption(c *Conn) *resumption {
 	}
 	// A resting dialler must find a break while its peer still waits.
 	resting := min(cmp.Or(c.cfg.HeartbeatTimeout, longestRest), longestRest, c.cfg.Resume/2)
-	r.links.Watch(r, resume.Patience{Resting: resting, Last: c.cfg.HeartbeatTimeout})
+	r.links.Watch(r, resume.SilenceLimits{Resting: resting, Last: c.cfg.HeartbeatTimeout})
 	return r
 }
 

@@ -19,7 +19,7 @@ type client struct {
 	// local and remote are the two ends' ports.
 	local, remote endpoint
 	// control is nil after a check has failed, until the next one has connected.
-	control *link
+	control *clientConn
 	// memory is nil until a check needs it, and goes with control.
 	memory *memory
 	// tcpWorks tells that the server answers on the next port.

@@ -29,9 +29,9 @@ func (c *client) checkConnections(ctx context.Context) (string, error) {
 	if room < uint64(count) {
 		count, reason = max(2, int(room)), "; with more locked memory it would try more"
 	}
-	links := make([]*link, count)
+	conns := make([]*clientConn, count)
 	defer func() {
-		for _, l := range links {
+		for _, l := range conns {
 			if l != nil {
 				l.drop()
 			}
@@ -40,11 +40,11 @@ func (c *client) checkConnections(ctx context.Context) (string, error) {
 	// Each step is done on every connection before the next begins.
 	for _, step := range []func(ctx context.Context, i int) error{
 		func(ctx context.Context, i int) (err error) {
-			links[i], err = c.dial(ctx, servicePing, nil)
+			conns[i], err = c.dial(ctx, servicePing, nil)
 			return err
 		},
-		func(ctx context.Context, i int) error { return links[i].echo(ctx, pattern(200, uint64(i))) },
-		func(ctx context.Context, i int) error { return links[i].close(ctx) },
+		func(ctx context.Context, i int) error { return conns[i].echo(ctx, pattern(200, uint64(i))) },
+		func(ctx context.Context, i int) error { return conns[i].close(ctx) },
 	} {
 		err := forEach(ctx, count, step)
 		if err != nil {
@@ -75,7 +75,7 @@ func forEach(ctx context.Context, count int, step func(context.Context, int) err
 
 // end opens a connection, has finish end it, and returns the failure that the
 // server saw, which is empty after a clean close.
-func (c *client) end(ctx context.Context, finish func(*link) error) (string, error) {
+func (c *client) end(ctx context.Context, finish func(*clientConn) error) (string, error) {
 	l, err := c.dial(ctx, servicePing, nil)
 	if err != nil {
 		return "", err
@@ -100,7 +100,7 @@ func (c *client) end(ctx context.Context, finish func(*link) error) (string, err
 
 func (c *client) checkClose(ctx context.Context) (string, error) {
 	const count = 200
-	failure, err := c.end(ctx, func(l *link) error {
+	failure, err := c.end(ctx, func(l *clientConn) error {
 		for i := range count {
 			err := l.Send(pattern(maxPing, uint64(i)))
 			if err != nil {
@@ -123,7 +123,7 @@ func (c *client) checkClose(ctx context.Context) (string, error) {
 }
 
 func (c *client) checkAbort(ctx context.Context) (string, error) {
-	failure, err := c.end(ctx, func(l *link) error {
+	failure, err := c.end(ctx, func(l *clientConn) error {
 		err := l.Send(pattern(maxPing, l.id))
 		if err != nil {
 			return err

@@ -237,7 +237,7 @@ func gigabits(bytes uint64, since time.Time) float64 {
 
 // stream repeats op, and stops the clock when landed has confirmed that the bytes
 // have arrived. It returns gigabits a second.
-func (c *client) stream(ctx context.Context, l *link, op conn.Op, landed func(sent uint64) error) (float64, error) {
+func (c *client) stream(ctx context.Context, l *clientConn, op conn.Op, landed func(sent uint64) error) (float64, error) {
 	const maxDepth = maxInFlight / scratchSize
 	results := make(chan error, maxDepth)
 	op.Done = func(err error) { results <- err }

@@ -77,14 +77,14 @@ func pieces(r *conn.Region, s span) []conn.Slice {
 }
 
 // refill has the server fill its scratch memory anew, and returns a copy.
-func refill(ctx context.Context, l *link, size int) ([]byte, error) {
+func refill(ctx context.Context, l *clientConn, size int) ([]byte, error) {
 	seed := rand.Uint64()
 	_, err := l.call(ctx, request{Op: opFill, Seed: seed})
 	return pattern(size, seed), err
 }
 
 // verify wants the server's scratch memory to be want, in every byte.
-func verify(ctx context.Context, l *link, want []byte) error {
+func verify(ctx context.Context, l *clientConn, want []byte) error {
 	a, err := l.call(ctx, request{Op: opDigest})
 	if err == nil && a.Digest != digest(want) {
 		return fmt.Errorf("%w: the server's memory has another checksum", errCorrupt)
@@ -93,7 +93,7 @@ func verify(ctx context.Context, l *link, want []byte) error {
 }
 
 // write Writes each span to the server's size bytes, and checks that nothing else changed.
-func write(ctx context.Context, l *link, from *conn.Region, to conn.Descriptor, size int, spans ...span) error {
+func write(ctx context.Context, l *clientConn, from *conn.Region, to conn.Descriptor, size int, spans ...span) error {
 	want, err := refill(ctx, l, size)
 	if err != nil {
 		return err
@@ -112,7 +112,7 @@ func write(ctx context.Context, l *link, from *conn.Region, to conn.Descriptor, 
 }
 
 // read Reads each span of the server's size bytes, and checks that nothing else changed.
-func read(ctx context.Context, l *link, into *conn.Region, from conn.Descriptor, size int, spans ...span) error {
+func read(ctx context.Context, l *clientConn, into *conn.Region, from conn.Descriptor, size int, spans ...span) error {
 	source, err := refill(ctx, l, size)
 	if err != nil {
 		return err
@@ -133,7 +133,7 @@ func read(ctx context.Context, l *link, into *conn.Region, from conn.Descriptor,
 }
 
 // beWritten has the server Write to mem, which it knows as d.
-func beWritten(ctx context.Context, l *link, mem []byte, d conn.Descriptor) error {
+func beWritten(ctx context.Context, l *clientConn, mem []byte, d conn.Descriptor) error {
 	source, err := refill(ctx, l, len(mem))
 	if err == nil {
 		_, err = l.call(ctx, request{Op: opWrite, Memory: d})
@@ -145,7 +145,7 @@ func beWritten(ctx context.Context, l *link, mem []byte, d conn.Descriptor) erro
 }
 
 // beRead has the server Read mem, which it knows as d.
-func beRead(ctx context.Context, l *link, mem []byte, d conn.Descriptor) error {
+func beRead(ctx context.Context, l *clientConn, mem []byte, d conn.Descriptor) error {
 	want, err := refill(ctx, l, scratchSize)
 	if err == nil {
 		copy(want, fill(mem, rand.Uint64()))

@@ -65,7 +65,7 @@ func TestServerLimitsItsSessions(t *testing.T) {
 		return
 	}
 	c := testClient(t, testServer(t).listening())
-	var last *link
+	var last *clientConn
 	for range maxSessions {
 		l, err := c.dial(t.Context(), serviceControl, nil)
 		must(t, err)

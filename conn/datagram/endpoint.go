@@ -42,13 +42,13 @@ type Endpoint struct {
 	memberships      []*membership
 	resolutions      []*resolution
 	opened, stopping bool
-	// byRDMA marks one that does not run on the fallback, such as a twin, and noTwin is why there is none.
+	// byRDMA marks one that does not run on the fallback, such as an RDMA side, and noRDMASide is why there is none.
 	byRDMA     bool
-	noTwin     error
+	noRDMASide error
 	portsTried int
 
-	twin   atomic.Pointer[Endpoint]
-	counts counts
+	rdmaSide atomic.Pointer[Endpoint]
+	counts   counts
 	// closing is set under mu.
 	closing atomic.Bool
 
@@ -86,9 +86,9 @@ func (e *Endpoint) Addr() netip.AddrPort {
 func (e *Endpoint) MTU() int {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	twin := e.twin.Load()
-	if twin != nil {
-		return min(e.mtu, twin.MTU())
+	rdmaSide := e.rdmaSide.Load()
+	if rdmaSide != nil {
+		return min(e.mtu, rdmaSide.MTU())
 	}
 	return e.mtu
 }
@@ -99,9 +99,9 @@ func (e *Endpoint) Close() error {
 	if e.markClosing(nil) {
 		e.host.loop.Post(e.drain)
 	}
-	twin := e.twin.Load()
-	if twin != nil {
-		return twin.Close()
+	rdmaSide := e.rdmaSide.Load()
+	if rdmaSide != nil {
+		return rdmaSide.Close()
 	}
 	return nil
 }

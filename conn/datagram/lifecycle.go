@@ -137,10 +137,10 @@ func (e *Endpoint) stop() {
 	e.stopping = true
 	e.timer.Stop()
 	e.cancelLookup()
-	// After Close the twin may still be sending its backlog.
-	twin := e.twin.Load()
-	if twin != nil && !twin.closing.Load() {
-		twin.abort(e.Err())
+	// After Close the RDMA side may still be sending its backlog.
+	rdmaSide := e.rdmaSide.Load()
+	if rdmaSide != nil && !rdmaSide.closing.Load() {
+		rdmaSide.abort(e.Err())
 	}
 	e.dropLink(fsm.Leave, e.Err(), e.refusal())
 	// A Join or Resolve that was posted before the close must get its answer first.

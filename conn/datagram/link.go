@@ -125,7 +125,7 @@ func (l *link) listened(err error) {
 		l.Failed(err)
 	default:
 		l.ready = true
-		l.endpoint.openTwin(l, func() { l.endpoint.linked(l) })
+		l.endpoint.openRDMASide(l, func() { l.endpoint.linked(l) })
 	}
 }
 
@@ -151,10 +151,10 @@ func (l *link) CMEvent(ev verbs.Event) {
 	}
 }
 
-// Wake implements device.Endpoint.
+// Wake implements device.QPOwner.
 func (l *link) Wake() { l.work.Schedule() }
 
-// Failed implements device.Endpoint.
+// Failed implements device.QPOwner.
 func (l *link) Failed(cause error) {
 	if !l.ended {
 		l.endpoint.lost(cause)

@@ -16,8 +16,8 @@ import (
 type Peer struct {
 	// route has only its IP set for a group, whose route can change with each rejoin.
 	route verbs.Peer
-	// byTwin marks a peer that is reached by RDMA, on a reactor with two providers.
-	byTwin bool
+	// onRDMASide marks a peer that is reached by RDMA, on a reactor with two providers.
+	onRDMASide bool
 }
 
 // IP returns the address of the peer or group. For a sender on InfiniBand it is

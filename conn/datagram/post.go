@@ -81,7 +81,7 @@ func (l *link) stage(o *outgoing) bool {
 	return true
 }
 
-// Sent implements device.Endpoint. A completion stands for the sends before it
+// Sent implements device.QPOwner. A completion stands for the sends before it
 // too, which succeeded, or they would have had their own.
 func (l *link) Sent(tag uint32, c *verbs.Completion) {
 	out := &l.outbox

@@ -76,7 +76,7 @@ func (l *link) postReceives() error {
 	return nil
 }
 
-// ReceivedOwn implements device.Endpoint.
+// ReceivedOwn implements device.QPOwner.
 func (l *link) ReceivedOwn(tag uint32, c *verbs.Completion) {
 	e := l.endpoint
 	if c.Status != verbs.StatusOK {
@@ -101,7 +101,7 @@ func (l *link) repost(tag uint32) {
 	l.inbox.refill.Schedule()
 }
 
-// Received implements device.Endpoint. A link has no pooled receive queue.
+// Received implements device.QPOwner. A link has no pooled receive queue.
 func (l *link) Received(verbs.Segment, *verbs.Completion, bool) {}
 
 // parse reports false for a datagram that must be dropped.

@@ -53,8 +53,8 @@ type resolution struct {
 	target   address.Target
 	done     func(Peer, error)
 	finished bool
-	// rivalry is set on a reactor with two providers.
-	rivalry *resolveRace
+	// race is set on a reactor with two providers.
+	race *resolveRace
 
 	cancelLookup   func()
 	untried        []netip.Addr
@@ -107,7 +107,7 @@ func (r *resolution) start() {
 	e.resolutions = append(e.resolutions, r)
 	r.deadline.Reset(e.cfg.Timeout)
 	if e.provider().Index > 0 {
-		r.race()
+		r.startRace()
 	} else {
 		r.lookUp()
 	}
@@ -138,8 +138,8 @@ func (r *resolution) tryNext(failure error) {
 		r.untried = r.untried[1:]
 		r.ask(to)
 	case len(r.queries) > 0:
-	case r.rivalry != nil && r.rivalry.twin != nil:
-		r.rivalry.ownFailure = r.failure
+	case r.race != nil && r.race.rdmaSide != nil:
+		r.race.ownFailure = r.failure
 	default:
 		r.finish(Peer{}, r.failure)
 	}
@@ -223,8 +223,8 @@ func (r *resolution) finish(peer Peer, err error) {
 	r.finished = true
 	r.deadline.Stop()
 	r.cancelLookup()
-	if r.rivalry != nil {
-		r.rivalry.end(peer, err)
+	if r.race != nil {
+		r.race.end(peer, err)
 	}
 	r.next.Stop()
 	for len(r.queries) > 0 {

@@ -34,9 +34,9 @@ type counts struct {
 func (e *Endpoint) Stats() Stats {
 	var s Stats
 	e.addStats(&s)
-	twin := e.twin.Load()
-	if twin != nil {
-		twin.addStats(&s)
+	rdmaSide := e.rdmaSide.Load()
+	if rdmaSide != nil {
+		rdmaSide.addStats(&s)
 	}
 	return s
 }

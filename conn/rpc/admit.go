@@ -18,19 +18,19 @@ const (
 	tooMuchHeld   = "the server holds MaxHeld bytes of requests, unread messages and unsent answers"
 )
 
-// admission is a call that has arrived whole, on its way out of the session's lock.
+// admission is a call that has arrived whole, on its way out of the connection's lock.
 type admission struct {
 	Request
 	// job is nil for an OnLoop handler that can use the frame itself.
 	job *job
-	// waits means that the job is among those that the session has waiting.
+	// waits means that the job is among those that the connection has waiting.
 	waits bool
 	// parent, if it is sampled, is what the server's span is to be the child of.
 	parent trace.SpanContext
 }
 
 // calledLocked takes the start of a call, or all of it.
-func (s *session) calledLocked(a *mux.Arrival, admitted *admission) error {
+func (s *serverConn) calledLocked(a *mux.Arrival, admitted *admission) error {
 	if a.Call == nil {
 		s.acceptLocked(a)
 	}
@@ -54,14 +54,14 @@ func (s *session) calledLocked(a *mux.Arrival, admitted *admission) error {
 	t.admitLocked(&call, m)
 	// What has been put together already counts as held, and an OnLoop handler holds nothing.
 	held := size
-	if a.Buffer != nil || m != nil && m.place == onLoop && !s.blocked {
+	if a.Buffer != nil || m != nil && m.executor == onLoop && !s.blocked {
 		held = 0
 	}
 	var refusal wire.Failure
 	switch {
 	case m == nil:
 		refusal = wire.Failure{Status: wire.UnknownMethod}
-	case t.stream && m.place != onGoroutine:
+	case t.stream && m.executor != onGoroutine:
 		refusal = wire.Failure{Status: wire.UnknownMethod, Text: "its handler takes no streams"}
 	default:
 		refusal = s.refusalLocked(t, size, held)
@@ -73,17 +73,17 @@ func (s *session) calledLocked(a *mux.Arrival, admitted *admission) error {
 	}
 	admitted.Request = Request{task: t, use: t.use, method: m, body: body, metadata: Metadata(call.Metadata), pipe: t.pipe}
 	admitted.deadline, admitted.traced, admitted.parent = t.deadline, call.Trace.IsValid() || call.Baggage != "", call.Trace
-	s.placeLocked(admitted, a, size)
+	s.assignLocked(admitted, a, size)
 	return nil
 }
 
-func (s *session) acceptLocked(a *mux.Arrival) {
+func (s *serverConn) acceptLocked(a *mux.Arrival) {
 	var t *task
 	last := len(s.spare) - 1
 	if last >= 0 {
 		t, s.spare = s.spare[last], s.spare[:last]
 	} else {
-		t = &task{session: s}
+		t = &task{sc: s}
 	}
 	s.mux.Accept(&t.flow, a, t)
 	s.called, t.stream = true, a.Flags&wire.IsStream != 0
@@ -93,7 +93,7 @@ func (s *session) acceptLocked(a *mux.Arrival) {
 // refusalLocked returns the zero Failure for a call that may go on, with a body of at least
 // size bytes, for which it needs so much memory. Streams are counted apart, so that however
 // many stay open, other calls go on.
-func (s *session) refusalLocked(t *task, size, memory int) wire.Failure {
+func (s *serverConn) refusalLocked(t *task, size, memory int) wire.Failure {
 	cfg := &s.server.cfg
 	switch {
 	case size > cfg.MaxRequestSize:
@@ -108,7 +108,7 @@ func (s *session) refusalLocked(t *task, size, memory int) wire.Failure {
 }
 
 func (t *task) admitLocked(call *wire.Call, m *method) {
-	s := t.session
+	s := t.sc
 	t.admitted, t.buffer, t.source, t.trace, t.baggage = true, call.Buffer, call.Source, call.Trace, call.Baggage
 	t.timing, t.method = s.server.metrics.Start(), m
 	if call.Timeout > 0 {
@@ -123,11 +123,11 @@ func (t *task) admitLocked(call *wire.Call, m *method) {
 	}
 }
 
-// placeLocked decides whether a call starts now, and keeps its body if it must.
-func (s *session) placeLocked(admitted *admission, a *mux.Arrival, size int) {
+// assignLocked decides whether a call starts now, and keeps its body if it must.
+func (s *serverConn) assignLocked(admitted *admission, a *mux.Arrival, size int) {
 	r := &admitted.Request
 	admitted.waits = s.waiting.Len() > 0 || !s.mayStartLocked(r.method)
-	if r.method.place == onLoop && !admitted.waits && a.Buffer == nil {
+	if r.method.executor == onLoop && !admitted.waits && a.Buffer == nil {
 		return
 	}
 	j := s.newJobLocked(r, size, a.Buffer)
@@ -143,7 +143,7 @@ func (s *session) placeLocked(admitted *admission, a *mux.Arrival, size int) {
 }
 
 // dispatch acts on an admission, on the loop.
-func (s *session) dispatch(admitted *admission) {
+func (s *serverConn) dispatch(admitted *admission) {
 	if admitted.parent.IsSampled() {
 		s.startServerSpan(&admitted.Request, admitted.parent)
 	}
@@ -155,8 +155,8 @@ func (s *session) dispatch(admitted *admission) {
 	}
 }
 
-// startServerSpan keeps the application's tracer away from the session's lock.
-func (s *session) startServerSpan(r *Request, parent trace.SpanContext) {
+// startServerSpan keeps the application's tracer away from the connection's lock.
+func (s *serverConn) startServerSpan(r *Request, parent trace.SpanContext) {
 	ctx := trace.ContextWithSpanContext(context.Background(), parent)
 	span := s.host.startSpan(ctx, callmetrics.ServerSpan, r.method.label(), "client", s.remote)
 	s.mu.Lock()

@@ -61,20 +61,20 @@ func (k *call) receivedLocked(a *mux.Arrival) (callback bool, err error) {
 		return false, misplaced(a.Header)
 	}
 	switch {
-	case a.Partial && a.Kind == wire.KindReply && k.loan == nil:
-		k.link.mux.Assemble(a, k.into)
+	case a.Partial && a.Kind == wire.KindReply && k.bulkBuffers == nil:
+		k.cc.mux.Assemble(a, k.into)
 	case a.Partial:
-		k.link.mux.Assemble(a, nil)
+		k.cc.mux.Assemble(a, nil)
 	case a.Kind == wire.KindReply || a.Kind == wire.KindFailure:
 		return k.answeredLocked(a)
 	case a.Kind == wire.KindData:
 		k.stream.pipe.storeLocked(a)
 	case a.Kind == wire.KindHeader || a.Kind == wire.KindTrailer:
 		err = k.metadataLocked(a)
-	case k.loan == nil:
+	case k.bulkBuffers == nil:
 		err = misplaced(a.Header)
 	default:
-		err = k.loan.receivedLocked(a)
+		err = k.bulkBuffers.receivedLocked(a)
 	}
 	return false, err
 }
@@ -86,9 +86,9 @@ func (k *call) refuseLocked(a *mux.Arrival, cause error) {
 		k.reply.Header = Metadata{}
 	}
 	k.abandonLocked(cause)
-	if k.link != nil && a.Kind == wire.KindReply {
+	if k.cc != nil && a.Kind == wire.KindReply {
 		// The server has finished with the call's memory.
-		k.loan.endLocked()
+		k.bulkBuffers.endLocked()
 	}
 }
 
@@ -127,14 +127,14 @@ func (k *call) answeredLocked(a *mux.Arrival) (callback bool, err error) {
 		k.stream.pipe.storeLocked(a)
 		got.body = nil
 	}
-	k.link.noteAnswerLocked(k, a.Size)
-	if k.loan != nil {
-		k.loan.answeredLocked(got, refused)
+	k.cc.noteAnswerLocked(k, a.Size)
+	if k.bulkBuffers != nil {
+		k.bulkBuffers.answeredLocked(got, refused)
 		return false, nil
 	}
 	k.finished, k.mayHaveRun, k.answer = true, k.mayHaveRun && !refused, got
 	k.detachLocked()
-	if k.done == nil || k.stream != nil || k.client.host.Loop().HasGuest() {
+	if k.done == nil || k.stream != nil || k.client.host.Loop().Assisted() {
 		k.reportLocked()
 		return false, nil
 	}
@@ -143,26 +143,26 @@ func (k *call) answeredLocked(a *mux.Arrival) (callback bool, err error) {
 
 // abandonLocked fails a call that has no answer, unless it has finished.
 func (k *call) abandonLocked(cause error) {
-	if k.finished || k.loan != nil && k.loan.answered {
+	if k.finished || k.bulkBuffers != nil && k.bulkBuffers.answered {
 		return
 	}
 	k.finished = true
 	k.unwatchLocked()
 	if k.directOn != nil {
-		k.directOn.direct.guest.Signal()
+		k.directOn.direct.assist.Signal()
 	}
-	if k.link != nil {
-		k.link.mux.Drop(&k.flow)
+	if k.cc != nil {
+		k.cc.mux.Drop(&k.flow)
 	}
-	if k.link != nil && k.flow.Started() {
+	if k.cc != nil && k.flow.Started() {
 		cancel := wire.Header{Kind: wire.KindCancel, ID: k.flow.ID}
 		if errors.Is(cause, context.DeadlineExceeded) {
 			cancel.Flags = wire.Expired
 		}
-		k.link.mux.SendNow(cancel, nil)
+		k.cc.mux.SendNow(cancel, nil)
 	}
-	if k.loan != nil {
-		cause = k.loan.abandonLocked(cause)
+	if k.bulkBuffers != nil {
+		cause = k.bulkBuffers.abandonLocked(cause)
 	} else {
 		k.detachLocked()
 	}
@@ -186,9 +186,9 @@ func (k *call) reportLocked() {
 	}
 	// The application's code, or its tracer's, must not run under the lock.
 	k.answer.own()
-	c.conns.Add(1)
+	c.pending.Add(1)
 	c.host.later(func() {
-		defer c.conns.Done()
+		defer c.pending.Done()
 		k.callBack()
 	})
 }

@@ -16,78 +16,78 @@ import (
 type backend struct {
 	balancer *Balancer
 	client   *Client
-	// ready, load and status copy the client's link for new calls, the number of its
-	// unfinished ones, and why there is no such link.
-	ready  atomic.Pointer[link]
+	// ready, load and status copy the client's connection for new calls, the number of its
+	// unfinished ones, and why there is no such connection.
+	ready  atomic.Pointer[clientConn]
 	load   atomic.Int64
 	status atomic.Pointer[status]
 	// failures is the recent share of its calls that failed, out of allFailed.
 	failures atomic.Int32
 
-	// Client.mu guards these. watched is the link whose health is being followed.
-	watched      *link
+	// Client.mu guards these. watched is the connection whose health is being followed.
+	watched      *clientConn
 	stopWatching context.CancelFunc
 	unhealthy    error
 }
 
-// endpoint is an address, with the host that it was listed as.
-type endpoint struct {
+// listedAddr is an address, with the host that it was listed as.
+type listedAddr struct {
 	host string
 	addr netip.AddrPort
 }
 
-// outlook is what a call can expect of a server that is not ready, best first.
-type outlook uint8
+// readiness is what a call can expect of a server that is not ready, best first.
+type readiness uint8
 
 const (
 	// connecting means that an attempt is worth waiting for.
-	connecting outlook = iota
+	connecting readiness = iota
 	retrying
 	// failed means that waiting is unlikely to help.
 	failed
-	outlooks
+	readinessLevels
 )
 
 type status struct {
-	outlook outlook
-	why     error
+	readiness readiness
+	why       error
 }
 
-func (b *Balancer) newBackend(at endpoint) *backend {
+func (b *Balancer) newBackend(at listedAddr) *backend {
 	each, cfg := &backend{balancer: b}, b.cfg.Client
 	if cfg.Conn.TLS != nil && cfg.Conn.TLS.ServerName == "" {
 		// The certificate is for the host on the list, and not for its address.
 		cfg.Conn.TLS = cfg.Conn.TLS.Clone()
 		cfg.Conn.TLS.ServerName = at.host
 	}
-	// A failure ends the client, and so shows in its outlook.
+	// A failure ends the client, and so shows in its readiness.
 	_ = newClient(b.reactor, at.addr.String(), cfg, each).connect()
 	return each
 }
 
-// usable returns the link that takes calls now, if there is one and it is not in a break.
-func (b *backend) usable() *link {
-	l := b.ready.Load()
-	if l != nil && l.resumable && l.conn.State() != fsm.Established {
+// usable returns the connection that takes calls now, if there is one and it is not in a break.
+func (b *backend) usable() *clientConn {
+	cc := b.ready.Load()
+	if cc != nil && cc.resumable && cc.conn.State() != fsm.Established {
 		return nil
 	}
-	return l
+	return cc
 }
 
 // changedLocked runs under the client's lock.
 func (b *backend) changedLocked() {
 	c := b.client
-	l := c.ready
+	cc := c.ready
 	if c.draining {
-		l = nil
+		cc = nil
 	}
-	b.watchHealthLocked(l)
+	b.watchHealthLocked(cc)
 	if b.unhealthy != nil {
-		l = nil
+		cc = nil
 	}
 	now := b.statusLocked()
 	b.status.Store(&now)
-	lost := b.ready.Swap(l) != nil && l == nil
+	lost := b.ready.Swap(cc) != nil && cc == nil
 	if lost || c.ready == nil && c.dialError != nil && c.ended == nil {
 		// A server that is not there is the first sign that its name has changed.
 		b.balancer.servers.refreshSoon()
@@ -118,17 +118,17 @@ func (b *backend) statusLocked() status {
 
 var errUnchecked = errors.New("its health is not known yet")
 
-// watchHealthLocked has the application follow the link that would take calls, which may be nil.
-func (b *backend) watchHealthLocked(l *link) {
+// watchHealthLocked has the application follow the connection that would take calls, which may be nil.
+func (b *backend) watchHealthLocked(cc *clientConn) {
 	c, watch := b.client, b.balancer.cfg.Health
-	if watch == nil || l == b.watched {
+	if watch == nil || cc == b.watched {
 		return
 	}
 	if b.watched != nil {
 		b.stopWatching()
 	}
-	b.watched, b.unhealthy = l, nil
-	if l == nil {
+	b.watched, b.unhealthy = cc, nil
+	if cc == nil {
 		return
 	}
 	var ctx context.Context
@@ -137,12 +137,12 @@ func (b *backend) watchHealthLocked(l *link) {
 	report := func(unhealthy error) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if b.watched == l {
+		if b.watched == cc {
 			b.unhealthy = unhealthy
 			b.changedLocked()
 		}
 	}
-	c.conns.Go(func() {
+	c.pending.Go(func() {
 		c.host.Loop().GuardOffLoop("a balancer's Health", func() { watch(ctx, c, report) }, report)
 	})
 }

@@ -42,14 +42,14 @@ type Balancer struct {
 	end      context.CancelCauseFunc
 	done     chan struct{}
 	// current is what calls choose from. It is replaced, never modified.
-	current atomic.Pointer[fleet]
+	current atomic.Pointer[serverList]
 	turn    atomic.Uint64
 	servers servers
 
 	// mu guards changed alone, which clients fire under their own locks. It has an event for
 	// the waiters of each patience.
 	mu      sync.Mutex
-	changed [outlooks]event
+	changed [readinessLevels]event
 }
 
 // NewBalancer starts to connect to addrs, a list such as "A:PORT,B:PORT" in which a name
@@ -138,23 +138,23 @@ func balance[T any](ctx context.Context, b *Balancer, call Call, try func(*Clien
 		patience, call.WaitForReady = failed, false
 	}
 	var (
-		tried   []*link
+		tried   []*clientConn
 		refusal error
 	)
 	for {
-		l := b.pick(tried)
-		if l == nil && refusal != nil {
+		cc := b.pick(tried)
+		if cc == nil && refusal != nil {
 			return result, refusal
 		}
-		if l == nil {
+		if cc == nil {
 			timing := b.metrics.Start()
-			l, err = b.await(ctx, tried, patience)
+			cc, err = b.await(ctx, tried, patience)
 			if err != nil {
 				recordCalled(timing, call.Method, err)
 				return result, &CallError{Method: call.Method, Err: err}
 			}
 		}
-		result, err = try(l.client, ctx, call)
+		result, err = try(cc.client, ctx, call)
 		if err == nil {
 			return result, nil
 		}
@@ -168,6 +168,6 @@ func balance[T any](ctx context.Context, b *Balancer, call Call, try func(*Clien
 		case !errors.Is(err, ErrNotReady) && !errors.Is(err, net.ErrClosed):
 			return result, err
 		}
-		tried = append(tried, l)
+		tried = append(tried, cc)
 	}
 }

@@ -18,7 +18,7 @@ func (r Request) BufferSize() int { return r.lengthOf(&r.task.buffer) }
 func (r Request) SourceSize() int { return r.lengthOf(&r.task.source) }
 
 func (r Request) lengthOf(m *wire.Memory) int {
-	s := r.task.session
+	s := r.task.sc
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if r.task.use != r.use {
@@ -34,7 +34,7 @@ func (r Request) Push(offset int, from ...conn.Slice) error {
 	if err != nil {
 		return err
 	}
-	t, s, done := r.task, r.task.session, make(chan error, 1)
+	t, s, done := r.task, r.task.sc, make(chan error, 1)
 	s.mu.Lock()
 	err = r.checkLocked()
 	if err == nil {
@@ -55,7 +55,7 @@ func (r Request) Push(offset int, from ...conn.Slice) error {
 
 // pushLocked calls done within host.later.
 func (t *task) pushLocked(offset int, memory heldMemory, done func(error)) {
-	s := t.session
+	s := t.sc
 	o := &outflow{transport: &s.transport, call: &t.flow, memory: memory, remote: t.buffer, offset: offset}
 	o.done = func(err error) {
 		s.mu.Lock()
@@ -71,7 +71,7 @@ func (t *task) pushLocked(offset int, memory heldMemory, done func(error)) {
 }
 
 func (t *task) sendWrittenLocked() {
-	t.session.sendCopy(&t.flow, wire.KindWritten, wire.AppendNumber(nil, int64(t.written)))
+	t.sc.sendCopy(&t.flow, wire.KindWritten, wire.AppendNumber(nil, int64(t.written)))
 }
 
 // Pull fills into, whose region needs LocalWrite, from the caller's Call.Source at offset.
@@ -81,7 +81,7 @@ func (r Request) Pull(offset int, into conn.Slice) error {
 	done := make(chan error, 1)
 	err := r.PullFunc(offset, into, func(err error) {
 		done <- err
-		r.task.session.host.Loop().Yield()
+		r.task.sc.host.Loop().Yield()
 	})
 	if err != nil {
 		return err
@@ -95,7 +95,7 @@ func (r Request) PullFunc(offset int, into conn.Slice, done func(error)) error {
 	if err != nil {
 		return err
 	}
-	t, s := r.task, r.task.session
+	t, s := r.task, r.task.sc
 	p := &pull{task: t, into: into, offset: offset, release: release, done: done}
 	byRead := s.canRead(into)
 	s.mu.Lock()
@@ -127,7 +127,7 @@ func (r Request) PullFunc(offset int, into conn.Slice, done func(error)) error {
 
 // canRead reports whether a Read can land in a slice. An iWARP adapter takes the answer to
 // a Read as if the peer wrote it.
-func (s *session) canRead(into conn.Slice) bool {
+func (s *serverConn) canRead(into conn.Slice) bool {
 	info := s.conn.Info()
 	if !s.keyed || info.ReadDepth == 0 {
 		return false
@@ -142,7 +142,7 @@ func (s *session) canRead(into conn.Slice) bool {
 	return err == nil
 }
 
-// pull is a Pull under way, by Reads or else by messages. session.mu guards it.
+// pull is a Pull under way, by Reads or else by messages. serverConn.mu guards it.
 type pull struct {
 	task    *task
 	into    conn.Slice
@@ -164,7 +164,7 @@ type pulls struct {
 	pacer   mux.Pacer
 }
 
-func (s *session) readLocked() {
+func (s *serverConn) readLocked() {
 	all := &s.pulls
 	for all.waiting.Len() > 0 && all.pacer.HasRoom() {
 		p := all.waiting.Front().Value.(*pull)
@@ -187,7 +187,7 @@ func (s *session) readLocked() {
 	}
 }
 
-func (s *session) readEnded(p *pull, err error) {
+func (s *serverConn) readEnded(p *pull, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.Now()
@@ -200,7 +200,7 @@ func (s *session) readEnded(p *pull, err error) {
 }
 
 // pulledLocked takes a Bulk message.
-func (s *session) pulledLocked(p *pull, body []byte) error {
+func (s *serverConn) pulledLocked(p *pull, body []byte) error {
 	offset, bytes, err := wire.CutNumber(body)
 	if err != nil || p.byRead || offset != int64(p.offset+p.moved) || len(bytes) > p.into.Len()-p.moved {
 		return errors.New("bulk data came that was not asked for")
@@ -213,7 +213,7 @@ func (s *session) pulledLocked(p *pull, body []byte) error {
 }
 
 // stopPullLocked starts no more Reads, and finishes the pull when it has none in flight.
-func (s *session) stopPullLocked(p *pull, cause error) {
+func (s *serverConn) stopPullLocked(p *pull, cause error) {
 	p.err = cmp.Or(p.err, cause)
 	if p.turn != nil {
 		s.pulls.waiting.Remove(p.turn)
@@ -223,7 +223,7 @@ func (s *session) stopPullLocked(p *pull, cause error) {
 	}
 }
 
-func (s *session) finishPullLocked(p *pull) {
+func (s *serverConn) finishPullLocked(p *pull) {
 	p.task.pull = nil
 	s.host.later(func() {
 		defer s.server.running.Done()

@@ -68,12 +68,12 @@ func (c *Client) Call(ctx context.Context, method string, body []byte) ([]byte, 
 // the server. Every error is a *CallError. In a callback, use Go.
 func (c *Client) Do(ctx context.Context, call Call) (Reply, error) {
 	if call.Prepare != nil {
-		return prepared(ctx, c, call, func(call *Call, l *link) (Reply, error) { return c.do(ctx, call, l, false) })
+		return prepared(ctx, c, call, func(call *Call, cc *clientConn) (Reply, error) { return c.do(ctx, call, cc, false) })
 	}
 	return c.do(ctx, &call, nil, false)
 }
 
-func (c *Client) do(ctx context.Context, call *Call, on *link, hidesConn bool) (Reply, error) {
+func (c *Client) do(ctx context.Context, call *Call, on *clientConn, hidesConn bool) (Reply, error) {
 	k := c.newCall(ctx, call, nil)
 	k.pinned, k.hidesConn = on, hidesConn
 	err := k.begin(call)
@@ -116,7 +116,7 @@ func (c *Client) Go(ctx context.Context, call Call, done func(Reply, error)) err
 	return c.newCall(ctx, &call, done).begin(&call)
 }
 
-// call is a call on its way through a client: in the queue, then on a link.
+// call is a call on its way through a client: in the queue, then on a connection.
 type call struct {
 	// signal tells Do that reply and answer are set.
 	signal chan struct{}
@@ -128,17 +128,17 @@ type call struct {
 	method       string
 	deadline     time.Time
 	waitForReady bool
-	// pinned, if not nil, is the only link that the call may take.
-	pinned   *link
-	into     []byte
-	maxReply int
-	span     trace.Span
-	timing   callmetrics.Timing
-	loan     *loan
-	stream   *ClientStream
-	// directOn is the link that Do may read itself, and entered means that it has yet to
+	// pinned, if not nil, is the only connection that the call may take.
+	pinned      *clientConn
+	into        []byte
+	maxReply    int
+	span        trace.Span
+	timing      callmetrics.Timing
+	bulkBuffers *bulkBuffers
+	stream      *ClientStream
+	// directOn is the connection that Do may read itself, and entered means that it has yet to
 	// leave the loop.
-	directOn *link
+	directOn *clientConn
 	entered  bool
 	// hidesConn means that the caller never sees Reply.Conn.
 	hidesConn bool
@@ -151,8 +151,8 @@ type call struct {
 	head, body []byte
 	flags      uint8
 	copied     int
-	place      *list.Element
-	link       *link
+	element    *list.Element
+	cc         *clientConn
 	flow       mux.Call
 	watch      *contextWatch
 	watchPlace *list.Element
@@ -176,7 +176,7 @@ func (c *Client) newCall(ctx context.Context, given *Call, done func(Reply, erro
 
 // recycle is for a call that succeeded, and whose caller has been told.
 func (k *call) recycle() {
-	if k.loan == nil && k.stream == nil {
+	if k.bulkBuffers == nil && k.stream == nil {
 		*k = call{signal: k.signal, small: k.small}
 		calls.Put(k)
 	}
@@ -189,14 +189,14 @@ func (k *call) begin(given *Call) error {
 		waits := k.done == nil
 		err = k.client.submit(k)
 		if waits && k.entered {
-			k.directOn.direct.guest.Leave()
+			k.directOn.direct.assist.Leave()
 		}
 	}
 	if err == nil {
 		return nil
 	}
-	if k.loan != nil {
-		k.loan.memory.release()
+	if k.bulkBuffers != nil {
+		k.bulkBuffers.memory.release()
 	}
 	return k.conclude(err)
 }
@@ -223,11 +223,11 @@ func (k *call) encode(given *Call) error {
 		}
 	}
 	if given.Buffer.Len() != 0 || given.Source.Len() != 0 {
-		k.loan, err = newLoan(k, given.Buffer, given.Source)
+		k.bulkBuffers, err = newBulkBuffers(k, given.Buffer, given.Source)
 		if err != nil {
 			return err
 		}
-		head.Buffer, head.Source = k.loan.buffer, k.loan.source
+		head.Buffer, head.Source = k.bulkBuffers.buffer, k.bulkBuffers.source
 	}
 	if k.done != nil && k.stream == nil {
 		k.copied = len(given.Body)

@@ -62,11 +62,11 @@ func (k *call) cancel() {
 // can share one Done channel, so the error is the call's own.
 func (k *call) cancelLocked() {
 	c, cause := k.client, k.ctx.Err()
-	if k.place != nil && c.ready == nil {
+	if k.element != nil && c.ready == nil {
 		cause = fmt.Errorf("%w while the client was not ready: %s", cause, c.whyNotReadyLocked().Error())
 	}
-	if k.stream != nil && k.link != nil {
-		k.link.mux.Discard(&k.flow)
+	if k.stream != nil && k.cc != nil {
+		k.cc.mux.Discard(&k.flow)
 	}
 	k.abandonLocked(cause)
 }

@@ -30,25 +30,25 @@ type Client struct {
 	// backend is nil unless the client belongs to a Balancer.
 	backend *backend
 	done    chan struct{}
-	// conns counts the connections that have not ended, and the callers still to be told.
-	conns sync.WaitGroup
+	// pending counts the connections that have not ended, and the callers still to be told.
+	pending sync.WaitGroup
 	// The loop alone uses these. delays spaces out the attempts to connect.
 	delays      connect.Redial
 	redialTimer verbs.Timer
 	member      member
 
 	mu sync.Mutex
-	// links holds the current link and those that are finishing their calls.
-	links map[*link]struct{}
-	// ready is the link that takes new calls, if there is one, and dialling the
+	// conns holds the current connection and those that are finishing their calls.
+	conns map[*clientConn]struct{}
+	// ready is the connection that takes new calls, if there is one, and dialling the
 	// connection that is to become the next.
-	ready    *link
+	ready    *clientConn
 	dialling *conn.Conn
-	// changed fires when a link becomes ready, or the client ends.
+	// changed fires when a connection becomes ready, or the client ends.
 	changed event
-	// failing means that the last link was lost before it became ready.
+	// failing means that the last connection was lost before it became ready.
 	failing bool
-	// lost is why the last link was lost, dialError why the last attempt since then
+	// lost is why the last connection was lost, dialError why the last attempt since then
 	// failed, and ended why the client has ended.
 	lost, dialError, ended error
 	// resting means that redialTimer is set, and hurrying that a call waits for the next attempt.
@@ -56,14 +56,14 @@ type Client struct {
 	attempted, hurried            time.Time
 	// draining means that the client ends as soon as its calls have finished.
 	draining bool
-	// queues hold each *call that waits for a link, or for its turn on it. failFast
+	// queues hold each *call that waits for a connection, or for its turn on it. failFast
 	// holds those among them that do not have WaitForReady.
 	queues   [lanes]list.List
 	failFast map[*call]struct{}
 	watches  map[<-chan struct{}]*contextWatch
 	// copied counts the unsent bytes of Go.
 	copied int
-	// unfinished counts the calls in the queues and on the links, and streams those
+	// unfinished counts the calls in the queues and on the connections, and streams those
 	// among them.
 	unfinished, streams int
 	unwatch             func() bool
@@ -78,7 +78,7 @@ func Dial(ctx context.Context, r *reactor.Reactor, addr string, cfg ClientConfig
 	}
 	c := newClient(r, addr, cfg, nil)
 	// Unlike the client's own attempts, this reports at once a name that does not exist.
-	first := c.newLink()
+	first := c.newClientConn()
 	first.fromDial = true
 	_, err = conn.Dial(ctx, r, addr, first.config())
 	if err != nil {
@@ -111,7 +111,7 @@ func Start(r *reactor.Reactor, addr string, cfg ClientConfig) (*Client, error) {
 func newClient(r *reactor.Reactor, addr string, cfg ClientConfig, b *backend) *Client {
 	c := &Client{host: hostOf(r), reactor: r, addr: addr, cfg: cfg, backend: b, done: make(chan struct{})}
 	c.metrics, c.budget = cfg.recorder(c.host, addr), mux.NewBudget(defaultMaxHeld, false)
-	c.links, c.failFast = make(map[*link]struct{}), make(map[*call]struct{})
+	c.conns, c.failFast = make(map[*clientConn]struct{}), make(map[*call]struct{})
 	c.watches = make(map[<-chan struct{}]*contextWatch)
 	c.delays = connect.NewRedial(c.host.Loop(), cfg.Conn.Backoff, cfg.Conn.HealthyAfter)
 	c.redialTimer = c.host.Loop().NewTimer(func() { _ = c.connect() })
@@ -137,8 +137,8 @@ func (c *Client) Ready() bool {
 // it returns the reason.
 func (c *Client) WaitReady(ctx context.Context) error { return c.awaitSuccessor(ctx, nil) }
 
-// awaitSuccessor waits until a link other than old is ready.
-func (c *Client) awaitSuccessor(ctx context.Context, old *link) error {
+// awaitSuccessor waits until a connection other than old is ready.
+func (c *Client) awaitSuccessor(ctx context.Context, old *clientConn) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for c.ended == nil && (c.ready == nil || c.ready == old) {

@@ -29,12 +29,12 @@ func (c *Client) Open(ctx context.Context, call Call) (*ClientStream, error) {
 	}
 	call.ReplyInto = nil
 	if call.Prepare != nil {
-		return prepared(ctx, c, call, func(call *Call, l *link) (*ClientStream, error) { return c.open(ctx, call, l) })
+		return prepared(ctx, c, call, func(call *Call, cc *clientConn) (*ClientStream, error) { return c.open(ctx, call, cc) })
 	}
 	return c.open(ctx, &call, nil)
 }
 
-func (c *Client) open(ctx context.Context, call *Call, on *link) (*ClientStream, error) {
+func (c *Client) open(ctx context.Context, call *Call, on *clientConn) (*ClientStream, error) {
 	k := c.newCall(ctx, call, func(Reply, error) {})
 	s := &ClientStream{call: k}
 	k.stream, k.pinned = s, on
@@ -55,8 +55,8 @@ func (c *Client) open(ctx context.Context, call *Call, on *link) (*ClientStream,
 	return s, nil
 }
 
-func (s *ClientStream) openedLocked(l *link) {
-	s.pipe.transport, s.pipe.maxSend = &l.transport, l.maxRequest
+func (s *ClientStream) openedLocked(cc *clientConn) {
+	s.pipe.transport, s.pipe.maxSend = &cc.transport, cc.maxRequest
 	s.pipe.wakeLocked(&s.pipe.writable)
 }
 

@@ -28,27 +28,27 @@ func (c *Client) end(cause error) {
 		_ = c.dialling.Close()
 	}
 	c.announceLocked()
-	for l := range c.links {
-		l.markRetiredLocked()
+	for cc := range c.conns {
+		cc.markRetiredLocked()
 	}
 	c.sweepLocked(c.unfinished, func(step func()) {
 		c.emptyQueuesLocked(cause, step)
-		for l := range c.links {
-			for flow := range l.mux.Calls() {
+		for cc := range c.conns {
+			for flow := range cc.mux.Calls() {
 				flow.Owner.(*call).abandonLocked(cause)
 				step()
 			}
-			_ = l.conn.Close()
+			_ = cc.conn.Close()
 		}
 	})
 	go func() {
-		c.conns.Wait()
+		c.pending.Wait()
 		close(c.done)
 		c.host.Loop().Post(c.member.leave)
 	}()
 }
 
-func (c *Client) sweepLocked(n int, work func(step func())) { sweepLocked(&c.mu, &c.conns, n, work) }
+func (c *Client) sweepLocked(n int, work func(step func())) { sweepLocked(&c.mu, &c.pending, n, work) }
 
 // drain takes no new calls, and ends the client when the others have finished.
 func (c *Client) drain() {

@@ -14,15 +14,15 @@ import (
 
 // Handler serves a method. Make one with [OnLoop], [OnWorker] or [OnGoroutine].
 type Handler struct {
-	serve func(Request)
-	place place
+	serve    func(Request)
+	executor executor
 }
 
-// place is where a handler runs.
-type place uint8
+// executor is what runs a handler.
+type executor uint8
 
 const (
-	onLoop place = iota
+	onLoop executor = iota
 	onWorker
 	onGoroutine
 )
@@ -32,11 +32,11 @@ const (
 func OnLoop(serve func(Request)) Handler { return Handler{serve: serve} }
 
 // OnWorker runs serve on one of the server's workers, where it may block.
-func OnWorker(serve func(Request)) Handler { return Handler{serve: serve, place: onWorker} }
+func OnWorker(serve func(Request)) Handler { return Handler{serve: serve, executor: onWorker} }
 
 // OnGoroutine runs serve on a goroutine of its own, where it may block for as long as
 // it likes and delays no other call. It is the only kind of handler that takes streams.
-func OnGoroutine(serve func(Request)) Handler { return Handler{serve: serve, place: onGoroutine} }
+func OnGoroutine(serve func(Request)) Handler { return Handler{serve: serve, executor: onGoroutine} }
 
 // ServerConfig describes a server. The zero value of every field is a good default.
 type ServerConfig struct {
@@ -130,11 +130,11 @@ func (c *ServerConfig) resolve() error {
 		errs = append(errs, checkMethod(name))
 		if handler.serve == nil {
 			errs = append(errs, invalid("method %q has no handler; use OnLoop, OnWorker or OnGoroutine", name))
-		} else if c.Direct && handler.place != onGoroutine {
+		} else if c.Direct && handler.executor != onGoroutine {
 			errs = append(errs, invalid("Direct needs OnGoroutine handlers, and method %q has another", name))
 		}
 	}
-	if c.Direct && c.Fallback.serve != nil && c.Fallback.place != onGoroutine {
+	if c.Direct && c.Fallback.serve != nil && c.Fallback.executor != onGoroutine {
 		errs = append(errs, invalid("Direct needs OnGoroutine handlers, and Fallback is another"))
 	}
 	return errors.Join(errs...)

@@ -28,7 +28,7 @@ type lazyContext struct {
 	task     *task
 	use      uint64
 	deadline time.Time
-	// inner is set once, under the session's lock, and then made.
+	// inner is set once, under the connection's lock, and then made.
 	inner context.Context
 	made  atomic.Bool
 }
@@ -45,14 +45,14 @@ func (c *lazyContext) Value(key any) any {
 	if c.made.Load() {
 		return c.inner.Value(key)
 	}
-	return c.task.session.base.Value(key)
+	return c.task.sc.base.Value(key)
 }
 
 func (c *lazyContext) cancellable() context.Context {
 	if c.made.Load() {
 		return c.inner
 	}
-	s := c.task.session
+	s := c.task.sc
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
@@ -94,7 +94,7 @@ func withEnd(values context.Context, deadline time.Time) (context.Context, conte
 }
 
 func (t *task) values() context.Context {
-	ctx := t.session.base
+	ctx := t.sc.base
 	if t.span != nil {
 		ctx = trace.ContextWithSpan(ctx, t.span)
 	} else if t.trace.IsValid() {

@@ -8,7 +8,7 @@ import (
 )
 
 // Direct calls, which come one at a time, wake no other thread: the goroutine that
-// waits for one sends and reads in the sleeping loop's place, as a loop.Guest.
+// waits for one sends and reads in the sleeping loop's place, as a loop.Assist.
 const (
 	// directStreak is how many small calls in a row must have been alone on a connection.
 	// Otherwise it is better that the loop sends them together.
@@ -21,11 +21,11 @@ const (
 var maxCallInterval = 500 * time.Microsecond
 
 // streak counts the calls in a row that were small and alone. The lock of the client or
-// the session guards it.
+// the serverConn guards it.
 type streak struct {
-	guest loop.Guest
-	count int
-	// waiting means that a goroutine is in guest.Wait.
+	assist loop.Assist
+	count  int
+	// waiting means that a goroutine is in assist.Wait.
 	waiting bool
 }
 
@@ -35,13 +35,13 @@ func (s *streak) note(alone bool) {
 	if !alone {
 		s.count = 0
 	}
-	s.guest.Delivered(alone)
+	s.assist.Delivered(alone)
 }
 
 func (s *streak) long() bool { return s.count == directStreak }
 
-// directLink is a link's part.
-type directLink struct {
+// directClient is a clientConn's part.
+type directClient struct {
 	streak
 	// alone is the call in flight, if no other has been beside it.
 	alone *call
@@ -51,28 +51,28 @@ type directLink struct {
 }
 
 // approachLocked comes before a call is sent.
-func (l *link) approachLocked(k *call) {
-	d := &l.direct
-	l.exposeLocked(k)
-	if d.guest.Stopped() {
+func (cc *clientConn) approachLocked(k *call) {
+	d := &cc.direct
+	cc.exposeLocked(k)
+	if d.assist.Stopped() {
 		return
 	}
 	d.alone = nil
-	if l.client.unfinished == 0 && k.done == nil && k.loan == nil && len(k.body) <= smallCall && !d.waiting {
+	if cc.client.unfinished == 0 && k.done == nil && k.bulkBuffers == nil && len(k.body) <= smallCall && !d.waiting {
 		d.alone = k
 	}
 	if d.alone == nil || !d.long() {
-		d.guest.Recall()
+		d.assist.Recall()
 		return
 	}
-	k.directOn, k.entered = l, d.guest.Enter()
+	k.directOn, k.entered = cc, d.assist.Enter()
 }
 
 // exposeLocked ends direct calls if k gives the application the connection, on which it
 // may then start operations.
-func (l *link) exposeLocked(k *call) {
-	g := &l.direct.guest
-	if !k.hidesConn && !l.client.cfg.Direct && !g.Stopped() {
+func (cc *clientConn) exposeLocked(k *call) {
+	g := &cc.direct.assist
+	if !k.hidesConn && !cc.client.cfg.Direct && !g.Stopped() {
 		g.Stop()
 		g.Signal()
 		g.Recall()
@@ -81,8 +81,8 @@ func (l *link) exposeLocked(k *call) {
 
 // awaitDirectly reads the connection until the call has finished, ctx ends or the loop
 // wants the connection back.
-func (l *link) awaitDirectly(ctx context.Context, k *call) {
-	c, d := l.client, &l.direct
+func (cc *clientConn) awaitDirectly(ctx context.Context, k *call) {
+	c, d := cc.client, &cc.direct
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if k.finished || d.alone != k {
@@ -91,33 +91,33 @@ func (l *link) awaitDirectly(ctx context.Context, k *call) {
 	done := ctx.Done()
 	if done != nil && done != d.watched {
 		d.stopWatching()
-		d.watched, d.unwatch = done, context.AfterFunc(ctx, l.signal)
+		d.watched, d.unwatch = done, context.AfterFunc(ctx, cc.signal)
 	}
 	d.waiting = true
-	for more := true; more && !k.finished && ctx.Err() == nil && !d.guest.Stopped(); {
-		more = d.guest.Wait(&c.mu)
+	for more := true; more && !k.finished && ctx.Err() == nil && !d.assist.Stopped(); {
+		more = d.assist.Wait(&c.mu)
 	}
 	d.waiting = false
-	if c.unfinished > 0 || c.ready != l {
-		d.guest.Recall()
+	if c.unfinished > 0 || c.ready != cc {
+		d.assist.Recall()
 	}
 }
 
-func (l *link) signal() {
-	l.client.mu.Lock()
-	defer l.client.mu.Unlock()
-	l.direct.guest.Signal()
+func (cc *clientConn) signal() {
+	cc.client.mu.Lock()
+	defer cc.client.mu.Unlock()
+	cc.direct.assist.Signal()
 }
 
-func (d *directLink) stopWatching() {
+func (d *directClient) stopWatching() {
 	if d.unwatch != nil {
 		d.unwatch()
 		d.watched, d.unwatch = nil, nil
 	}
 }
 
-// directSession is a session's part.
-type directSession struct {
+// directServer is a serverConn's part.
+type directServer struct {
 	streak
 	lastCall time.Time
 	// next is the call that the waiting goroutine is to serve.
@@ -125,7 +125,7 @@ type directSession struct {
 }
 
 // noteLocked is for a call that has just been admitted.
-func (s *session) noteLocked(j *job) {
+func (s *serverConn) noteLocked(j *job) {
 	d, t := &s.direct, j.task
 	alone := s.mux.Len() == 1 && !t.stream && j.size <= smallCall && t.buffer.Length == 0 && t.source.Length == 0
 	if alone {
@@ -136,13 +136,13 @@ func (s *session) noteLocked(j *job) {
 }
 
 // endDirectLocked gives the connection back to the loop.
-func (s *session) endDirectLocked() {
+func (s *serverConn) endDirectLocked() {
 	s.direct.count = 0
-	s.direct.guest.Recall()
+	s.direct.assist.Recall()
 }
 
 // handOver reports whether a goroutine that waits on the connection has taken the job.
-func (s *session) handOver(j *job) bool {
+func (s *serverConn) handOver(j *job) bool {
 	d := &s.direct
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -150,12 +150,12 @@ func (s *session) handOver(j *job) bool {
 		return false
 	}
 	d.next = j
-	d.guest.Signal()
+	d.assist.Signal()
 	return true
 }
 
 // awaitDirectly reads the connection until it brings a job, or the loop wants it back.
-func (s *session) awaitDirectly() (j *job) {
+func (s *serverConn) awaitDirectly() (j *job) {
 	d := &s.direct
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -164,7 +164,7 @@ func (s *session) awaitDirectly() (j *job) {
 	}
 	d.waiting = true
 	for more := true; more && d.next == nil; {
-		more = d.guest.Wait(&s.mu)
+		more = d.assist.Wait(&s.mu)
 	}
 	j, d.next, d.waiting = d.next, nil, false
 	return j

@@ -55,27 +55,27 @@ func sweepLocked(mu *sync.Mutex, group *sync.WaitGroup, n int, work func(step fu
 	})
 }
 
-// member lets a reactor's drain wait for a server, a session or a client. It is
+// member lets a reactor's drain wait for a server, one of its connections or a client. It is
 // for the loop alone.
 type member struct {
-	engine *engine.Engine
-	place  *list.Element
-	drain  func()
+	engine  *engine.Engine
+	element *list.Element
+	drain   func()
 }
 
 // join calls drain when the reactor is drained, which may be at once.
 func (m *member) join(h host, stage engine.Stage, drain func()) {
 	m.engine, m.drain = h.Engine, drain
-	m.place = h.JoinAt(stage, m)
-	if m.place == nil {
+	m.element = h.JoinAt(stage, m)
+	if m.element == nil {
 		drain()
 	}
 }
 
 func (m *member) leave() {
-	if m.place != nil {
-		m.engine.Leave(m.place)
-		m.place = nil
+	if m.element != nil {
+		m.engine.Leave(m.element)
+		m.element = nil
 	}
 }
 

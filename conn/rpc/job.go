@@ -28,9 +28,9 @@ type job struct {
 }
 
 // newJobLocked takes the buffer of a body that was put together, and copies any other.
-func (s *session) newJobLocked(r *Request, size int, buffer *mux.Buffer) (j *job) {
+func (s *serverConn) newJobLocked(r *Request, size int, buffer *mux.Buffer) (j *job) {
 	last := len(s.spareJobs) - 1
-	if last >= 0 && r.method.place == onGoroutine {
+	if last >= 0 && r.method.executor == onGoroutine {
 		j, s.spareJobs = s.spareJobs[last], s.spareJobs[:last]
 	} else {
 		j = new(job)
@@ -60,14 +60,14 @@ func (j *job) serveIfWanted() {
 func (j *job) release() {
 	if j.buffer != nil {
 		j.buffer.Free()
-		j.task.session.mux.Account.Hold(-j.footprint)
+		j.task.sc.mux.Account.Hold(-j.footprint)
 	}
 }
 
-// countStartLocked comes before start. The server counts all of a session's handlers as one,
+// countStartLocked comes before start. The server counts all of a connection's handlers as one,
 // which keeps each call off a counter that every core shares.
-func (s *session) countStartLocked(j *job) {
-	if j.method.place != onGoroutine {
+func (s *serverConn) countStartLocked(j *job) {
+	if j.method.executor != onGoroutine {
 		return
 	}
 	j.awaited = s.direct.waiting
@@ -77,13 +77,13 @@ func (s *session) countStartLocked(j *job) {
 	}
 }
 
-func (s *session) mayStartLocked(m *method) bool {
-	return !s.blocked && (m.place != onGoroutine || s.handlers/handlersPerCall < s.server.cfg.MaxCalls)
+func (s *serverConn) mayStartLocked(m *method) bool {
+	return !s.blocked && (m.executor != onGoroutine || s.handlers/handlersPerCall < s.server.cfg.MaxCalls)
 }
 
 // start is for the loop.
-func (s *session) start(j *job) {
-	switch j.method.place {
+func (s *serverConn) start(j *job) {
+	switch j.method.executor {
 	case onLoop:
 		defer j.release()
 		j.serveIfWanted()
@@ -98,7 +98,7 @@ func (s *session) start(j *job) {
 
 // startGoroutine gives a job a goroutine that does nothing else, so a thread that the handler
 // has locked and changed ends with it.
-func (s *session) startGoroutine(j *job) {
+func (s *serverConn) startGoroutine(j *job) {
 	if j.goroutine == nil {
 		j.goroutine = func() {
 			growStack(false)
@@ -109,14 +109,14 @@ func (s *session) startGoroutine(j *job) {
 	s.host.Loop().Yield()
 }
 
-func (s *session) serveOnGoroutine(j *job) {
+func (s *serverConn) serveOnGoroutine(j *job) {
 	// This is deferred because the handler may call runtime.Goexit.
 	defer s.handlerReturned(j)
 	j.serveIfWanted()
 }
 
 // serveDirectly waits on the connection for one job.
-func (s *session) serveDirectly() {
+func (s *serverConn) serveDirectly() {
 	defer s.server.running.Done()
 	growStack(false)
 	j := s.awaitDirectly()
@@ -139,7 +139,7 @@ func growStack(use bool) {
 //go:noinline
 func keep([]byte) {}
 
-func (s *session) handlerReturned(j *job) {
+func (s *serverConn) handlerReturned(j *job) {
 	j.release()
 	j.Request, j.buffer = Request{}, nil
 	s.mu.Lock()
@@ -160,7 +160,7 @@ func (s *session) handlerReturned(j *job) {
 
 // weighUnsentLocked starts no more of a client's calls while its answers wait, which bounds
 // them. It takes several to do that, however large one is.
-func (s *session) weighUnsentLocked(before, after int) {
+func (s *serverConn) weighUnsentLocked(before, after int) {
 	most := s.server.cfg.Conn.MaxBacklog
 	s.unsent += min(after, most) - min(before, most)
 	blocked := s.unsent/unsentBacklogs >= most
@@ -171,7 +171,7 @@ func (s *session) weighUnsentLocked(before, after int) {
 	}
 }
 
-func (s *session) startWaitingLocked() {
+func (s *serverConn) startWaitingLocked() {
 	if s.waiting.Len() > 0 && !s.starting {
 		s.starting = true
 		s.laterCounted(s.startNext)
@@ -179,14 +179,14 @@ func (s *session) startWaitingLocked() {
 }
 
 // startNext starts the oldest waiting call, if it may, and has the loop come back for more.
-func (s *session) startNext() {
+func (s *serverConn) startNext() {
 	j := s.takeWaiting()
 	if j != nil {
 		s.start(j)
 	}
 }
 
-func (s *session) takeWaiting() *job {
+func (s *serverConn) takeWaiting() *job {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.starting = false

@@ -28,7 +28,7 @@ func (m Metadata) size() (int, error) {
 func (r Request) Metadata() Metadata { return r.metadata }
 
 // ConnMetadata returns the caller's ClientConfig.Metadata, or nil. It must not be modified.
-func (r Request) ConnMetadata() Metadata { return r.task.session.metadata }
+func (r Request) ConnMetadata() Metadata { return r.task.sc.metadata }
 
 // SendHeader sends metadata ahead of the answer, at most once and before any message of
 // a stream.
@@ -46,7 +46,7 @@ func (r Request) sendMetadata(kind wire.Kind, m Metadata) error {
 	}
 	b := mux.NewBuffer(2 + size)
 	b.Bytes = wire.Metadata(m).Append(b.Bytes)
-	t, s := r.task, r.task.session
+	t, s := r.task, r.task.sc
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	err = r.checkLocked()

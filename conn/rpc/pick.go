@@ -25,14 +25,14 @@ const (
 
 // candidate is a server that could take a call.
 type candidate struct {
-	link     *link
+	cc       *clientConn
 	load     int64
 	failures int32
 }
 
-// pick returns the least loaded of the ready links that have not been tried, or nil. The
+// pick returns the least loaded of the ready connections that have not been tried, or nil. The
 // servers take turns to win a tie, and a suspect is chosen only in some of its own turns.
-func (b *Balancer) pick(tried []*link) *link {
+func (b *Balancer) pick(tried []*clientConn) *clientConn {
 	all := b.current.Load().backends
 	if len(all) == 1 {
 		return all[0].untried(tried)
@@ -55,23 +55,23 @@ func (b *Balancer) pick(tried []*link) *link {
 	if len(compared) == 0 {
 		return nil
 	}
-	return slices.MinFunc(compared, byFailures).link
+	return slices.MinFunc(compared, byFailures).cc
 }
 
-func (b *backend) untried(tried []*link) *link {
-	l := b.usable()
-	if l == nil || slices.Contains(tried, l) {
+func (b *backend) untried(tried []*clientConn) *clientConn {
+	cc := b.usable()
+	if cc == nil || slices.Contains(tried, cc) {
 		return nil
 	}
-	return l
+	return cc
 }
 
-func compare(into []candidate, all []*backend, first int, tried []*link) []candidate {
+func compare(into []candidate, all []*backend, first int, tried []*clientConn) []candidate {
 	for i := 0; i < len(all) && len(into) < maxCompared; i++ {
 		each := all[(first+i)%len(all)]
-		l := each.untried(tried)
-		if l != nil {
-			into = append(into, candidate{l, each.load.Load(), each.failures.Load()})
+		cc := each.untried(tried)
+		if cc != nil {
+			into = append(into, candidate{cc, each.load.Load(), each.failures.Load()})
 		}
 	}
 	return into
@@ -80,7 +80,7 @@ func compare(into []candidate, all []*backend, first int, tried []*link) []candi
 func byFailures(a, b candidate) int { return int(a.failures - b.failures) }
 
 // choose returns nil if the server whose turn it is, which comes first, is to miss it.
-func choose(compared []candidate) *link {
+func choose(compared []candidate) *clientConn {
 	if len(compared) == 0 {
 		return nil
 	}
@@ -94,11 +94,11 @@ func choose(compared []candidate) *link {
 			best = other
 		}
 	}
-	return best.link
+	return best.cc
 }
 
-// await waits for a link while the outlook is no worse than patience.
-func (b *Balancer) await(ctx context.Context, tried []*link, patience outlook) (*link, error) {
+// await waits for a connection while the readiness is no worse than patience.
+func (b *Balancer) await(ctx context.Context, tried []*clientConn, patience readiness) (*clientConn, error) {
 	for _, each := range b.current.Load().backends {
 		each.client.hurry()
 	}
@@ -114,15 +114,15 @@ func (b *Balancer) await(ctx context.Context, tried []*link, patience outlook) (
 		if err != nil {
 			return nil, err
 		}
-		l := b.pick(tried)
-		if l != nil {
-			return l, nil
+		cc := b.pick(tried)
+		if cc != nil {
+			return cc, nil
 		}
 		best := b.current.Load().best()
 		switch {
 		case ctx.Err() != nil:
 			return nil, fmt.Errorf("%w while no server was ready: %w", ctx.Err(), explain(best.why, patience))
-		case best.outlook > patience, late:
+		case best.readiness > patience, late:
 			return nil, fmt.Errorf("%w: %w", ErrNotReady, explain(best.why, patience))
 		}
 		select {
@@ -136,7 +136,7 @@ func (b *Balancer) await(ctx context.Context, tried []*link, patience outlook) (
 
 // explain gives WaitReady the dialler's own error. A call gets its text alone, as from a
 // client, unless the cause is TLS.
-func explain(why error, patience outlook) error {
+func explain(why error, patience readiness) error {
 	if patience == retrying || errors.Is(why, conn.ErrTLS) {
 		return why
 	}
@@ -150,9 +150,9 @@ func (b *Balancer) announce() {
 	if !slices.ContainsFunc(b.changed[:], event.awaited) {
 		return
 	}
-	now, over := b.current.Load(), outlooks
+	now, over := b.current.Load(), readinessLevels
 	if b.lifetime.Err() == nil && !slices.ContainsFunc(now.backends, func(each *backend) bool { return each.usable() != nil }) {
-		over = now.best().outlook
+		over = now.best().readiness
 	}
 	for patience := range over {
 		if b.changed[patience].fire() {

@@ -18,7 +18,7 @@ type pipe struct {
 	reading                mux.Chunk
 	readerTurn, writerTurn turn
 
-	// mu is the lock of the client or the session, and guards the rest.
+	// mu is the lock of the client or the serverConn, and guards the rest.
 	mu *sync.Mutex
 	// transport is nil until the call has a connection.
 	transport *transport

@@ -57,7 +57,7 @@ func (c *Client) submit(k *call) error {
 		}
 	}
 	if !taken {
-		k.place = queue.PushBack(k)
+		k.element = queue.PushBack(k)
 		if !k.waitForReady {
 			c.failFast[k] = struct{}{}
 		}
@@ -82,7 +82,7 @@ func (k *call) countLocked(change int) {
 
 func (c *Client) queued() int { return c.queues[unaryLane].Len() + c.queues[streamLane].Len() }
 
-// pumpLocked sends queued calls, in the order of their arrival, while the link takes them.
+// pumpLocked sends queued calls, in the order of their arrival, while the connection takes them.
 func (c *Client) pumpLocked() {
 	steps := 0
 	for lane := range c.queues {
@@ -104,11 +104,11 @@ func (c *Client) wakeLocked() {
 }
 
 // takeFirstLocked reports whether the queue's first call has left it.
-func (l *link) takeFirstLocked(queue *list.List) bool {
+func (cc *clientConn) takeFirstLocked(queue *list.List) bool {
 	k := queue.Front().Value.(*call)
 	k.refreshTimeout()
-	l.exposeLocked(k)
-	taken, err := l.takeLocked(k)
+	cc.exposeLocked(k)
+	taken, err := cc.takeLocked(k)
 	if err != nil {
 		k.abandonLocked(err)
 	} else if taken {
@@ -124,39 +124,39 @@ func (k *call) refreshTimeout() {
 }
 
 func (k *call) dequeueLocked() {
-	k.client.queues[k.lane()].Remove(k.place)
+	k.client.queues[k.lane()].Remove(k.element)
 	delete(k.client.failFast, k)
-	k.place = nil
+	k.element = nil
 }
 
-// takeLocked puts a call on the link, unless it must wait or never can go.
-func (l *link) takeLocked(k *call) (taken bool, err error) {
-	c := l.client
+// takeLocked puts a call on the connection, unless it must wait or never can go.
+func (cc *clientConn) takeLocked(k *call) (taken bool, err error) {
+	c := cc.client
 	switch {
-	case len(k.body) > l.maxRequest:
-		return false, checkBody("request", len(k.body), l.maxRequest)
-	case k.pinned != nil && k.pinned != l:
+	case len(k.body) > cc.maxRequest:
+		return false, checkBody("request", len(k.body), cc.maxRequest)
+	case k.pinned != nil && k.pinned != cc:
 		return false, fmt.Errorf("%w: the connection to %s has been replaced", ErrNotReady, c.addr)
-	case l.active[k.lane()] >= l.maxCalls:
+	case cc.active[k.lane()] >= cc.maxCalls:
 		return false, nil
 	}
-	if l.broken == nil {
-		l.lastID++
-		l.mux.Open(&k.flow, l.lastID, k)
-		k.link = l
-		if k.loan != nil {
-			k.loan.lendLocked()
+	if cc.broken == nil {
+		cc.lastID++
+		cc.mux.Open(&k.flow, cc.lastID, k)
+		k.cc = cc
+		if k.bulkBuffers != nil {
+			k.bulkBuffers.lendLocked()
 		} else {
 			k.sendLocked()
 		}
 	}
-	if l.broken == nil || k.link != nil && k.loan != nil {
-		l.active[k.lane()]++
+	if cc.broken == nil || k.cc != nil && k.bulkBuffers != nil {
+		cc.active[k.lane()]++
 		return true, nil
 	}
 	// The connection is ending, and OnClose is yet to say so.
-	l.mux.Close(&k.flow)
-	k.link = nil
+	cc.mux.Close(&k.flow)
+	k.cc = nil
 	if k.waitForReady {
 		return false, nil
 	}
@@ -164,7 +164,7 @@ func (l *link) takeLocked(k *call) (taken bool, err error) {
 }
 
 func (k *call) sendLocked() {
-	if k.link.mux.Send(&k.flow, &mux.Message{Kind: wire.KindCall, Flags: k.flags, Head: k.head, Body: k.body}) {
+	if k.cc.mux.Send(&k.flow, &mux.Message{Kind: wire.KindCall, Flags: k.flags, Head: k.head, Body: k.body}) {
 		k.Sent(wire.KindCall)
 	}
 }
@@ -174,11 +174,11 @@ func (k *call) Sent(kind wire.Kind) {
 	switch {
 	case kind == wire.KindData:
 		k.stream.pipe.sentLocked()
-	case kind == wire.KindCall && k.link.broken == nil:
-		k.mayHaveRun, k.reply.Conn = true, k.link.conn
+	case kind == wire.KindCall && k.cc.broken == nil:
+		k.mayHaveRun, k.reply.Conn = true, k.cc.conn
 		k.dropRequestLocked()
 		if k.stream != nil {
-			k.stream.openedLocked(k.link)
+			k.stream.openedLocked(k.cc)
 		}
 	}
 }
@@ -191,17 +191,17 @@ func (k *call) dropRequestLocked() {
 	k.encoded, k.head, k.body, k.copied = nil, nil, nil, 0
 }
 
-// detachLocked takes a call out of the queue or off its link, if it is there.
+// detachLocked takes a call out of the queue or off its connection, if it is there.
 func (k *call) detachLocked() {
-	c, l := k.client, k.link
+	c, cc := k.client, k.cc
 	switch {
-	case k.place != nil:
+	case k.element != nil:
 		k.dequeueLocked()
-	case l != nil:
-		l.mux.Close(&k.flow)
-		l.active[k.lane()]--
-		k.link = nil
-		l.closeIfDrainedLocked()
+	case cc != nil:
+		cc.mux.Close(&k.flow)
+		cc.active[k.lane()]--
+		k.cc = nil
+		cc.closeIfDrainedLocked()
 		c.wakeLocked()
 	default:
 		return
@@ -212,7 +212,7 @@ func (k *call) detachLocked() {
 	c.endIfDrainedLocked()
 }
 
-// failQueueLocked fails the queued calls that do not wait for the next link.
+// failQueueLocked fails the queued calls that do not wait for the next connection.
 func (c *Client) failQueueLocked() {
 	cause := c.notReadyLocked()
 	c.sweepLocked(c.queued(), func(step func()) {

@@ -14,18 +14,18 @@ import (
 // attempt may have taken for a call to wait for the next.
 const minHurry = time.Second
 
-// connect makes one attempt at a link, whose failure is then an event that waiting calls
+// connect makes one attempt at a connection, whose failure is then an event that waiting calls
 // can be told of. If it cannot, the client ends.
 func (c *Client) connect() error {
 	c.mu.Lock()
 	err := c.ended
 	if err == nil {
 		c.resting, c.attempted = false, time.Now()
-		c.dialling, err = conn.Start(context.Background(), c.reactor, c.addr, c.newLink().config())
+		c.dialling, err = conn.Start(context.Background(), c.reactor, c.addr, c.newClientConn().config())
 	}
 	if err == nil {
 		started := c.dialling
-		c.conns.Go(func() { <-started.Done() })
+		c.pending.Go(func() { <-started.Done() })
 	}
 	c.mu.Unlock()
 	if err != nil {

@@ -39,7 +39,7 @@ func (r Request) Body() []byte { return r.body }
 
 // Conn returns the connection, for its Info, Stats and Value and for lending
 // memory to the caller. Its messages belong to this package.
-func (r Request) Conn() *conn.Conn { return r.task.session.conn }
+func (r Request) Conn() *conn.Conn { return r.task.sc.conn }
 
 // Reply answers with a copy of body.
 func (r Request) Reply(body []byte) error {
@@ -84,7 +84,7 @@ func sendFailure(err error) wire.Failure {
 
 // answer keeps the message's body only if it waits.
 func (r *Request) answer(msg *mux.Message, outcome error, wait bool) error {
-	t, s := r.task, r.task.session
+	t, s := r.task, r.task.sc
 	if !wait && len(msg.Body) > mux.MaxInline {
 		msg.Own()
 	}
@@ -95,7 +95,7 @@ func (r *Request) answer(msg *mux.Message, outcome error, wait bool) error {
 		return err
 	}
 	end := t.retireLocked()
-	entered := s.direct.long() && len(msg.Body) <= smallCall && s.direct.guest.Enter()
+	entered := s.direct.long() && len(msg.Body) <= smallCall && s.direct.assist.Enter()
 	if t.written > 0 && msg.Kind == wire.KindReply {
 		t.sendWrittenLocked()
 	}
@@ -115,7 +115,7 @@ func (r *Request) answer(msg *mux.Message, outcome error, wait bool) error {
 	err = cmp.Or(err, s.broken)
 	s.mu.Unlock()
 	if entered {
-		s.direct.guest.Leave()
+		s.direct.assist.Leave()
 	}
 	end.finish(cmp.Or(err, outcome))
 	return err
@@ -124,9 +124,9 @@ func (r *Request) answer(msg *mux.Message, outcome error, wait bool) error {
 // awaitLeavingLocked releases the lock until the answer has left or been dropped.
 func (t *task) awaitLeavingLocked() error {
 	t.replied = make(chan struct{})
-	t.session.mu.Unlock()
+	t.sc.mu.Unlock()
 	<-t.replied
-	t.session.mu.Lock()
+	t.sc.mu.Lock()
 	if t.interrupted != nil {
 		return t.abandonedLocked()
 	}
@@ -134,11 +134,11 @@ func (t *task) awaitLeavingLocked() error {
 }
 
 func (r *Request) serve() {
-	l, name := r.task.session.host.Loop(), slog.String("method", r.method.name)
+	l, name := r.task.sc.host.Loop(), slog.String("method", r.method.name)
 	handle := func() { r.method.serve(*r) }
 	// The panic's value is not sent, because it may be secret.
 	failed := func(error) { _ = r.fail(wire.Failure{Status: wire.Panicked}) }
-	if r.method.place != onLoop {
+	if r.method.executor != onLoop {
 		l.GuardOffLoop("a handler", handle, failed, name)
 	} else {
 		l.Guard("a handler", handle, failed, name)

@@ -55,7 +55,7 @@ type responding struct {
 }
 
 func (x *responding) begin(r *Request, write heldMemory) error {
-	t, s := x.task, x.task.session
+	t, s := x.task, x.task.sc
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	err := r.checkLocked()
@@ -78,7 +78,7 @@ func (x *responding) begin(r *Request, write heldMemory) error {
 }
 
 func (x *responding) written(err error) {
-	t, s := x.task, x.task.session
+	t, s := x.task, x.task.sc
 	s.mu.Lock()
 	if err == nil && t.interruptionLocked() != nil {
 		err = errDropped
@@ -94,7 +94,7 @@ func (x *responding) written(err error) {
 }
 
 func (x *responding) replyLocked() {
-	t, s := x.task, x.task.session
+	t, s := x.task, x.task.sc
 	if t.written > 0 {
 		t.sendWrittenLocked()
 	}
@@ -104,7 +104,7 @@ func (x *responding) replyLocked() {
 
 // sent runs within host.later.
 func (x *responding) sent(err error) {
-	t, s := x.task, x.task.session
+	t, s := x.task, x.task.sc
 	defer s.server.running.Done()
 	if err != nil {
 		s.mu.Lock()

@@ -23,11 +23,11 @@ type Server struct {
 	listener *conn.Listener
 	workers  workers
 	metrics  *callmetrics.Recorder
-	// sessions maps a *conn.Conn to its *session, which leaves Conn.Value to the
+	// conns maps a *conn.Conn to its *serverConn, which leaves Conn.Value to the
 	// application.
-	sessions sync.Map
-	open     sync.WaitGroup
-	budget   *mux.Budget
+	conns  sync.Map
+	open   sync.WaitGroup
+	budget *mux.Budget
 	// running counts the handlers off the loop, and the callbacks that are yet to be called.
 	running sync.WaitGroup
 	// aborted ends with Close.
@@ -37,7 +37,7 @@ type Server struct {
 	host    host
 	member  member
 
-	// mu orders the start of a session with that of the shutdown.
+	// mu orders the start of a connection with that of the shutdown.
 	mu       sync.Mutex
 	draining bool
 	// lost is the first failure of a connection during the shutdown.
@@ -80,9 +80,9 @@ func Listen(r *reactor.Reactor, addr string, cfg ServerConfig) (*Server, error) 
 	inner := cfg.Conn
 	inner.PrivateData = []byte(wire.Greeting)
 	inner.OnRequest, inner.OnOpen, inner.OnClose = s.requested, s.opened, s.closed
-	inner.OnMessage = func(c *conn.Conn, m conn.Message) { s.sessionOf(c).receive(m.Bytes()) }
-	inner.OnWritable = func(c *conn.Conn) { s.sessionOf(c).Wake() }
-	inner.OnPeerClose = func(c *conn.Conn) { s.sessionOf(c).close(conn.ErrClosed) }
+	inner.OnMessage = func(c *conn.Conn, m conn.Message) { s.serverConnOf(c).receive(m.Bytes()) }
+	inner.OnWritable = func(c *conn.Conn) { s.serverConnOf(c).Wake() }
+	inner.OnPeerClose = func(c *conn.Conn) { s.serverConnOf(c).close(conn.ErrClosed) }
 	s.aborted, s.abort = context.WithCancel(context.Background())
 	s.listener, err = conn.Listen(r, addr, inner)
 	if err != nil {
@@ -142,14 +142,14 @@ func (s *Server) drain() {
 	go s.finish()
 }
 
-// finish visits the sessions, however many, away from the loop and its locks.
+// finish visits the connections, however many, away from the loop and its locks.
 func (s *Server) finish() {
-	for _, each := range s.sessions.Range {
-		each.(*session).goAway()
+	for _, each := range s.conns.Range {
+		each.(*serverConn).goAway()
 	}
 	stop := context.AfterFunc(s.aborted, func() {
-		for _, each := range s.sessions.Range {
-			each.(*session).conn.Abort()
+		for _, each := range s.conns.Range {
+			each.(*serverConn).conn.Abort()
 		}
 	})
 	s.open.Wait()
@@ -177,23 +177,23 @@ func (s *Server) requested(r *conn.Request) {
 }
 
 func (s *Server) opened(c *conn.Conn) {
-	session := newSession(s, c)
+	sc := newServerConn(s, c)
 	s.mu.Lock()
-	s.sessions.Store(c, session)
-	session.counted = !s.draining
-	if session.counted {
+	s.conns.Store(c, sc)
+	sc.counted = !s.draining
+	if sc.counted {
 		s.open.Add(1)
-		session.sendReady()
+		sc.sendReady()
 	}
 	s.mu.Unlock()
-	if session.counted {
+	if sc.counted {
 		// With Spread, this reactor can be drained without the listener's.
-		session.member.join(session.host, engine.Servers, session.goAway)
+		sc.member.join(sc.host, engine.Servers, sc.goAway)
 	} else {
-		session.close(conn.ErrClosed)
+		sc.close(conn.ErrClosed)
 	}
 	if s.cfg.ConnContext != nil {
-		session.base = context.WithoutCancel(s.cfg.ConnContext(c))
+		sc.base = context.WithoutCancel(s.cfg.ConnContext(c))
 	}
 	if s.cfg.Conn.OnOpen != nil {
 		s.cfg.Conn.OnOpen(c)
@@ -201,21 +201,21 @@ func (s *Server) opened(c *conn.Conn) {
 }
 
 func (s *Server) closed(c *conn.Conn, err error) {
-	session := s.sessionOf(c)
-	s.sessions.Delete(c)
-	if session.violation != nil {
-		err = &conn.ClosedError{Cause: session.violation}
+	sc := s.serverConnOf(c)
+	s.conns.Delete(c)
+	if sc.violation != nil {
+		err = &conn.ClosedError{Cause: sc.violation}
 	}
 	s.mu.Lock()
-	if s.draining && session.counted && s.lost == nil && err != nil {
-		s.lost = fmt.Errorf("the connection of %s did not close cleanly: %w", session.remote, err)
+	if s.draining && sc.counted && s.lost == nil && err != nil {
+		s.lost = fmt.Errorf("the connection of %s did not close cleanly: %w", sc.remote, err)
 	}
 	s.mu.Unlock()
-	session.close(cmp.Or(err, conn.ErrClosed))
-	if session.counted {
+	sc.close(cmp.Or(err, conn.ErrClosed))
+	if sc.counted {
 		// What the close has posted comes first. This is deferred because OnClose may call
 		// runtime.Goexit.
-		defer session.host.Loop().Post(session.member.leave)
+		defer sc.host.Loop().Post(sc.member.leave)
 		defer s.open.Done()
 	}
 	if s.cfg.Conn.OnClose != nil {
@@ -223,7 +223,7 @@ func (s *Server) closed(c *conn.Conn, err error) {
 	}
 }
 
-func (s *Server) sessionOf(c *conn.Conn) *session {
-	value, _ := s.sessions.Load(c)
-	return value.(*session)
+func (s *Server) serverConnOf(c *conn.Conn) *serverConn {
+	value, _ := s.conns.Load(c)
+	return value.(*serverConn)
 }

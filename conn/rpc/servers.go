@@ -31,7 +31,7 @@ type servers struct {
 	mu      sync.Mutex
 	targets []address.Target
 	names   map[string]*name
-	listed  map[endpoint]*backend
+	listed  map[listedAddr]*backend
 	// clients also holds those that have left the list and are finishing their calls.
 	clients map[*Client]struct{}
 }
@@ -49,24 +49,24 @@ type query struct {
 	looking, answered bool
 }
 
-// fleet is what calls choose from.
-type fleet struct {
+// serverList is what calls choose from.
+type serverList struct {
 	backends []*backend
 	// names has the status of each name without an address.
 	names []status
 }
 
-// best returns the best outlook of any server or name.
-func (f *fleet) best() status {
-	best := status{outlooks, errors.New("there are no servers yet")}
+// best returns the best readiness of any server or name.
+func (f *serverList) best() status {
+	best := status{readinessLevels, errors.New("there are no servers yet")}
 	for _, each := range f.backends {
 		s := each.status.Load()
-		if s.outlook < best.outlook {
+		if s.readiness < best.readiness {
 			best = *s
 		}
 	}
 	for _, s := range f.names {
-		if s.outlook < best.outlook {
+		if s.readiness < best.readiness {
 			best = s
 		}
 	}
@@ -75,7 +75,7 @@ func (f *fleet) best() status {
 
 func (s *servers) start(b *Balancer, targets []address.Target) {
 	s.balancer, s.stale, s.clients = b, make(chan struct{}, 1), make(map[*Client]struct{})
-	b.current.Store(new(fleet))
+	b.current.Store(new(serverList))
 	s.replace(targets)
 	go s.maintain()
 }
@@ -151,7 +151,7 @@ func (s *servers) refresh(slow bool) {
 		return
 	}
 	for at, each := range s.listed {
-		if each.status.Load().outlook == failed {
+		if each.status.Load().readiness == failed {
 			delete(s.listed, at)
 			each.client.drain()
 		}
@@ -201,15 +201,15 @@ func isAbsent(err error) bool {
 
 // status is for a name that has no address.
 func (n *name) status(host string) status {
-	best := status{outlook: outlooks}
+	best := status{readiness: readinessLevels}
 	for _, q := range n {
 		s := status{retrying, q.err}
 		if !q.answered {
 			s = status{connecting, errors.New("looking up " + host)}
 		} else if isAbsent(q.err) {
-			s.outlook = failed
+			s.readiness = failed
 		}
-		if s.outlook <= best.outlook {
+		if s.readiness <= best.readiness {
 			best = s
 		}
 	}
@@ -222,8 +222,8 @@ func (s *servers) applyLocked() {
 	if b.lifetime.Err() != nil {
 		return
 	}
-	now := new(fleet)
-	s.listed = make(map[endpoint]*backend)
+	now := new(serverList)
+	s.listed = make(map[listedAddr]*backend)
 	for _, t := range s.targets {
 		addrs := []netip.Addr{t.IP}
 		if !t.IP.IsValid() {
@@ -235,7 +235,7 @@ func (s *servers) applyLocked() {
 			}
 		}
 		for _, addr := range addrs {
-			at := endpoint{t.Host, netip.AddrPortFrom(addr, t.Port)}
+			at := listedAddr{t.Host, netip.AddrPortFrom(addr, t.Port)}
 			if s.listed[at] != nil || len(now.backends) == maxServers {
 				continue
 			}

@@ -15,9 +15,9 @@ import (
 )
 
 // task is a call on a server, from its first byte until its answer has left. A plain one
-// whose answer leaves at once is used again. session.mu guards it.
+// whose answer leaves at once is used again. serverConn.mu guards it.
 type task struct {
-	session *session
+	sc *serverConn
 	// use counts the answers, so that an old Request cannot reach a new call.
 	use  uint64
 	flow mux.Call
@@ -33,7 +33,7 @@ type taskState struct {
 	trace                  trace.SpanContext
 	baggage                string
 	observation
-	// waiting is its place among the session's jobs that may not start yet.
+	// waiting is its place among the connection's jobs that may not start yet.
 	waiting *list.Element
 	// pipe is nil unless the call is a stream.
 	pipe                    *pipe
@@ -59,9 +59,9 @@ type taskState struct {
 
 func (t *task) counter() *int {
 	if t.stream {
-		return &t.session.streams
+		return &t.sc.streams
 	}
-	return &t.session.calls
+	return &t.sc.calls
 }
 
 // checkLocked tells why the request cannot be answered, if it cannot.
@@ -80,12 +80,12 @@ func (t *task) abandonedLocked() error {
 	return fmt.Errorf("the caller of %q no longer waits: %w", t.method.label(), t.interruptionLocked())
 }
 
-// interruptionLocked also covers a task that its session's close has yet to reach.
+// interruptionLocked also covers a task that its connection's close has yet to reach.
 func (t *task) interruptionLocked() error {
 	if t.interrupted != nil {
 		return t.interrupted
 	}
-	return t.session.closed
+	return t.sc.closed
 }
 
 // ending is what is left to do for an answered call, without the lock.
@@ -113,17 +113,17 @@ func (t *task) retireLocked() ending {
 // stopWorkLocked ends what the handler is waiting for.
 func (t *task) stopWorkLocked(cause error) {
 	if t.pipe != nil {
-		t.session.mux.Discard(&t.flow)
+		t.sc.mux.Discard(&t.flow)
 		t.pipe.endLocked(cause, cause)
 	}
 	if t.pull != nil {
-		t.session.stopPullLocked(t.pull, cause)
+		t.sc.stopPullLocked(t.pull, cause)
 	}
 }
 
 // answerLocked sends the call's last message, whose memory it may borrow until the task has left.
 func (t *task) answerLocked(msg *mux.Message) {
-	s := t.session
+	s := t.sc
 	if s.mux.Send(&t.flow, msg) {
 		t.leaveLocked()
 		return
@@ -135,8 +135,8 @@ func (t *task) answerLocked(msg *mux.Message) {
 }
 
 func (t *task) holdUnsentLocked(bytes int) {
-	t.session.mux.Account.Hold(bytes)
-	t.session.weighUnsentLocked(t.unsent, t.unsent+bytes)
+	t.sc.mux.Account.Hold(bytes)
+	t.sc.weighUnsentLocked(t.unsent, t.unsent+bytes)
 	t.unsent += bytes
 }
 
@@ -157,20 +157,20 @@ func (t *task) leaveLocked() {
 		return
 	}
 	t.left = true
-	t.session.mux.Close(&t.flow)
+	t.sc.mux.Close(&t.flow)
 	*t.counter()--
 	if t.unsent > 0 {
 		t.holdUnsentLocked(-t.unsent)
 	}
 	if t.replied != nil {
 		close(t.replied)
-		t.session.host.Loop().Yield()
+		t.sc.host.Loop().Yield()
 	}
 }
 
 // recycleLocked is for a task that has just been answered.
 func (t *task) recycleLocked() {
-	s := t.session
+	s := t.sc
 	if t.left && t.pipe == nil && !t.usedMemory && len(s.spare) < maxSpareTasks {
 		t.taskState = taskState{}
 		s.spare = append(s.spare, t)
@@ -188,7 +188,7 @@ func (t *task) cutShortLocked(failure wire.Failure, cause error) {
 }
 
 func (t *task) sendFailureNowLocked(failure wire.Failure) {
-	t.session.mux.SendNow(wire.Header{Kind: wire.KindFailure, Flags: uint8(failure.Status), ID: t.flow.ID}, failure.Append(nil))
+	t.sc.mux.SendNow(wire.Header{Kind: wire.KindFailure, Flags: uint8(failure.Status), ID: t.flow.ID}, failure.Append(nil))
 }
 
 // exhaustLocked ends a call for which there is no memory.
@@ -201,7 +201,7 @@ func (t *task) exhaustLocked() {
 }
 
 func (t *task) interruptLocked(cause error) {
-	s := t.session
+	s := t.sc
 	t.interrupted = cause
 	t.unwanted.Store(true)
 	t.stopWorkLocked(cause)

@@ -19,7 +19,7 @@ import (
 type transport struct {
 	host host
 	conn *conn.Conn
-	// mu is the lock of the client or the session.
+	// mu is the lock of the client or the serverConn.
 	mu  *sync.Mutex
 	mux mux.Mux
 	// keyed means that one-sided operations can be used.
@@ -55,10 +55,10 @@ func (t *transport) init(c *conn.Conn, mu *sync.Mutex, budget *mux.Budget, cfg *
 		t.mux.Poll()
 		polled()
 	}
-	t.mux.Init(mux.Config{Link: t, Budget: budget, MaxFrame: info.MaxMessageSize, LendFrom: lendFrom})
+	t.mux.Init(mux.Config{Conn: t, Budget: budget, MaxFrame: info.MaxMessageSize, LendFrom: lendFrom})
 }
 
-// Send implements mux.Link.
+// Send implements mux.Conn.
 func (t *transport) Send(frame []byte) {
 	if t.held.Len() == 0 {
 		err := t.conn.Send(frame)
@@ -70,10 +70,10 @@ func (t *transport) Send(frame []byte) {
 	t.broken = cmp.Or(t.broken, err)
 }
 
-// Full implements mux.Link.
+// Full implements mux.Conn.
 func (t *transport) Full() bool { return t.held.Len() > 0 }
 
-// Wake implements mux.Link, and needs no lock.
+// Wake implements mux.Conn, and needs no lock.
 func (t *transport) Wake() {
 	if !t.polling.Swap(true) {
 		t.host.Loop().Post(t.pollFunc)
@@ -83,7 +83,7 @@ func (t *transport) Wake() {
 // epoch lets time.Since serve as a clock, at half the cost of time.Now.
 var epoch = time.Now()
 
-// Now implements mux.Link.
+// Now implements mux.Conn.
 func (*transport) Now() time.Duration { return time.Since(epoch) }
 
 // post may keep op.Local. Unless it returns an error, op.Done is called.

@@ -28,12 +28,12 @@ type jobQueue struct {
 	jobs    fifo.Queue[*job]
 	bytes   int
 	blocked bool
-	place   *list.Element
+	element *list.Element
 }
 
 // submit runs, queues or refuses a request. It is called on the request's loop.
 func (w *workers) submit(j *job) {
-	s := j.task.session
+	s := j.task.sc
 	var refused []*job
 	w.mu.Lock()
 	if w.busy < w.limit && s.queue.jobs.Len() == 0 {
@@ -59,8 +59,8 @@ func (w *workers) enqueueLocked(q *jobQueue, j *job) (refused []*job) {
 	}
 	q.jobs.Push(j)
 	w.countLocked(q, 1, j.size)
-	if q.place == nil {
-		q.place = w.listOf(q).PushBack(q)
+	if q.element == nil {
+		q.element = w.listOf(q).PushBack(q)
 	}
 	return refused
 }
@@ -71,10 +71,10 @@ func (w *workers) popLocked(from *list.List) *job {
 	j := q.jobs.Pop()
 	w.countLocked(q, -1, -j.size)
 	if q.jobs.Len() > 0 {
-		from.MoveToBack(q.place)
+		from.MoveToBack(q.element)
 	} else {
-		from.Remove(q.place)
-		q.place = nil
+		from.Remove(q.element)
+		q.element = nil
 		q.jobs.Shrink(maxSpareTasks)
 	}
 	return j
@@ -99,9 +99,9 @@ func (w *workers) setBlocked(q *jobQueue, blocked bool) {
 	defer w.mu.Unlock()
 	before := w.listOf(q)
 	q.blocked = blocked
-	if q.place != nil {
-		before.Remove(q.place)
-		q.place = w.listOf(q).PushBack(q)
+	if q.element != nil {
+		before.Remove(q.element)
+		q.element = w.listOf(q).PushBack(q)
 	}
 	for w.busy < w.limit && w.ready.Len() > 0 {
 		w.startLocked(w.popLocked(&w.ready))
@@ -112,13 +112,13 @@ func (w *workers) setBlocked(q *jobQueue, blocked bool) {
 func (w *workers) discard(q *jobQueue) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if q.place != nil {
-		w.listOf(q).Remove(q.place)
+	if q.element != nil {
+		w.listOf(q).Remove(q.element)
 		w.countLocked(q, -q.jobs.Len(), -q.bytes)
 		for q.jobs.Len() > 0 {
 			q.jobs.Pop().release()
 		}
-		q.place = nil
+		q.element = nil
 	}
 }
 

@@ -72,7 +72,7 @@ func (c *Conn) beginClose() bool {
 	c.out.closed = true
 	c.closeConnLocked()
 	c.out.mu.Unlock()
-	c.guest.Recall()
+	c.assist.Recall()
 	c.loop().Post(c.closeOnLoop)
 	return true
 }

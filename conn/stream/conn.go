@@ -23,7 +23,7 @@ type Conn struct {
 	local, remote *net.TCPAddr
 	// listener is nil for a stream that was dialled.
 	listener *Listener
-	guest    loop.Guest
+	assist   loop.Assist
 	// Where both are locked, in comes first.
 	in  reader
 	out writer
@@ -52,10 +52,10 @@ func attach(under *conn.Conn, cfg *Config, listener *Listener) *Conn {
 	c := &Conn{conn: under, cfg: cfg, listener: listener}
 	c.local, c.remote = net.TCPAddrFromAddrPort(info.Local), net.TCPAddrFromAddrPort(info.Remote)
 	c.in.changed.L, c.out.changed.L = &c.in.mu, &c.out.mu
-	c.guest.Init(c.loop())
+	c.assist.Init(c.loop())
 	c.timer = c.loop().NewTimer(c.tick)
 	c.delivery.done = make(chan struct{})
-	c.in.guest = &c.guest
+	c.in.assist = &c.assist
 	c.in.window = newWindow(c.engine(), cfg)
 	c.out.batchSize, c.out.batchSentFunc = cfg.WriteBuffer/batches, c.batchSent
 	c.out.largestPiece = max(1, min(info.MaxMessageSize, c.out.batchSize))

@@ -22,8 +22,8 @@ type direction struct {
 	deadline time.Time
 	timer    *time.Timer
 	closed   bool
-	// guest is set for reading, which may wait on the connection's descriptor itself.
-	guest *loop.Guest
+	// assist is set for reading, which may wait on the connection's descriptor itself.
+	assist *loop.Assist
 }
 
 // interruption returns why a call may not start or go on waiting, or nil.
@@ -48,7 +48,7 @@ func (d *direction) wait() {
 		}
 		defer d.timer.Stop()
 	}
-	if d.guest == nil || !d.guest.Wait(&d.mu) {
+	if d.assist == nil || !d.assist.Wait(&d.mu) {
 		d.changed.Wait()
 	}
 }
@@ -56,8 +56,8 @@ func (d *direction) wait() {
 // signal ends a wait. d.mu is held.
 func (d *direction) signal() {
 	d.changed.Signal()
-	if d.guest != nil {
-		d.guest.Signal()
+	if d.assist != nil {
+		d.assist.Signal()
 	}
 }
 

@@ -97,7 +97,7 @@ func (c *Conn) receiveData(message []byte, small bool) error {
 		r.due.Store(r.received)
 		c.needTick()
 	}
-	c.guest.Delivered(r.dst != nil && small)
+	c.assist.Delivered(r.dst != nil && small)
 	if c.out.direct.Load() != directWrites {
 		c.out.direct.Store(directWrites)
 	}

@@ -81,7 +81,7 @@ func (c *Conn) Write(p []byte) (written int, err error) {
 	for {
 		n, entered, err := c.writePiece(p[written:], len(p) <= smallMessage)
 		if entered {
-			c.guest.Leave()
+			c.assist.Leave()
 		}
 		written += n
 		if err == errDraining && c.listener != nil { //nolint:errorlint // It is never wrapped here.
@@ -93,7 +93,7 @@ func (c *Conn) Write(p []byte) (written int, err error) {
 	}
 }
 
-// writePiece sends the start of rest, and reports whether it has entered the loop as a guest.
+// writePiece sends the start of rest, and reports whether it has entered the loop as an assist.
 func (c *Conn) writePiece(rest []byte, small bool) (n int, entered bool, err error) {
 	w := &c.out
 	w.mu.Lock()
@@ -104,9 +104,9 @@ func (c *Conn) writePiece(rest []byte, small bool) (n int, entered bool, err err
 	if err == nil && len(rest) > 0 {
 		if small && w.direct.Load() > 0 {
 			w.direct.Add(-1)
-			entered = c.guest.Enter()
+			entered = c.assist.Enter()
 		} else {
-			c.guest.Recall()
+			c.assist.Recall()
 		}
 		n, err = c.send(rest[:min(len(rest), w.pieceSize, w.room)])
 	}
@@ -127,7 +127,7 @@ func (c *Conn) awaitRoom(left int) error {
 			_ = c.controlLocked(controlBlocked, uint64(left))
 			continue
 		}
-		c.guest.Recall()
+		c.assist.Recall()
 		w.wait()
 	}
 }

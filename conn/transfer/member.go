@@ -13,17 +13,17 @@ type member struct {
 	// drain starts a graceful end, and evict a prompt one. They run on the loop, and
 	// must lead to leave.
 	drain, evict func()
-	// place is for the loop alone.
-	place *list.Element
+	// element is for the loop alone.
+	element *list.Element
 }
 
 // join drains the new member at once if the reactor is past its stage.
 func join(r *reactor.Reactor, stage engine.Stage, drain, evict func()) *member {
 	m := &member{engine: (*engine.Engine)(r), drain: drain, evict: evict}
 	m.engine.Loop().Post(func() {
-		m.place = m.engine.JoinAt(stage, m)
+		m.element = m.engine.JoinAt(stage, m)
 		switch {
-		case m.place != nil:
+		case m.element != nil:
 		case m.engine.Closed():
 			evict()
 		default:
@@ -44,9 +44,9 @@ func (m *member) leave(failure error) {
 }
 
 func (m *member) remove() {
-	if m.place != nil {
-		m.engine.Leave(m.place)
-		m.place = nil
+	if m.element != nil {
+		m.engine.Leave(m.element)
+		m.element = nil
 	}
 }
 

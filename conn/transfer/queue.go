@@ -11,24 +11,24 @@ type queues struct {
 	cold list.List
 }
 
-// place is where a transfer is in one connection's queues, if it is.
-type place struct {
+// queuePosition is where a transfer is in one connection's queues, if it is.
+type queuePosition struct {
 	in      *list.List
 	element *list.Element
 }
 
-func (p *place) leave() {
+func (p *queuePosition) leave() {
 	if p.in != nil {
 		p.in.Remove(p.element)
-		*p = place{}
+		*p = queuePosition{}
 	}
 }
 
 // moveTo puts the transfer at the end of one of the connection's lists.
 func (k *connection) moveTo(in *list.List, t *Transfer) {
-	p := &t.places[k.index]
+	p := &t.positions[k.index]
 	p.leave()
-	*p = place{in, in.PushBack(t)}
+	*p = queuePosition{in, in.PushBack(t)}
 }
 
 // enqueue gives a transfer the last turn.
@@ -45,7 +45,7 @@ func (c *Client) enqueueFirst(t *Transfer) {
 	c.dequeue(t)
 	t.queued = c.ready.PushFront(t)
 	for k := range c.liveConnections {
-		t.places[k.index] = place{&k.queues.resumed, k.queues.resumed.PushFront(t)}
+		t.positions[k.index] = queuePosition{&k.queues.resumed, k.queues.resumed.PushFront(t)}
 	}
 }
 
@@ -55,8 +55,8 @@ func (c *Client) dequeue(t *Transfer) {
 	}
 	c.ready.Remove(t.queued)
 	t.queued = nil
-	for i := range t.places {
-		t.places[i].leave()
+	for i := range t.positions {
+		t.positions[i].leave()
 	}
 }
 

@@ -56,7 +56,7 @@ func (k *connection) next() *Transfer {
 	for t := k.first(); t != nil; t = k.first() {
 		switch k.prepare(t) {
 		case unserved:
-			t.places[k.index].leave()
+			t.positions[k.index].leave()
 		case unanswered:
 			k.moveTo(&k.routes[t.binding.handle].waiting, t)
 		case cold:

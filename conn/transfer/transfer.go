@@ -44,11 +44,11 @@ type Transfer struct {
 	unwatch  func() bool
 	plan     plan
 	inFlight int
-	// queued is its place in Client.ready, and places has one for each link. turn is what
+	// queued is its place in Client.ready, and positions has one for each link. turn is what
 	// it has started at the front.
-	queued *list.Element
-	places []place
-	turn   int
+	queued    *list.Element
+	positions []queuePosition
+	turn      int
 	// copyOn has a bit for each link on which its bytes must travel as messages.
 	copyOn uint64
 	// losses counts the connections that have died under it, and rescued means that a late
@@ -127,7 +127,7 @@ func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 			return
 		}
 		t.number, c.transfers[t] = c.nextSerial(), struct{}{}
-		t.places = make([]place, len(c.links))
+		t.positions = make([]queuePosition, len(c.links))
 		c.unmoved += t.total
 		t.unwatch = context.AfterFunc(ctx, func() {
 			c.locked(func() {

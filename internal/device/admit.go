@@ -8,14 +8,14 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// Spec describes the QP that an endpoint needs.
+// Spec describes the QP that an owner needs.
 type Spec struct {
 	// Sizes are upper bounds for the depths; QP.Sizes tells what was granted. With
 	// Shared, the receive sizes apply only where the QP gets no place on an SRQ.
 	Sizes verbs.QPSizes
 	// Shared asks for a place on an SRQ.
 	Shared bool
-	// Buffers is the least number of pooled receives that the endpoint can work
+	// Buffers is the least number of pooled receives that the owner can work
 	// with. With zero it posts its own, through PostOwn.
 	Buffers int
 	// Refused, which Buffers requires, is called if the QP's own queue does not
@@ -25,10 +25,10 @@ type Spec struct {
 
 // Admission is a wait for a QP, and for the queues and buffers that it needs.
 type Admission struct {
-	id       verbs.ID
-	spec     Spec
-	endpoint Endpoint
-	done     func(*QP, error)
+	id      verbs.ID
+	spec    Spec
+	qpOwner QPOwner
+	done    func(*QP, error)
 
 	// maxCQSize falls with each CQ or SRQ that could not be created, and failure
 	// is set when no smaller one is left to try.
@@ -50,8 +50,8 @@ func (a *Admission) finish(q *QP, err error) {
 
 // Admit gives a resolved or requested ID its QP, with its receives posted, or
 // tells why there is no room. Done runs on a later turn of the loop.
-func (h *Hub) Admit(id verbs.ID, spec Spec, endpoint Endpoint, done func(*QP, error)) *Admission {
-	a := &Admission{id: id, endpoint: endpoint, done: done, maxCQSize: maxCQSize}
+func (h *Hub) Admit(id verbs.ID, spec Spec, qpOwner QPOwner, done func(*QP, error)) *Admission {
+	a := &Admission{id: id, qpOwner: qpOwner, done: done, maxCQSize: maxCQSize}
 	// Admitting may poll a CQ, which the caller might be doing already.
 	h.loop.Defer(func() {
 		if a.done == nil {
@@ -193,7 +193,7 @@ func (g *group) createQP(a *Admission) {
 	})
 }
 
-// unreserve returns what was set aside for a QP that its endpoint never got.
+// unreserve returns what was set aside for a QP that its owner never got.
 func (h *Hub) unreserve(id verbs.ID) {
 	q := h.reserved[id]
 	if q == nil {

@@ -2,7 +2,7 @@ package device
 
 import "github.com/rdmareactor/rdmareactor/verbs"
 
-// Borrow takes n buffers from the pool for receives that the endpoint lays out
+// Borrow takes n buffers from the pool for receives that the owner lays out
 // and posts itself. With neither buffers nor an error, the pool is growing and
 // Wake follows.
 func (q *QP) Borrow(n int) ([]verbs.Segment, error) {

@@ -238,7 +238,7 @@ func (d *Device) wakeBufferWaiters() {
 	for range n {
 		q := d.bufferWaiters.Pop()
 		q.waitsForBuffer = false
-		q.endpoint.Wake()
+		q.qpOwner.Wake()
 	}
 }
 
@@ -249,7 +249,7 @@ func (d *Device) retire(cause error) {
 		d.retired = cause
 	}
 	d.forEachQP(slices.Clone(d.groups), func(q *QP) {
-		q.endpoint.Failed(cause)
+		q.qpOwner.Failed(cause)
 		if d.gone {
 			q.lastWQE()
 		}

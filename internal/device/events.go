@@ -54,7 +54,7 @@ func (d *Device) handle(ev verbs.DeviceEvent) {
 	case verbs.QPFatal, verbs.QPAccessError, verbs.QPRequestError:
 		q := d.findQP(ev.QP)
 		if q != nil {
-			q.endpoint.Failed(cause)
+			q.qpOwner.Failed(cause)
 		}
 	case verbs.QPLastWQE:
 		q := d.findQP(ev.QP)
@@ -84,7 +84,7 @@ func (d *Device) failWhere(cause error, concerned func(*QP) bool) {
 	failed, spared, joined := 0, 0, d.joined
 	d.forEachQP(slices.Clone(d.groups), func(q *QP) {
 		if concerned(q) {
-			q.endpoint.Failed(cause)
+			q.qpOwner.Failed(cause)
 			failed++
 		} else {
 			spared++

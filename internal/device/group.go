@@ -137,7 +137,7 @@ func (g *group) addSRQ(a *Admission) {
 // reserve claims room and buffers for a QP that does not exist yet.
 func (g *group) reserve(a *Admission) *QP {
 	spec := a.spec
-	q := &QP{id: a.id, path: a.id.Path(), group: g, endpoint: a.endpoint, sizes: spec.Sizes}
+	q := &QP{id: a.id, path: a.id.Path(), group: g, qpOwner: a.qpOwner, sizes: spec.Sizes}
 	g.room -= cqEntries(q.sizes)
 	g.count++
 	g.linger.Stop()
@@ -213,7 +213,7 @@ func (g *group) fail(cause error) {
 		return
 	}
 	g.failure = cause
-	g.device.forEachQP([]*group{g}, func(q *QP) { q.endpoint.Failed(cause) }, nil)
+	g.device.forEachQP([]*group{g}, func(q *QP) { q.qpOwner.Failed(cause) }, nil)
 }
 
 // noteIfEmpty closes an empty group: after a while if it is still usable.

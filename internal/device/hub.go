@@ -48,7 +48,7 @@ type Hub struct {
 	reopen verbs.Timer
 
 	owners map[verbs.ID]Owner
-	// reserved holds the QPs that their endpoints have not been given.
+	// reserved holds the QPs that their owners have not been given.
 	reserved map[verbs.ID]*QP
 	// devices holds retired ones too, until they are torn down, and opening those
 	// that have no PD yet.

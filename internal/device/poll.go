@@ -99,7 +99,7 @@ func (g *group) fetch() int {
 func (g *group) runAll(n int) {
 	batch, next := g.device.hub.batch[:n], 0
 	defer func() {
-		// A callback has ended the goroutine, or the loop has a guest that has panicked.
+		// A callback has ended the goroutine, or the loop has an assist that has panicked.
 		if next < n {
 			g.dispatchFrom(next+1, n)
 			g.poll.Schedule()
@@ -141,9 +141,9 @@ func (g *group) dispatch(c *verbs.Completion, last bool) {
 	switch {
 	case q == nil || q.serial != c.ID&^(kindMask|tagMask):
 	case kind == send:
-		q.endpoint.Sent(tag, c)
+		q.qpOwner.Sent(tag, c)
 	case kind == ownReceive:
-		q.endpoint.ReceivedOwn(tag, c)
+		q.qpOwner.ReceivedOwn(tag, c)
 	default:
 		q.receives.complete(tag, q, c, last)
 	}

@@ -12,9 +12,9 @@ const lastWQEWait = 250 * time.Millisecond
 // fairSendBuffers is how many send buffers a QP gets even when the pool is low.
 const fairSendBuffers = 2
 
-// Endpoint is the owner of a QP. Its methods may be called until Close is done,
+// QPOwner is the owner of a QP. Its methods may be called until Close is done,
 // and must not call Drain. A completion is valid only during the call.
-type Endpoint interface {
+type QPOwner interface {
 	// Sent reports the send-queue request that has the tag.
 	Sent(tag uint32, c *verbs.Completion)
 	// Received hands over a pooled buffer, also on failure, for Release. With last, no
@@ -34,7 +34,7 @@ type QP struct {
 	id       verbs.ID
 	path     verbs.Path
 	group    *group
-	endpoint Endpoint
+	qpOwner  QPOwner
 	receives *Receives
 	// limiter is the QP, if it is one and shares its receives.
 	limiter verbs.ReceiveLimiter
@@ -52,13 +52,13 @@ type QP struct {
 // Device returns the QP's device.
 func (q *QP) Device() *Device { return q.group.device }
 
-// Sizes are the capacities that the endpoint may use.
+// Sizes are the capacities that the owner may use.
 func (q *QP) Sizes() verbs.QPSizes { return q.sizes }
 
 // SendID makes the ID of a send-queue request.
 func (q *QP) SendID(tag uint32) uint64 { return send | q.serial | uint64(tag) }
 
-// OwnID makes the ID of a receive that the endpoint posts itself.
+// OwnID makes the ID of a receive that the owner posts itself.
 func (q *QP) OwnID(tag uint32) uint64 { return ownReceive | q.serial | uint64(tag) }
 
 func (q *QP) sharing() bool { return q.receives != nil && q.receives.shared }
@@ -166,7 +166,7 @@ func (q *QP) lastWQE() {
 }
 
 // Close destroys the QP and its ID. When done runs, the device has let go of
-// every buffer. The endpoint then returns those that it holds, and Shrinks the
+// every buffer. The owner then returns those that it holds, and Shrinks the
 // commitment to nothing.
 func (q *QP) Close(done func()) {
 	g := q.group

@@ -287,7 +287,7 @@ func (r *Receives) complete(tag uint32, q *QP, c *verbs.Completion, last bool) {
 		return
 	}
 	buffer.Bytes = buffer.Bytes[:min(int(c.Bytes), len(buffer.Bytes))]
-	q.endpoint.Received(buffer, c, last)
+	q.qpOwner.Received(buffer, c, last)
 }
 
 // vacate takes a buffer that the device no longer has out of its slot.

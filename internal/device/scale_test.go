@@ -28,7 +28,7 @@ type rig struct {
 	fabric *verbstest.Fabric
 	loop   *loop.Loop
 	sink   verbs.Sink
-	// work counts the calls into the provider and the endpoints, and open the
+	// work counts the calls into the provider and the owners, and open the
 	// provider's objects.
 	work, open int
 	lastQP     uint32
@@ -180,15 +180,15 @@ type qp struct {
 func (q *qp) Number() uint32       { return q.number }
 func (q *qp) Sizes() verbs.QPSizes { return q.sizes }
 
-// endpoint closes its QP when that fails.
-type endpoint struct {
-	device.Endpoint
+// owner closes its QP when that fails.
+type qpOwner struct {
+	device.QPOwner
 	rig   *rig
 	qp    *device.QP
 	cause error
 }
 
-func (e *endpoint) Failed(cause error) {
+func (e *qpOwner) Failed(cause error) {
 	e.rig.count(0)
 	if e.cause == nil {
 		e.cause = cause
@@ -196,11 +196,11 @@ func (e *endpoint) Failed(cause error) {
 	}
 }
 
-func (r *rig) admit(n int) []*endpoint {
-	var all []*endpoint
+func (r *rig) admit(n int) []*qpOwner {
+	var all []*qpOwner
 	r.run("admitting", func() {
 		for range n {
-			e := &endpoint{rig: r}
+			e := &qpOwner{rig: r}
 			r.open++
 			r.Admit(&id{rig: r}, device.Spec{Sizes: verbs.QPSizes{SendDepth: 128}, Shared: true, Buffers: 3}, e, func(q *device.QP, err error) {
 				bed.Must(r.t, err)

@@ -25,7 +25,7 @@ func (l *Loop) run(jobs *fifo.Queue[entry]) {
 func (l *Loop) runAll(jobs *fifo.Queue[entry]) {
 	var b budget
 	for n := jobs.Len(); n > 0 && b.spend(l); n-- {
-		if l.guest != nil && !l.guest.mayRun(jobs) {
+		if l.assist != nil && !l.assist.mayRun(jobs) {
 			l.overtime = true
 			return
 		}
@@ -78,7 +78,7 @@ type Job struct {
 	run    func()
 	phase  Phase
 	queued bool
-	// Internal means that the job never runs the application's code, so any Guest may run it.
+	// Internal means that the job never runs the application's code, so any Assist may run it.
 	Internal bool
 }
 
@@ -95,7 +95,7 @@ func (j *Job) Queued() bool { return j.queued }
 func (j *Job) Enter() bool {
 	l := j.loop
 	l.entered.spent++
-	if j.queued || l.overtime || ((l.guest != nil || l.entered.spent%jobsPerClockRead == 0) && !l.mayEnter(j)) {
+	if j.queued || l.overtime || ((l.assist != nil || l.entered.spent%jobsPerClockRead == 0) && !l.mayEnter(j)) {
 		return false
 	}
 	l.inner = j
@@ -103,7 +103,7 @@ func (j *Job) Enter() bool {
 }
 
 func (l *Loop) mayEnter(j *Job) bool {
-	if l.guest != nil && !l.guest.mayRunJob(j) {
+	if l.assist != nil && !l.assist.mayRunJob(j) {
 		return false
 	}
 	return l.entered.spent%jobsPerClockRead != 0 || l.entered.checkTime(l)
@@ -119,7 +119,7 @@ func (j *Job) Post() { j.loop.post(entry{job: j}) }
 // scheduled again when they have had a chance to run.
 func (j *Job) GiveWay() bool {
 	l := j.loop
-	if l.poller == nil || l.guest != nil || !l.yield.Load() {
+	if l.poller == nil || l.assist != nil || !l.yield.Load() {
 		return false
 	}
 	l.pastYield.Push(entry{job: j})

@@ -73,9 +73,9 @@ type Loop struct {
 	random *rand.Rand
 	poller *poller
 
-	// held is locked by whoever does the loop's work: its goroutine, or a Guest.
-	held  sync.Mutex
-	guest *Guest
+	// held is locked by whoever does the loop's work: its goroutine, or an Assist.
+	held   sync.Mutex
+	assist *Assist
 
 	jobs      [phases]fifo.Queue[entry]
 	tasks     fifo.Queue[entry]
@@ -145,7 +145,7 @@ func (l *Loop) Defer(fn func()) { l.Schedule(Settle, fn) }
 // DeferPastYield is Defer, after the goroutines that this turn wakes have had a chance to
 // run. What they send at once can then share a write with what fn sends.
 func (l *Loop) DeferPastYield(fn func()) {
-	if l.poller == nil || l.guest != nil {
+	if l.poller == nil || l.assist != nil {
 		l.Defer(fn)
 	} else {
 		l.pastYield.Push(entry{fn: fn})
@@ -184,9 +184,9 @@ func (l *Loop) Yield() {
 // expects more work from the peer and none from other goroutines.
 func (l *Loop) Sent() { l.sent = true }
 
-// HasGuest reports whether the caller is a [Guest], on whose goroutine the application's
+// Assisted reports whether the caller is an [Assist], on whose goroutine the application's
 // code must not run.
-func (l *Loop) HasGuest() bool { return l.guest != nil }
+func (l *Loop) Assisted() bool { return l.assist != nil }
 
 // HasPosts reports whether posted tasks are waiting.
 func (l *Loop) HasPosts() bool { return l.hasPosted.Load() }

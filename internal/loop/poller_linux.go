@@ -38,10 +38,10 @@ type poller struct {
 
 	// busiest is the watch that last had input. It gets one more speculative read for
 	// each time in a row, so descriptors that take turns are not delayed by guesses.
-	busiest  *watch
-	tries    int
-	gotInput bool
-	loans    map[*loan]struct{}
+	busiest       *watch
+	tries         int
+	gotInput      bool
+	directWatches map[*directWatch]struct{}
 }
 
 type slot struct {
@@ -54,7 +54,7 @@ func openPoller(l *Loop) (*poller, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open the poller: %w", err)
 	}
-	p := &poller{loop: l, net: net, loans: map[*loan]struct{}{}}
+	p := &poller{loop: l, net: net, directWatches: map[*directWatch]struct{}{}}
 	p.beginFunc = p.begin
 	p.sleeper.init(net)
 	var errs [3]error
@@ -85,7 +85,7 @@ func (p *poller) run() {
 }
 
 func (p *poller) close() {
-	for n := range p.loans {
+	for n := range p.directWatches {
 		n.close()
 	}
 	for _, fd := range []int{p.wakeFD, p.spinFD, p.timerFD} {

@@ -19,15 +19,15 @@ type poller struct{}
 func (*poller) wake()                  {}
 func (*poller) setTimer(time.Duration) {}
 
-// Guest has nothing to do where no loop runs.
-type Guest struct{ guest }
+// Assist has nothing to do where no loop runs.
+type Assist struct{ assist }
 
-func (*Guest) Delivered(bool)        {}
-func (*Guest) Enter() bool           { return false }
-func (*Guest) Leave()                {}
-func (*Guest) Wait(sync.Locker) bool { return false }
-func (*Guest) Signal()               {}
-func (*Guest) Recall()               {}
+func (*Assist) Delivered(bool)        {}
+func (*Assist) Enter() bool           { return false }
+func (*Assist) Leave()                {}
+func (*Assist) Wait(sync.Locker) bool { return false }
+func (*Assist) Signal()               {}
+func (*Assist) Recall()               {}
 
 func (*Loop) start() error { return errNotLinux }
 

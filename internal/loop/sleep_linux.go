@@ -15,7 +15,7 @@ const sleepsPerYield = 128
 // more and calls runtime.Gosched, which wakes another thread. That is a waste after a
 // callback has only answered the peer. After one has woken a goroutine, the yield is
 // better made while the loop still counts as awake.
-// It is for the loop's own goroutine, and never a Guest's.
+// It is for the loop's own goroutine, and never an Assist's.
 type sleeper struct {
 	// fd is negative if gnet is to do all the sleeping.
 	fd int

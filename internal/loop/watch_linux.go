@@ -13,8 +13,8 @@ type watch struct {
 	slot   *slot
 	ready  func(verbs.Readiness)
 	want   verbs.Readiness
-	// loan is not nil while a Guest waits on the descriptor in the poller's place.
-	loan *loan
+	// directWatch is not nil while an Assist waits on the descriptor in the poller's place.
+	directWatch *directWatch
 }
 
 func (w *watch) deliver(events netpoll.IOEvent) {
@@ -35,8 +35,8 @@ func (w *watch) Want(want verbs.Readiness) error {
 	if want == w.want {
 		return nil
 	}
-	if w.loan != nil {
-		w.loan.close()
+	if w.directWatch != nil {
+		w.directWatch.close()
 		w.want = 0
 	}
 	// gnet can change a registration only to one that includes reading.

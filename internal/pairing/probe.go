@@ -162,7 +162,7 @@ func (p *probe) poll() {
 		case c.Op == verbs.OpSend:
 			p.acknowledged = true
 		case int(c.Bytes) != p.path.mtu:
-			p.fail(errStranger)
+			p.fail(errWrongHost)
 		default:
 			p.received(p.in.Bytes)
 		}

@@ -211,7 +211,7 @@ func (c *candidate) sendIfConnected() {
 func (s *search) answered(c *candidate, packet []byte) {
 	const size = len(nonce{})
 	if nonce(packet) != c.secret || nonce(packet[size:]) != c.nonce {
-		c.probe.fail(errStranger)
+		c.probe.fail(errWrongHost)
 		return
 	}
 	c.stage, c.peerSecret = probeProven, nonce(packet[2*size:])

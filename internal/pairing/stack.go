@@ -23,9 +23,9 @@ const (
 )
 
 var (
-	errNoPort   = fmt.Errorf("this host has no active InfiniBand or RoCE port: %w", errors.ErrUnsupported)
-	errHungUp   = fmt.Errorf("the peer closed the connection during the handshake: %w", syscall.ECONNRESET)
-	errStranger = errors.New("the path leads to another host than the socket does")
+	errNoPort    = fmt.Errorf("this host has no active InfiniBand or RoCE port: %w", errors.ErrUnsupported)
+	errHungUp    = fmt.Errorf("the peer closed the connection during the handshake: %w", syscall.ECONNRESET)
+	errWrongHost = errors.New("the path leads to another host than the socket does")
 )
 
 // Stack pairs the ports of one stack over the sockets of another, on their loop. Its IDs

@@ -60,7 +60,7 @@ func TestSysfsTellsWhyADeviceIsNotWorthOpening(t *testing.T) {
 		fakeAdapter(t, tc.files)
 		t.Setenv("MLX5_SINGLE_THREADED", tc.singleThreaded)
 		p := Provider{Devices: tc.devices}
-		errs := []error{checkUsable(p.glance(), nil)}
+		errs := []error{checkUsable(p.describeFromSysfs(), nil)}
 		if tc.want != "" && load() == nil {
 			// Only sysfs has this device, so opening it would give another error.
 			errs = append(errs, p.Check())

@@ -30,12 +30,12 @@ type cmID struct {
 	// paired is the address of an id whose QP is connected without the connection manager.
 	paired *portAddress
 
-	// twin listens on IPv4 for an id on the IPv6 wildcard. siw would hand
+	// ipv4ID listens on IPv4 for an id on the IPv6 wildcard. siw would hand
 	// the kernel mapped addresses, for which it finds no device.
-	twin *C.struct_rdma_cm_id
+	ipv4ID *C.struct_rdma_cm_id
 	// loopback is the address asked for, if the id listens for this machine alone.
 	loopback netip.Addr
-	// sockets are those that siw has for a listener, whose backlog a stand-in needs.
+	// sockets are those that siw has for a listener, whose backlog a substitute needs.
 	sockets []*siwSocket
 	backlog int
 	// The Read depths of a request, or those that we dialled with.
@@ -68,12 +68,12 @@ const (
 	ended
 )
 
-// kernelIDs returns the id, and its twin if it has one.
+// kernelIDs returns the id, and its ipv4ID if it has one.
 func (id *cmID) kernelIDs() []*C.struct_rdma_cm_id {
-	if id.twin == nil {
+	if id.ipv4ID == nil {
 		return []*C.struct_rdma_cm_id{id.c}
 	}
-	return []*C.struct_rdma_cm_id{id.c, id.twin}
+	return []*C.struct_rdma_cm_id{id.c, id.ipv4ID}
 }
 
 // available reports why the loop cannot call the library for this id.
@@ -187,7 +187,7 @@ func (id *cmID) untrack() {
 	id.closed.Store(true)
 	id.events = nil
 	delete(id.stack.ids, id.c)
-	delete(id.stack.ids, id.twin)
+	delete(id.stack.ids, id.ipv4ID)
 	delete(id.stack.listeners, id)
 	delete(id.stack.guarded, id)
 	q := id.qp

@@ -51,20 +51,20 @@ func (id *cmID) bindBothFamilies(port uint16) error {
 	if err != nil {
 		return err
 	}
-	twin, err := id.stack.createID(id.service)
+	ipv4ID, err := id.stack.createID(id.service)
 	if err != nil {
 		return err
 	}
-	err = id.bind(twin, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
+	err = id.bind(ipv4ID, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	if err == nil {
-		port = decodeSockaddr(C.rdma_get_local_addr(twin)).Port()
+		port = decodeSockaddr(C.rdma_get_local_addr(ipv4ID)).Port()
 		err = id.bind(id.c, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
 	}
 	if err != nil {
-		C.rdma_destroy_id(twin)
+		C.rdma_destroy_id(ipv4ID)
 		return err
 	}
-	id.twin, id.stack.ids[twin] = twin, id
+	id.ipv4ID, id.stack.ids[ipv4ID] = ipv4ID, id
 	return nil
 }
 
@@ -146,7 +146,7 @@ func (id *cmID) listen(backlog int) slowCall {
 func (s *stack) reportMovedListeners() {
 	for id := range s.listeners {
 		if id.damaged(id.c) {
-			// It could not bind again, and its stand-in follows the address.
+			// It could not bind again, and its substitute follows the address.
 			continue
 		}
 		addr := id.path.Local.Addr()
@@ -240,7 +240,7 @@ func (t *ticket) refuse() {
 func (s *stack) Adopt(from verbs.Ticket) (verbs.ID, error) {
 	t, ours := from.(*ticket)
 	if !ours {
-		// The request may have come to a stand-in.
+		// The request may have come to a substitute.
 		embedded, err := s.openEmbedded()
 		if err == nil {
 			return embedded.Adopt(from)

@@ -93,7 +93,7 @@ func (p Provider) Check() error {
 	if p.SkipSIW && onlySIW() {
 		return fmt.Errorf("%w but siw, and %s", verbs.ErrNoDevice, siwSkipped)
 	}
-	infos := p.glance()
+	infos := p.describeFromSysfs()
 	if len(infos) > 0 && load() == nil {
 		err = checkUsable(infos, nil)
 		if err != nil {

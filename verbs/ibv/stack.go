@@ -32,9 +32,9 @@ type stack struct {
 	// guarded are the listeners for which siw may have sockets.
 	guarded         map[*cmID]struct{}
 	checkingSockets bool
-	// embedded is nil until a stand-in, or a request that came to one, needs it.
-	embedded  verbs.Stack
-	standsFor map[verbs.ID]*cmID
+	// embedded is nil until a substitute, or a request that came to one, needs it.
+	embedded    verbs.Stack
+	substitutes map[verbs.ID]*cmID
 	// keepChannel means that closing the channel would destroy a damaged id.
 	keepChannel bool
 
@@ -59,7 +59,7 @@ func (p Provider) open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	s := &stack{
 		options: p, host: host, sink: sink, nodes: deviceNodes(),
 		ids: map[*C.struct_rdma_cm_id]*cmID{}, listeners: map[*cmID]struct{}{}, devices: map[*C.struct_ibv_device]*device{},
-		guarded: map[*cmID]struct{}{}, standsFor: map[verbs.ID]*cmID{},
+		guarded: map[*cmID]struct{}{}, substitutes: map[verbs.ID]*cmID{},
 	}
 	var err error
 	s.channel, err = newChannel()

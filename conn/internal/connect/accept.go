@@ -129,7 +129,7 @@ func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed
 		r.refusal = refusalOfRival
 	case len(a.requests) == maxRivals:
 		r.refusal = refusalOfHandshakes
-	case a.place != nil:
+	case a.element != nil:
 		r.admitted = true
 	case ln.paused:
 		r.refusal = refusalOfPaused
@@ -138,7 +138,7 @@ func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed
 	case ln.handshakesLocked() >= ln.cfg.MaxHandshakes:
 		r.refusal = refusalOfHandshakes
 	default:
-		a.place, r.admitted = ln.handshakes.PushBack(a), true
+		a.element, r.admitted = ln.handshakes.PushBack(a), true
 		if a.network == nil {
 			a.network, a.value = ln.nextTarget(), new(atomic.Pointer[any])
 		}

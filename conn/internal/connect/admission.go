@@ -32,8 +32,8 @@ type admission struct {
 	network  *Network
 	answered atomic.Bool
 
-	// Listener.mu guards these. place is nil while requests is empty.
-	place                *list.Element
+	// Listener.mu guards these. element is nil while requests is empty.
+	element              *list.Element
 	requests             []*Request
 	value                *atomic.Pointer[any]
 	established, counted bool
@@ -102,7 +102,7 @@ func (ln *Listener) forgetRacesLocked() {
 		}
 		key := rs.byAge.Pop().key
 		a := rs.byKey[key]
-		if a.place != nil && !a.established {
+		if a.element != nil && !a.established {
 			rs.byAge.Push(recentRace{key, now})
 		} else {
 			delete(rs.byKey, key)
@@ -142,8 +142,8 @@ func (a *admission) rivals() []*Request {
 func (r *Request) Connected() {
 	ln, a := r.listener, r.admission
 	ln.mu.Lock()
-	ln.handshakes.Remove(a.place)
-	a.place, a.established, a.counted, a.value = ln.established.PushBack(a), true, true, nil
+	ln.handshakes.Remove(a.element)
+	a.element, a.established, a.counted, a.value = ln.established.PushBack(a), true, true, nil
 	ln.accepted++
 	shuttingDown := ln.shutdown != nil
 	ln.mu.Unlock()
@@ -172,11 +172,11 @@ func (r *Request) Finish() {
 		r.resumable.pending = slices.DeleteFunc(r.resumable.pending, isThis)
 	}
 	if len(a.requests) == 0 {
-		if a.place != nil {
+		if a.element != nil {
 			// A list ignores the elements of another.
-			ln.established.Remove(a.place)
-			ln.handshakes.Remove(a.place)
-			a.place = nil
+			ln.established.Remove(a.element)
+			ln.handshakes.Remove(a.element)
+			a.element = nil
 		}
 		if !a.counted {
 			a.counted = true

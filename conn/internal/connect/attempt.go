@@ -19,7 +19,7 @@ import (
 type attempt struct {
 	Owner
 	race   *race
-	lane   *lane
+	track  *track
 	link   *Link
 	remote netip.AddrPort
 
@@ -40,7 +40,7 @@ type failure struct {
 	// The rest says where. A lookup has only its state.
 	state   fsm.State
 	remote  netip.AddrPort
-	lane    *lane
+	track   *track
 	device  string
 	refusal *wire.Refusal
 }
@@ -71,7 +71,7 @@ func (a *attempt) Fire(event fsm.Event, cause error) {
 	case event == fsm.Establish:
 		a.race.won(a)
 	default:
-		a.race.failed(a, failure{event, cause, a.state, a.remote, a.lane, l.DeviceName(), l.refusal})
+		a.race.failed(a, failure{event, cause, a.state, a.remote, a.track, l.DeviceName(), l.refusal})
 	}
 }
 
@@ -155,7 +155,7 @@ func (a *attempt) resolveFailed(err error) {
 	if errors.Is(err, syscall.ENODEV) {
 		err = fmt.Errorf("no RDMA device reaches %v: %w", a.remote.Addr(), err)
 	}
-	if !d.mayPass(err) || a.lane.provider.Paired || a.race.hasRival() || len(a.race.failures) > 0 || a.race.releases(a, err) {
+	if !d.mayPass(err) || a.track.provider.Paired || a.race.hasRival() || len(a.race.failures) > 0 || a.race.releases(a, err) {
 		a.Lost(err)
 		return
 	}

@@ -63,7 +63,7 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 		})
 	})
 	ln.rescan = n.loop.NewTimer(func() { ln.scan(func(error) {}) })
-	ln.place = n.engine.Join(ln)
+	ln.element = n.engine.Join(ln)
 	if len(ln.targets) > 0 {
 		ln.joinSpread()
 	}
@@ -79,7 +79,7 @@ func (ln *Listener) Start(target address.Target, done func(error)) {
 	}
 	find := func() {
 		switch {
-		case ln.place == nil:
+		case ln.element == nil:
 			finish(loop.ErrClosed)
 		case target.IP.IsValid():
 			ln.bindAll([]netip.Addr{target.IP}, target.Port, portTries, finish)
@@ -280,7 +280,7 @@ func (ln *Listener) finishIfUnbound() {
 	}
 	close(ln.done)
 	ln.checkShutdown()
-	if ln.place != nil {
-		ln.network.engine.Leave(ln.place)
+	if ln.element != nil {
+		ln.network.engine.Leave(ln.element)
 	}
 }

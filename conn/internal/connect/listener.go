@@ -35,7 +35,7 @@ type Listener struct {
 	done    chan struct{}
 
 	// The loop alone uses these.
-	place   *list.Element
+	element *list.Element
 	id      verbs.ID
 	redial  Redial
 	rebind  verbs.Timer

@@ -21,25 +21,25 @@ const (
 	probeWait = 500 * time.Millisecond
 )
 
-// place is where a dial goes.
-type place struct {
+// dialTarget is where a dial goes.
+type dialTarget struct {
 	name     string
 	source   address.Source
 	resolver *net.Resolver
 }
 
-func (d *Dialer) place() place { return place{d.Name, d.source, d.cfg.Resolver} }
+func (d *Dialer) dialTarget() dialTarget { return dialTarget{d.Name, d.source, d.cfg.Resolver} }
 
 // destinationKey adds the settings that decide how an attempt ends.
 type destinationKey struct {
-	place
+	dialTarget
 	handshakeTimeout time.Duration
 	options          verbs.IDOptions
 	raw, reconnect   bool
 }
 
 func (d *Dialer) destinationKey() destinationKey {
-	return destinationKey{d.place(), d.cfg.HandshakeTimeout, d.cfg.Options, d.cfg.Raw != nil, d.cfg.Reconnect}
+	return destinationKey{d.dialTarget(), d.cfg.HandshakeTimeout, d.cfg.Options, d.cfg.Raw != nil, d.cfg.Reconnect}
 }
 
 // sharedDestination is what the dials to one place share.

@@ -53,11 +53,11 @@ func (r *race) start() {
 // advance starts the attempts that are due, and ends a race that has none left.
 func (r *race) advance() {
 	for !r.over {
-		ln := r.dueLane()
-		if ln == nil {
+		tr := r.dueTrack()
+		if tr == nil {
 			break
 		}
-		r.launch(ln, ln.next(r.dialer.broken()))
+		r.launch(tr, tr.next(r.dialer.broken()))
 	}
 	if !r.over && r.exhausted() {
 		r.lose(r.mostTelling())
@@ -69,15 +69,15 @@ func (r *race) exhausted() bool { return len(r.attempts)+r.queued()+r.pending ==
 // hasRival reports whether an attempt is not, or may not stay, the only one.
 func (r *race) hasRival() bool { return len(r.attempts)+r.queued()+r.pending > 1 }
 
-func (r *race) launch(ln *lane, remote netip.AddrPort) {
-	a := &attempt{Owner: r.dialer.owner, race: r, lane: ln, remote: remote, state: fsm.ResolvingAddr}
+func (r *race) launch(tr *track, remote netip.AddrPort) {
+	a := &attempt{Owner: r.dialer.owner, race: r, track: tr, remote: remote, state: fsm.ResolvingAddr}
 	a.link = r.dialer.newLink(a)
-	a.link.provider, a.link.target, a.link.Host = ln.provider, remote, r.known[remote]
-	r.attempts, ln.running = append(r.attempts, a), ln.running+1
+	a.link.provider, a.link.target, a.link.Host = tr.provider, remote, r.known[remote]
+	r.attempts, tr.running = append(r.attempts, a), tr.running+1
 	if r.shown == nil {
 		r.show(a)
 	}
-	r.started(ln)
+	r.started(tr)
 	a.start()
 }
 
@@ -101,7 +101,7 @@ func (r *race) routed(a *attempt) {
 		return
 	}
 	r.connecting = r.dialer.cfg.Raw != nil
-	a.connect(r.pauseForSetUp(a.lane))
+	a.connect(r.pauseForSetUp(a.track))
 }
 
 // connectParked gives the next raw attempt its turn, the preferred provider's first.
@@ -109,7 +109,7 @@ func (r *race) connectParked() {
 	r.connecting = false
 	var next *attempt
 	for _, a := range r.attempts {
-		if a.parked && (next == nil || a.lane.provider.Index < next.lane.provider.Index) {
+		if a.parked && (next == nil || a.track.provider.Index < next.track.provider.Index) {
 			next = a
 		}
 	}
@@ -176,7 +176,7 @@ func (r *race) failed(a *attempt, f failure) {
 	} else if r.shown == a {
 		r.show(nil)
 	}
-	r.ended(a.lane)
+	r.ended(a.track)
 	then := func() {}
 	if a.link.cfg.Raw != nil {
 		// The next attempt may post the same memory.
@@ -240,7 +240,7 @@ func (f failure) String() string {
 	if !f.remote.IsValid() {
 		return f.err.Error()
 	}
-	return fmt.Sprintf("%v by %s: %v", f.remote, f.lane, f.err)
+	return fmt.Sprintf("%v by %s: %v", f.remote, f.track, f.err)
 }
 
 // namedFailures is how many other failures a dial's error lists.

@@ -54,7 +54,7 @@ func (r *Redialler) joinRecovery() {
 		})
 		n.recoveries[key] = rc
 	}
-	r.recovery, r.place = rc, rc.waiting.PushBack(r)
+	r.recovery, r.element = rc, rc.waiting.PushBack(r)
 	rc.step.Schedule()
 }
 
@@ -66,9 +66,9 @@ func (r *Redialler) leaveRecovery() {
 	if r.hasTurn {
 		rc.turns--
 	} else {
-		rc.waiting.Remove(r.place)
+		rc.waiting.Remove(r.element)
 	}
-	r.recovery, r.place, r.hasTurn = nil, nil, false
+	r.recovery, r.element, r.hasTurn = nil, nil, false
 	switch {
 	case rc.turns+rc.waiting.Len() == 0:
 		rc.timer.Stop()
@@ -87,7 +87,7 @@ func (rc *recovery) giveTurns() {
 		}
 		r := rc.waiting.Remove(rc.waiting.Front()).(*Redialler)
 		rc.turns++
-		r.place, r.hasTurn = nil, true
+		r.element, r.hasTurn = nil, true
 		r.retryLater()
 	}
 }

@@ -70,9 +70,9 @@ type Redialler struct {
 	// err is why the latest round of this break has failed.
 	err error
 
-	// recovery is set during a break. The connection waits there at place, or has its turn.
+	// recovery is set during a break. The connection waits there at element, or has its turn.
 	recovery *recovery
-	place    *list.Element
+	element  *list.Element
 	hasTurn  bool
 
 	// goodProbes counts those in a row, of neededProbes.

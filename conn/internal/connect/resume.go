@@ -14,7 +14,7 @@ const keptEndpoints = 32
 
 // ticket is the dialler's right to resume a connection.
 type ticket struct {
-	id     wire.SessionID
+	id     wire.ConnectionID
 	tokens Tokens
 	epoch  uint32
 	// lived holds where the connection has had links, the latest last.

@@ -24,13 +24,13 @@ const (
 
 // schedule says which of a race's attempts starts when.
 type schedule struct {
-	// lanes has one for each provider that is open. The second starts when the first
+	// tracks has one for each provider that is open. The second starts when the first
 	// has nothing left to try, or has had its head start.
-	lanes []*lane
-	// afterPairing is the fallback's lane if pairing has taken its place among those. It
+	tracks []*track
+	// afterPairing is the fallback's track if pairing has taken its place among those. It
 	// gets each address at which pairing fails. Pairing needs no head start, since it has
 	// limits of its own and waits for the same TCP port.
-	afterPairing *lane
+	afterPairing *track
 	// known has the host that led to each address.
 	known map[netip.AddrPort]string
 	// headStart ends at headStartEnds, which is zero before the first attempt.
@@ -43,12 +43,12 @@ type schedule struct {
 	remembered *fallback
 	// insists means that the fallback gets only the addresses which no device reaches.
 	insists bool
-	// unavailable is why the preferred provider has no lane.
+	// unavailable is why the preferred provider has no track.
 	unavailable error
 }
 
-// lane is the attempts on one provider.
-type lane struct {
+// track is the attempts on one provider.
+type track struct {
 	provider *device.Provider
 	queue    []netip.AddrPort
 	last     netip.AddrPort
@@ -58,11 +58,11 @@ type lane struct {
 	timer   verbs.Timer
 }
 
-func (ln *lane) String() string {
-	if ln.provider.Paired {
+func (tr *track) String() string {
+	if tr.provider.Paired {
 		return "pairing"
 	}
-	return ln.provider.Name
+	return tr.provider.Name
 }
 
 func (r *race) plan() {
@@ -80,23 +80,23 @@ func (r *race) plan() {
 			continue
 		}
 		// The fallback has no immediate data, and is asked only in order to say so.
-		if p.Index > 0 && (d.purpose == toProbe || (d.cfg.Immediate && len(r.lanes) > 0)) {
+		if p.Index > 0 && (d.purpose == toProbe || (d.cfg.Immediate && len(r.tracks) > 0)) {
 			break
 		}
-		r.lanes = append(r.lanes, r.newLane(p))
+		r.tracks = append(r.tracks, r.newTrack(p))
 	}
 	// A raw peer is likely another RDMA program, whose TCP port is something else.
-	r.insists = len(r.lanes) > 1 && d.cfg.Raw != nil
-	f := d.network.fallbacks.recall(d.place(), d.network.loop.Now())
+	r.insists = len(r.tracks) > 1 && d.cfg.Raw != nil
+	f := d.network.fallbacks.recall(d.dialTarget(), d.network.loop.Now())
 	slow := f != nil && f.slow && d.purpose != toProbe
 	switch {
 	case paired == nil || d.cfg.Raw != nil || !stack.HasPorts() || (slow && !f.paired):
-	case len(r.lanes) == 1:
-		r.lanes = append(r.lanes, r.newLane(paired))
+	case len(r.tracks) == 1:
+		r.tracks = append(r.tracks, r.newTrack(paired))
 	default:
-		r.afterPairing, r.lanes[1] = r.lanes[1], r.newLane(paired)
+		r.afterPairing, r.tracks[1] = r.tracks[1], r.newTrack(paired)
 	}
-	if len(r.lanes) == 1 || r.insists {
+	if len(r.tracks) == 1 || r.insists {
 		return
 	}
 	r.headStart = d.network.loop.NewTimer(func() {
@@ -105,7 +105,7 @@ func (r *race) plan() {
 	})
 	if slow {
 		r.remembered = f
-		slices.Reverse(r.lanes)
+		slices.Reverse(r.tracks)
 	}
 }
 
@@ -115,32 +115,32 @@ func (r *race) planPortPair(paired *device.Provider) {
 		r.failures = append(r.failures, failure{event: fsm.Fail, state: fsm.ResolvingAddr, err: errNoPairing})
 		return
 	}
-	r.lanes = []*lane{r.newLane(paired)}
+	r.tracks = []*track{r.newTrack(paired)}
 }
 
 var errNoPairing = fmt.Errorf("PortPair is set, but the reactor has no RDMA device or does not pair: %w", errors.ErrUnsupported)
 
-func (r *race) newLane(p *device.Provider) *lane {
-	ln := &lane{provider: p}
-	ln.timer = r.dialer.network.loop.NewTimer(func() {
-		ln.delayed = false
+func (r *race) newTrack(p *device.Provider) *track {
+	tr := &track{provider: p}
+	tr.timer = r.dialer.network.loop.NewTimer(func() {
+		tr.delayed = false
 		r.advance()
 	})
-	return ln
+	return tr
 }
 
-func (s *schedule) allLanes() []*lane {
+func (s *schedule) allTracks() []*track {
 	if s.afterPairing == nil {
-		return s.lanes
+		return s.tracks
 	}
-	return append(slices.Clip(s.lanes), s.afterPairing)
+	return append(slices.Clip(s.tracks), s.afterPairing)
 }
 
 // passOn gives the fallback an address that an attempt has failed at, if it waits for that.
 func (s *schedule) passOn(a *attempt, f failure) {
 	switch {
 	case s.releases(a, f.err):
-		s.lanes[1].queue = append(s.lanes[1].queue, a.remote)
+		s.tracks[1].queue = append(s.tracks[1].queue, a.remote)
 	case s.passedOn(f):
 		s.afterPairing.queue = append(s.afterPairing.queue, a.remote)
 	}
@@ -148,7 +148,7 @@ func (s *schedule) passOn(a *attempt, f failure) {
 
 // passedOn reports whether a failure is one of pairing that the fallback follows.
 func (s *schedule) passedOn(f failure) bool {
-	return s.afterPairing != nil && f.lane != nil && f.lane.provider.Paired && f.refusal == nil
+	return s.afterPairing != nil && f.track != nil && f.track.provider.Paired && f.refusal == nil
 }
 
 func (s *schedule) add(addr netip.AddrPort, host string) {
@@ -156,40 +156,40 @@ func (s *schedule) add(addr netip.AddrPort, host string) {
 		return
 	}
 	s.known[addr] = host
-	for i, ln := range s.lanes {
+	for i, tr := range s.tracks {
 		if i == 0 || !s.insists {
-			ln.queue = append(ln.queue, addr)
+			tr.queue = append(tr.queue, addr)
 		}
 	}
 }
 
 // releases reports whether an attempt's failure lets the fallback have its address.
 func (s *schedule) releases(a *attempt, err error) bool {
-	return s.insists && a.lane == s.lanes[0] && a.state != fsm.Connecting && matchesAny(err, noDeviceErrors)
+	return s.insists && a.track == s.tracks[0] && a.state != fsm.Connecting && matchesAny(err, noDeviceErrors)
 }
 
 var noDeviceErrors = []error{syscall.ENODEV, syscall.EADDRNOTAVAIL, errors.ErrUnsupported}
 
 // skip drops the attempts on an address that have not started.
 func (s *schedule) skip(addr netip.AddrPort) {
-	for _, ln := range s.allLanes() {
-		ln.queue = slices.DeleteFunc(ln.queue, func(other netip.AddrPort) bool { return other == addr })
+	for _, tr := range s.allTracks() {
+		tr.queue = slices.DeleteFunc(tr.queue, func(other netip.AddrPort) bool { return other == addr })
 	}
 }
 
 func (s *schedule) queued() (n int) {
-	for _, ln := range s.allLanes() {
-		n += len(ln.queue)
+	for _, tr := range s.allTracks() {
+		n += len(tr.queue)
 	}
 	return n
 }
 
-// dueLane returns a lane whose next attempt should start now, or nil.
-func (s *schedule) dueLane() *lane {
-	for i, ln := range s.allLanes() {
-		first := s.lanes[0]
-		if len(ln.queue) > 0 && !ln.delayed && (i != 1 || s.secondStarted || first.running+len(first.queue) == 0) {
-			return ln
+// dueTrack returns a track whose next attempt should start now, or nil.
+func (s *schedule) dueTrack() *track {
+	for i, tr := range s.allTracks() {
+		first := s.tracks[0]
+		if len(tr.queue) > 0 && !tr.delayed && (i != 1 || s.secondStarted || first.running+len(first.queue) == 0) {
+			return tr
 		}
 	}
 	return nil
@@ -197,32 +197,32 @@ func (s *schedule) dueLane() *lane {
 
 // next takes an address off the queue. It changes family if it can, so that a family
 // which is broken costs one delay. It does not start with notFirst.
-func (ln *lane) next(notFirst netip.AddrPort) netip.AddrPort {
+func (tr *track) next(notFirst netip.AddrPort) netip.AddrPort {
 	i := 0
-	if ln.last.IsValid() {
-		i = max(0, slices.IndexFunc(ln.queue, func(addr netip.AddrPort) bool { return addr.Addr().Is4() != ln.last.Addr().Is4() }))
-	} else if len(ln.queue) > 1 && ln.queue[0] == notFirst {
+	if tr.last.IsValid() {
+		i = max(0, slices.IndexFunc(tr.queue, func(addr netip.AddrPort) bool { return addr.Addr().Is4() != tr.last.Addr().Is4() }))
+	} else if len(tr.queue) > 1 && tr.queue[0] == notFirst {
 		i = 1
 	}
-	ln.last = ln.queue[i]
-	ln.queue = slices.Delete(ln.queue, i, i+1)
-	return ln.last
+	tr.last = tr.queue[i]
+	tr.queue = slices.Delete(tr.queue, i, i+1)
+	return tr.last
 }
 
-func (r *race) started(ln *lane) {
-	ln.delayed = true
-	ln.timer.Reset(AttemptDelay)
+func (r *race) started(tr *track) {
+	tr.delayed = true
+	tr.timer.Reset(AttemptDelay)
 	if r.headStart != nil && r.headStartEnds.IsZero() {
 		r.headStartEnds = r.dialer.network.loop.Now().Add(AttemptDelay)
 		r.headStart.Reset(AttemptDelay)
 	}
 }
 
-func (*schedule) ended(ln *lane) { ln.running, ln.delayed = ln.running-1, false }
+func (*schedule) ended(tr *track) { tr.running, tr.delayed = tr.running-1, false }
 
 // pauseForSetUp stops the clock of the head start, once, while a queue pair is made.
-func (r *race) pauseForSetUp(ln *lane) (resume func()) {
-	if r.headStart == nil || r.allowed || r.secondStarted || ln != r.lanes[0] {
+func (r *race) pauseForSetUp(tr *track) (resume func()) {
+	if r.headStart == nil || r.allowed || r.secondStarted || tr != r.tracks[0] {
 		return func() {}
 	}
 	r.allowed = true
@@ -233,8 +233,8 @@ func (r *race) pauseForSetUp(ln *lane) (resume func()) {
 }
 
 func (s *schedule) stopSchedule() {
-	for _, ln := range s.allLanes() {
-		ln.timer.Stop()
+	for _, tr := range s.allTracks() {
+		tr.timer.Stop()
 	}
 	if s.headStart != nil {
 		s.headStart.Stop()

@@ -58,13 +58,13 @@ func (r *Request) NoteFailure(err error) {
 // own reactor covers them. It outlives the listener for as long as they do.
 type spread struct {
 	listener *Listener
-	place    *list.Element
+	element  *list.Element
 }
 
 // joinSpread runs on the loop.
 func (ln *Listener) joinSpread() {
 	s := &spread{listener: ln}
-	s.place = ln.network.engine.Join(s)
+	s.element = ln.network.engine.Join(s)
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	ln.onEnd = append(ln.onEnd, func() { ln.network.loop.Post(s.Evict) })
@@ -75,8 +75,8 @@ func (s *spread) Drain() { s.listener.Shutdown(func(error) {}) }
 
 // Evict implements engine.Member. The connections go on, since their reactors do.
 func (s *spread) Evict() {
-	if s.place != nil {
-		s.listener.network.engine.Leave(s.place)
-		s.place = nil
+	if s.element != nil {
+		s.listener.network.engine.Leave(s.element)
+		s.element = nil
 	}
 }

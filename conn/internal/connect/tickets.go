@@ -14,21 +14,21 @@ import (
 // keptClosed is how many cleanly closed connections a listener remembers.
 const keptClosed = 4096
 
-var refusalOfStranger = wire.Refusal{Cause: wire.Unknown, Final: true, Reason: "the listener has no such connection"}
+var refusalOfUnknownTicket = wire.Refusal{Cause: wire.Unknown, Final: true, Reason: "the listener has no such connection"}
 
 // Tokens gives the token of each epoch of a connection. It may be called anywhere.
 type Tokens func(epoch uint32) wire.Token
 
 // tickets finds a listener's resumable connections. Listener.mu guards it.
 type tickets struct {
-	byID map[wire.SessionID]*resumable
+	byID map[wire.ConnectionID]*resumable
 	// closed holds those that ended cleanly, oldest first, in case the dialler missed that.
 	closed fifo.Queue[*resumable]
 	timer  verbs.Timer
 }
 
 type resumable struct {
-	id     wire.SessionID
+	id     wire.ConnectionID
 	tokens Tokens
 	// request is the connection's first, and nil once it has closed.
 	request *Request
@@ -50,7 +50,7 @@ func (r *Request) Register(tokens Tokens) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	if ln.tickets.byID == nil {
-		ln.tickets.byID, ln.tickets.timer = map[wire.SessionID]*resumable{}, ln.network.loop.NewTimer(ln.forgetClosed)
+		ln.tickets.byID, ln.tickets.timer = map[wire.ConnectionID]*resumable{}, ln.network.loop.NewTimer(ln.forgetClosed)
 	}
 	r.resumable = &resumable{id: r.link.Ticket.ID, tokens: tokens, request: r}
 	ln.tickets.byID[r.resumable.id] = r.resumable
@@ -100,7 +100,7 @@ func (r *Request) ListenerOpen() bool {
 func (ln *Listener) screenResumeLocked(r *Request) {
 	ticket, a := r.Terms.Ticket, &admission{listener: ln, counted: true, answer: &answer{}}
 	a.answered.Store(true)
-	r.network, r.admission, r.refusal = ln.network, a, refusalOfStranger
+	r.network, r.admission, r.refusal = ln.network, a, refusalOfUnknownTicket
 	c := ln.tickets.byID[ticket.ID]
 	switch {
 	case c == nil || !c.tokens(ticket.Epoch).Equal(ticket.Token[:]):

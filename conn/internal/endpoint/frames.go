@@ -280,7 +280,7 @@ func (q *QP) addControl() {
 		return
 	}
 	size := wire.HeaderSize + len(q.controlBody)
-	if q.leg != nil {
+	if q.resumeLink != nil {
 		size += wire.TrailerSize
 	}
 	frame := q.stage(size)
@@ -288,8 +288,8 @@ func (q *QP) addControl() {
 		return
 	}
 	frame = append(frame[:wire.HeaderSize], q.controlBody...)
-	if q.leg != nil {
-		frame = q.leg.AppendTrailer(frame)
+	if q.resumeLink != nil {
+		frame = q.resumeLink.AppendTrailer(frame)
 	}
 	h := wire.Header{Kind: kind, Flags: q.status.Flags, LendsDone: q.status.Fetched}
 	q.credits.StampControl(&h)
@@ -330,7 +330,7 @@ func (q *QP) Tick(elapsed time.Duration) (alive bool, err error) {
 
 var errImmediate = errors.New("sent immediate data")
 
-// Received implements device.Endpoint.
+// Received implements device.QPOwner.
 func (q *QP) Received(buffer verbs.Segment, c *verbs.Completion, last bool) {
 	if c.Status != verbs.StatusOK || q.broken {
 		q.dev.Release(buffer)

@@ -71,8 +71,8 @@ func (e *Endpoint) attach(q *QP, terms Terms, first bool) {
 	e.qp, q.endpoint, q.events = q, e, e
 	switch {
 	case e.resume != nil:
-		q.leg = e.resume.Attach(q, resume.Route{Provider: terms.Provider, Local: terms.Route.Local.Addr(), Remote: terms.Route.Remote}, first)
-		q.layer, q.events = q.leg, q.leg
+		q.resumeLink = e.resume.Attach(q, resume.Route{Provider: terms.Provider, Local: terms.Route.Local.Addr(), Remote: terms.Route.Remote}, first)
+		q.layer, q.events = q.resumeLink, q.resumeLink
 	case e.secure != nil:
 		q.layer = e.secure
 	}
@@ -101,10 +101,10 @@ func (e *Endpoint) Suspend() {
 // ReleaseFrames follows the destruction of a queue pair that Suspend has given up. It calls
 // released when the endpoint holds none of the frames in that one's memory.
 func (q *QP) ReleaseFrames(released func()) {
-	if q.leg == nil {
+	if q.resumeLink == nil {
 		released()
 	} else {
-		q.leg.Close(released)
+		q.resumeLink.Close(released)
 	}
 }
 

@@ -59,8 +59,8 @@ type QP struct {
 	endpoint *Endpoint
 	events   QPEvents
 	layer    path.Events
-	// leg is that layer on a resumable connection.
-	leg *resume.Leg
+	// resumeLink is that layer on a resumable connection.
+	resumeLink *resume.Link
 	// cancel ends the wait for a queue pair, for receives or for an explanation.
 	cancel  func()
 	sending bool
@@ -167,10 +167,10 @@ func (q *QP) Stop() {
 // Poll takes the completions that have arrived.
 func (q *QP) Poll() { q.dev.Drain() }
 
-// Wake implements device.Endpoint.
+// Wake implements device.QPOwner.
 func (q *QP) Wake() { q.events.Writable() }
 
-// Failed implements device.Endpoint.
+// Failed implements device.QPOwner.
 func (q *QP) Failed(cause error) { q.events.Failed(cause) }
 
 func (q *QP) completionFailed(c *verbs.Completion) {

@@ -123,7 +123,7 @@ func (q *QP) registerAndPost(regions []*device.Region, done func(error)) {
 	done(err)
 }
 
-// ReceivedOwn implements device.Endpoint.
+// ReceivedOwn implements device.QPOwner.
 func (q *QP) ReceivedOwn(tag uint32, c *verbs.Completion) {
 	if c.Status != verbs.StatusOK {
 		q.completionFailed(c)

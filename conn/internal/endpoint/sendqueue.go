@@ -251,7 +251,7 @@ func (q *QP) dropBatch() {
 	}
 }
 
-// Sent implements device.Endpoint.
+// Sent implements device.QPOwner.
 func (q *QP) Sent(tag uint32, c *verbs.Completion) {
 	switch {
 	case c.Status == verbs.StatusRemoteAccess:

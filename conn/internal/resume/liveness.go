@@ -19,8 +19,8 @@ type Supervisor interface {
 	Broken()
 }
 
-// Patience is how long an open connection bears silence that is no reason to redial.
-type Patience struct {
+// SilenceLimits is how long an open connection bears silence that is no reason to redial.
+type SilenceLimits struct {
 	// Resting applies to an idle connection whose route is seen to work.
 	Resting time.Duration
 	// Last applies to a link that no other can follow. Zero means for ever.
@@ -34,13 +34,15 @@ func (p *Path) TickPeriod() time.Duration {
 }
 
 // Watch makes silence count from now on.
-func (p *Path) Watch(by Supervisor, patience Patience) { p.supervisor, p.patience = by, patience }
+func (p *Path) Watch(by Supervisor, limits SilenceLimits) {
+	p.supervisor, p.silenceLimits = by, limits
+}
 
 // Silence returns how long the peer has given no sign on the latest link.
 func (p *Path) Silence() time.Duration { return p.liveness.Silence() }
 
 // Outage returns how long it is since a break, unless data has got through since.
-func (p *Path) Outage() time.Duration { return p.link.outage }
+func (p *Path) Outage() time.Duration { return p.estimate.outage }
 
 // Last reports whether one of the ends can take no other link.
 func (p *Path) Last() bool { return p.peer.Last || p.refusesLinks() }
@@ -54,8 +56,8 @@ func (p *Path) refusesLinks() bool {
 
 func (p *Path) heard() {
 	p.liveness.Heard()
-	if p.link.silent {
-		p.link.silent = false
+	if p.estimate.silent {
+		p.estimate.silent = false
 		p.events.Writable()
 	}
 }
@@ -65,9 +67,9 @@ func (p *Path) heard() {
 func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 	p.log.trim()
 	p.tickCarrier(elapsed)
-	p.link.advance(elapsed)
+	p.estimate.advance(elapsed)
 	beat := p.tickLiveness(elapsed)
-	if p.leg != nil {
+	if p.link != nil {
 		p.reviewRest(elapsed)
 		if beat {
 			p.beat()
@@ -83,10 +85,10 @@ func (p *Path) Tick(elapsed time.Duration) (alive bool, err error) {
 }
 
 func (p *Path) tickCarrier(elapsed time.Duration) {
-	if p.leg == nil || !p.leg.carrier.Sending() {
+	if p.link == nil || !p.link.below.Sending() {
 		return
 	}
-	alive, err := p.leg.carrier.Tick(elapsed)
+	alive, err := p.link.below.Tick(elapsed)
 	if err != nil {
 		p.events.Failed(err)
 	} else if alive {
@@ -102,7 +104,7 @@ func (p *Path) tickLiveness(elapsed time.Duration) (beat bool) {
 		l.Missed(now.Sub(p.lastTick) - elapsed)
 	}
 	p.lastTick, p.sentData = now, false
-	l.Heartbeat = min(p.announcedTimeout(), p.link.peerTimeout)
+	l.Heartbeat = min(p.announcedTimeout(), p.estimate.peerTimeout)
 	if p.resting && !p.cfg.Dialled {
 		// Its replies to the dialler's heartbeats then come first, and take the place of its own.
 		l.Heartbeat += l.Heartbeat / 2
@@ -113,8 +115,8 @@ func (p *Path) tickLiveness(elapsed time.Duration) (beat bool) {
 
 func (p *Path) beat() {
 	p.liveness.Sent()
-	p.leg.carrier.Announce(p.status)
-	p.leg.carrier.SendControl()
+	p.link.below.Announce(p.status)
+	p.link.below.SendControl()
 	p.events.Writable()
 }
 
@@ -122,17 +124,17 @@ func (p *Path) beat() {
 func (p *Path) checkSilence() error {
 	limit := p.announcedTimeout()
 	if p.resting && p.peer.Resting {
-		limit = max(p.link.timeout(), min(limit, p.link.peerTimeout))
+		limit = max(p.estimate.timeout(), min(limit, p.estimate.peerTimeout))
 	}
 	switch {
-	case p.leg == nil || p.link.silent || p.liveness.Silence() <= min(limit, cmp.Or(p.patience.Last, limit)):
+	case p.link == nil || p.estimate.silent || p.liveness.Silence() <= min(limit, cmp.Or(p.silenceLimits.Last, limit)):
 	case !p.Last():
-		p.link.fallSilent()
+		p.estimate.fallSilent()
 		p.resting = false
 		p.raiseAlarm()
 		p.events.Failed(silentFor(limit))
-	case p.patience.Last > 0 && p.liveness.Silence() > p.patience.Last:
-		return silentFor(p.patience.Last)
+	case p.silenceLimits.Last > 0 && p.liveness.Silence() > p.silenceLimits.Last:
+		return silentFor(p.silenceLimits.Last)
 	}
 	return nil
 }

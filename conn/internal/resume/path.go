@@ -43,18 +43,18 @@ type Path struct {
 	log    replayLog
 	// liveness has no Timeout of its own, since that follows from link and from rest.
 	liveness flow.Liveness
-	link     estimate
+	estimate estimate
 	rest
 	// sentData means that a frame has left since lastTick.
 	sentData bool
 	lastTick time.Time
 	// supervisor is nil until the connection is open.
-	supervisor Supervisor
-	patience   Patience
+	supervisor    Supervisor
+	silenceLimits SilenceLimits
 
-	// leg is the current link, and nil during a break. holder is the one whose frames
+	// link is the current link, and nil during a break. holder is the one whose frames
 	// the owner has, which no later link's may join.
-	leg, holder *Leg
+	link, holder *Link
 	// status is ours, and peerStatus the peer's latest.
 	status, peerStatus path.Status
 	// received counts the frames that the owner has had, and told copies it as of the
@@ -71,8 +71,8 @@ type Path struct {
 func New(cfg Config) *Path {
 	return &Path{
 		cfg: cfg, lastTick: cfg.Now(),
-		log:  replayLog{buffers: cfg.Buffers, frameBody: cfg.FrameBody, limit: min(cfg.Limit, maxLog), total: &cfg.Shared.logged},
-		link: estimate{base: cfg.Timeout, peerTimeout: flow.MinTimeout},
+		log:      replayLog{buffers: cfg.Buffers, frameBody: cfg.FrameBody, limit: min(cfg.Limit, maxLog), total: &cfg.Shared.logged},
+		estimate: estimate{base: cfg.Timeout, peerTimeout: flow.MinTimeout},
 	}
 }
 
@@ -80,43 +80,43 @@ func New(cfg Config) *Path {
 func (p *Path) Notify(events path.Events) { p.events = events }
 
 // Attach goes on over a new link, whose events must go to the result.
-func (p *Path) Attach(carrier Carrier, on Route, first bool) *Leg {
-	p.leg, p.synced = &Leg{path: p, carrier: carrier}, first
-	p.link.linkTimes, p.liveness = linkTimes{proven: first}, flow.Liveness{}
+func (p *Path) Attach(below LinkPath, on Route, first bool) *Link {
+	p.link, p.synced = &Link{path: p, below: below}, first
+	p.estimate.linkTimes, p.liveness = linkTimes{proven: first}, flow.Liveness{}
 	p.peer.Last, p.peer.Resting = false, false
 	if p.cfg.Dialled {
 		p.joinRoute(on)
 	}
-	carrier.Announce(p.status)
-	carrier.SendControl()
-	return p.leg
+	below.Announce(p.status)
+	below.SendControl()
+	return p.link
 }
 
 // Detach gives up the current link for good.
 func (p *Path) Detach() {
 	p.raiseAlarm()
 	p.leaveRoute()
-	p.leg, p.synced, p.log.sent, p.link.proven = nil, false, 0, false
+	p.link, p.synced, p.log.sent, p.estimate.proven = nil, false, 0, false
 }
 
 // Leave tells the peer not to wait for another link, and reports whether it could try.
 func (p *Path) Leave() bool {
 	p.leaving = true
-	if p.leg == nil || !p.leg.carrier.Sending() {
+	if p.link == nil || !p.link.below.Sending() {
 		return false
 	}
-	p.leg.carrier.SendControl()
-	p.leg.carrier.Flush(path.Hints{Closing: true})
+	p.link.below.SendControl()
+	p.link.below.Flush(path.Hints{Closing: true})
 	return true
 }
 
 // Flowing reports whether there is a link on which the peer is heard, and has said where to go on.
-func (p *Path) Flowing() bool { return p.synced && !p.link.silent }
+func (p *Path) Flowing() bool { return p.synced && !p.estimate.silent }
 
 // End says that the owner needs nothing more from the peer.
 func (p *Path) End() {
-	if !p.ended && p.leg != nil {
-		p.leg.carrier.SendControl()
+	if !p.ended && p.link != nil {
+		p.link.below.SendControl()
 	}
 	p.ended = true
 }
@@ -161,9 +161,9 @@ func (p *Path) send() {
 }
 
 func (p *Path) sendUnsent() {
-	for l := &p.log; p.synced && !l.allSent() && p.leg.carrier.Sending(); l.sent++ {
+	for l := &p.log; p.synced && !l.allSent() && p.link.below.Sending(); l.sent++ {
 		f := l.frames.At(l.sent)
-		if !p.leg.carrier.Send(f.kind, f.body) {
+		if !p.link.below.Send(f.kind, f.body) {
 			return
 		}
 		p.sentData = true
@@ -176,19 +176,19 @@ func (p *Path) sendUnsent() {
 // Announce implements path.Path.
 func (p *Path) Announce(status path.Status) {
 	p.status = status
-	if p.leg != nil {
-		p.leg.carrier.Announce(status)
+	if p.link != nil {
+		p.link.below.Announce(status)
 	}
 }
 
 // Flush implements path.Path.
 func (p *Path) Flush(hints path.Hints) (idle bool) {
-	leg := p.leg
-	if leg == nil {
+	link := p.link
+	if link == nil {
 		return false
 	}
-	if leg.waiting.Len() > 0 {
-		err := leg.passWaiting()
+	if link.waiting.Len() > 0 {
+		err := link.passWaiting()
 		if err != nil {
 			p.events.Failed(cause.Protocol(err))
 			return false
@@ -196,34 +196,34 @@ func (p *Path) Flush(hints path.Hints) (idle bool) {
 	}
 	p.send()
 	if p.received-p.told >= ackFrames {
-		leg.carrier.SendControl()
+		link.below.SendControl()
 	}
 	// The peer's next control frame waits for our reply to its last.
 	hints.Waiting = hints.Waiting || hints.Closing || p.log.full() || !p.active
-	hints.Behind = hints.Behind || leg.waiting.Len() > 0
-	leg.carrier.Flush(hints)
+	hints.Behind = hints.Behind || link.waiting.Len() > 0
+	link.below.Flush(hints)
 	return p.cfg.Dialled && p.MayLeave()
 }
 
 // Release implements path.Path.
 func (p *Path) Release(buffer path.Buffer) {
-	leg := p.holder
-	leg.carrier.Release(buffer)
-	leg.held--
-	if leg.held > 0 || leg.current() {
+	link := p.holder
+	link.below.Release(buffer)
+	link.held--
+	if link.held > 0 || link.current() {
 		return
 	}
 	p.events.Writable()
-	if leg.released != nil {
-		leg.released()
+	if link.released != nil {
+		link.released()
 	}
 }
 
 // Close gives back all frames, once the last link is gone.
 func (p *Path) Close() {
 	p.leaveRoute()
-	if p.leg != nil {
-		p.leg.Close(func() {})
+	if p.link != nil {
+		p.link.Close(func() {})
 	}
 	p.log.drop(p.log.frames.Len())
 	p.log.dropTail()
@@ -246,8 +246,8 @@ func (p *Path) noteTrailer(body []byte) error {
 	p.peer, p.synced = t, true
 	if p.resting {
 		// Samples are rare now, and one that a break has stretched would last for minutes.
-		p.link.roundTrip = 0
+		p.estimate.roundTrip = 0
 	}
-	p.link.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
+	p.estimate.note(&t, p.clock(), n > 0 || p.log.frames.Len() == 0)
 	return nil
 }

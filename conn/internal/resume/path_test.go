@@ -11,10 +11,10 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 )
 
-// link is one end's carrier. Its frames wait in inFlight until the test carries them.
-type link struct {
+// testLink is one end's LinkPath. Its frames wait in inFlight until the test carries them.
+type testLink struct {
 	path.Path
-	leg      *Leg
+	link     *Link
 	inFlight []path.Frame
 	control  bool
 	held     int
@@ -22,12 +22,12 @@ type link struct {
 
 const linkWindow = 8
 
-func (*link) Sending() bool         { return true }
-func (*link) Announce(path.Status)  {}
-func (l *link) SendControl()        { l.control = true }
-func (l *link) Release(path.Buffer) { l.held-- }
+func (*testLink) Sending() bool         { return true }
+func (*testLink) Announce(path.Status)  {}
+func (l *testLink) SendControl()        { l.control = true }
+func (l *testLink) Release(path.Buffer) { l.held-- }
 
-func (l *link) Send(kind wire.Kind, body []byte) bool {
+func (l *testLink) Send(kind wire.Kind, body []byte) bool {
 	if len(l.inFlight) >= linkWindow {
 		return false
 	}
@@ -35,9 +35,9 @@ func (l *link) Send(kind wire.Kind, body []byte) bool {
 	return true
 }
 
-func (l *link) Flush(path.Hints) bool {
+func (l *testLink) Flush(path.Hints) bool {
 	if l.control {
-		l.control, l.inFlight = false, append(l.inFlight, path.Frame{Kind: wire.Update, Body: l.leg.AppendTrailer(nil)})
+		l.control, l.inFlight = false, append(l.inFlight, path.Frame{Kind: wire.Update, Body: l.link.AppendTrailer(nil)})
 	}
 	return true
 }
@@ -46,7 +46,7 @@ func (l *link) Flush(path.Hints) bool {
 type end struct {
 	*Path
 	t              *testing.T
-	link           *link
+	below          *testLink
 	sent, received uint32
 	unreleased     int
 }
@@ -67,21 +67,21 @@ func (e *end) Frame(f *path.Frame) error {
 }
 
 func (e *end) connect(first bool) {
-	e.link = new(link)
-	e.link.leg = e.Attach(e.link, Route{}, first)
+	e.below = new(testLink)
+	e.below.link = e.Attach(e.below, Route{}, first)
 }
 
 // take has the oldest of the peer's frames arrive.
 func (e *end) take(from *end) {
-	if len(from.link.inFlight) == 0 {
+	if len(from.below.inFlight) == 0 {
 		return
 	}
-	f := from.link.inFlight[0]
-	from.link.inFlight = from.link.inFlight[1:]
+	f := from.below.inFlight[0]
+	from.below.inFlight = from.below.inFlight[1:]
 	if f.Kind.IsData() {
-		e.link.held++
+		e.below.held++
 	}
-	err := e.link.leg.Frame(&f)
+	err := e.below.link.Frame(&f)
 	if err != nil {
 		e.t.Fatal(err)
 	}
@@ -105,7 +105,7 @@ func TestFramesArriveOnceAndInOrderWhateverLinksAreLost(t *testing.T) {
 			ends[i].Notify(ends[i])
 			ends[i].connect(true)
 		}
-		links := []*link{ends[0].link, ends[1].link}
+		links := []*testLink{ends[0].below, ends[1].below}
 		for range 2000 {
 			i := random.IntN(2)
 			e, choice := ends[i], random.IntN(100)
@@ -124,9 +124,9 @@ func TestFramesArriveOnceAndInOrderWhateverLinksAreLost(t *testing.T) {
 			default:
 				for _, e := range ends {
 					e.Detach()
-					e.link.leg.Close(func() {})
+					e.below.link.Close(func() {})
 					e.connect(false)
-					links = append(links, e.link)
+					links = append(links, e.below)
 				}
 			}
 		}

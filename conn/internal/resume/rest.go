@@ -84,21 +84,21 @@ func (p *Path) raiseAlarm() {
 // announcedTimeout is the one that the peer's heartbeats must keep.
 func (p *Path) announcedTimeout() time.Duration {
 	if p.resting {
-		return max(p.link.timeout(), p.patience.Resting)
+		return max(p.estimate.timeout(), p.silenceLimits.Resting)
 	}
-	return p.link.timeout()
+	return p.estimate.timeout()
 }
 
 func (p *Path) reviewRest(elapsed time.Duration) {
 	p.idle, p.active = p.idle+elapsed, false
-	if p.log.frames.Len()+p.leg.waiting.Len() > 0 {
+	if p.log.frames.Len()+p.link.waiting.Len() > 0 {
 		p.idle = 0
 	}
 	covered := p.peer.Resting
 	if p.route != nil {
 		covered = p.coveredByMonitor()
 	}
-	mayRest := covered && p.idle >= restAfter && p.supervisor != nil && p.Flowing() && p.link.proven && !p.ended
+	mayRest := covered && p.idle >= restAfter && p.supervisor != nil && p.Flowing() && p.estimate.proven && !p.ended
 	switch {
 	case mayRest && !p.resting:
 		p.resting = true
@@ -121,7 +121,7 @@ func (p *Path) coveredByMonitor() bool {
 		r.monitor = p
 	}
 	if r.monitor == p && !p.resting {
-		r.roundTrip = p.link.roundTrip
+		r.roundTrip = p.estimate.roundTrip
 	}
 	return r.monitor != p && p.alarms == r.alarms
 }
@@ -137,7 +137,7 @@ func (p *Path) wake() {
 
 func (p *Path) endRest() {
 	p.resting = false
-	v, r := &p.link, p.route
+	v, r := &p.estimate, p.route
 	var doubt time.Duration
 	if r != nil {
 		v.roundTrip = max(v.roundTrip, r.roundTrip)

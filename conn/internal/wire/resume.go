@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// SessionID names a resumable connection at its listener. It is no secret.
-type SessionID [8]byte
+// ConnectionID names a resumable connection at its listener. It is no secret.
+type ConnectionID [8]byte
 
 // Token proves that a hello comes from the dialler of a resumable connection.
 type Token [16]byte
@@ -27,7 +27,7 @@ const (
 
 // Ticket is what a welcome gives the dialler, and what a resuming hello presents.
 type Ticket struct {
-	ID    SessionID
+	ID    ConnectionID
 	Token Token
 	// Epoch numbers the hellos of a connection. A welcome has zero.
 	Epoch uint32
@@ -43,7 +43,7 @@ func parseTicket(b []byte) (*Ticket, error) {
 	if len(b) < ticketSize {
 		return nil, errors.New("the peer's handshake has no room for its ticket")
 	}
-	return &Ticket{SessionID(b), Token(b[8:]), binary.BigEndian.Uint32(b[24:])}, nil
+	return &Ticket{ConnectionID(b), Token(b[8:]), binary.BigEndian.Uint32(b[24:])}, nil
 }
 
 // Trailer ends the body of each control frame on a resumable connection.

@@ -25,7 +25,7 @@ var (
 	}
 	resume = Terms{
 		Version: 2, Racing: true, FrameSize: 4096, MaxMessage: 64 << 20, Credits: 8, Heartbeat: 15 * time.Second,
-		Ticket: &Ticket{SessionID{0x11}, Token{0x22}, 3},
+		Ticket: &Ticket{ConnectionID{0x11}, Token{0x22}, 3},
 	}
 	trailer = Trailer{Received: 16, Timeout: 700 * time.Millisecond, Clock: 256, Echo: 512, HasEcho: true, Last: true}
 	refusal = Refusal{Cause: ByApplication, Final: true, Reason: "no"}

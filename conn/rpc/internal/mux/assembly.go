@@ -51,7 +51,7 @@ func (m *Mux) continued(id uint64, bytes []byte, a *Arrival) error {
 	case p.size > freeSize && m.overdrawn(c):
 		return errNoCredit
 	case c == m.reserved:
-		m.progress = m.link.Now()
+		m.progress = m.conn.Now()
 	case p.into == nil && p.last.room() < len(bytes) && !m.Account.Fits(len(bytes)):
 		*a = Arrival{Header: p.header, Call: c, Size: p.size, Exhausted: true}
 		return nil
@@ -142,6 +142,6 @@ func (m *Mux) abandon(c *Call) {
 	}
 	if m.waiting.Len() > 0 || m.reserving {
 		// By then the owner has counted what it keeps of the message.
-		m.link.Wake()
+		m.conn.Wake()
 	}
 }

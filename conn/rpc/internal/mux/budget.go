@@ -40,7 +40,7 @@ type Account struct {
 	held   atomic.Int64
 	wake   func()
 	// Budget.mu guards place.
-	place *list.Element
+	listEntry *list.Element
 }
 
 // Fits reports whether the connection may hold so much more. The last eighth of the limit
@@ -88,8 +88,8 @@ func (a *Account) reserve() bool {
 	b := a.budget
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.holder != a && a.place == nil {
-		a.place = b.queue.PushBack(a)
+	if b.holder != a && a.listEntry == nil {
+		a.listEntry = b.queue.PushBack(a)
 		b.waiting.Store(true)
 		b.handOnLocked()
 	}
@@ -109,9 +109,9 @@ func (a *Account) unreserve() {
 }
 
 func (b *Budget) dequeueLocked(a *Account) {
-	if a.place != nil {
-		b.queue.Remove(a.place)
-		a.place = nil
+	if a.listEntry != nil {
+		b.queue.Remove(a.listEntry)
+		a.listEntry = nil
 		b.waiting.Store(b.queue.Len() > 0)
 	}
 }

@@ -1,7 +1,7 @@
 // Package mux carries the messages of many calls over one connection. It owns the frames,
 // the windows and the order of sending, and is the same at both ends.
 //
-// It does no I/O, has no goroutine and takes no lock of its own: its owner gives it a link
+// It does no I/O, has no goroutine and takes no lock of its own: its owner gives it a connection
 // and a clock, and calls one method at a time.
 package mux
 
@@ -14,8 +14,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
-// Link is the connection below a Mux, which delivers frames whole and in order.
-type Link interface {
+// Conn is the connection below a Mux, which delivers frames whole and in order.
+type Conn interface {
 	// Send takes a copy of a frame, even if the link is full.
 	Send(frame []byte)
 	// Full reports whether the link wants no more. Poll is to be called when that ends.
@@ -28,7 +28,7 @@ type Link interface {
 
 // Config describes a Mux.
 type Config struct {
-	Link   Link
+	Conn   Conn
 	Budget *Budget
 	// MaxFrame is the most that the link takes at once, and at least 8 KiB.
 	MaxFrame int
@@ -40,7 +40,7 @@ type Config struct {
 type Mux struct {
 	// Account is for the owner to count what it keeps of the messages.
 	Account Account
-	link    Link
+	conn    Conn
 	calls   map[uint64]*Call
 	sender
 	receiver
@@ -66,8 +66,8 @@ type Call struct {
 
 // Init prepares a Mux, which must not be copied afterwards.
 func (m *Mux) Init(cfg Config) {
-	m.link, m.calls = cfg.Link, make(map[uint64]*Call)
-	m.Account.budget, m.Account.wake = cfg.Budget, cfg.Link.Wake
+	m.conn, m.calls = cfg.Conn, make(map[uint64]*Call)
+	m.Account.budget, m.Account.wake = cfg.Budget, cfg.Conn.Wake
 	m.maxPiece, m.lendFrom = min(maxPiece, cfg.MaxFrame-frameOverhead), cfg.LendFrom
 	m.peerWindow, m.window, m.widest = InitialWindow, InitialWindow, InitialWindow
 	m.toldFlight = initialFlight
@@ -110,26 +110,26 @@ func (m *Mux) Poll() {
 // SendNow sends a frame out of turn. It is for the few small ones that end or refuse a
 // call, or belong to none. They cost no credit, so no message of that call may follow.
 func (m *Mux) SendNow(h wire.Header, body []byte) {
-	m.link.Send(append(h.Append(m.small[:0]), body...))
+	m.conn.Send(append(h.Append(m.small[:0]), body...))
 }
 
-// place is a call's membership of one of several lists.
-type place struct {
+// listEntry is a call's membership of one of several lists.
+type listEntry struct {
 	in      *list.List
 	element *list.Element
 }
 
-func (p *place) join(l *list.List, c *Call) {
+func (p *listEntry) join(l *list.List, c *Call) {
 	if p.in != l {
 		p.leave()
 		p.in, p.element = l, l.PushBack(c)
 	}
 }
 
-func (p *place) leave() {
+func (p *listEntry) leave() {
 	if p.in != nil {
 		p.in.Remove(p.element)
-		*p = place{}
+		*p = listEntry{}
 	}
 }
 

@@ -58,7 +58,7 @@ type inbound struct {
 	// Of the cost of what was received, released has been read or been admitted, and the
 	// peer has been told of some of that.
 	received, released, told int64
-	debt, wait               place
+	debt, wait               listEntry
 	partial                  assembly
 	inbox                    inbox
 	stopped                  bool
@@ -92,7 +92,7 @@ func (m *Mux) Receive(frame []byte, a *Arrival) error {
 		m.peerFlight = int64(min(h.ID, MaxFlight))
 		m.adjustWindow()
 	case wire.KindPing:
-		m.pinged, m.pingedAt = h.ID, m.link.Now()
+		m.pinged, m.pingedAt = h.ID, m.conn.Now()
 		m.pacer.peerMarks++
 		m.answerPing()
 	case wire.KindPong:
@@ -107,8 +107,8 @@ func (m *Mux) Receive(frame []byte, a *Arrival) error {
 
 // answerPing lets one Pong answer all the Pings that came while the link was full.
 func (m *Mux) answerPing() {
-	if m.pinged != 0 && !m.link.Full() {
-		m.link.Send(wire.AppendNumber(wire.Header{Kind: wire.KindPong, ID: m.pinged}.Append(m.small[:0]), int64(m.pingedAt)))
+	if m.pinged != 0 && !m.conn.Full() {
+		m.conn.Send(wire.AppendNumber(wire.Header{Kind: wire.KindPong, ID: m.pinged}.Append(m.small[:0]), int64(m.pingedAt)))
 		m.pinged = 0
 	}
 }

@@ -45,7 +45,7 @@ type sender struct {
 
 // mayPass reports whether a message may go without waiting for a turn.
 func (m *Mux) mayPass(c *Call, size int) bool {
-	if m.link.Full() {
+	if m.conn.Full() {
 		return false
 	}
 	if m.ready.Len() == 0 && m.woken == 0 && m.pacer.HasRoom() {
@@ -76,7 +76,7 @@ func (m *Mux) schedule(c *Call) {
 // pump gives turns for as long as the link has room.
 func (m *Mux) pump() {
 	start := m.pacer.sent
-	for pieces := 0; m.ready.Len() > 0 && m.woken < maxWoken && !m.link.Full(); pieces++ {
+	for pieces := 0; m.ready.Len() > 0 && m.woken < maxWoken && !m.conn.Full(); pieces++ {
 		if m.pacer.needsMark() {
 			m.ping()
 		}
@@ -84,7 +84,7 @@ func (m *Mux) pump() {
 			return
 		}
 		if pieces == piecesPerRun || m.pacer.sent-start >= bytesPerRun {
-			m.link.Wake()
+			m.conn.Wake()
 			return
 		}
 		m.takeTurn(front(&m.ready))
@@ -143,7 +143,7 @@ func (m *Mux) Resumed(c *Call) {
 
 func (m *Mux) ping() {
 	m.pings++
-	m.pacer.Mark(m.link.Now())
+	m.pacer.Mark(m.conn.Now())
 	m.SendNow(wire.Header{Kind: wire.KindPing, ID: m.pings}, nil)
 }
 
@@ -153,7 +153,7 @@ func (m *Mux) ponged(number uint64, body []byte) error {
 		return errors.New("a Pong answers no Ping, or has no time")
 	}
 	draining := m.pacer.draining
-	for now := m.link.Now(); m.pongs < number; m.pongs++ {
+	for now := m.conn.Now(); m.pongs < number; m.pongs++ {
 		m.pacer.Confirm(now, time.Duration(arrived))
 	}
 	if !draining && m.pacer.draining && m.pacer.sent > m.pacer.marked {

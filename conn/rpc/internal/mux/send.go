@@ -71,7 +71,7 @@ type outbound struct {
 	// A window's worth may be sent beyond what the peer has released.
 	sent, peerReleased int64
 	// turn is the call's place among those that are ready, or those that lack credit.
-	turn place
+	turn listEntry
 	// allowance is how much it may still send ahead of those that wait.
 	allowance int
 	// woken means that its sender has been told Sent, and has not yet run.
@@ -127,7 +127,7 @@ func (m *Mux) Drop(c *Call) {
 	if c.woken {
 		c.woken = false
 		m.woken--
-		m.link.Wake()
+		m.conn.Wake()
 	}
 }
 
@@ -147,7 +147,7 @@ func (m *Mux) withdraw(c *Call, match func(Message) bool) {
 		c.queue[i].end(false)
 		c.queue = slices.Delete(c.queue, i, i+1)
 		m.schedule(c)
-		m.link.Wake()
+		m.conn.Wake()
 	}
 }
 
@@ -172,7 +172,7 @@ func (m *Mux) sendPiece(c *Call, size int) (last bool) {
 		m.sendFrame(c, msg, head, nil, 0)
 	}
 	m.SendNow(wire.Header{Kind: wire.KindMore, Flags: wire.Detached, ID: c.ID}, nil)
-	m.link.Send(body)
+	m.conn.Send(body)
 	msg.offset += len(body)
 	c.sent += int64(len(body))
 	m.pacer.Sent(len(body))
@@ -215,6 +215,6 @@ func (m *Mux) sendFrame(c *Call, msg *Message, head, body []byte, tail int) {
 	if tail > 0 {
 		msg.Tail.Send(frame, msg.offset-tail-len(msg.Head)-len(msg.Body), tail)
 	} else {
-		m.link.Send(frame)
+		m.conn.Send(frame)
 	}
 }

@@ -22,7 +22,7 @@ func (m *Mux) adjustWindow() {
 	want = max(minWindow, min(want, int64(m.Account.plenty()/windowsInPlenty)))
 	narrower := want <= m.window/2 || want == minWindow && m.window > minWindow
 	// A full link must not collect Windows for a peer that does not read.
-	if !narrower && (want < m.window*3/2 || m.link.Full()) {
+	if !narrower && (want < m.window*3/2 || m.conn.Full()) {
 		return
 	}
 	m.window, m.widest = want, max(m.widest, want)
@@ -54,7 +54,7 @@ func (m *Mux) release(c *Call, upTo int64) {
 	p := &c.partial
 	needless := p.size > 0 && p.header.Last() && c.messageEnd() <= c.told+m.window
 	due := owed >= m.window/4 && !needless
-	if due && !m.link.Full() {
+	if due && !m.conn.Full() {
 		m.sendCredit(c)
 	} else if owed >= minWindow/4 {
 		c.debt.join(&m.owing, c)
@@ -64,7 +64,7 @@ func (m *Mux) release(c *Call, upTo int64) {
 
 // payDebts sends the credit that could not wait for the usual step, or found the link full.
 func (m *Mux) payDebts() {
-	for m.overdue && m.owing.Len() > 0 && !m.link.Full() {
+	for m.overdue && m.owing.Len() > 0 && !m.conn.Full() {
 		m.sendCredit(front(&m.owing))
 	}
 	m.overdue = m.overdue && m.owing.Len() > 0
@@ -73,7 +73,7 @@ func (m *Mux) payDebts() {
 func (m *Mux) sendCredit(c *Call) {
 	c.debt.leave()
 	c.told = c.released
-	m.link.Send(wire.AppendNumber(wire.Header{Kind: wire.KindCredit, ID: c.ID}.Append(m.small[:0]), c.told))
+	m.conn.Send(wire.AppendNumber(wire.Header{Kind: wire.KindCredit, ID: c.ID}.Append(m.small[:0]), c.told))
 }
 
 // admit lets the messages that wait for memory go on, in the order of their arrival.
@@ -86,7 +86,7 @@ func (m *Mux) admit() {
 			if m.reserved != nil || !m.Account.reserve() {
 				return
 			}
-			m.reserved, m.progress, upTo = c, m.link.Now(), c.messageEnd()
+			m.reserved, m.progress, upTo = c, m.conn.Now(), c.messageEnd()
 		}
 		c.wait.leave()
 		m.release(c, upTo)
@@ -103,5 +103,5 @@ func (m *Mux) Reserved() (c *Call, idle time.Duration) {
 	if m.reserved == nil {
 		return nil, 0
 	}
-	return m.reserved, m.link.Now() - m.progress
+	return m.reserved, m.conn.Now() - m.progress
 }

@@ -85,8 +85,8 @@ type end struct {
 func (w *world) connect(c *cable, client, server *Budget) (a, b *end) {
 	a, b = &end{world: w, cable: c}, &end{world: w, cable: c, epoch: time.Hour, drift: 50e-6}
 	a.peer, b.peer = b, a
-	a.Init(Config{Link: (*link)(a), Budget: client, MaxFrame: c.maxFrame, LendFrom: c.lendFrom})
-	b.Init(Config{Link: (*link)(b), Budget: server, MaxFrame: c.maxFrame, LendFrom: c.lendFrom})
+	a.Init(Config{Conn: (*link)(a), Budget: client, MaxFrame: c.maxFrame, LendFrom: c.lendFrom})
+	b.Init(Config{Conn: (*link)(b), Budget: server, MaxFrame: c.maxFrame, LendFrom: c.lendFrom})
 	return a, b
 }
 

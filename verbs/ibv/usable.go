@@ -16,9 +16,9 @@ const (
 	unlocked     = "MLX5_SINGLE_THREADED=1 makes its driver abort a process that has several threads, as this one does (unset that variable)"
 )
 
-// glance describes the devices as far as sysfs tells whether they can be used. That spares
+// describeFromSysfs describes the devices as far as sysfs tells whether they can be used. That spares
 // opening them, which costs an adapter many commands to its firmware.
-func (p Provider) glance() (infos []verbs.DeviceInfo) {
+func (p Provider) describeFromSysfs() (infos []verbs.DeviceInfo) {
 	class := sysfs.Class(deviceClass)
 	for _, name := range class.Devices() {
 		d, info := class.Device(name), verbs.DeviceInfo{Name: name}

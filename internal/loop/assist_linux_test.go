@@ -12,17 +12,17 @@ import (
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
-// line is the least connection with a guest: it counts the bytes of a socket.
+// line is the least connection with an assist: it counts the bytes of a socket.
 type line struct {
-	guest     Guest
+	assist    Assist
 	job       Job
 	watch     verbs.Watch
 	ours, far int
 	// onInput runs in the watch's callback.
 	onInput func()
-	// byGuest counts the turns that did not run on the loop's goroutine.
-	byGuest atomic.Int32
-	pending int
+	// byAssist counts the turns that did not run on the loop's goroutine.
+	byAssist atomic.Int32
+	pending  int
 
 	mu            sync.Mutex
 	changed       sync.Cond
@@ -36,17 +36,17 @@ func newLine(t *testing.T, l *Loop, onInput func()) *line {
 	}
 	c := &line{ours: fds[0], far: fds[1], onInput: onInput}
 	c.changed.L = &c.mu
-	c.guest.Init(l)
+	c.assist.Init(l)
 	c.job.Init(l, Flush, func() {
 		if !l.OnLoop() {
-			c.byGuest.Add(1)
+			c.byAssist.Add(1)
 		}
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.arrived, c.pending = c.arrived+c.pending, 0
-		c.guest.Delivered(true)
+		c.assist.Delivered(true)
 		c.changed.Signal()
-		c.guest.Signal()
+		c.assist.Signal()
 	})
 	c.watch, err = Call(t.Context(), l, func() (verbs.Watch, error) { return l.Watch(c.ours, verbs.Readable, c.read) })
 	if err != nil {
@@ -71,7 +71,7 @@ func (c *line) read(verbs.Readiness) {
 }
 
 func (c *line) stop(t *testing.T) {
-	l, done := c.guest.loop, make(chan struct{})
+	l, done := c.assist.loop, make(chan struct{})
 	l.Post(func() {
 		if c.ours >= 0 {
 			c.watch.Stop()
@@ -83,29 +83,29 @@ func (c *line) stop(t *testing.T) {
 	await(t, l, done)
 }
 
-// exchange sends n bytes and waits for them, as a guest if that is allowed.
+// exchange sends n bytes and waits for them, as an assist if that is allowed.
 func (c *line) exchange(n int, mayVisit bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	_, _ = unix.Write(c.far, make([]byte, n))
 	for c.sent += n; c.arrived < c.sent; {
-		if !mayVisit || !c.guest.Wait(&c.mu) {
+		if !mayVisit || !c.assist.Wait(&c.mu) {
 			c.changed.Wait()
 		}
 	}
 }
 
 func (c *line) borrow(t *testing.T) {
-	before := c.byGuest.Load()
-	for i := 0; c.byGuest.Load() == before; i++ {
+	before := c.byAssist.Load()
+	for i := 0; c.byAssist.Load() == before; i++ {
 		c.exchange(1, true)
 		if i == 100*maxStreak {
-			t.Fatal("the guest never did the work")
+			t.Fatal("the assist never did the work")
 		}
 	}
 }
 
-func TestGuestRunsItsOwnJobAndLeavesOtherWorkToTheLoop(t *testing.T) {
+func TestAssistRunsItsOwnJobAndLeavesOtherWorkToTheLoop(t *testing.T) {
 	l := startLoop(t, Config{})
 	var (
 		others sync.WaitGroup
@@ -113,7 +113,7 @@ func TestGuestRunsItsOwnJobAndLeavesOtherWorkToTheLoop(t *testing.T) {
 	)
 	other := func() {
 		if !l.OnLoop() {
-			t.Error("a guest ran work that is not its own")
+			t.Error("an assist ran work that is not its own")
 		}
 		others.Done()
 	}
@@ -128,7 +128,7 @@ func TestGuestRunsItsOwnJobAndLeavesOtherWorkToTheLoop(t *testing.T) {
 	} {
 		var armed atomic.Bool
 		c := newLine(t, l, func() {
-			if l.HasGuest() && armed.Swap(false) {
+			if l.Assisted() && armed.Swap(false) {
 				start()
 			}
 		})
@@ -141,7 +141,7 @@ func TestGuestRunsItsOwnJobAndLeavesOtherWorkToTheLoop(t *testing.T) {
 	}
 }
 
-func TestInputArrivesWhateverTheGuestDoes(t *testing.T) {
+func TestInputArrivesWhateverTheAssistDoes(t *testing.T) {
 	c := newLine(t, startLoop(t, Config{}), func() {})
 	for _, burst := range []int{1, readsPerLook, 10 * readsPerLook} {
 		for _, comesBack := range []bool{true, false} {
@@ -151,17 +151,17 @@ func TestInputArrivesWhateverTheGuestDoes(t *testing.T) {
 	}
 }
 
-func TestSeveralGuestsWaitOnTheirOwnDescriptors(t *testing.T) {
+func TestSeveralAssistsWaitOnTheirOwnDescriptors(t *testing.T) {
 	l := startLoop(t, Config{})
 	lines := []*line{newLine(t, l, func() {}), newLine(t, l, func() {}), newLine(t, l, func() {})}
-	unlent := func(c *line) bool { return c.guest.loan.Load() == nil }
-	for i := 0; slices.ContainsFunc(lines, unlent); i++ {
+	polled := func(c *line) bool { return c.assist.directWatch.Load() == nil }
+	for i := 0; slices.ContainsFunc(lines, polled); i++ {
 		if i == 100*maxStreak {
-			t.Fatal("the descriptors were never all lent at once")
+			t.Fatal("the descriptors were never all watched directly at once")
 		}
 		lines[i%len(lines)].exchange(1, true)
 	}
-	// Guests that get in each other's way lose no input.
+	// Assists that get in each other's way lose no input.
 	var crowd sync.WaitGroup
 	for _, c := range lines {
 		crowd.Go(func() {
@@ -210,7 +210,7 @@ func TestLoopGoesOnAfterAGuestHasPanicked(t *testing.T) {
 	l := startLoop(t, Config{})
 	var armed atomic.Bool
 	c := newLine(t, l, func() {
-		if l.HasGuest() && armed.Swap(false) {
+		if l.Assisted() && armed.Swap(false) {
 			panic("in a logger")
 		}
 	})

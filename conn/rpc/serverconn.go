@@ -15,8 +15,8 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
-// session is a server's side of one connection.
-type session struct {
+// serverConn is a server's side of one connection.
+type serverConn struct {
 	server *Server
 	remote string
 	// base is what the contexts of calls derive from, and metadata is the client's own.
@@ -24,7 +24,7 @@ type session struct {
 	base     context.Context
 	metadata Metadata
 
-	// The loop alone uses these. counted means that the server's shutdown waits for the session.
+	// The loop alone uses these. counted means that the server's shutdown waits for the connection.
 	counted   bool
 	violation error
 	member    member
@@ -39,25 +39,25 @@ type session struct {
 	// calls and streams count the tasks, and handlers the running OnGoroutine handlers.
 	calls, streams, handlers int
 	called                   bool
-	// unsent weighs the answers that wait for their turns. Too many make the session blocked.
+	// unsent weighs the answers that wait for their turns. Too many make the connection blocked.
 	unsent  int
 	blocked bool
 	// waiting holds each *job that may not start yet.
 	waiting  list.List
 	starting bool
 	pulls    pulls
-	direct   directSession
+	direct   directServer
 	// stallTimer is set while a call holds the server's reserve of memory.
 	stallTimer *time.Timer
-	// closed is why the session takes no more calls.
+	// closed is why the connection takes no more calls.
 	closed     error
 	sentGoAway bool
 }
 
-func newSession(server *Server, c *conn.Conn) *session {
-	s := &session{server: server, remote: c.Info().Remote.String(), base: context.Background()}
+func newServerConn(server *Server, c *conn.Conn) *serverConn {
+	s := &serverConn{server: server, remote: c.Info().Remote.String(), base: context.Background()}
 	s.init(c, &s.mu, server.budget, &server.cfg.Conn, s.watchReserveLocked)
-	s.direct.guest.Init(s.host.Loop())
+	s.direct.assist.Init(s.host.Loop())
 	// A client that does not read what it must be told is not listened to either.
 	s.holding = func(full bool) {
 		if full {
@@ -69,7 +69,7 @@ func newSession(server *Server, c *conn.Conn) *session {
 	return s
 }
 
-func (s *session) sendReady() {
+func (s *serverConn) sendReady() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	cfg := &s.server.cfg
@@ -77,7 +77,7 @@ func (s *session) sendReady() {
 }
 
 // goAway tells the client to send no more calls.
-func (s *session) goAway() {
+func (s *serverConn) goAway() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.sentGoAway && s.closed == nil {
@@ -86,7 +86,7 @@ func (s *session) goAway() {
 	}
 }
 
-func (s *session) receive(frame []byte) {
+func (s *serverConn) receive(frame []byte) {
 	if s.server.aborted.Err() != nil {
 		return
 	}
@@ -106,7 +106,7 @@ func (s *session) receive(frame []byte) {
 
 // take fills in the admission if a frame completes a call. An error means that the client
 // has broken the protocol.
-func (s *session) take(frame []byte, admitted *admission) error {
+func (s *serverConn) take(frame []byte, admitted *admission) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed != nil {
@@ -136,7 +136,7 @@ func (s *session) take(frame []byte, admitted *admission) error {
 
 // receivedLocked takes a message that follows a call's first.
 func (t *task) receivedLocked(a *mux.Arrival) error {
-	s := t.session
+	s := t.sc
 	switch {
 	case a.Kind == wire.KindData && t.pipe != nil:
 		return t.receivedDataLocked(a)
@@ -161,7 +161,7 @@ func (t *task) receivedLocked(a *mux.Arrival) error {
 }
 
 func (t *task) receivedDataLocked(a *mux.Arrival) error {
-	s := t.session
+	s := t.sc
 	err := checkBody("message", a.Size, s.server.cfg.MaxRequestSize)
 	switch {
 	case t.pipe.recvErr == io.EOF: //nolint:errorlint // Only an End sets this very value.
@@ -178,7 +178,7 @@ func (t *task) receivedDataLocked(a *mux.Arrival) error {
 
 // watchReserveLocked ends a call that keeps the reserve, for which the large messages of
 // other clients wait, and sends nothing for StallTimeout.
-func (s *session) watchReserveLocked() {
+func (s *serverConn) watchReserveLocked() {
 	c, idle := s.mux.Reserved()
 	if c == nil || s.stallTimer != nil {
 		return
@@ -199,7 +199,7 @@ func (s *session) watchReserveLocked() {
 func stallTimeout(cfg *conn.Config) time.Duration { return cmp.Or(cfg.StallTimeout, 30*time.Second) }
 
 // close interrupts the unanswered calls, and ends our direction.
-func (s *session) close(cause error) {
+func (s *serverConn) close(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed != nil {
@@ -221,7 +221,7 @@ func (s *session) close(cause error) {
 }
 
 // laterCounted is host.later for what the server's Done waits for.
-func (s *session) laterCounted(fn func()) {
+func (s *serverConn) laterCounted(fn func()) {
 	s.server.running.Add(1)
 	s.host.later(func() {
 		defer s.server.running.Done()

@@ -21,13 +21,13 @@ import (
 // the listener. It releases the listening socket without an event, and frees an
 // endpoint that the id still points to. Destroying the id then makes the kernel use
 // freed memory, and until then no other id can have its port. So the id is kept for
-// the life of the process, and the embedded provider stands in on the TCP port.
+// the life of the process, and the embedded provider substitutes for it on the TCP port.
 
 // siwSocket is a TCP socket that siw has for a listener. A wildcard has one for
 // each device and family.
 type siwSocket struct {
 	listener *cmID
-	// c is the listener's own id, or its twin.
+	// c is the listener's own id, or its ipv4ID.
 	c      *C.struct_rdma_cm_id
 	device *device
 	addr   tcpAddr
@@ -36,7 +36,7 @@ type siwSocket struct {
 	seen bool
 	// It must also be missed twice, since deleting a device closes it before we are told.
 	missed, lost bool
-	standIn      verbs.ID
+	substitute   verbs.ID
 }
 
 // noteSockets adds those of the siw devices that are new to the listener.
@@ -79,7 +79,7 @@ func (s *stack) checkSockets() {
 	for id := range s.guarded {
 		id.noteSockets()
 		for _, k := range id.sockets {
-			if k.standIn == nil {
+			if k.substitute == nil {
 				sockets = append(sockets, k)
 			}
 		}
@@ -144,7 +144,7 @@ func (k *siwSocket) replace() error {
 		id.Close(nothing)
 		return err
 	}
-	k.standIn, s.standsFor[id] = id, k.listener
+	k.substitute, s.substitutes[id] = id, k.listener
 	return nil
 }
 
@@ -159,23 +159,23 @@ func (s *stack) openEmbedded() (_ verbs.Stack, err error) {
 	}
 	if s.embedded == nil {
 		// siw lets the accepting side send first, and raw peers may rely on that.
-		s.embedded, err = iwarp.Provider{SendFirstAfter: 100 * time.Millisecond}.Open(s.host, standInSink{s.sink, s})
+		s.embedded, err = iwarp.Provider{SendFirstAfter: 100 * time.Millisecond}.Open(s.host, substituteSink{s.sink, s})
 	}
 	return s.embedded, err
 }
 
-// standInSink gives the events of a stand-in to the listener that it stands for.
-type standInSink struct {
+// substituteSink gives the events of a substitute to the listener that it replaces.
+type substituteSink struct {
 	verbs.Sink
 	stack *stack
 }
 
-func (to standInSink) CMEvent(e verbs.Event) {
-	listener := to.stack.standsFor[e.ID]
+func (to substituteSink) CMEvent(e verbs.Event) {
+	listener := to.stack.substitutes[e.ID]
 	if listener != nil {
 		e.ID = listener
 	}
-	listener = to.stack.standsFor[e.Listener]
+	listener = to.stack.substitutes[e.Listener]
 	if listener != nil {
 		e.Listener = listener
 		if listener.loopback.IsValid() && !staysOnThisMachine(e.ID.Path()) {
@@ -187,22 +187,22 @@ func (to standInSink) CMEvent(e verbs.Event) {
 	to.Sink.CMEvent(e)
 }
 
-// closeStandIn frees the TCP port at once.
-func (k *siwSocket) closeStandIn() {
-	id := k.standIn
+// closeSubstitute frees the TCP port at once.
+func (k *siwSocket) closeSubstitute() {
+	id := k.substitute
 	if id != nil {
-		k.standIn = nil
-		delete(k.listener.stack.standsFor, id)
+		k.substitute = nil
+		delete(k.listener.stack.substitutes, id)
 		id.Close(nothing)
 	}
 }
 
 // forgetSockets is for a device that is being deleted, whose listeners the kernel
-// destroys by itself. A stand-in would be in the way of the next device.
+// destroys by itself. A substitute would be in the way of the next device.
 func (id *cmID) forgetSockets(d *device) {
 	id.sockets = slices.DeleteFunc(id.sockets, func(k *siwSocket) bool {
 		if k.device == d {
-			k.closeStandIn()
+			k.closeSubstitute()
 		}
 		return k.device == d
 	})
@@ -213,10 +213,10 @@ func (id *cmID) damaged(c *C.struct_rdma_cm_id) bool {
 	return slices.ContainsFunc(id.sockets, func(k *siwSocket) bool { return k.lost && k.c == c })
 }
 
-// releaseSockets closes the stand-ins, and returns the ids that are safe to destroy.
+// releaseSockets closes the substitutes, and returns the ids that are safe to destroy.
 func (id *cmID) releaseSockets() []*C.struct_rdma_cm_id {
 	for _, k := range id.sockets {
-		k.closeStandIn()
+		k.closeSubstitute()
 		id.stack.keepChannel = id.stack.keepChannel || k.lost
 	}
 	return slices.DeleteFunc(id.kernelIDs(), id.damaged)

@@ -23,8 +23,8 @@ const (
 
 var errServerClosed = errors.New("the server closed the connection")
 
-// link is one of a client's connections, with calls that wait within the limit.
-type link struct {
+// clientConn is one of a client's connections, with calls that wait within the limit.
+type clientConn struct {
 	*conn.Conn
 	settings
 	id    uint64
@@ -33,8 +33,8 @@ type link struct {
 
 // dial opens a connection to a service. Its messages go to onMessage, or if that is
 // nil to receive.
-func (c *client) dial(ctx context.Context, to service, onMessage func(*conn.Conn, conn.Message)) (*link, error) {
-	l := &link{settings: c.settings, id: rand.Uint64(), inbox: make(chan *conn.Retained, inboxSize)}
+func (c *client) dial(ctx context.Context, to service, onMessage func(*conn.Conn, conn.Message)) (*clientConn, error) {
+	l := &clientConn{settings: c.settings, id: rand.Uint64(), inbox: make(chan *conn.Retained, inboxSize)}
 	cfg := conn.Config{
 		PrivateData: hello{to, l.id}.encode(), OnMessage: onMessage, MaxBacklog: 2 * maxInFlight,
 		PortPair: c.portPair, NoRetry: c.portPair != 0,
@@ -69,7 +69,7 @@ func (c *client) dial(ctx context.Context, to service, onMessage func(*conn.Conn
 	return l, nil
 }
 
-func (l *link) deliver(c *conn.Conn, m conn.Message) {
+func (l *clientConn) deliver(c *conn.Conn, m conn.Message) {
 	if len(l.inbox) == inboxSize {
 		c.Abort()
 		return
@@ -78,10 +78,10 @@ func (l *link) deliver(c *conn.Conn, m conn.Message) {
 }
 
 // ended tells why the connection has ended, which no check expects.
-func (l *link) ended() error { return cmp.Or(l.Err(), errServerClosed) }
+func (l *clientConn) ended() error { return cmp.Or(l.Err(), errServerClosed) }
 
 // receive gives the next message to use, allowing time for this many bytes.
-func (l *link) receive(ctx context.Context, bytes int, use func([]byte) error) error {
+func (l *clientConn) receive(ctx context.Context, bytes int, use func([]byte) error) error {
 	return l.await(ctx, bytes, func(ctx context.Context) error {
 		var m *conn.Retained
 		select {
@@ -100,11 +100,11 @@ func (l *link) receive(ctx context.Context, bytes int, use func([]byte) error) e
 }
 
 // expect wants the next message to be an echo of sent.
-func (l *link) expect(ctx context.Context, sent []byte) error {
+func (l *clientConn) expect(ctx context.Context, sent []byte) error {
 	return l.receive(ctx, 2*len(sent), func(got []byte) error { return compare(got, sent) })
 }
 
-func (l *link) echo(ctx context.Context, message []byte) error {
+func (l *clientConn) echo(ctx context.Context, message []byte) error {
 	err := l.Send(message)
 	if err != nil {
 		return err
@@ -112,7 +112,7 @@ func (l *link) echo(ctx context.Context, message []byte) error {
 	return l.expect(ctx, message)
 }
 
-func (l *link) do(ctx context.Context, op conn.Op) error {
+func (l *clientConn) do(ctx context.Context, op conn.Op) error {
 	bytes := 0
 	for _, s := range op.Local {
 		bytes += s.Len()
@@ -125,12 +125,12 @@ type serverError struct{ text, advice string }
 
 func (e *serverError) Error() string { return "the server says: " + e.text }
 
-func (l *link) call(ctx context.Context, q request) (reply, error) {
+func (l *clientConn) call(ctx context.Context, q request) (reply, error) {
 	return l.callWith(ctx, q, conn.Op{})
 }
 
 // callWith sends the request as the header of op.
-func (l *link) callWith(ctx context.Context, q request, op conn.Op) (a reply, err error) {
+func (l *clientConn) callWith(ctx context.Context, q request, op conn.Op) (a reply, err error) {
 	op.Kind = conn.OpSend
 	op.Header, _ = json.Marshal(q)
 	err = l.Post(op)
@@ -155,7 +155,7 @@ func (a *reply) decode(b []byte) error {
 }
 
 // close closes gracefully. Nil means that both ends delivered every message.
-func (l *link) close(ctx context.Context) error {
+func (l *clientConn) close(ctx context.Context) error {
 	_ = l.Close()
 	err := l.awaitDone(ctx, l.Done())
 	if err != nil {
@@ -165,7 +165,7 @@ func (l *link) close(ctx context.Context) error {
 }
 
 // drop aborts the connection if it is still open, and frees what has arrived.
-func (l *link) drop() {
+func (l *clientConn) drop() {
 	l.Abort()
 	for len(l.inbox) > 0 {
 		(<-l.inbox).Release()

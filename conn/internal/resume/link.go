@@ -6,19 +6,19 @@ import (
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
 )
 
-// Carrier is the path of one link. Each of its control frames must end with what its
-// leg's AppendTrailer gives.
-type Carrier interface {
+// LinkPath is the path of one link. Each of its control frames must end with what its
+// Link's AppendTrailer gives.
+type LinkPath interface {
 	path.Path
 	Sending() bool
 	// SendControl has a control frame sent, which no data frame stands in for.
 	SendControl()
 }
 
-// Leg is one link's part in a Path. It implements path.Events.
-type Leg struct {
-	path    *Path
-	carrier Carrier
+// Link is one link's part in a Path. It implements path.Events.
+type Link struct {
+	path  *Path
+	below LinkPath
 	// held counts the frames that the owner has not released.
 	held     int
 	released func()
@@ -28,20 +28,20 @@ type Leg struct {
 	status  path.Frame
 }
 
-func (l *Leg) current() bool { return l.path.leg == l }
+func (l *Link) current() bool { return l.path.link == l }
 
 // AppendTrailer ends a control frame.
-func (l *Leg) AppendTrailer(body []byte) []byte {
+func (l *Link) AppendTrailer(body []byte) []byte {
 	p := l.path
 	t := wire.Trailer{Received: p.received, Ended: p.ended, Timeout: p.announcedTimeout(), Last: p.refusesLinks(), Resting: p.resting}
-	p.link.stamp(&t, p.clock())
+	p.estimate.stamp(&t, p.clock())
 	p.liveness.Sent()
 	p.told = p.received
 	return t.Append(body)
 }
 
 // Frame implements path.Events.
-func (l *Leg) Frame(f *path.Frame) error {
+func (l *Link) Frame(f *path.Frame) error {
 	p := l.path
 	if f.Kind.IsData() && (!l.current() || l.waiting.Len() > 0 || l.behindAnother()) {
 		f.Alone = false
@@ -62,12 +62,12 @@ func (l *Leg) Frame(f *path.Frame) error {
 	return l.pass(f)
 }
 
-func (l *Leg) behindAnother() bool {
+func (l *Link) behindAnother() bool {
 	holder := l.path.holder
 	return holder != nil && holder != l && holder.held > 0
 }
 
-func (l *Leg) pass(f *path.Frame) error {
+func (l *Link) pass(f *path.Frame) error {
 	p := l.path
 	if f.Kind.IsData() {
 		p.wake()
@@ -78,7 +78,7 @@ func (l *Leg) pass(f *path.Frame) error {
 	return p.events.Frame(f)
 }
 
-func (l *Leg) passWaiting() error {
+func (l *Link) passWaiting() error {
 	for l.waiting.Len() > 0 && !l.behindAnother() {
 		l.status = l.waiting.Pop()
 		l.status.Status = l.path.peerStatus
@@ -91,10 +91,10 @@ func (l *Leg) passWaiting() error {
 }
 
 // Writable implements path.Events.
-func (l *Leg) Writable() { l.path.events.Writable() }
+func (l *Link) Writable() { l.path.events.Writable() }
 
 // Failed implements path.Events.
-func (l *Leg) Failed(cause error) {
+func (l *Link) Failed(cause error) {
 	if l.current() {
 		l.path.events.Failed(cause)
 	}
@@ -102,9 +102,9 @@ func (l *Leg) Failed(cause error) {
 
 // Close releases what a link that is gone had left, and calls released when the owner
 // has done so too.
-func (l *Leg) Close(released func()) {
+func (l *Link) Close(released func()) {
 	for l.waiting.Len() > 0 {
-		l.carrier.Release(l.waiting.Pop().Buffer)
+		l.below.Release(l.waiting.Pop().Buffer)
 	}
 	l.released = released
 	if l.held == 0 {

@@ -10,11 +10,11 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
 )
 
-// loan is a call's Buffer and Source. Each gets a memory window if it can, and otherwise
+// bulkBuffers is a call's Buffer and Source. Each gets a memory window if it can, and otherwise
 // its bytes travel as messages. Revoking a window under an operation would end the
-// connection, so the call stays on its link, even if abandoned, until the server answers.
+// connection, so the call stays on its connection, even if abandoned, until the server answers.
 // Client.mu guards it.
-type loan struct {
+type bulkBuffers struct {
 	call *call
 	// memory holds the regions of into and from, which buffer and source describe.
 	memory         heldMemory
@@ -32,8 +32,8 @@ type loan struct {
 	stallTimer *time.Timer
 }
 
-func newLoan(k *call, buffer, source conn.Slice) (*loan, error) {
-	n := &loan{call: k, into: buffer, from: source, free: make(chan struct{})}
+func newBulkBuffers(k *call, buffer, source conn.Slice) (*bulkBuffers, error) {
+	n := &bulkBuffers{call: k, into: buffer, from: source, free: make(chan struct{})}
 	var err error
 	if buffer.Len() != 0 {
 		err = n.memory.hold(buffer, conn.LocalWrite)
@@ -50,9 +50,9 @@ func newLoan(k *call, buffer, source conn.Slice) (*loan, error) {
 }
 
 // lendLocked sends the call once its windows are bound.
-func (n *loan) lendLocked() {
-	l := n.call.link
-	if l.keyed && l.windows {
+func (n *bulkBuffers) lendLocked() {
+	cc := n.call.cc
+	if cc.keyed && cc.windows {
 		n.bindLocked(n.into, conn.RemoteWrite, &n.buffer)
 		n.bindLocked(n.from, conn.RemoteRead, &n.source)
 	}
@@ -62,12 +62,12 @@ func (n *loan) lendLocked() {
 }
 
 // bindLocked leaves memory that cannot be lent, for whatever reason, to go by messages.
-func (n *loan) bindLocked(s conn.Slice, access conn.Access, described *wire.Memory) {
+func (n *bulkBuffers) bindLocked(s conn.Slice, access conn.Access, described *wire.Memory) {
 	if s.Len() == 0 {
 		return
 	}
 	k := n.call
-	err := k.link.conn.LendFunc(s, access, func(w *conn.Window, err error) {
+	err := k.cc.conn.LendFunc(s, access, func(w *conn.Window, err error) {
 		k.client.mu.Lock()
 		defer k.client.mu.Unlock()
 		n.busy--
@@ -77,7 +77,7 @@ func (n *loan) bindLocked(s conn.Slice, access conn.Access, described *wire.Memo
 		if n.over {
 			n.endLocked()
 		} else if n.busy == 0 {
-			// A retired link will do: the server serves until we close.
+			// A retired connection will do: the server serves until we close.
 			wire.SetMemory(k.head, k.flags, n.buffer, n.source)
 			k.refreshTimeout()
 			k.sendLocked()
@@ -89,7 +89,7 @@ func (n *loan) bindLocked(s conn.Slice, access conn.Access, described *wire.Memo
 }
 
 // receivedLocked takes a Written, a Pull or a Bulk, each of which starts with an offset.
-func (n *loan) receivedLocked(a *mux.Arrival) error {
+func (n *bulkBuffers) receivedLocked(a *mux.Arrival) error {
 	number, rest, err := wire.CutNumber(a.Body)
 	switch {
 	case err != nil, n.call.finished, n.over:
@@ -106,14 +106,14 @@ func (n *loan) receivedLocked(a *mux.Arrival) error {
 	return nil
 }
 
-func (n *loan) sendSourceLocked(offset int64, rest []byte) error {
+func (n *bulkBuffers) sendSourceLocked(offset int64, rest []byte) error {
 	k := n.call
 	size, _, err := wire.CutNumber(rest)
 	if err != nil || size == 0 || offset+size > int64(n.from.Len()) || k.flow.Sending() {
 		return errors.New("a Pull is outside its call's source, or came during another")
 	}
 	part := heldMemory{slices: []conn.Slice{n.from.Sub(int(offset), int(size))}, size: int(size)}
-	o := &outflow{transport: &k.link.transport, call: &k.flow, memory: part, offset: int(offset)}
+	o := &outflow{transport: &k.cc.transport, call: &k.flow, memory: part, offset: int(offset)}
 	o.done = func(err error) {
 		k.client.mu.Lock()
 		defer k.client.mu.Unlock()
@@ -124,11 +124,11 @@ func (n *loan) sendSourceLocked(offset int64, rest []byte) error {
 		n.settleLocked()
 	}
 	n.busy++
-	k.link.mux.Send(&k.flow, o.bulk())
+	k.cc.mux.Send(&k.flow, o.bulk())
 	return nil
 }
 
-func (n *loan) answeredLocked(got answer, refused bool) {
+func (n *bulkBuffers) answeredLocked(got answer, refused bool) {
 	k := n.call
 	if k.finished {
 		got.buffer.Free()
@@ -140,12 +140,12 @@ func (n *loan) answeredLocked(got answer, refused bool) {
 }
 
 // endLocked takes the memory back from a server that has finished with it, or never had it.
-func (n *loan) endLocked() {
+func (n *bulkBuffers) endLocked() {
 	k, c := n.call, n.call.client
 	n.over = true
-	if k.link != nil {
-		k.link.mux.Drop(&k.flow)
-		k.link.mux.StopReceiving(&k.flow)
+	if k.cc != nil {
+		k.cc.mux.Drop(&k.flow)
+		k.cc.mux.StopReceiving(&k.flow)
 	}
 	for _, w := range n.windows {
 		n.busy++
@@ -163,14 +163,14 @@ func (n *loan) endLocked() {
 	n.settleLocked()
 }
 
-func (n *loan) settleLocked() {
+func (n *bulkBuffers) settleLocked() {
 	if n.over && n.busy == 0 {
 		n.releaseLocked()
 	}
 }
 
 // releaseLocked also serves when the connection has ended, and with it every use of the memory.
-func (n *loan) releaseLocked() {
+func (n *bulkBuffers) releaseLocked() {
 	k := n.call
 	if n.released {
 		return
@@ -190,18 +190,18 @@ func (n *loan) releaseLocked() {
 
 // abandonLocked returns the error of a call that ends without an answer. A server that
 // keeps its windows for StallTimeout loses the connection.
-func (n *loan) abandonLocked(cause error) error {
+func (n *bulkBuffers) abandonLocked(cause error) error {
 	k, c := n.call, n.call.client
 	if n.over || !k.mayHaveRun || len(n.windows) == 0 {
 		n.endLocked()
 	} else {
-		l, limit := k.link, stallTimeout(&c.cfg.Conn)
+		cc, limit := k.cc, stallTimeout(&c.cfg.Conn)
 		n.stallTimer = time.AfterFunc(limit, func() {
 			c.host.Loop().Post(func() {
 				select {
 				case <-n.free:
 				default:
-					l.abort(fmt.Errorf("%w: the server kept a cancelled call's memory for %v", conn.ErrStalled, limit))
+					cc.abort(fmt.Errorf("%w: the server kept a cancelled call's memory for %v", conn.ErrStalled, limit))
 				}
 			})
 		})

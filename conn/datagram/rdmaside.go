@@ -14,7 +14,7 @@ import (
 )
 
 // On a reactor with two providers the application's endpoint runs on the fallback. If
-// a device with datagrams has its address, a twin takes the same port by RDMA, and has
+// a device with datagrams has its address, a second endpoint, its RDMA side, takes the same port by RDMA, and has
 // the groups too. If only the fallback's port is in use, the endpoint itself runs by RDMA.
 
 // portTries is how many free ports are tried, to find one that is so on both providers.
@@ -28,8 +28,8 @@ func (e *Endpoint) provider() *device.Provider {
 	return all[len(all)-1]
 }
 
-// openTwin calls then once the endpoint has its twin, or cannot have one.
-func (e *Endpoint) openTwin(l *link, then func()) {
+// openRDMASide calls then once the endpoint has its RDMA side, or cannot have one.
+func (e *Endpoint) openRDMASide(l *link, then func()) {
 	if e.opened || e.provider().Index == 0 {
 		then()
 		return
@@ -37,7 +37,7 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 	cfg := e.cfg
 	cfg.OnWritable = func(*Endpoint) { e.callOnWritable() }
 	cfg.OnMessage = func(_ *Endpoint, m Message) {
-		m.from.byTwin = true
+		m.from.onRDMASide = true
 		if e.cfg.OnMessage != nil && e.opened && !e.closing.Load() {
 			e.cfg.OnMessage(e, m)
 		}
@@ -55,14 +55,14 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 	e.timer.Stop()
 	e.links++
 	target := address.Target{Host: l.addr.Addr().String(), IP: l.addr.Addr(), Port: l.addr.Port()}
-	twin := newEndpoint(e.host, target, cfg, func(twin *Endpoint, err error) {
-		e.noTwin = errors.Unwrap(err)
+	rdmaSide := newEndpoint(e.host, target, cfg, func(rdmaSide *Endpoint, err error) {
+		e.noRDMASide = errors.Unwrap(err)
 		if err != nil {
 			defer e.linkGone()
 		} else {
-			e.twin.Store(twin)
+			e.rdmaSide.Store(rdmaSide)
 			if e.closing.Load() {
-				_ = twin.Close()
+				_ = rdmaSide.Close()
 			}
 		}
 		taken := errors.Is(err, syscall.EADDRINUSE)
@@ -71,7 +71,7 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 		case !taken:
 			then()
 		case e.target.Port != 0 || e.portsTried == portTries:
-			e.abort(e.noTwin)
+			e.abort(e.noRDMASide)
 		default:
 			e.portsTried, e.link = e.portsTried+1, nil
 			l.tearDown()
@@ -79,8 +79,8 @@ func (e *Endpoint) openTwin(l *link, then func()) {
 			e.bindAny([]netip.Addr{l.addr.Addr()})
 		}
 	})
-	twin.byRDMA = true
-	e.host.loop.Schedule(loop.Poll, twin.start)
+	rdmaSide.byRDMA = true
+	e.host.loop.Schedule(loop.Poll, rdmaSide.start)
 }
 
 // withoutFallback tries RDMA alone for an address whose UDP port is in use, and reports
@@ -98,13 +98,13 @@ func (e *Endpoint) withoutFallback(addr netip.AddrPort, inUse error) bool {
 }
 
 // forGroups returns the endpoint that has the groups.
-func (e *Endpoint) forGroups() *Endpoint { return e.via(Peer{byTwin: true}) }
+func (e *Endpoint) forGroups() *Endpoint { return e.via(Peer{onRDMASide: true}) }
 
 // via returns the endpoint that reaches a peer.
 func (e *Endpoint) via(to Peer) *Endpoint {
-	twin := e.twin.Load()
-	if twin != nil && (to.byTwin || to.isGroup()) {
-		return twin
+	rdmaSide := e.rdmaSide.Load()
+	if rdmaSide != nil && (to.onRDMASide || to.isGroup()) {
+		return rdmaSide
 	}
 	return e
 }
@@ -113,23 +113,23 @@ func (e *Endpoint) via(to Peer) *Endpoint {
 // had its head start.
 type resolveRace struct {
 	// own is on the fallback. It reports the result, whichever side had it.
-	own, twin *resolution
-	headStart verbs.Timer
+	own, rdmaSide *resolution
+	headStart     verbs.Timer
 	// why is what is known against RDMA, and ownFailure what the fallback has found.
 	why, ownFailure error
 	ownStarted      bool
 }
 
-// race starts a resolution of an endpoint that has, or could have had, a twin.
-func (r *resolution) race() {
+// startRace starts a resolution of an endpoint that has, or could have had, an RDMA side.
+func (r *resolution) startRace() {
 	e, network := r.endpoint, connect.NetworkOf(r.endpoint.host.Engine)
-	race := &resolveRace{own: r, why: e.noTwin}
-	r.rivalry, race.headStart = race, e.host.loop.NewTimer(race.startOwn)
-	twin := e.twin.Load()
-	if twin != nil {
-		race.twin, race.why = twin.resolve(r.target.String(), race.twinFinished)
+	race := &resolveRace{own: r, why: e.noRDMASide}
+	r.race, race.headStart = race, e.host.loop.NewTimer(race.startOwn)
+	rdmaSide := e.rdmaSide.Load()
+	if rdmaSide != nil {
+		race.rdmaSide, race.why = rdmaSide.resolve(r.target.String(), race.rdmaFinished)
 	}
-	if race.twin == nil || network.SlowLately(r.target.String(), e.cfg.Resolver) {
+	if race.rdmaSide == nil || network.SlowLately(r.target.String(), e.cfg.Resolver) {
 		race.startOwn()
 	} else {
 		race.headStart.Reset(connect.AttemptDelay)
@@ -143,11 +143,11 @@ func (race *resolveRace) startOwn() {
 	}
 }
 
-func (race *resolveRace) twinFinished(peer Peer, err error) {
-	race.twin, race.why = nil, err
+func (race *resolveRace) rdmaFinished(peer Peer, err error) {
+	race.rdmaSide, race.why = nil, err
 	switch {
 	case err == nil:
-		peer.byTwin = true
+		peer.onRDMASide = true
 		race.own.finish(peer, nil)
 	case race.ownFailure != nil:
 		race.own.finish(Peer{}, fmt.Errorf("%w; by RDMA: %s", race.ownFailure, err.Error()))
@@ -156,14 +156,14 @@ func (race *resolveRace) twinFinished(peer Peer, err error) {
 	}
 }
 
-// end stops the twin's side, and tells of a fallback.
+// end stops the query by RDMA, and tells of a fallback.
 func (race *resolveRace) end(peer Peer, err error) {
 	race.headStart.Stop()
 	e := race.own.endpoint
-	if err == nil && !peer.byTwin {
+	if err == nil && !peer.onRDMASide {
 		connect.NetworkOf(e.host.Engine).NoteFallback(race.own.target.String(), e.cfg.Resolver, race.why)
 	}
-	if race.twin != nil {
-		race.twin.finish(Peer{}, ErrClosed)
+	if race.rdmaSide != nil {
+		race.rdmaSide.finish(Peer{}, ErrClosed)
 	}
 }
