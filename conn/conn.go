@@ -45,7 +45,7 @@ type Conn struct {
 	firing  bool
 	timer   verbs.Timer
 	history status.History
-	place   *list.Element
+	element *list.Element
 	// link is the latest attempt, and endpoint is set once that is established.
 	link     *connect.Link
 	endpoint *endpoint.Endpoint

@@ -14,8 +14,8 @@ import (
 // join registers the connection with its reactor, or aborts it if that is ending.
 func (c *Conn) join() {
 	c.history.Entered = c.shared.loop.Now()
-	c.place = c.shared.Join(owner{c})
-	if c.place == nil {
+	c.element = c.shared.Join(owner{c})
+	if c.element == nil {
 		c.abortWith(loop.ErrClosed)
 	}
 }
@@ -206,9 +206,7 @@ func (c *Conn) finish(step tracing.Step) {
 	defer func() {
 		close(c.done)
 		c.shared.loop.Yield()
-		if c.place != nil {
-			c.shared.Leave(c.place)
-		}
+		c.shared.Leave(c.element)
 	}()
 	c.backlog.Refuse(ErrClosed)
 	if c.dial != nil {

@@ -26,7 +26,7 @@ type Endpoint struct {
 	wake, onWritable func()
 
 	// The loop alone uses these.
-	place     *list.Element
+	element   *list.Element
 	callbacks fifo.Queue[callback]
 	calling   loop.Job
 	// onOpen is nil once it has been called.

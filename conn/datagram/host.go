@@ -1,9 +1,9 @@
 package datagram
 
 import (
-	"context"
 	"net/netip"
 
+	"github.com/rdmareactor/rdmareactor/conn/internal/connect"
 	"github.com/rdmareactor/rdmareactor/fsm"
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/engine"
@@ -55,22 +55,14 @@ func (h *host) whenUnbound(proceed func()) {
 	proceed()
 }
 
-// lookUp calls done on the loop, perhaps at once, with the target's addresses.
+// lookUp calls done on the loop, perhaps at once, with the target's addresses, unless
+// cancel is called first.
 func (h *host) lookUp(cfg *Config, target address.Target, done func([]netip.Addr, error)) (cancel func()) {
 	if target.IP.IsValid() {
 		done([]netip.Addr{target.IP}, nil)
 		return func() {}
 	}
-	var (
-		addrs []netip.Addr
-		err   error
-	)
-	ctx, cancel := context.WithTimeout(h.Lifetime(), cfg.Timeout)
-	h.loop.Offload(loop.LaneResolver, func() { addrs, err = address.Lookup(ctx, cfg.Resolver, "ip", target.Host) }, func() {
-		cancel()
-		done(addrs, err)
-	})
-	return cancel
+	return connect.NetworkOf(h.Engine).LookUp(cfg.Resolver, target.Host, done)
 }
 
 // outcome is the result of a call that waits for its callback form.

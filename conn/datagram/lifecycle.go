@@ -161,9 +161,7 @@ func (e *Endpoint) linkGone() {
 	}
 	e.call(func() {
 		close(e.done)
-		if e.place != nil {
-			e.host.Leave(e.place)
-		}
+		e.host.Leave(e.element)
 	})
 }
 

@@ -82,8 +82,8 @@ func open(r *reactor.Reactor, addr string, cfg Config, done func(*Endpoint, erro
 
 func (e *Endpoint) start() {
 	h := e.host
-	e.place = h.Join(member{e})
-	if e.place == nil {
+	e.element = h.Join(member{e})
+	if e.element == nil {
 		e.abort(reactor.ErrClosed)
 		return
 	}

@@ -125,10 +125,10 @@ func (s *plainServer) start(e *engine.Engine, addr netip.AddrPort) {
 	}
 	s.listener.addr = net.TCPAddrFromAddrPort(addr)
 	go s.stock.Serve(&s.listener) //nolint:errcheck // It fails only when the server has been stopped.
-	var place *list.Element
+	var element *list.Element
 	posted := e.Loop().Post(func() {
-		place = e.JoinAt(engine.Servers, s)
-		if place == nil {
+		element = e.JoinAt(engine.Servers, s)
+		if element == nil {
 			s.Evict()
 		}
 	})
@@ -142,9 +142,7 @@ func (s *plainServer) start(e *engine.Engine, addr netip.AddrPort) {
 		case <-s.evicted:
 		}
 		e.Loop().Post(func() {
-			if place != nil {
-				e.Leave(place)
-			}
+			e.Leave(element)
 		})
 	}()
 }

@@ -122,7 +122,7 @@ func newClient(r *reactor.Reactor, addr string, cfg ClientConfig, b *backend) *C
 		c.announceLocked()
 	}
 	c.unwatch = context.AfterFunc(c.host.Lifetime(), func() { c.end(reactor.ErrClosed) })
-	c.host.Loop().Post(func() { c.member.join(c.host, engine.Sessions, c.drain) })
+	c.host.Loop().Post(func() { c.member.join(c.host, engine.Clients, c.drain) })
 	return c
 }
 

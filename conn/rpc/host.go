@@ -75,7 +75,6 @@ func (m *member) join(h host, stage engine.Stage, drain func()) {
 func (m *member) leave() {
 	if m.element != nil {
 		m.engine.Leave(m.element)
-		m.element = nil
 	}
 }
 

@@ -39,9 +39,9 @@ type Conn struct {
 	controlFollows bool
 	timer          verbs.Timer
 	ticking        bool
-	// place is the stream's among its reactor's members.
-	place *list.Element
-	drain drain
+	// element is the stream's among its reactor's members.
+	element *list.Element
+	drain   drain
 	// These say that Close, OnPeerClose and OnClose have reached the loop.
 	closing, peerHasClosed, connEnded bool
 }

@@ -46,13 +46,13 @@ func (m member) Drain() { m.stream.beginDrain() }
 // join makes the reactor's drain wait for the stream. Accepted streams are drained first,
 // since their programs may need dialled ones in order to answer.
 func (c *Conn) join() {
-	stage := engine.Sessions
+	stage := engine.Clients
 	if c.listener != nil {
 		stage = engine.Servers
 	}
-	c.place = c.engine().JoinAt(stage, member{c})
+	c.element = c.engine().JoinAt(stage, member{c})
 	switch {
-	case c.place != nil || c.engine().Closed():
+	case c.element != nil || c.engine().Closed():
 	case c.listener != nil:
 		c.beginDrain()
 	default:
@@ -66,9 +66,7 @@ func (c *Conn) leave() {
 	}
 	c.drain.left = true
 	c.timer.Stop()
-	if c.place != nil {
-		c.engine().Leave(c.place)
-	}
+	c.engine().Leave(c.element)
 	if c.listener != nil {
 		c.listener.forget(c)
 	}

@@ -19,8 +19,8 @@ type Listener struct {
 	ln     *conn.Listener
 	cfg    Config
 	engine *engine.Engine
-	// place is the listener's among its reactor's members. The loop alone uses it.
-	place *list.Element
+	// element is the listener's among its reactor's members. The loop alone uses it.
+	element *list.Element
 	// finished is closed when the listener has stopped and its streams have all ended.
 	finished chan struct{}
 

@@ -45,8 +45,8 @@ func (m listenerMember) Drain() { go m.listener.drain() }
 func (m listenerMember) Evict() { m.listener.leave() }
 
 func (l *Listener) join() {
-	l.place = l.engine.JoinAt(engine.Servers, listenerMember{l})
-	if l.place == nil {
+	l.element = l.engine.JoinAt(engine.Servers, listenerMember{l})
+	if l.element == nil {
 		l.abandon()
 	}
 }
@@ -54,10 +54,7 @@ func (l *Listener) join() {
 // leave also lets go of the clients that nobody has accepted.
 func (l *Listener) leave() {
 	l.abandon()
-	if l.place != nil {
-		l.engine.Leave(l.place)
-		l.place = nil
-	}
+	l.engine.Leave(l.element)
 }
 
 func (l *Listener) drain() {

@@ -191,7 +191,7 @@ func (c *Client) start(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.telemetry.clients().Add(inspector{c})
-	c.member = join(c.reactor, engine.Sessions, c.drain, func() { c.onLoop(func() { c.shutDown(reactor.ErrClosed) }) })
+	c.member = join(c.reactor, engine.Clients, c.drain, func() { c.onLoop(func() { c.shutDown(reactor.ErrClosed) }) })
 	err := ctx.Err()
 	for i := 0; i < len(c.links) && err == nil; i++ {
 		err = c.links[i].dial(context.WithoutCancel(ctx))

@@ -39,15 +39,8 @@ func (m *member) leave(failure error) {
 		if failure != nil {
 			m.engine.NoteFailure(failure)
 		}
-		m.remove()
-	})
-}
-
-func (m *member) remove() {
-	if m.element != nil {
 		m.engine.Leave(m.element)
-		m.element = nil
-	}
+	})
 }
 
 // Drain implements engine.Drainer.
@@ -56,5 +49,5 @@ func (m *member) Drain() { m.drain() }
 // Evict implements engine.Member. A reactor that is closed waits for no callback.
 func (m *member) Evict() {
 	m.evict()
-	m.remove()
+	m.engine.Leave(m.element)
 }

@@ -73,7 +73,6 @@ func Listen(r *reactor.Reactor, addrs []string, cfg ServerConfig) (*Server, erro
 	var id token
 	_, _ = rand.Read(id[:])
 	connCfg.PrivateData, connCfg.OnRequest = append([]byte(tag), id[:]...), s.admit
-	// The answers to a client's whole quota of Gets may be on their way.
 	connCfg.MaxBacklog = serverBacklog
 	connCfg.OnOpen = s.accept
 	connCfg.OnMessage = func(c *conn.Conn, m conn.Message) { acceptedOf(c).receive(m) }

@@ -30,8 +30,8 @@ type Stage uint8
 const (
 	// Servers finish the calls that they have begun.
 	Servers Stage = iota
-	// Sessions are the rpc clients and streams, which are built on connections.
-	Sessions
+	// Clients are the rpc clients and streams, which are built on connections.
+	Clients
 	// Transports are the connections, listeners and datagram endpoints.
 	Transports
 	stages
@@ -75,19 +75,23 @@ func (e *Engine) JoinAt(stage Stage, m Member) *list.Element {
 	return e.members[stage].PushBack(m)
 }
 
-// Leave removes a member that holds nothing any more, on the loop.
-func (e *Engine) Leave(place *list.Element) {
-	if e.next == place {
-		e.next = place.Next()
+// Leave removes a member that holds nothing any more, on the loop. It does nothing for one
+// that has left, or that JoinAt has refused.
+func (e *Engine) Leave(element *list.Element) {
+	if element == nil {
+		return
+	}
+	if e.next == element {
+		e.next = element.Next()
 	}
 	for cursor := range e.cursors {
-		if *cursor == place {
-			*cursor = place.Next()
+		if *cursor == element {
+			*cursor = element.Next()
 		}
 	}
 	for stage := range e.members {
 		// A list ignores the elements of another.
-		e.members[stage].Remove(place)
+		e.members[stage].Remove(element)
 	}
 	if e.draining || e.evicting {
 		e.step.Schedule()

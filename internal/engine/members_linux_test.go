@@ -14,7 +14,7 @@ import (
 )
 
 type member struct {
-	place        *list.Element
+	element      *list.Element
 	evict, drain func()
 }
 
@@ -52,14 +52,14 @@ func TestManyMembersAreVisitedAndEndedInSteps(t *testing.T) {
 					m := &all[i]
 					m.evict = func() {
 						count()
-						e.Leave(m.place)
+						e.Leave(m.element)
 					}
-					m.drain, m.place = m.evict, e.Join(m)
+					m.drain, m.element = m.evict, e.Join(m)
 				}
 				// Each visit removes the member that the walk would come to next.
 				e.Walk(func(m engine.Member) {
 					count()
-					e.Leave(m.(*member).place.Next())
+					e.Leave(m.(*member).element.Next())
 				}, func() { close(walked) })
 			})
 			testbed.Receive(t, walked)
@@ -77,7 +77,7 @@ func TestDrainGoesStageByStageAndReportsFailures(t *testing.T) {
 	var steps []engine.Stage
 	onLoop(t, e, func() {
 		e.NoteFailure(errors.New("this was before the drain"))
-		for _, stage := range []engine.Stage{engine.Transports, engine.Servers, engine.Sessions} {
+		for _, stage := range []engine.Stage{engine.Transports, engine.Servers, engine.Clients} {
 			m := new(member)
 			m.drain = func() {
 				steps = append(steps, stage)
@@ -87,10 +87,10 @@ func TestDrainGoesStageByStageAndReportsFailures(t *testing.T) {
 				e.Loop().Post(func() {
 					steps = append(steps, stage)
 					e.NoteFailure(lost)
-					e.Leave(m.place)
+					e.Leave(m.element)
 				})
 			}
-			m.place = e.JoinAt(stage, m)
+			m.element = e.JoinAt(stage, m)
 		}
 	})
 	err := r.Drain(testbed.Context(t))
@@ -106,7 +106,7 @@ func TestDrainThatRunsOutOfTimeEvicts(t *testing.T) {
 	defer cancel()
 	onLoop(t, e, func() {
 		m := &member{drain: cancel}
-		m.evict, m.place = func() { e.Leave(m.place) }, e.JoinAt(engine.Servers, m)
+		m.evict, m.element = func() { e.Leave(m.element) }, e.JoinAt(engine.Servers, m)
 	})
 	err := r.Drain(ctx)
 	if !errors.Is(err, context.Canceled) {

@@ -280,7 +280,5 @@ func (ln *Listener) finishIfUnbound() {
 	}
 	close(ln.done)
 	ln.checkShutdown()
-	if ln.element != nil {
-		ln.network.engine.Leave(ln.element)
-	}
+	ln.network.engine.Leave(ln.element)
 }

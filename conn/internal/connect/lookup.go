@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/rdmareactor/rdmareactor/internal/address"
 	"github.com/rdmareactor/rdmareactor/internal/loop"
@@ -25,6 +26,12 @@ type lookup struct {
 }
 
 type lookupWaiter struct{ done func([]netip.Addr, error) }
+
+// LookUp calls done on the loop with the host's addresses of both families, unless withdraw
+// is called first. The caller keeps the deadline.
+func (n *Network) LookUp(resolver *net.Resolver, host string, done func([]netip.Addr, error)) (withdraw func()) {
+	return n.lookUp(query{resolver, "ip", host}, func(addrs []netip.Addr, err error) { done(slices.Clone(addrs), err) })
+}
 
 // lookUp calls done on the loop with the host's addresses, which it must not
 // modify, unless withdraw is called first.

@@ -54,16 +54,16 @@ func (r *Request) NoteFailure(err error) {
 	}
 }
 
-// spread stands for a listener's connections on other reactors, so that a drain of its
+// spreadMember stands for a listener's connections on other reactors, so that a drain of its
 // own reactor covers them. It outlives the listener for as long as they do.
-type spread struct {
+type spreadMember struct {
 	listener *Listener
 	element  *list.Element
 }
 
 // joinSpread runs on the loop.
 func (ln *Listener) joinSpread() {
-	s := &spread{listener: ln}
+	s := &spreadMember{listener: ln}
 	s.element = ln.network.engine.Join(s)
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
@@ -71,12 +71,9 @@ func (ln *Listener) joinSpread() {
 }
 
 // Drain implements engine.Drainer. The connections report their own failures.
-func (s *spread) Drain() { s.listener.Shutdown(func(error) {}) }
+func (s *spreadMember) Drain() { s.listener.Shutdown(func(error) {}) }
 
 // Evict implements engine.Member. The connections go on, since their reactors do.
-func (s *spread) Evict() {
-	if s.element != nil {
-		s.listener.network.engine.Leave(s.element)
-		s.element = nil
-	}
+func (s *spreadMember) Evict() {
+	s.listener.network.engine.Leave(s.element)
 }
