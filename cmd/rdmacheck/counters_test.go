@@ -29,7 +29,7 @@ func TestOnlyTheErrorCountersThatRoseAreExplained(t *testing.T) {
 
 func TestTrafficClassFlag(t *testing.T) {
 	t.Setenv("RDMAREACTOR_TRAFFIC_CLASS", "32")
-	for args, want := range map[string]uint8{"": 32, "-traffic-class 106": 106, "server -addr :1 -traffic-class 0x68": 104} {
+	for args, want := range map[string]uint8{"": 32, "-traffic-class 0106": 106, "server -addr :1 -traffic-class 0x68": 104} {
 		s, err := parse(strings.Fields(args))
 		if err != nil || s.reactor.TypeOfService != want {
 			t.Errorf("%q gives %d, %v", args, s.reactor.TypeOfService, err)

@@ -107,14 +107,7 @@ func parse(args []string) (s settings, err error) {
 		s.reactor.Provider, err = reactor.ProviderNamed(name)
 		return err
 	})
-	flags.Func("traffic-class", "mark RDMA's packets with this `CLASS`, which is four times the DSCP value", func(text string) error {
-		class, err := strconv.ParseUint(text, 0, 8)
-		if err != nil || class == 0 {
-			return errors.New("use 1 to 255, which is four times the DSCP value")
-		}
-		s.reactor.TypeOfService = uint8(class)
-		return nil
-	})
+	class := flags.Int("traffic-class", 0, "mark RDMA's packets with this `CLASS`, which is four times the DSCP value")
 	flags.DurationVar(&s.reactor.Spin, "spin", 0, "busy-poll for this `DURATION` after each activity")
 	flags.DurationVar(&s.timeout, "timeout", defaultTimeout, "wait this `DURATION` for each answer, and a second more for each MiB")
 	if s.form != formServer {
@@ -131,7 +124,10 @@ func parse(args []string) (s settings, err error) {
 		return s, cmdline.Usagef("-timeout is %v; use %v to %v", s.timeout, minTimeout, maxTimeout)
 	case s.reactor.Spin < 0:
 		return s, cmdline.Usagef("-spin is %v; it cannot be negative", s.reactor.Spin)
+	case *class < 0 || *class > math.MaxUint8:
+		return s, cmdline.Usagef("-traffic-class is %d; use 1 to 255, which is four times the DSCP value", *class)
 	}
+	s.reactor.TypeOfService = uint8(*class)
 	flags.Visit(func(given *flag.Flag) {
 		if given.Name == "spin" {
 			s.reactor.Spin = cmp.Or(s.reactor.Spin, -1)

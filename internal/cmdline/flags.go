@@ -8,6 +8,7 @@ import (
 	"math"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -116,6 +117,7 @@ func normalize(f *flag.Flag, placeholder, value string) (string, error) {
 			size, err := Size(trimmed)
 			return strconv.Itoa(size), err
 		}
+		trimmed = withoutLeadingZeros(trimmed)
 		_, err := strconv.ParseInt(trimmed, 0, 64)
 		if errors.Is(err, strconv.ErrSyntax) {
 			return "", errors.New("want a whole number, such as 1000")
@@ -124,6 +126,11 @@ func normalize(f *flag.Flag, placeholder, value string) (string, error) {
 	}
 	return value, nil
 }
+
+var leadingZeros = regexp.MustCompile(`^([+-]?)0+(\d)`)
+
+// withoutLeadingZeros keeps 010 from being read as octal.
+func withoutLeadingZeros(number string) string { return leadingZeros.ReplaceAllString(number, "$1$2") }
 
 // Duration is time.ParseDuration with an error that says what to type.
 func Duration(text string) (time.Duration, error) {
@@ -148,7 +155,7 @@ var sizeUnits = map[string]float64{
 
 // Size reads a number of bytes, such as 4096, 64k, 1.5MiB or 2 GB.
 func Size(text string) (int, error) {
-	exact, err := strconv.ParseInt(text, 0, 0)
+	exact, err := strconv.ParseInt(withoutLeadingZeros(text), 0, 0)
 	if err == nil {
 		return int(exact), nil
 	}

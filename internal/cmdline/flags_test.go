@@ -23,6 +23,7 @@ func TestInputAsPeopleTypeIt(t *testing.T) {
 	for typed, want := range map[string]string{
 		"-size|1MiB":                     "size=1048576 []",
 		"--size=1.5 k":                   "size=1536 []",
+		"-size|010|-n|-009":              "n=-9 size=10 []",
 		"-size|2MB|-n|0x10":              "n=16 size=2000000 []",
 		"-addr|a:1,|b:2|x":               "addr=a:1,b:2 [x]",
 		"-addr|a:1|,|b:2":                "addr=a:1,b:2 []",
