@@ -3,7 +3,10 @@
 package main
 
 import (
+	"bytes"
+	"encoding/gob"
 	"math"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -62,6 +65,23 @@ func FuzzParsePieces(f *testing.F) {
 		for _, p := range pieces {
 			if p.file != 2 || p.offset < 0 || p.length < 0 || p.length > 3*pieceSize-p.offset {
 				t.Fatalf("%+v is accepted", p)
+			}
+		}
+	})
+}
+
+func FuzzManifest(f *testing.F) {
+	f.Add(appendGob(nil, sample()))
+	f.Add(appendGob(nil, failures{1: "why"}))
+	f.Fuzz(func(t *testing.T, answer []byte) {
+		_ = gob.NewDecoder(bytes.NewReader(answer)).Decode(new(failures))
+		var m manifest
+		if gob.NewDecoder(bytes.NewReader(answer)).Decode(&m) != nil || m.check() != nil {
+			return
+		}
+		for _, e := range m {
+			if !filepath.IsLocal(e.Path) || e.dataSize() < 0 || e.dataSize() > e.Size {
+				t.Errorf("%+v is accepted", e)
 			}
 		}
 	})
