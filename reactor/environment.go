@@ -24,7 +24,7 @@ type environment struct {
 }
 
 // WithEnvironment returns c with the settings that it leaves at zero taken from the
-// RDMAREACTOR_* variables, which docs/environment.md lists. New calls it, so a program
+// RDMAREACTOR_* variables, which docs/adapters.md lists. New calls it, so a program
 // needs it only to learn what its reactor will use. The error names each bad variable.
 func (c Config) WithEnvironment() (Config, error) {
 	env, err := readEnvironment()

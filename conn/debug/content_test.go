@@ -256,7 +256,7 @@ func TestNoKeysOrPayloadsAreShown(t *testing.T) {
 	// connection, so none can be added unnoticed.
 	var raw struct{ Connections []map[string]json.RawMessage }
 	bed.Must(t, json.Unmarshal([]byte(body(t, h, "format=json")), &raw))
-	manual, err := os.ReadFile("../../docs/debug.md")
+	manual, err := os.ReadFile("../../docs/telemetry.md")
 	bed.Must(t, err)
 	for field := range raw.Connections[0] {
 		if !strings.Contains(string(manual), "`"+field+"`") {

@@ -13,7 +13,7 @@ import (
 // reportVersion changes only if a field of the JSON is removed or changes meaning.
 const reportVersion = 1
 
-// report is the JSON, and the data of the page. docs/debug.md describes it.
+// report is the JSON, and the data of the page. docs/telemetry.md introduces it.
 type report struct {
 	Version  int             `json:"version"`
 	Time     time.Time       `json:"time"`

@@ -10,7 +10,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
 )
 
-// The wire format, which docs/stream.md describes. Both sides' private data is the tag,
+// The wire format, which docs/protocol.md describes. Both sides' private data is the tag,
 // a version and the first room. Then each message is the next bytes of the stream, except
 // that an empty one announces a control message. So data needs no header, and no copy for one.
 const (

@@ -7,7 +7,7 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 )
 
-// The wire format is described in docs/transfer.md.
+// The wire format is described in docs/protocol.md.
 
 // tag starts the private data of both ends. Its last byte is the version.
 const tag = "Xf\x02"

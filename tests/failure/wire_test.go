@@ -136,7 +136,7 @@ func TestPeersThatNeverFinishTheirHandshakesAreDropped(t *testing.T) {
 	p := connect(t, client, server, conn.Config{}, conn.Config{OnMessage: bed.Echo, HandshakeTimeout: brief(500), HeartbeatTimeout: brief(1000)})
 	beginnings := [][]byte{nil, []byte(requestKey[:7]), slices.Concat([]byte(requestKey), []byte{0, 1, 0, byte(len(hello))}, hello[:9])}
 	// This one promises a Write as ready-to-receive. On siw that crashes the
-	// kernel whichever end closes, as docs/limits.md warns.
+	// kernel whichever end closes, as docs/security.md warns.
 	if !testenv.OnSIW() {
 		beginnings = append(beginnings, slices.Concat([]byte(requestKey), []byte{0x10, 2, 0, byte(4 + len(hello)), 0x80, 1, 0x80, 1}, hello))
 	}

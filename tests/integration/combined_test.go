@@ -30,7 +30,7 @@ type combination struct {
 	anyProvider, shared, resume, tls, spread bool
 }
 
-// refusal is the table of docs/features.md.
+// refusal follows "Features together" in docs/embedding.md.
 func (c combination) refusal() string {
 	if c.layer == "transfers" && c.resume {
 		return "Resume"

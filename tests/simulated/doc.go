@@ -6,5 +6,5 @@
 //   - dial_*: races between addresses and providers
 //   - resume_*: connections that outlive their links
 //
-// See docs/testing.md for running more schedules and replaying one.
+// See docs/contributing.md for running more schedules and replaying one.
 package simulated

@@ -1,4 +1,4 @@
-// Package wire encodes the frames and messages of docs/rpc-protocol.md. It does no I/O.
+// Package wire encodes the frames of calls, as docs/protocol.md lays them out. It does no I/O.
 package wire
 
 import (

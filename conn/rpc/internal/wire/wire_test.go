@@ -74,7 +74,7 @@ var golden = map[string][]byte{
 }
 
 func TestGoldenBytes(t *testing.T) {
-	manual, err := os.ReadFile("../../../../docs/rpc-protocol.md")
+	manual, err := os.ReadFile("../../../../docs/protocol.md")
 	if err != nil {
 		t.Fatal(err)
 	}
