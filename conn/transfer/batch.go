@@ -23,7 +23,8 @@ type Batch struct {
 	// is copied, and has up to 4 KiB.
 	Notice []byte
 	// Version, if not zero, makes the batch fail with ErrReplaced unless it gets that
-	// version of the region. It keeps several batches from mixing two versions.
+	// version of the region. It keeps several batches from mixing two versions. If it is
+	// later than Remote.Version, the batch first asks the server for the latest.
 	Version uint64
 }
 

@@ -84,6 +84,36 @@ func TestClientThatIsCutOffDuringAReplacement(t *testing.T) {
 	same(t, "what was read", local.Bytes(), testbed.Payload(4, size))
 }
 
+// A client learns of a version from a listing or another message, which may be sooner
+// than its Remote does.
+func TestBatchWaitsForAVersionThatTheClientHasNotHeardOf(t *testing.T) {
+	const batches, size = 8, 4096
+	b := newBed(t, setup{links: 1, proxied: true})
+	old := b.replace("region", b.memory(1, size), transfer.RegionConfig{})
+	remote := b.open("region")
+	b.proxies[0].freeze()
+	next := b.replace("region", b.memory(2, 2*size), transfer.RegionConfig{})
+	reads := map[*transfer.Transfer]*conn.Region{}
+	for range batches {
+		batch := whole(b.region(3, 2*size))
+		batch.Version = next.Version()
+		reads[remote.Read(t.Context(), batch)] = batch.Local
+	}
+	b.proxies[0].thaw()
+	for read, local := range reads {
+		succeeds(t, read)
+		same(t, "what was read", local.Bytes(), testbed.Payload(2, 2*size))
+	}
+	testbed.Receive(t, old.Done())
+
+	batch := whole(b.region(3, size))
+	batch.Version = next.Version() + 1
+	wantError(t, outcome(t, remote.Read(t.Context(), batch)), transfer.ErrReplaced)
+	batch.Version = 0
+	succeeds(t, remote.Read(t.Context(), batch))
+	testbed.Must(t, next.Withdraw(testbed.Context(t)))
+}
+
 const fleetRegionSize = 512 << 10
 
 // fleet is clients that read one region for ever. Every byte of a version is the same.

@@ -44,6 +44,8 @@ type Transfer struct {
 	unwatch  func() bool
 	plan     plan
 	inFlight int
+	// reopened means that it has asked the server for a later version, which it does once.
+	reopened bool
 	// queued is its place in Client.ready, and positions has one for each link. turn is what
 	// it has started at the front.
 	queued    *list.Element
@@ -167,6 +169,12 @@ func (t *Transfer) begin() {
 	b, last := t.binding, t.furthest
 	t.version.Store(b.version)
 	switch {
+	case t.wanted > b.version && !t.reopened:
+		// The application has heard of a replacement before we have.
+		t.reopened = true
+		b.supersede()
+		t.rebind()
+		b.endIfUnused()
 	case t.wanted != 0 && t.wanted != b.version:
 		t.fail(ErrReplaced)
 	case last.Length > b.size-last.Remote:
