@@ -24,8 +24,8 @@ type BalancerConfig struct {
 	// good is tried again. Zero means 30 s.
 	Refresh time.Duration
 	// Health, if not nil, follows the health of a server, on a goroutine for each connection,
-	// until ctx ends. It may call the server through c. Other calls go there only while its
-	// last report was nil.
+	// until ctx ends. It may call the server through c. Other calls go there only once it
+	// has reported nil, and until it reports an error. Its last report stands if it returns.
 	Health func(ctx context.Context, c *Client, report func(unhealthy error))
 }
 

@@ -28,8 +28,12 @@ func (r Request) lengthOf(m *wire.Memory) int {
 }
 
 // Push puts memory into the caller's Call.Buffer at offset, and waits until that memory is
-// free again. The caller has the bytes when it has the reply.
+// free again. The caller has the bytes when it has the reply. An OnLoop handler cannot
+// wait, and uses Response.Write instead.
 func (r Request) Push(offset int, from ...conn.Slice) error {
+	if r.inLoopHandler() {
+		return invalid("Push waits, and would stop the loop; use Response.Write or another kind of handler")
+	}
 	memory, err := holdMemory(from, 0)
 	if err != nil {
 		return err
@@ -76,8 +80,11 @@ func (t *task) sendWrittenLocked() {
 
 // Pull fills into, whose region needs LocalWrite, from the caller's Call.Source at offset.
 // It waits until into is free again, which on failure is when no more will be put there.
-// A call has one Pull at a time.
+// A call has one Pull at a time. An OnLoop handler cannot wait, and uses PullFunc instead.
 func (r Request) Pull(offset int, into conn.Slice) error {
+	if r.inLoopHandler() {
+		return invalid("Pull waits, and would stop the loop; use PullFunc or another kind of handler")
+	}
 	done := make(chan error, 1)
 	err := r.PullFunc(offset, into, func(err error) {
 		done <- err

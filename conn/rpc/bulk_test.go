@@ -67,6 +67,22 @@ func bulkGoesBothWays(t *testing.T, b *bed, keyed bool) {
 	}
 }
 
+func TestLoopHandlerNeverWaitsForItsOwnLoop(t *testing.T) {
+	stage, large := register(t, make([]byte, 8), conn.LocalWrite), testbed.Payload(1, testbed.Scale(3<<20, 300_000))
+	results := make(chan error, 3)
+	b := newBed(t, rpc.ServerConfig{Methods: map[string]rpc.Handler{"wait": rpc.OnLoop(func(r rpc.Request) {
+		results <- r.Push(0, stage.All())
+		results <- r.Pull(0, stage.All())
+		results <- r.ReplyWait(large)
+	})}}, rpc.ClientConfig{})
+	memory := b.sink(t, 16)
+	pending := doAside(testbed.Context(t), b.client, rpc.Call{Method: "wait", Source: memory.Slice(0, 8), Buffer: memory.Slice(8, 8)})
+	expectError(t, testbed.Receive(t, results), conn.ErrInvalid, "Response.Write")
+	expectError(t, testbed.Receive(t, results), conn.ErrInvalid, "PullFunc")
+	testbed.Must(t, testbed.Receive(t, results))
+	expectReply(t, pending, large)
+}
+
 func TestNoByteMovesAfterACancelledCallsMemoryIsFree(t *testing.T) {
 	if testenv.Aside(t) {
 		return

@@ -207,6 +207,9 @@ func (k *call) encode(given *Call) error {
 	if err != nil {
 		return err
 	}
+	if given.MaxReplySize < 0 {
+		return invalid("MaxReplySize is %d; use 1 or more, or 0 for the client's", given.MaxReplySize)
+	}
 	head := wire.Call{Metadata: wire.Metadata(given.Metadata), Stream: k.stream != nil}
 	if !k.client.cfg.NoTracing {
 		k.trace(&head)

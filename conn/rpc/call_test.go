@@ -169,6 +169,8 @@ func TestBadCallsFailAlone(t *testing.T) {
 		expectFailure(t, try("", 0), conn.ErrInvalid, didNotRun)
 		expectFailure(t, try(strings.Repeat("m", 256), 0), conn.ErrInvalid, didNotRun, "255")
 		expectFailure(t, try("echo", 1001), conn.ErrMessageSize, didNotRun, "1001", "1000")
+		negative := form(ctx, b.client, rpc.Call{Method: "echo", MaxReplySize: -1})
+		expectFailure(t, testbed.Receive(t, negative).err, conn.ErrInvalid, didNotRun, "MaxReplySize")
 		for _, method := range []string{"panic", "worker panic", "exit"} {
 			err := try(method, 0)
 			expectFailure(t, err, rpc.ErrHandlerPanic, mayHaveRun)

@@ -9,11 +9,12 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/mux"
 	"github.com/rdmareactor/rdmareactor/conn/rpc/internal/wire"
+	"github.com/rdmareactor/rdmareactor/internal/loop"
 )
 
 // Request is a call as its handler sees it. It is answered once, by Reply, ReplyWait, Fail
 // or Respond, before or after the handler returns. Its methods may be called from any
-// goroutine, on any copy. Only ReplyWait, Push and Pull wait, and so not on the loop.
+// goroutine, on any copy. Only ReplyWait, Push and Pull wait, and so are not for a callback.
 //
 // A second answer returns ErrAnswered. One that comes after the caller gave up or
 // the connection ended is dropped, with an error that wraps the reason; such a
@@ -51,12 +52,17 @@ func (r Request) Reply(body []byte) error {
 }
 
 // ReplyWait is Reply without the copy. It waits until body has left, or the call has ended.
+// An OnLoop handler cannot wait, so there it is Reply.
 func (r Request) ReplyWait(body []byte) error {
-	if len(body) <= mux.MaxInline || len(body) > wire.MaxBody {
+	if len(body) <= mux.MaxInline || len(body) > wire.MaxBody || r.inLoopHandler() {
 		return r.Reply(body)
 	}
 	return r.answer(&mux.Message{Kind: wire.KindReply, Body: body}, nil, true)
 }
+
+// inLoopHandler reports whether an OnLoop handler's request is being used on a loop, where a
+// wait would never end. Finding the goroutine takes microseconds, so other handlers skip it.
+func (r Request) inLoopHandler() bool { return r.method.executor == onLoop && loop.OnAnyLoop() }
 
 // Fail answers with an error. The caller gets the *RemoteError that err is or
 // wraps, context.DeadlineExceeded likewise, and otherwise a *RemoteError with
