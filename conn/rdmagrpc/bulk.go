@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/rdmareactor/rdmareactor/conn"
@@ -12,7 +13,7 @@ import (
 )
 
 // Bulk offers registered memory to the handler of a unary call, beside its messages. A
-// pointer to it is a call option, for one call at a time.
+// pointer to it is a call option, for one call at a time. A stock client ignores it.
 type Bulk struct {
 	grpc.EmptyCallOption
 	// Buffer is memory that the handler may Push into, and its region needs LocalWrite.
@@ -26,8 +27,8 @@ type Bulk struct {
 // Written returns how far the handler of a call that succeeded has filled Buffer.
 func (b *Bulk) Written() int { return b.written }
 
-// Free returns, once the call has, a channel that is closed when no more bytes move into
-// Buffer or out of Source. Only a call that has failed can leave it open.
+// Free returns a channel that is closed when no more bytes move into Buffer or out of Source.
+// Ask for it after the call has returned. Only a call that has failed can leave it open.
 func (b *Bulk) Free() <-chan struct{} {
 	if b.busy == nil {
 		return alreadyFree
@@ -63,32 +64,52 @@ func (b *Bulk) settle(reply *rpc.Reply, err error) {
 }
 
 // CallerBulk is the memory that a handler's caller has offered with a Bulk. It lasts
-// until the handler returns, and its errors are statuses.
+// until the handler returns, and its errors are statuses. The zero value is no offer: its
+// sizes are zero, and Push and Pull fail with FailedPrecondition.
 type CallerBulk struct{ request *rpc.Request }
 
+var errNoBulk = status.Error(codes.FailedPrecondition, "the caller has offered no Bulk")
+
 // BulkFromContext returns what the caller has offered, and false if that is nothing, as
-// with every call that a stock server takes.
+// with every call of a stock client.
 func BulkFromContext(ctx context.Context) (CallerBulk, bool) {
 	c, ok := ctx.Value(callKey{}).(*serverCall)
-	if !ok {
+	if !ok || c.request.BufferSize() == 0 && c.request.SourceSize() == 0 {
 		return CallerBulk{}, false
 	}
-	b := CallerBulk{&c.request}
-	return b, b.BufferSize() > 0 || b.SourceSize() > 0
+	return CallerBulk{&c.request}, true
 }
 
 // BufferSize returns the length of the caller's Buffer.
-func (b CallerBulk) BufferSize() int { return b.request.BufferSize() }
+func (b CallerBulk) BufferSize() int {
+	if b.request == nil {
+		return 0
+	}
+	return b.request.BufferSize()
+}
 
 // SourceSize returns the length of the caller's Source.
-func (b CallerBulk) SourceSize() int { return b.request.SourceSize() }
+func (b CallerBulk) SourceSize() int {
+	if b.request == nil {
+		return 0
+	}
+	return b.request.SourceSize()
+}
 
-// Push is [rpc.Request.Push].
+// Push puts memory into the caller's Buffer at offset, and waits until that memory is free
+// again. The caller has the bytes when it has the reply.
 func (b CallerBulk) Push(offset int, from ...conn.Slice) error {
+	if b.request == nil {
+		return errNoBulk
+	}
 	return streamStatus(b.request.Push(offset, from...))
 }
 
-// Pull is [rpc.Request.Pull].
+// Pull fills into, whose region needs LocalWrite, from the caller's Source at offset, and
+// waits for that. A call has one Pull at a time.
 func (b CallerBulk) Pull(offset int, into conn.Slice) error {
+	if b.request == nil {
+		return errNoBulk
+	}
 	return streamStatus(b.request.Pull(offset, into))
 }

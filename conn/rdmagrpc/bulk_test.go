@@ -9,7 +9,9 @@ import (
 	"slices"
 	"testing"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/status"
 
@@ -62,9 +64,27 @@ func TestBulkDataBesideACall(t *testing.T) {
 			expectStatus(t, receive(t, stopped), codes.Canceled, "")
 			_, err = c.FullDuplexCall(patient(t), bulk)
 			expectStatus(t, err, codes.Internal, "unary")
+			expectStatus(t, unaryError(patient(t), c, *bulk), codes.Internal, "pointer")
 			if bulk.Written() != 0 || slices.Max(sink.Bytes()) != 0 {
 				t.Error("bytes moved after the memory was free")
 			}
 		})
+	}
+}
+
+// A handler's panic would end the process if the client is a stock one.
+func TestHandlerMayUseBulkDataThatNobodyOffered(t *testing.T) {
+	stage := testbed.Register(t, make([]byte, 8), conn.LocalWrite)
+	handler := func(ctx context.Context, _ any, _ *grpc.UnaryServerInfo, _ grpc.UnaryHandler) (any, error) {
+		caller, ok := rdmagrpc.BulkFromContext(ctx)
+		if ok || caller.BufferSize() != 0 || caller.SourceSize() != 0 || status.Code(caller.Pull(0, stage.All())) != codes.FailedPrecondition {
+			return nil, status.Error(codes.Internal, "there seems to be an offer")
+		}
+		return nil, caller.Push(0, stage.All())
+	}
+	server, r := listenForBoth(t, rdmagrpc.ServerConfig{UnaryInterceptors: []grpc.UnaryServerInterceptor{handler}})
+	ours := connect(t, r, server.Addr().String(), rdmagrpc.ClientConfig{})
+	for _, client := range []grpc.ClientConnInterface{ours, dialPlainly(t, server, insecure.NewCredentials())} {
+		expectStatus(t, askHealth(t, client, ""), codes.FailedPrecondition, "no Bulk")
 	}
 }

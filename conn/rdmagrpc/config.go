@@ -43,7 +43,9 @@ type ServerConfig struct {
 	// MaxCalls is how many unary calls one connection may have running, and how many
 	// streams beside them; more wait their turn. Zero means 65,536.
 	MaxCalls int
-	// MaxHeld is as for rpc.ServerConfig.
+	// MaxHeld is how many bytes of messages the server holds for all its clients, beyond
+	// which calls fail with ResourceExhausted. It is at least four times MaxRecvMsgSize,
+	// and zero means that or 1 GiB.
 	MaxHeld int
 	// PlainTCP also serves stock gRPC clients on the same port, through grpc-go, with the
 	// same services, interceptors, stats handlers, limits and TLS. It is refused beside

@@ -1,8 +1,8 @@
 // Package rdmagrpc runs gRPC's generated code on package rpc, without HTTP/2.
 //
 // A [Server] is a grpc.ServiceRegistrar and a [Client] is a grpc.ClientConnInterface, so
-// existing stubs, handlers and interceptors run unchanged. Both ends must use this
-// package. To serve stock clients too, register the same services on a grpc.Server.
+// existing stubs, handlers and interceptors run unchanged. A Client needs a Server of this
+// package. With [ServerConfig.PlainTCP], a Server takes stock clients too, on the same port.
 //
 // docs/grpc.md lists what differs from grpc-go.
 package rdmagrpc

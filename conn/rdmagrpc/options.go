@@ -23,6 +23,8 @@ func (k *clientCall) apply(options []grpc.CallOption) error {
 			// A stream keeps no messages to send again, so it is within any limit.
 		case *Bulk:
 			k.bulk = o
+		case Bulk:
+			return status.Error(codes.Internal, "the call option is a pointer to a Bulk")
 		case grpc.FailFastCallOption:
 			k.waitForReady = !o.FailFast
 		case grpc.MaxRecvMsgSizeCallOption:
