@@ -48,6 +48,7 @@ linters:
             # It stands in for a listening socket that siw has lost.
             - github.com/rdmareactor/rdmareactor/verbs/iwarp$
             - github.com/rdmareactor/rdmareactor/verbs/iwarp/internal
+            - github.com/rdmareactor/rdmareactor/internal/tcpport
             - github.com/rdmareactor/rdmareactor/internal/sysfs
             - github.com/rdmareactor/rdmareactor/internal/fifo
           deny: *outside
@@ -58,6 +59,7 @@ linters:
             - ${config-path}/pool/**
             - ${config-path}/tracing/**
             - ${config-path}/internal/loop/**
+            - ${config-path}/internal/tcpport/**
           allow:
             - github.com/rdmareactor/rdmareactor/verbs$
             - github.com/rdmareactor/rdmareactor/fsm
@@ -73,6 +75,7 @@ linters:
             - ${config-path}/internal/pairing/**
           allow:
             - github.com/rdmareactor/rdmareactor/internal/pairing
+            - github.com/rdmareactor/rdmareactor/internal/tcpport
             - github.com/rdmareactor/rdmareactor/verbs$
             - github.com/rdmareactor/rdmareactor/fsm
             - github.com/rdmareactor/rdmareactor/pool
@@ -194,6 +197,7 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/fifo
             - github.com/rdmareactor/rdmareactor/internal/loop
             - github.com/rdmareactor/rdmareactor/internal/pairing
+            - github.com/rdmareactor/rdmareactor/internal/tcpport
           deny: *outside
         conn:
           list-mode: lax

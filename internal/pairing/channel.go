@@ -3,12 +3,12 @@ package pairing
 import (
 	"net/netip"
 
-	"github.com/rdmareactor/rdmareactor/verbs"
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 )
 
 // channel carries messages over a socket. Its handler changes as the handshake goes on.
 type channel struct {
-	socket  verbs.Socket
+	socket  tcpport.Socket
 	handler handler
 	// partial holds the bytes of a message that is not whole yet.
 	partial []byte
@@ -21,7 +21,7 @@ type handler interface {
 	ended(err error)
 }
 
-// Received implements verbs.SocketReceiver.
+// Received implements tcpport.SocketReceiver.
 func (c *channel) Received(b []byte) {
 	c.partial = append(c.partial, b...)
 	for c.socket != nil {
@@ -39,7 +39,7 @@ func (c *channel) Received(b []byte) {
 	}
 }
 
-// Ended implements verbs.SocketReceiver.
+// Ended implements tcpport.SocketReceiver.
 func (c *channel) Ended(err error) {
 	if c.socket != nil {
 		c.close()

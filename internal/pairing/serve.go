@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -45,12 +46,12 @@ type responder struct {
 }
 
 // Decline answers an offer with why the listener does not pair.
-func Decline(request verbs.Hijacker, why string) { answerOnce(request, kindDecline, []byte(why)) }
+func Decline(request tcpport.Hijacker, why string) { answerOnce(request, kindDecline, []byte(why)) }
 
 // Reject answers an offer as verbs.ID.Reject would its request.
-func Reject(request verbs.Hijacker, data []byte) { answerOnce(request, kindReject, data) }
+func Reject(request tcpport.Hijacker, data []byte) { answerOnce(request, kindReject, data) }
 
-func answerOnce(request verbs.Hijacker, k kind, body []byte) {
+func answerOnce(request tcpport.Hijacker, k kind, body []byte) {
 	c := new(channel)
 	// If this fails, closing the ID ends the socket.
 	c.socket, _ = request.Hijack(c)
@@ -60,7 +61,7 @@ func answerOnce(request verbs.Hijacker, k kind, body []byte) {
 
 // Serve takes the socket of a request whose private data is an offer. No callback runs
 // inside the call.
-func (s *Stack) Serve(request verbs.Hijacker, data []byte, cfg ServeConfig) (*Offer, error) {
+func (s *Stack) Serve(request tcpport.Hijacker, data []byte, cfg ServeConfig) (*Offer, error) {
 	claimed, err := parseOffer(data)
 	if err != nil {
 		Decline(request, err.Error())

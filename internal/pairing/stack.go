@@ -13,6 +13,7 @@ import (
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -34,7 +35,7 @@ type Stack struct {
 	host    verbs.Host
 	sink    verbs.Sink
 	rdma    verbs.Pairer
-	sockets verbs.SocketStack
+	sockets tcpport.SocketStack
 
 	failures *simplelru.LRU[destination, failure]
 	// undestroyed counts the probes and detached IDs that Close waits for.
@@ -53,12 +54,12 @@ type failure struct {
 	why error
 }
 
-// New returns nil unless one stack is a verbs.Pairer and the other a verbs.SocketStack. The
+// New returns nil unless one stack is a verbs.Pairer and the other a tcpport.SocketStack. The
 // result must be closed before them.
 func New(host verbs.Host, sink verbs.Sink, rdma, tcp verbs.Stack) *Stack {
 	s := &Stack{host: host, sink: sink}
 	s.rdma, _ = rdma.(verbs.Pairer)
-	s.sockets, _ = tcp.(verbs.SocketStack)
+	s.sockets, _ = tcp.(tcpport.SocketStack)
 	if s.rdma == nil || s.sockets == nil {
 		return nil
 	}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -75,7 +76,7 @@ func (p parser) handle(_ kind, body []byte) error {
 func (parser) ended(error) {}
 
 // idleSocket is one that the test feeds by hand.
-type idleSocket struct{ verbs.Socket }
+type idleSocket struct{ tcpport.Socket }
 
 func (idleSocket) Close() {}
 

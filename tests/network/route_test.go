@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/tests/internal/netns"
@@ -19,13 +20,13 @@ import (
 // socketSpy hands the test the stack that its reactor opens.
 type socketSpy struct {
 	iwarp.Provider
-	opened chan verbs.SocketStack
+	opened chan tcpport.SocketStack
 }
 
 func (s socketSpy) Open(host verbs.Host, sink verbs.Sink) (verbs.Stack, error) {
 	stack, err := s.Provider.Open(host, sink)
 	if err == nil {
-		s.opened <- stack.(verbs.SocketStack)
+		s.opened <- stack.(tcpport.SocketStack)
 	}
 	return stack, err
 }
@@ -37,7 +38,7 @@ func TestPairingGoesRoundNoTunnel(t *testing.T) {
 			ip address add 192.168.81.1/24 dev overlay0
 			ip address add 2001:db8:81::1/64 dev overlay0 nodad
 			ip address add 192.168.82.1/32 dev lo`).Start().Succeeds()
-		spy := socketSpy{opened: make(chan verbs.SocketStack, 1)}
+		spy := socketSpy{opened: make(chan tcpport.SocketStack, 1)}
 		r := bed.Reactor(t, reactor.Config{Provider: spy})
 		stack := bed.Receive(t, spy.opened)
 		for addr, want := range map[string]string{

@@ -21,7 +21,7 @@ type sorting struct {
 	seen int
 }
 
-// SharePort implements verbs.PortSharer.
+// SharePort implements tcpport.PortSharer.
 func (id *streamID) SharePort(silence time.Duration, take func(*os.File)) {
 	id.sorting = &sorting{sharing: &sharing{silence, take}}
 }

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/mpa"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp/internal/sock"
@@ -21,13 +22,13 @@ type socket struct {
 	fd            sock.FD
 	local, remote netip.AddrPort
 	watch         verbs.Watch
-	receiver      verbs.SocketReceiver
+	receiver      tcpport.SocketReceiver
 	// greet is set until a dialler has connected.
 	greet func(local netip.AddrPort) []byte
 }
 
-// DialSocket implements verbs.SocketStack.
-func (s *stack) DialSocket(src netip.Addr, dst netip.AddrPort, greet func(netip.AddrPort) []byte, to verbs.SocketReceiver) (verbs.Socket, error) {
+// DialSocket implements tcpport.SocketStack.
+func (s *stack) DialSocket(src netip.Addr, dst netip.AddrPort, greet func(netip.AddrPort) []byte, to tcpport.SocketReceiver) (tcpport.Socket, error) {
 	dst = sock.Unmap(dst)
 	fd, err := sock.Open(syscall.SOCK_STREAM, dst.Addr())
 	if err != nil {
@@ -46,8 +47,8 @@ func (s *stack) DialSocket(src netip.Addr, dst netip.AddrPort, greet func(netip.
 	return s.watchSocket(&socket{fd: fd, remote: dst, receiver: to, greet: greet}, verbs.Writable)
 }
 
-// Hijack implements verbs.Hijacker.
-func (id *streamID) Hijack(to verbs.SocketReceiver) (verbs.Socket, error) {
+// Hijack implements tcpport.Hijacker.
+func (id *streamID) Hijack(to tcpport.SocketReceiver) (tcpport.Socket, error) {
 	request, err := id.Detach()
 	if err != nil {
 		return nil, err
@@ -55,8 +56,8 @@ func (id *streamID) Hijack(to verbs.SocketReceiver) (verbs.Socket, error) {
 	return id.stack.AdoptSocket(request, to)
 }
 
-// AdoptSocket implements verbs.SocketStack.
-func (s *stack) AdoptSocket(from verbs.Ticket, to verbs.SocketReceiver) (verbs.Socket, error) {
+// AdoptSocket implements tcpport.SocketStack.
+func (s *stack) AdoptSocket(from verbs.Ticket, to tcpport.SocketReceiver) (tcpport.Socket, error) {
 	t, err := redeem(from)
 	if err != nil {
 		return nil, err
@@ -64,13 +65,13 @@ func (s *stack) AdoptSocket(from verbs.Ticket, to verbs.SocketReceiver) (verbs.S
 	return s.watchSocket(&socket{fd: t.fd, local: t.local, remote: t.remote, receiver: to}, verbs.Readable)
 }
 
-// CheckDirect implements verbs.SocketStack.
+// CheckDirect implements tcpport.SocketStack.
 func (s *stack) CheckDirect(src, dst netip.Addr, result func(error)) {
 	var err error
 	s.host.Offload(verbs.LaneLookup, func() { err = sock.CheckDirect(src, dst) }, func() { result(err) })
 }
 
-func (s *stack) watchSocket(k *socket, want verbs.Readiness) (verbs.Socket, error) {
+func (s *stack) watchSocket(k *socket, want verbs.Readiness) (tcpport.Socket, error) {
 	var err error
 	k.watch, err = s.host.Watch(int(k.fd), want, k.ready)
 	if err != nil {

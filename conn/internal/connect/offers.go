@@ -7,13 +7,14 @@ import (
 	"syscall"
 
 	"github.com/rdmareactor/rdmareactor/internal/pairing"
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // tookOffer deals with a request that offers to pair, and reports whether it was one. A raw
 // listener leaves all private data to its application.
 func (ln *Listener) tookOffer(ev verbs.Event) bool {
-	request, ok := ev.ID.(verbs.Hijacker)
+	request, ok := ev.ID.(tcpport.Hijacker)
 	if !ok || ln.cfg.Raw != nil || !pairing.IsOffer(ev.PrivateData) {
 		return false
 	}

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
@@ -50,7 +51,7 @@ func (ln *Listener) sharePort(id verbs.ID) {
 	if p.cancel == nil {
 		p.closing, p.cancel = context.WithCancel(context.Background())
 	}
-	sharer, ok := id.(verbs.PortSharer)
+	sharer, ok := id.(tcpport.PortSharer)
 	if ok {
 		p.shared = true
 		sharer.SharePort(ln.cfg.Plain.Silence, ln.takeSocket)

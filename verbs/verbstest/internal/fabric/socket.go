@@ -7,13 +7,14 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/rdmareactor/rdmareactor/internal/tcpport"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // socket is a TCP connection between two iWARP devices. It begins as an ID's request.
 type socket struct {
 	id       *id
-	receiver verbs.SocketReceiver
+	receiver tcpport.SocketReceiver
 	// unread holds what has come while the socket had no loop.
 	unread []func()
 }
@@ -21,7 +22,7 @@ type socket struct {
 // socketStack is the stack of an iWARP node.
 type socketStack struct{ *stack }
 
-// CheckDirect implements [verbs.SocketStack].
+// CheckDirect implements [tcpport.SocketStack].
 func (s socketStack) CheckDirect(_, dst netip.Addr, result func(error)) {
 	if dst.IsLoopback() {
 		result(errors.New("the route is loopback"))
@@ -30,8 +31,8 @@ func (s socketStack) CheckDirect(_, dst netip.Addr, result func(error)) {
 	result(nil)
 }
 
-// DialSocket implements [verbs.SocketStack].
-func (s socketStack) DialSocket(src netip.Addr, dst netip.AddrPort, greet func(netip.AddrPort) []byte, to verbs.SocketReceiver) (verbs.Socket, error) {
+// DialSocket implements [tcpport.SocketStack].
+func (s socketStack) DialSocket(src netip.Addr, dst netip.AddrPort, greet func(netip.AddrPort) []byte, to tcpport.SocketReceiver) (tcpport.Socket, error) {
 	i := s.node.newID()
 	s.own(i)
 	k := &socket{id: i, receiver: to}
@@ -50,8 +51,8 @@ func (s socketStack) DialSocket(src netip.Addr, dst netip.AddrPort, greet func(n
 	return k, nil
 }
 
-// Hijack implements [verbs.Hijacker]. The ID lives on in the socket, so Close leaves it.
-func (i *id) Hijack(to verbs.SocketReceiver) (verbs.Socket, error) {
+// Hijack implements [tcpport.Hijacker]. The ID lives on in the socket, so Close leaves it.
+func (i *id) Hijack(to tcpport.SocketReceiver) (tcpport.Socket, error) {
 	err := i.expect("Hijack", requested, abandoned)
 	switch {
 	case err != nil:
@@ -65,8 +66,8 @@ func (i *id) Hijack(to verbs.SocketReceiver) (verbs.Socket, error) {
 	return i.socket, nil
 }
 
-// AdoptSocket implements [verbs.SocketStack].
-func (s socketStack) AdoptSocket(t verbs.Ticket, to verbs.SocketReceiver) (verbs.Socket, error) {
+// AdoptSocket implements [tcpport.SocketStack].
+func (s socketStack) AdoptSocket(t verbs.Ticket, to tcpport.SocketReceiver) (tcpport.Socket, error) {
 	i, err := s.Adopt(t)
 	if err != nil {
 		return nil, err

@@ -1,11 +1,11 @@
-package verbs
+package tcpport
 
 import (
 	"os"
 	"time"
 )
 
-// PortSharer is an [ID] that listens on a TCP port, and can hand over the clients that know
+// PortSharer is an verbs.ID that listens on a TCP port, and can hand over the clients that know
 // only TCP.
 type PortSharer interface {
 	// SharePort must precede Listen. Take then gets the socket of each client whose first

@@ -1,8 +1,14 @@
-package verbs
+// Package tcpport is what a provider on TCP offers beyond the contract of package verbs: its
+// listeners' ports also carry the exchanges of pairing, and clients that know only TCP.
+package tcpport
 
-import "net/netip"
+import (
+	"net/netip"
 
-// SocketStack is a [Stack] on TCP, whose listeners' ports can also carry short exchanges
+	"github.com/rdmareactor/rdmareactor/verbs"
+)
+
+// SocketStack is a [verbs.Stack] on TCP, whose listeners' ports can also carry short exchanges
 // of bytes, such as those of pairing.
 type SocketStack interface {
 	// DialSocket connects to a listener; src may be the zero Addr. The listener gets a
@@ -10,13 +16,13 @@ type SocketStack interface {
 	DialSocket(src netip.Addr, dst netip.AddrPort, greet func(local netip.AddrPort) []byte, to SocketReceiver) (Socket, error)
 	// AdoptSocket takes over a socket detached from another stack of the same provider. It
 	// consumes the ticket, also when it fails.
-	AdoptSocket(ticket Ticket, to SocketReceiver) (Socket, error)
+	AdoptSocket(ticket verbs.Ticket, to SocketReceiver) (Socket, error)
 	// CheckDirect gives an error if the route from src to dst is loopback or a tunnel. Src
 	// may be the zero Addr.
 	CheckDirect(src, dst netip.Addr, result func(error))
 }
 
-// Hijacker is a requested [ID] of a [SocketStack].
+// Hijacker is a requested [verbs.ID] of a [SocketStack].
 type Hijacker interface {
 	// Hijack takes the socket of an unanswered request. The ID must still be closed.
 	Hijack(to SocketReceiver) (Socket, error)
@@ -29,7 +35,7 @@ type Socket interface {
 	// its life. A dialler must have received something first.
 	Send(b []byte) error
 	// Detach gives up the socket for [SocketStack.AdoptSocket].
-	Detach() Ticket
+	Detach() verbs.Ticket
 	// Close ends the connection after what was sent, and may be repeated.
 	Close()
 }
