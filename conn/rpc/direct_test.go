@@ -144,7 +144,7 @@ func TestLoneCallsAreDirect(t *testing.T) {
 		close(stopped)
 	}()
 	stacks := make([]byte, 1<<20)
-	for _, waiter := range []string{"(*link).awaitDirectly", "(*session).awaitDirectly"} {
+	for _, waiter := range []string{"(*clientConn).awaitDirectly", "(*serverConn).awaitDirectly"} {
 		testbed.Until(t, waiter+" waits on the socket", func() bool {
 			for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
 				if strings.Contains(stack, waiter) && strings.Contains(stack, "poll.(*FD).RawRead") {

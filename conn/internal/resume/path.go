@@ -41,7 +41,7 @@ type Path struct {
 	cfg    Config
 	events path.Events
 	log    replayLog
-	// liveness has no Timeout of its own, since that follows from link and from rest.
+	// liveness has no Timeout of its own, since that follows from estimate and from rest.
 	liveness flow.Liveness
 	estimate estimate
 	rest

@@ -95,7 +95,7 @@ func ParseTrailer(body []byte) (Trailer, error) {
 	return Trailer{
 		HasEcho: b[1]&trailerEcho != 0, Ended: b[1]&trailerEnded != 0,
 		Last: b[1]&trailerLast != 0, Resting: b[1]&trailerResting != 0,
-		Timeout:  time.Duration(binary.BigEndian.Uint16(b[2:])) * timeoutUnit,
+		Timeout:  min(time.Duration(binary.BigEndian.Uint16(b[2:]))*timeoutUnit, MaxTimeout),
 		Received: binary.BigEndian.Uint32(b[4:]), Clock: binary.BigEndian.Uint32(b[8:]), Echo: binary.BigEndian.Uint32(b[12:]),
 	}, nil
 }

@@ -122,6 +122,8 @@ func FuzzDecoders(f *testing.F) {
 	for _, g := range golden {
 		f.Add(g.encoded)
 	}
+	// A trailer whose timeout is over the limit.
+	f.Add(append([]byte{trailerTag, 0, 0xff, 0xff}, make([]byte, TrailerSize-4)...))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		terms, err := ParseHello(b)
 		if err == nil {
