@@ -129,3 +129,15 @@ func TestServerOutlivesOneOfItsReactors(t *testing.T) {
 	succeeds(t, read)
 	roundTrip(b, remote, mem, b.register(b.memory(3, size), conn.RemoteWrite))
 }
+
+func TestClientThatClosesWhileItLeavesDoesNotFailTheShutdown(t *testing.T) {
+	b := newBed(t, setup{links: 1, proxied: true})
+	allUp(t, b.client)
+	link := b.proxies[0]
+	link.locked(func() { link.requests = true })
+	shutdown := together(testbed.Context(t), []ending{b.server.Shutdown})
+	testbed.Until(t, "the client has begun to close its link", func() bool { return b.client.Links()[0].Err != nil })
+	testbed.Must(t, b.client.Close())
+	link.thaw()
+	testbed.Must(t, testbed.Receive(t, shutdown))
+}

@@ -160,14 +160,17 @@ func (l *link) close() {
 		l.redial.Stop()
 	}
 	k := l.current
-	if k != nil && k.up {
+	if k == nil || k.err != nil {
+		// One that is closing must go on, or its server's shutdown would count it as lost.
+		return
+	}
+	greeted := !k.helloAt.IsZero()
+	if greeted {
 		k.send(message{kind: kindBye})
 	}
-	switch {
-	case k == nil:
-	case k.up && len(k.slices) == 0:
+	if greeted && len(k.slices) == 0 {
 		k.close(l.client.closed)
-	case !errors.Is(k.err, errLeft) || !l.client.draining:
+	} else {
 		k.abort(l.client.closed)
 	}
 }
