@@ -48,8 +48,8 @@ type ServerConfig struct {
 	// ends. An error refuses the client, which is given its text.
 	Prepare func(ctx context.Context, from Peer, name string) error
 	// OnGone is called once for each Peer.Client, when that has closed, has had no link
-	// for GoneTimeout, or the server closes. It has a goroutine of its own, for which
-	// the server's Done waits.
+	// for GoneTimeout, or the server closes, and after its calls of Prepare have returned.
+	// It has a goroutine of its own, for which the server's Done waits.
 	OnGone func(Peer)
 	// GoneTimeout is how long a client without a link may take to return. Zero means 10 s.
 	GoneTimeout time.Duration

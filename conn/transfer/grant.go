@@ -78,6 +78,13 @@ func (g *grant) prepare(name string) {
 	var ctx context.Context
 	ctx, g.cancel = context.WithCancel(g.ctx)
 	g.consult("Prepare", func() error {
+		g.server.mu.Lock()
+		preparing := g.session.preparing
+		if !g.ended {
+			preparing.Add(1)
+			defer preparing.Done()
+		}
+		g.server.mu.Unlock()
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}

@@ -3,6 +3,7 @@
 package transfer_test
 
 import (
+	"context"
 	"slices"
 	"testing"
 	"time"
@@ -133,4 +134,29 @@ func TestLinkThatDropsFullPacketsNeverComesUp(t *testing.T) {
 	mem := b.memory(1, size)
 	roundTrip(b, b.share(mem, transfer.RegionConfig{}), mem, b.region(2, size))
 	wantError(t, c.Links()[0].Err, nil)
+}
+
+func TestOnGoneFollowsTheClientsLastPrepare(t *testing.T) {
+	preparing, gone := make(chan struct{}), make(chan struct{})
+	goneFirst := make(chan bool, 1)
+	b := newBed(t, setup{server: transfer.ServerConfig{
+		Prepare: func(ctx context.Context, _ transfer.Peer, _ string) error {
+			close(preparing)
+			<-ctx.Done()
+			select {
+			case <-gone:
+			case <-time.After(50 * time.Millisecond):
+			}
+			goneFirst <- isClosed(gone)
+			return nil
+		},
+		OnGone: func(transfer.Peer) { close(gone) },
+	}})
+	go func() { _, _ = b.client.Open(t.Context(), "slow") }()
+	testbed.Receive(t, preparing)
+	testbed.Must(t, b.client.Close())
+	if testbed.Receive(t, goneFirst) {
+		t.Error("OnGone ran during Prepare")
+	}
+	testbed.Receive(t, gone)
 }

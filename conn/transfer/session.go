@@ -19,6 +19,8 @@ type session struct {
 	// peer is that of the latest link. Its Client is zero once the client is gone.
 	peer    Peer
 	saidBye bool
+	// preparing counts the calls of Prepare for peer.Client.
+	preparing *sync.WaitGroup
 
 	// noticing is held during OnNotice, whose notice may be repeated on another loop.
 	noticing sync.Mutex
@@ -39,7 +41,7 @@ func (s *Server) sessionOf(client token) *session {
 	s.idle.Remove(client)
 	s.endAbsence(found)
 	if found.peer.Client == 0 {
-		found.peer.Client = s.nextSerial()
+		found.peer.Client, found.preparing = s.nextSerial(), new(sync.WaitGroup)
 	}
 	found.conns, s.sessions[client] = map[uint64]*accepted{}, found
 	return found
@@ -93,11 +95,16 @@ func (s *Server) endAbsence(of *session) {
 
 func (s *Server) gone(client *session) {
 	s.endAbsence(client)
-	peer := client.peer
+	peer, preparing := client.peer, client.preparing
 	client.peer = Peer{}
-	if s.cfg.OnGone != nil {
-		s.running.Go(func() { _ = s.telemetry.isolate("OnGone", func() { s.cfg.OnGone(peer) }) })
+	if s.cfg.OnGone == nil {
+		return
 	}
+	s.running.Go(func() {
+		// What a Prepare took afterwards would never be freed.
+		preparing.Wait()
+		_ = s.telemetry.isolate("OnGone", func() { s.cfg.OnGone(peer) })
+	})
 }
 
 // fence ends another connection of the same client, and confirms that once nothing
