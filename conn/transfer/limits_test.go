@@ -91,6 +91,31 @@ func TestMoreRegionsThanWindowsUseKeys(t *testing.T) {
 	}
 }
 
+// With more than ReadDepth of them waiting, a slow round trip would turn Reads into messages.
+func TestReadsOfMoreRegionsThanWindowsUseKeys(t *testing.T) {
+	const count, size, atOnce = 1200, 33 << 10, 12
+	b := newBed(t, setup{links: 1})
+	names, mem := b.publishMany(count, size)
+	all, err := b.client.OpenAll(testbed.Context(t), names)
+	testbed.Must(t, err)
+	local := b.register(b.blank(len(mem)), conn.RemoteWrite)
+	var reads []*transfer.Transfer
+	for i, remote := range all {
+		if i >= atOnce {
+			succeeds(t, reads[i-atOnce])
+		}
+		reads = append(reads, remote.Read(t.Context(), transfer.Batch{Local: local, Ranges: []transfer.Range{{Local: i * size, Length: size}}}))
+	}
+	for _, each := range reads {
+		succeeds(t, each)
+	}
+	same(t, "the regions", local.Bytes(), mem)
+	copied := b.totals().BytesCopied
+	if copied != 0 {
+		t.Errorf("%d bytes travelled as messages", copied)
+	}
+}
+
 func TestRegionOfSeveralKeys(t *testing.T) {
 	const gib = 1 << 30
 	b := newBed(t, setup{})
