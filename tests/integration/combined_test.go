@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"encoding/binary"
 	"errors"
 	"flag"
 	"fmt"
@@ -17,7 +18,8 @@ import (
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
-	roundtrip "github.com/rdmareactor/rdmareactor/tests/internal/echo"
+	"github.com/rdmareactor/rdmareactor/tests/internal/badlink"
+	"github.com/rdmareactor/rdmareactor/tests/internal/traffic"
 	"github.com/rdmareactor/rdmareactor/verbs"
 	"github.com/rdmareactor/rdmareactor/verbs/ibv"
 	"github.com/rdmareactor/rdmareactor/verbs/iwarp"
@@ -26,9 +28,33 @@ import (
 var seed = flag.Uint64("seed", 1, "the seed of the order, the sizes and the breaks")
 
 type combination struct {
-	layer                                    string
-	anyProvider, shared, resume, tls, spread bool
+	layer                       string
+	provider                    providerChoice
+	shared, resume, tls, spread bool
 }
+
+type providerChoice string
+
+const (
+	onlyProvider providerChoice = ""
+	anyProvider  providerChoice = "any"
+	// pairedPorts are those of package badlink.
+	pairedPorts providerChoice = "paired"
+)
+
+// combinations lists those of the layers with the providers and all the other features.
+func combinations(layers []string, providers ...providerChoice) (all []combination) {
+	for _, layer := range layers {
+		for _, provider := range providers {
+			for n := range 1 << 4 {
+				all = append(all, combination{layer, provider, n&1 != 0, n&2 != 0, n&4 != 0, n&8 != 0})
+			}
+		}
+	}
+	return all
+}
+
+var layerNames = []string{"messages", "streams", "calls", "gRPC", "transfers"}
 
 // refusal follows "Features together" in docs/embedding.md.
 func (c combination) refusal() string {
@@ -42,19 +68,14 @@ func TestEveryCombinationWorksOrIsRefused(t *testing.T) {
 	if testenv.Aside(t) {
 		return
 	}
-	var all []combination
-	for _, layer := range []string{"messages", "streams", "calls", "gRPC", "transfers"} {
-		for n := range 1 << 5 {
-			all = append(all, combination{layer, n&1 != 0, n&2 != 0, n&4 != 0, n&8 != 0, n&16 != 0})
-		}
-	}
+	all := combinations(layerNames, onlyProvider, anyProvider, pairedPorts)
 	random := rand.New(rand.NewPCG(*seed, 0))
 	random.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
 	for i, c := range all[:bed.Scale(len(all), 6)] {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			testenv.CheckLeaks(t)
-			s := newSetup(t, c)
-			exchange, err := layers[c.layer](s)
+			s := newSetup(t, c, badlink.Conditions{})
+			exchange, err := s.connect(c)
 			want := c.refusal()
 			if want != "" {
 				if !errors.Is(err, conn.ErrInvalid) || !strings.Contains(err.Error(), want) {
@@ -63,7 +84,8 @@ func TestEveryCombinationWorksOrIsRefused(t *testing.T) {
 				return
 			}
 			bed.Must(t, err)
-			s.exercise(c, exchange, rand.New(rand.NewPCG(*seed, uint64(i))))
+			s.exercise(c, exchange, newSource(*seed, i))
+			s.wantPaired(c)
 		})
 	}
 }
@@ -76,14 +98,32 @@ type setup struct {
 	// providers are the client's.
 	providers []*faulttest.Provider
 	resumed   chan conn.Break
+	// link carries the paired connections, and those that a test has it relay.
+	link *badlink.Link
 }
 
-func newSetup(t *testing.T, c combination) *setup {
-	s := &setup{t: t, resumed: make(chan conn.Break, 1000)}
+func newSource(seed uint64, stream int) *rand.ChaCha8 {
+	var key [32]byte
+	binary.BigEndian.PutUint64(key[:], seed)
+	binary.BigEndian.PutUint64(key[8:], uint64(stream))
+	return rand.NewChaCha8(key)
+}
+
+func newSetup(t *testing.T, c combination, conditions badlink.Conditions) *setup {
+	s := &setup{t: t, resumed: make(chan conn.Break, 1000), link: badlink.New(*seed, conditions)}
+	t.Cleanup(s.link.Close)
+	switchAddr, err := s.link.Switch("127.0.0.1:0")
+	bed.Must(t, err)
 	start := func(wrap func(verbs.Provider) verbs.Provider) *reactor.Reactor {
-		cfg := reactor.Config{Provider: wrap(testenv.Provider()), SharedMemory: reactor.SharedMemoryOff}
-		if c.anyProvider {
+		cfg := reactor.Config{SharedMemory: reactor.SharedMemoryOff}
+		switch c.provider {
+		case onlyProvider:
+			cfg.Provider = wrap(testenv.Provider())
+		case anyProvider:
 			cfg.Provider = reactor.Any{RDMA: wrap(ibv.Provider{}), Fallback: wrap(iwarp.Provider{})}
+		case pairedPorts:
+			ports, sockets := badlink.Providers(switchAddr)
+			cfg.Provider = reactor.Any{RDMA: wrap(ports), Fallback: sockets}
 		}
 		if c.shared {
 			cfg.SharedMemory = reactor.SharedMemoryOn
@@ -113,24 +153,30 @@ func newSetup(t *testing.T, c combination) *setup {
 }
 
 // exercise has messages of every size echoed, and breaks a resumable link under one.
-func (s *setup) exercise(c combination, exchange roundtrip.Func, random *rand.Rand) {
-	rounds := bed.Scale(24, 8)
-	breakAt := random.IntN(rounds)
+func (s *setup) exercise(c combination, exchange exchangeFunc, source *rand.ChaCha8) {
+	const rounds = 6
+	breakAt, buffer := rand.New(source).IntN(rounds), make([]byte, traffic.MaxSize)
 	for n := range rounds {
-		sent := bed.Payload(n, 1+random.IntN([]int{100, 5000, maxSize}[random.IntN(3)]))
 		breaks := c.resume && n == breakAt
 		for _, p := range s.providers {
 			if breaks {
 				p.Post(breakLinks)
 			}
 		}
-		got, err := exchange(sent)
-		if err != nil || string(got) != string(sent) {
-			s.t.Fatalf("round %d: got %d bytes for %d, and %v", n, len(got), len(sent), err)
+		err := exchange(bed.Context(s.t), traffic.Payload(source, buffer))
+		if err != nil {
+			s.t.Fatalf("round %d: %v", n, err)
 		}
 		if breaks {
 			bed.Receive(s.t, s.resumed)
 		}
+	}
+}
+
+// wantPaired fails if a combination that should pair has fallen back.
+func (s *setup) wantPaired(c combination) {
+	if c.provider == pairedPorts && s.providers[0].Live().QPs == 0 {
+		s.t.Error("no connection is paired")
 	}
 }
 

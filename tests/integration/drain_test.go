@@ -26,7 +26,9 @@ import (
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/reactor"
+	"github.com/rdmareactor/rdmareactor/tests/internal/badlink"
 	roundtrip "github.com/rdmareactor/rdmareactor/tests/internal/echo"
+	"github.com/rdmareactor/rdmareactor/tests/internal/traffic"
 )
 
 const drainWorkers = 4
@@ -54,12 +56,9 @@ func TestDrainUnderLoadAnswersEveryRequest(t *testing.T) {
 		ends string
 	}
 	var all []drainCase
-	for _, layer := range []string{"messages", "streams", "calls", "gRPC", "transfers"} {
-		for n := range 1 << 4 {
-			c := combination{layer: layer, shared: n&1 != 0, resume: n&2 != 0, tls: n&4 != 0, spread: n&8 != 0}
-			if c.refusal() == "" {
-				all = append(all, drainCase{c, "client"}, drainCase{c, "server"}, drainCase{c, "both"})
-			}
+	for _, c := range combinations(layerNames, onlyProvider) {
+		if c.refusal() == "" {
+			all = append(all, drainCase{c, "client"}, drainCase{c, "server"}, drainCase{c, "both"})
 		}
 	}
 	random := rand.New(rand.NewPCG(*seed, 0))
@@ -106,7 +105,7 @@ func TestDrainThatItsContextCutsShortFails(t *testing.T) {
 }
 
 func startDrainLoad(t *testing.T, c combination, seed uint64, warmUp int64) *drainLoad {
-	l := &drainLoad{setup: newSetup(t, c), ctx: bed.Context(t), seed: seed, beforeClientDrain: func() {}}
+	l := &drainLoad{setup: newSetup(t, c, badlink.Conditions{}), ctx: bed.Context(t), seed: seed, beforeClientDrain: func() {}}
 	drainLoads[c.layer](l)
 	bed.Until(t, "the load is under way", func() bool { return l.answered.Load() >= warmUp })
 	return l
@@ -277,16 +276,16 @@ func (l *drainLoad) transfers() {
 		Conn: l.serverCfg, OnNotice: func(transfer.Peer, []byte) { l.handle() },
 	})
 	bed.Must(l.t, err)
-	_, err = server.Publish("memory", make([]byte, drainWorkers*maxSize), transfer.RegionConfig{Access: conn.RemoteWrite})
+	_, err = server.Publish("memory", make([]byte, drainWorkers*traffic.MaxSize), transfer.RegionConfig{Access: conn.RemoteWrite})
 	bed.Must(l.t, err)
 	client, err := transfer.Dial(l.ctx, l.client, []string{server.Addrs()[0].String()}, transfer.ClientConfig{Conn: l.clientCfg})
 	bed.Must(l.t, err)
 	remote, err := client.Open(l.ctx, "memory")
 	bed.Must(l.t, err)
 	for worker := range drainWorkers {
-		local := bed.Register(l.t, make([]byte, maxSize), 0)
+		local := bed.Register(l.t, make([]byte, traffic.MaxSize), 0)
 		l.work(worker, func(request []byte) ([]byte, error) {
-			ranges := []transfer.Range{{Remote: worker * maxSize, Length: copy(local.Bytes(), request)}}
+			ranges := []transfer.Range{{Remote: worker * traffic.MaxSize, Length: copy(local.Bytes(), request)}}
 			return request, remote.Write(l.ctx, transfer.Batch{Local: local, Ranges: ranges, Notice: request[:8]}).Wait()
 		}, func() {})
 	}

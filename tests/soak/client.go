@@ -27,12 +27,10 @@ const (
 	busyBursts  = 8
 )
 
-// clients is the whole crowd. What is not atomic belongs to the loop.
+// clients is the whole crowd.
 type clients struct {
-	node    *node
-	all     []*client
-	turn    int
-	scratch []byte
+	node *node
+	all  []*conn.Conn
 
 	// proven counts the open connections that have had an echo, and awaited the
 	// echoes that open connections are owed.
@@ -40,57 +38,92 @@ type clients struct {
 	opens, echoes   atomic.Int64
 }
 
+// group is the clients of one reactor, and belongs to its loop.
+type group struct {
+	*clients
+	reactor *reactor.Reactor
+	members []*client
+	turn    int
+	scratch []byte
+}
+
 // client numbers its messages through all its connections, so that one which is
 // replayed on a later connection shows.
 type client struct {
-	*clients
+	*group
 	conn           *conn.Conn
 	id             uint64
 	sent, expected uint64
 	open, echoed   bool
 }
 
-// startClients gives TLS to half of them, and resuming to half of each half.
-func startClients(n *node, theirs ports, count int) (_ *clients, err error) {
+// startClients has an eighth of them pair.
+func startClients(n *node, theirs ports, count int) (*clients, error) {
 	crowd := &clients{node: n}
-	for id := range uint64(count) {
-		c, secure := &client{clients: crowd, id: id}, id&1 != 0
+	n.features.expect("resuming", "shared memory", "pairing")
+	paired, unpaired := &group{clients: crowd, reactor: n.home}, &group{clients: crowd, reactor: n.unpaired}
+	split := uint64(count+7) / 8
+	return crowd, errors.Join(paired.start(theirs, 0, split), unpaired.start(theirs, split, uint64(count)))
+}
+
+// start gives TLS to half of the clients, and resuming to half of each half.
+func (g *group) start(theirs ports, firstID, endID uint64) (err error) {
+	n := g.node
+	for id := firstID; id < endID; id++ {
+		c, secure := &client{group: g, id: id}, id&1 != 0
 		cfg := n.config(secure, id&2 != 0)
 		cfg.Reconnect, cfg.HealthyAfter = true, time.Second
 		cfg.OnOpen, cfg.OnMessage, cfg.OnClose = c.opened, c.received, c.closed
-		cfg.OnResume = func(*conn.Conn, conn.Break) { n.resumes.Add(1) }
+		cfg.OnResume = func(*conn.Conn, conn.Break) {
+			n.resumes.Add(1)
+			n.features.add("resuming")
+		}
 		cfg.OnDialError = func(_ *conn.Conn, err *conn.DialError) {
 			if !errors.Is(err, reactor.ErrClosed) {
 				c.fail("gave up: %v", err)
 			}
 		}
-		c.conn, err = conn.Start(context.Background(), n.reactors[0], theirs.addr(0, secure), cfg)
+		c.conn, err = conn.Start(context.Background(), g.reactor, theirs.addr(0, secure), cfg)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		crowd.all = append(crowd.all, c)
+		g.members, g.all = append(g.members, c), append(g.all, c.conn)
 	}
-	return crowd, n.reactors[0].Post(crowd.takeTurn)
+	return g.reactor.Post(g.takeTurn)
 }
 
-func (cs *clients) takeTurn() {
-	for i, c := range cs.all {
+func (g *group) takeTurn() {
+	for i, c := range g.members {
 		switch {
-		case cs.node.resting.Load():
+		case g.node.resting.Load():
 		case i < busyClients:
 			for range busyBursts {
 				c.send(c.conn)
 			}
-			if c.conn.Info().SharedMemory {
-				cs.node.rings.Add(1)
+			info := c.conn.Info()
+			if info.SharedMemory {
+				g.node.features.add("shared memory")
 			}
-		case i%turns == cs.turn%turns:
+			if info.Pairing != nil {
+				g.node.features.add("pairing")
+			}
+		case i%turns == g.turn%turns:
 			c.send(c.conn)
 		}
 	}
-	cs.turn++
+	g.turn++
 	// This fails only when the reactor has closed.
-	_, _ = cs.node.reactors[0].AfterFunc(turnPeriod, cs.takeTurn)
+	_, _ = g.reactor.AfterFunc(turnPeriod, g.takeTurn)
+}
+
+// paired counts the connections that are, each of which has a second descriptor.
+func (cs *clients) paired() (n int) {
+	for _, c := range cs.all {
+		if c.Info().Pairing != nil {
+			n++
+		}
+	}
+	return n
 }
 
 func (c *client) fail(format string, args ...any) {

@@ -16,9 +16,10 @@ import (
 // settling lets idle buffers and rings, and the sockets of dead connections, be let go.
 const settling = 12 * time.Second
 
-const heading = " elapsed  kills  cuts  connections  resumes    echoes  exchanges  heap KiB  RSS KiB  pool KiB   QPs  mappings  descriptors  goroutines"
+const heading = " elapsed  kills  drains  cuts  squeezes  connections  resumes    echoes  exchanges  heap KiB  RSS KiB  pool KiB   QPs  mappings  descriptors  goroutines"
 
-// figures are those of the survivor, with all its clients connected and at rest.
+// figures are those of the survivor, with its clients of messages and its lasting clients
+// connected and at rest. It has both ends of the latter.
 type figures struct {
 	opens, resumes, echoes, exchanges      int64
 	heap, resident, pool                   int
@@ -64,10 +65,10 @@ func measure(ctx context.Context, n *node) (f figures, err error) {
 		heap: int(memory.HeapAlloc), resident: pages * os.Getpagesize(),
 		mappings: bytes.Count(mappings, []byte("\n")), descriptors: len(descriptors), goroutines: runtime.NumGoroutine(),
 	}
-	for i := range layers {
-		f.exchanges += n.exchanges[i].Load()
-	}
-	for _, r := range n.reactors {
+	f.exchanges = n.exchanges.total()
+	// A dial that met a cut may have fallen back.
+	f.descriptors -= n.clients.paired()
+	for _, r := range n.reactors() {
 		usage, usageErr := r.Usage(ctx)
 		for _, u := range usage {
 			f.qps, f.pool = f.qps+u.QPs, f.pool+u.Pool.Buffers*u.Pool.BufferSize
@@ -86,7 +87,7 @@ func residentPages() (resident int, err error) {
 }
 
 func (f figures) row(elapsed time.Duration, p *peer) string {
-	return fmt.Sprintf("%8v %6d %5d %12d %8d %9d %10d %9d %8d %9d %5d %9d %12d %11d", elapsed.Round(time.Second), p.kills, p.cuts,
+	return fmt.Sprintf("%8v %6d %7d %5d %9d %12d %8d %9d %10d %9d %8d %9d %5d %9d %12d %11d", elapsed.Round(time.Second), p.kills, p.drains, p.cuts, p.squeezes,
 		f.opens, f.resumes, f.echoes, f.exchanges, f.heap>>10, f.resident>>10, f.pool>>10, f.qps, f.mappings, f.descriptors, f.goroutines)
 }
 

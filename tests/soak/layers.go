@@ -3,157 +3,138 @@
 package main
 
 import (
-	"bytes"
 	"context"
-	"crypto/rand"
+	"errors"
 	"fmt"
-	"io"
-	mathrand "math/rand/v2"
-	"sync"
+	"math/rand/v2"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
-	"github.com/rdmareactor/rdmareactor/conn/rdmagrpc"
-	"github.com/rdmareactor/rdmareactor/conn/stream"
-	"github.com/rdmareactor/rdmareactor/conn/transfer"
 	"github.com/rdmareactor/rdmareactor/reactor"
-	"github.com/rdmareactor/rdmareactor/tests/internal/echo"
+	"github.com/rdmareactor/rdmareactor/tests/internal/traffic"
 )
 
 const (
-	largestEcho = 150_000
-	// A client of a layer makes this many exchanges, quickly enough to get rings.
-	exchangesPerClient = 1000
-	exchangePeriod     = 3 * time.Millisecond
+	// A passing client makes up to this many exchanges, quickly enough to get rings.
+	exchangesPerClient = 300
+	exchangePeriod     = 10 * time.Millisecond
+	// One exchange in cancelOdds is cancelled, within cancelWithin.
+	cancelOdds   = 20
+	cancelWithin = time.Millisecond
 )
 
-type layer struct {
-	name  string
-	serve func(r *reactor.Reactor, addr string, cfg conn.Config) error
-	// use connects, calls work and closes.
-	use func(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error
+// user runs the clients of one layer, one after another. Failures come with the kills and
+// the cuts, but other bytes than were sent, a breach of the protocol or a hang end the process.
+type user struct {
+	node   *node
+	layer  int
+	dial   traffic.DialFunc
+	from   *reactor.Reactor
+	to     ports
+	secure bool
+	// counted names what its exchanges count as.
+	counted string
+
+	source *rand.ChaCha8
+	random *rand.Rand
+	buffer []byte
 }
 
-// gRPC stands for conn/rpc too, on which it runs.
-var layers = [...]layer{{"streams", serveStreams, useStream}, {"gRPC", serveGRPC, useGRPC}, {"transfers", serveTransfers, useTransfers}}
-
-// exercise runs one client of a layer after another. Failures come with the kills and
-// the cuts, but other bytes than were sent, or a hang, end the process.
-func (n *node) exercise(index int, theirs ports, secure bool) {
-	l, source := layers[index], mathrand.NewChaCha8([32]byte{byte(index)})
-	random, buffer := mathrand.New(source), make([]byte, largestEcho)
-	work := func(exchange echo.Func) {
-		for i := 0; i < exchangesPerClient && !n.resting.Load(); i++ {
-			sent := buffer[:1+random.IntN([]int{100, 100, 5000, largestEcho}[random.IntN(4)])]
-			_, _ = source.Read(sent)
-			hung := time.AfterFunc(patience, func() { fail(fmt.Errorf("%s hung", l.name)) })
-			got, err := exchange(sent)
-			hung.Stop()
-			if err != nil {
-				return
-			}
-			if !bytes.Equal(got, sent) {
-				fail(fmt.Errorf("%s returned %d other bytes for %d", l.name, len(got), len(sent)))
-			}
-			n.exchanges[index].Add(1)
-			time.Sleep(exchangePeriod)
-		}
+// startUsers gives each layer passing clients of the peer, with TLS and without: ordinary,
+// paired and plain ones. It also gives it a lasting client of this process's own server.
+func (n *node) startUsers(own, theirs ports) {
+	var started byte
+	start := func(u user, run func(*user)) {
+		started++
+		u.node, u.source, u.buffer = n, rand.NewChaCha8([32]byte{started}), make([]byte, traffic.MaxSize)
+		u.random = rand.New(u.source)
+		n.exchanges.expect(u.counted)
+		go run(&u)
 	}
+	for i, l := range traffic.Layers {
+		for _, secure := range []bool{false, true} {
+			u := user{layer: i, dial: l.Dial, from: n.unpaired, to: theirs, secure: secure, counted: l.Name}
+			start(u, (*user).pass)
+			u.from, u.counted = n.home, "paired "+l.Name
+			start(u, (*user).pass)
+			if l.DialPlain != nil {
+				u.dial, u.counted = l.DialPlain, "plain "+l.Name
+				start(u, (*user).pass)
+			}
+		}
+		start(user{layer: i, dial: l.Dial, from: n.unpaired, to: own, counted: "lasting " + l.Name}, (*user).stay)
+	}
+}
+
+// pass leaves no client open while the node rests.
+func (u *user) pass() {
 	for range time.Tick(turnPeriod) {
-		n.working.Add(1)
-		if !n.resting.Load() {
-			ctx, cancel := context.WithTimeout(context.Background(), longestDeath)
-			_ = l.use(ctx, n.reactors[0], theirs.addr(index+1, secure), n.config(secure, random.IntN(2) == 0), work)
-			cancel()
+		u.node.working.Add(1)
+		if !u.node.resting.Load() {
+			u.withClient(func(client traffic.Client) {
+				for range 1 + u.random.IntN(exchangesPerClient) {
+					if u.node.resting.Load() || !u.exchange(client) {
+						return
+					}
+				}
+			})
 		}
-		n.working.Add(-1)
+		u.node.working.Add(-1)
 	}
 }
 
-func serveStreams(r *reactor.Reactor, addr string, cfg conn.Config) error {
-	ln, err := stream.Listen(r, addr, stream.Config{Conn: cfg})
-	if err != nil {
-		return err
+// stay keeps its client while the node rests, so that what grows at either end of one
+// connection shows in the figures. It counts as working unless it has a client that works.
+func (u *user) stay() {
+	u.node.working.Add(1)
+	for range time.Tick(turnPeriod) {
+		u.withClient(func(client traffic.Client) {
+			for u.exchange(client) {
+				u.node.working.Add(-1)
+				for u.node.resting.Load() {
+					time.Sleep(turnPeriod)
+				}
+				u.node.working.Add(1)
+			}
+		})
 	}
-	go func() {
-		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
-			go func() {
-				defer c.Close()
-				_, _ = io.Copy(c, c)
-			}()
-		}
-	}()
-	return nil
 }
 
-func useStream(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error {
-	c, err := stream.Dial(ctx, r, addr, stream.Config{Conn: cfg})
+func (u *user) withClient(work func(traffic.Client)) {
+	name := traffic.Layers[u.layer].Name
+	cfg := u.node.config(u.secure, u.random.IntN(2) == 0 && resumes(name))
+	ctx, cancel := context.WithTimeout(context.Background(), longestDeath)
+	defer cancel()
+	client, err := u.dial(ctx, u.from, u.to.addr(u.layer+1, u.secure), cfg)
 	if err != nil {
-		return err
+		return
 	}
-	work(func(b []byte) ([]byte, error) { return echo.Stream(c, b) })
-	return c.Close()
+	work(client)
+	defer u.watch("closing")()
+	_ = client.Close()
 }
 
-func serveGRPC(r *reactor.Reactor, addr string, cfg conn.Config) error {
-	server := rdmagrpc.NewServer(rdmagrpc.ServerConfig{Conn: cfg})
-	echo.RegisterGRPC(server)
-	return server.Listen(r, addr)
+// exchange reports whether the client is still usable.
+func (u *user) exchange(client traffic.Client) bool {
+	defer u.watch("an exchange")()
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if u.random.IntN(cancelOdds) == 0 {
+		time.AfterFunc(time.Duration(u.random.Int64N(int64(cancelWithin))), cancel)
+	}
+	err := client.Exchange(ctx, traffic.Payload(u.source, u.buffer))
+	if errors.Is(err, traffic.ErrCorrupt) || errors.Is(err, conn.ErrProtocol) {
+		fail(fmt.Errorf("%s: %w", u.counted, err))
+	}
+	if err == nil {
+		u.node.exchanges.add(u.counted)
+	}
+	time.Sleep(exchangePeriod)
+	return err == nil || traffic.Cancelled(err)
 }
 
-func useGRPC(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error {
-	client, err := rdmagrpc.Dial(ctx, r, addr, rdmagrpc.ClientConfig{Conn: cfg})
-	if err != nil {
-		return err
-	}
-	work(func(b []byte) ([]byte, error) { return echo.GRPC(context.WithoutCancel(ctx), client, b) })
-	return client.Close()
+func (u *user) watch(what string) (stop func() bool) {
+	return time.AfterFunc(patience, func() { hang(fmt.Errorf("%s: %s hung", u.counted, what)) }).Stop
 }
 
-// serveTransfers gives each new name fresh memory and withdraws the last one's, so that
-// no late Write of a dead client can look like corruption.
-func serveTransfers(r *reactor.Reactor, addr string, cfg conn.Config) (err error) {
-	var (
-		mu      sync.Mutex
-		server  *transfer.Server
-		current string
-		latest  *transfer.Publication
-	)
-	prepare := func(_ context.Context, _ transfer.Peer, name string) (err error) {
-		mu.Lock()
-		defer mu.Unlock()
-		if name == current {
-			return nil
-		}
-		current = name
-		if latest != nil {
-			_ = latest.Close()
-		}
-		latest, err = server.Publish(name, make([]byte, largestEcho), transfer.RegionConfig{Access: conn.RemoteRead | conn.RemoteWrite})
-		return err
-	}
-	cfg.Resume, cfg.Spread = 0, nil
-	mu.Lock()
-	defer mu.Unlock()
-	server, err = transfer.Listen(r, []string{addr}, transfer.ServerConfig{Conn: cfg, Prepare: prepare})
-	return err
-}
-
-func useTransfers(ctx context.Context, r *reactor.Reactor, addr string, cfg conn.Config, work func(echo.Func)) error {
-	cfg.Resume = 0
-	client, err := transfer.Dial(ctx, r, []string{addr}, transfer.ClientConfig{Conn: cfg})
-	if err != nil {
-		return err
-	}
-	defer client.Close()
-	remote, err := client.Open(ctx, rand.Text())
-	if err != nil {
-		return err
-	}
-	local, err := conn.Register(make([]byte, 2*largestEcho), conn.LocalWrite)
-	if err != nil {
-		return err
-	}
-	work(func(b []byte) ([]byte, error) { return echo.Transfer(context.WithoutCancel(ctx), remote, local, b) })
-	return local.Close()
-}
+func resumes(layer string) bool { return layer != "transfers" }

@@ -2,7 +2,8 @@
 
 // Soak runs two processes in a network namespace of their own, with every feature on.
 // Each serves the other's connections, streams, calls and transfers. One of them is
-// killed and restarted every few seconds, and the link between them is cut now and then.
+// killed or drained, and restarted, every few seconds. Now and then the link between them is
+// cut, or made so slow that it delays and drops packets.
 //
 // It fails unless it ends with every client reconnected, nothing corrupt, repeated or
 // out of order, and the surviving process's memory, mappings, descriptors and goroutines
@@ -20,8 +21,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/signal"
+	"runtime/pprof"
 	"syscall"
 	"time"
+
+	"github.com/rdmareactor/rdmareactor/tests/internal/badlink"
 )
 
 const (
@@ -57,6 +61,8 @@ func main() {
 		err = runInNamespace(ctx)
 	case r == survivor:
 		err = soak(ctx, *duration, *count, rand.New(rand.NewPCG(*seed, 0)))
+	case r == fabric:
+		err = beFabric()
 	default:
 		err = bePeer(r, *count)
 	}
@@ -71,12 +77,15 @@ func fail(err error) {
 	os.Exit(1)
 }
 
-// bePeer runs until its input ends, so that it cannot outlive its parent.
-func bePeer(r role, count int) error {
-	n, err := startNode(peerPorts)
-	if err == nil && r == busyPeer {
-		err = n.startClients(survivorPorts, count)
-	}
+// hang is fail with the stack of every goroutine.
+func hang(err error) {
+	_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1)
+	fail(err)
+}
+
+// beFabric runs until its input ends, so that it cannot outlive its parent.
+func beFabric() error {
+	_, err := badlink.New(0, badlink.Conditions{}).Switch(switchAddr)
 	if err != nil {
 		return err
 	}
@@ -85,16 +94,39 @@ func bePeer(r role, count int) error {
 	return err
 }
 
+// bePeer does likewise, or drains at the first byte of its input.
+func bePeer(r role, count int) error {
+	n, err := startNode(peerPorts)
+	if err == nil && r == busyPeer {
+		err = n.startClients(peerPorts, survivorPorts, count)
+	}
+	if err != nil {
+		return err
+	}
+	fmt.Println("listening")
+	_, err = os.Stdin.Read(make([]byte, 1))
+	if err == nil {
+		n.drain()
+	}
+	return nil
+}
+
 func soak(ctx context.Context, duration time.Duration, count int, random *rand.Rand) error {
 	err := run("ip", "link", "set", "lo", "up")
 	if err != nil {
 		return err
 	}
+	var switchProcess peer
+	err = switchProcess.start(fabric)
+	if err != nil {
+		return err
+	}
+	defer switchProcess.input.Close()
 	n, err := startNode(survivorPorts)
 	if err != nil {
 		return err
 	}
-	err = n.startClients(peerPorts, count)
+	err = n.startClients(survivorPorts, peerPorts, count)
 	if err != nil {
 		return err
 	}
@@ -125,7 +157,7 @@ func soak(ctx context.Context, duration time.Duration, count int, random *rand.R
 		fmt.Println(f.row(time.Since(began), &p))
 		taken = append(taken, f)
 	}
-	failure := errors.Join(n.unused(), taken[len(taken)-1].growthSince(taken[0]), n.shutdown(ctx))
+	failure := errors.Join(n.exchanges.unused(), n.features.unused(), taken[len(taken)-1].growthSince(taken[0]), n.shutdown(ctx))
 	if failure != nil {
 		return failure
 	}

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -24,6 +25,8 @@ const (
 	busyPeer role = "busy"
 	// quietPeer has no clients, so that the survivor can come to rest.
 	quietPeer role = "quiet"
+	// fabric is the switch of the paired connections.
+	fabric role = "fabric"
 )
 
 func copyOfSelf(ctx context.Context, r role) *exec.Cmd {
@@ -54,13 +57,14 @@ func run(name string, args ...string) error {
 
 // peer is a series of processes on the same ports.
 type peer struct {
-	process     *exec.Cmd
-	kills, cuts int
+	process                       *exec.Cmd
+	input                         io.WriteCloser
+	kills, drains, cuts, squeezes int
 }
 
 func (p *peer) start(r role) error {
 	cmd := copyOfSelf(context.Background(), r)
-	_, pipeErr := cmd.StdinPipe()
+	input, pipeErr := cmd.StdinPipe()
 	if pipeErr != nil {
 		return pipeErr
 	}
@@ -72,7 +76,7 @@ func (p *peer) start(r role) error {
 	if startErr != nil {
 		return startErr
 	}
-	p.process = cmd
+	p.process, p.input = cmd, input
 	defer time.AfterFunc(patience, func() { _ = cmd.Process.Kill() }).Stop()
 	_, readErr := bufio.NewReader(output).ReadString('\n')
 	if readErr != nil {
@@ -93,6 +97,17 @@ func (p *peer) kill() error {
 	return nil
 }
 
+// drain fails unless the peer ends well, which it does within its patience.
+func (p *peer) drain() error {
+	p.drains++
+	_, err := p.input.Write([]byte{0})
+	err = errors.Join(err, p.process.Wait())
+	if err != nil {
+		return fmt.Errorf("the peer did not drain: %w", err)
+	}
+	return nil
+}
+
 // liveAndDie runs one process. A short life ends while the clients are still connecting.
 func (p *peer) liveAndDie(ctx context.Context, random *rand.Rand) error {
 	wait := func(longest time.Duration) error { return sleep(ctx, time.Duration(random.Int64N(int64(longest)))) }
@@ -100,16 +115,29 @@ func (p *peer) liveAndDie(ctx context.Context, random *rand.Rand) error {
 		p.cuts++
 		return errors.Join(run("tc", "qdisc", "add", "dev", "lo", "root", "pfifo", "limit", "0"), wait(longestCut))
 	}
+	squeeze := func() error {
+		p.squeezes++
+		// The queue holds 50 ms, and drops what does not fit.
+		return run("tc", "qdisc", "add", "dev", "lo", "root", "tbf", "rate", "40mbit", "burst", "128kb", "limit", "256kb")
+	}
 	mend := func() error { return run("tc", "qdisc", "delete", "dev", "lo", "root") }
 	err := p.start(busyPeer)
 	if err != nil {
 		return err
 	}
-	switch random.IntN(4) {
+	switch random.IntN(7) {
 	case 0:
 		return errors.Join(wait(longestLife), p.kill(), wait(longestDeath))
 	case 1:
 		return errors.Join(wait(longestLife), cut(), p.kill(), wait(longestDeath), mend())
+	case 2:
+		return errors.Join(wait(longestLife), p.drain(), wait(longestDeath))
+	case 3:
+		return errors.Join(wait(longestLife), cut(), mend(), wait(longestDeath), p.drain())
+	case 4:
+		return errors.Join(wait(longestLife), squeeze(), wait(longestLife), p.drain(), mend())
+	case 5:
+		return errors.Join(squeeze(), wait(longestLife), mend(), wait(longestLife), p.kill(), wait(longestDeath))
 	default:
 		return errors.Join(wait(longestLife), cut(), mend(), wait(longestLife), p.kill(), wait(longestDeath))
 	}
