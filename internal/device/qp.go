@@ -90,6 +90,10 @@ func (q *QP) Promise(total int) {
 }
 
 func (q *QP) changePromise(total int) {
+	if q.receives.closed {
+		// Nothing more can be posted, and no grant will reach the peer.
+		return
+	}
 	change := total - q.promised
 	q.promised, q.receives.widest = total, max(q.receives.widest, total)
 	q.receives.promise(change)

@@ -180,7 +180,7 @@ type qp struct {
 func (q *qp) Number() uint32       { return q.number }
 func (q *qp) Sizes() verbs.QPSizes { return q.sizes }
 
-// owner closes its QP when that fails.
+// qpOwner closes its QP when that fails.
 type qpOwner struct {
 	device.QPOwner
 	rig   *rig
