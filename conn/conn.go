@@ -309,8 +309,11 @@ func (c *Conn) apply() {
 
 // stoppedLocked returns why the connection must not be dialled again, or nil.
 func (c *Conn) stoppedLocked() error {
-	if c.abort == nil && c.closedBy != byNobody {
-		return ErrAborted
+	switch {
+	case c.abort != nil || c.closedBy == byNobody:
+		return c.abort
+	case c.closedBy == byLibrary && c.dial != nil:
+		return reactor.ErrClosed
 	}
-	return c.abort
+	return ErrAborted
 }

@@ -53,9 +53,10 @@ func (c *Conn) open(step tracing.Step) {
 	c.history.Follow(c.history.Context())
 	c.history.End(step, nil)
 	c.mu.Lock()
-	if c.stoppedLocked() != nil {
+	stop := c.stoppedLocked()
+	if stop != nil {
 		// Dial may have returned an error already, so this must not look open.
-		c.abortLocked(ErrAborted)
+		c.abortLocked(stop)
 		c.unlockAndApply()
 		return
 	}

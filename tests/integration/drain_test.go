@@ -104,6 +104,21 @@ func TestDrainThatItsContextCutsShortFails(t *testing.T) {
 	}
 }
 
+func TestDialThatADrainEndsSaysThatTheReactorHasClosed(t *testing.T) {
+	t.Parallel()
+	client, requested := bed.Reactor(t, reactor.Config{}), make(chan struct{})
+	ln := bed.Listen(t, bed.Reactor(t, reactor.Config{}), conn.Config{OnRequest: func(*conn.Request) { close(requested) }})
+	failed := make(chan error, 1)
+	_, err := conn.Start(t.Context(), client, ln.Addr().String(), conn.Config{OnDialError: func(_ *conn.Conn, err *conn.DialError) { failed <- err }})
+	bed.Must(t, err)
+	bed.Receive(t, requested)
+	bed.Must(t, client.Drain(bed.Context(t)))
+	err = bed.Receive(t, failed)
+	if !errors.Is(err, reactor.ErrClosed) {
+		t.Errorf("the dial gave %v", err)
+	}
+}
+
 func startDrainLoad(t *testing.T, c combination, seed uint64, warmUp int64) *drainLoad {
 	l := &drainLoad{setup: newSetup(t, c, badlink.Conditions{}), ctx: bed.Context(t), seed: seed, beforeClientDrain: func() {}}
 	drainLoads[c.layer](l)
