@@ -134,7 +134,7 @@ func (u *user) exchange(client traffic.Client) bool {
 }
 
 func (u *user) watch(what string) (stop func() bool) {
-	return time.AfterFunc(patience, func() { hang(fmt.Errorf("%s: %s hung", u.counted, what)) }).Stop
+	return time.AfterFunc(patience, func() { u.node.hang(fmt.Errorf("%s: %s hung", u.counted, what)) }).Stop
 }
 
 func resumes(layer string) bool { return layer != "transfers" }

@@ -21,7 +21,6 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/signal"
-	"runtime/pprof"
 	"syscall"
 	"time"
 
@@ -75,12 +74,6 @@ func main() {
 func fail(err error) {
 	fmt.Fprintln(os.Stderr, "soak: FAIL:", err)
 	os.Exit(1)
-}
-
-// hang is fail with the stack of every goroutine.
-func hang(err error) {
-	_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1)
-	fail(err)
 }
 
 // beFabric runs until its input ends, so that it cannot outlive its parent.

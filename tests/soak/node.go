@@ -8,13 +8,17 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"os"
+	"runtime/pprof"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn"
+	"github.com/rdmareactor/rdmareactor/conn/debug"
 	"github.com/rdmareactor/rdmareactor/reactor"
 	"github.com/rdmareactor/rdmareactor/tests/internal/badlink"
 	"github.com/rdmareactor/rdmareactor/tests/internal/localtls"
@@ -130,8 +134,17 @@ func (n *node) drain() {
 	for _, r := range []*reactor.Reactor{n.home, n.unpaired} {
 		drains.Go(func() { _ = r.Drain(context.Background()) })
 	}
-	defer time.AfterFunc(patience, func() { hang(errors.New("the drain hung")) }).Stop()
+	defer time.AfterFunc(patience, func() { n.hang(errors.New("the drain hung")) }).Stop()
 	drains.Wait()
+}
+
+// hang is fail with the stack of every goroutine, and the status page.
+func (n *node) hang(err error) {
+	_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1)
+	page := httptest.NewRecorder()
+	debug.Handler(n.reactors()...).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/?format=json", nil))
+	fmt.Fprintln(os.Stderr, page.Body)
+	fail(err)
 }
 
 // shutdown fails unless every reactor releases all that it holds.

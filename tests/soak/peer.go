@@ -97,11 +97,15 @@ func (p *peer) kill() error {
 	return nil
 }
 
-// drain fails unless the peer ends well, which it does within its patience.
-func (p *peer) drain() error {
+func (p *peer) beginDrain() error {
 	p.drains++
 	_, err := p.input.Write([]byte{0})
-	err = errors.Join(err, p.process.Wait())
+	return err
+}
+
+// awaitDrain fails unless the peer ends well, which it does within its patience.
+func (p *peer) awaitDrain() error {
+	err := p.process.Wait()
 	if err != nil {
 		return fmt.Errorf("the peer did not drain: %w", err)
 	}
@@ -131,11 +135,12 @@ func (p *peer) liveAndDie(ctx context.Context, random *rand.Rand) error {
 	case 1:
 		return errors.Join(wait(longestLife), cut(), p.kill(), wait(longestDeath), mend())
 	case 2:
-		return errors.Join(wait(longestLife), p.drain(), wait(longestDeath))
+		return errors.Join(wait(longestLife), p.beginDrain(), p.awaitDrain(), wait(longestDeath))
 	case 3:
-		return errors.Join(wait(longestLife), cut(), mend(), wait(longestDeath), p.drain())
+		return errors.Join(wait(longestLife), cut(), mend(), wait(longestDeath), p.beginDrain(), p.awaitDrain())
 	case 4:
-		return errors.Join(wait(longestLife), squeeze(), wait(longestLife), p.drain(), mend())
+		// The crowd offers far more than the link carries, so the drain would take minutes.
+		return errors.Join(wait(longestLife), squeeze(), wait(longestCut), p.beginDrain(), wait(longestCut), mend(), p.awaitDrain())
 	case 5:
 		return errors.Join(squeeze(), wait(longestLife), mend(), wait(longestLife), p.kill(), wait(longestDeath))
 	default:
