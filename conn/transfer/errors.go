@@ -53,6 +53,16 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", conn.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
+// limitError is a conn.ErrBacklogFull without that one's advice, which is for connections.
+type limitError string
+
+func (e limitError) Error() string { return string(e) }
+func (limitError) Unwrap() error   { return conn.ErrBacklogFull }
+
+func tooMany(limit int, what, remedy string) error {
+	return limitError(fmt.Sprintf("a client can have at most %d %s; %s", limit, what, remedy))
+}
+
 func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", conn.ErrProtocol, fmt.Sprintf(format, args...))
 }

@@ -44,7 +44,7 @@ func TestOpenRegionsCostNoGoroutine(t *testing.T) {
 	}
 
 	_, err = b.client.Open(t.Context(), names[0])
-	wantError(t, err, conn.ErrBacklogFull, "131072")
+	wantError(t, err, conn.ErrBacklogFull, ": a client can have at most 131072 regions open")
 	testbed.Must(t, all[0].Close())
 	wantError(t, outcome(t, all[0].Read(t.Context(), transfer.Batch{})), conn.ErrClosed)
 	b.open(names[0])

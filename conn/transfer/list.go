@@ -9,8 +9,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/rdmareactor/rdmareactor/conn"
 )
 
 const (
@@ -69,7 +67,7 @@ func (c *Client) startListing(ctx context.Context, l *listing) (err error) {
 		case len(l.prefix) > maxName:
 			err = invalid("a prefix has up to %d bytes, not %d", maxName, len(l.prefix))
 		case len(c.listings) == maxListings:
-			err = fmt.Errorf("%w: %d listings are unfinished", conn.ErrBacklogFull, maxListings)
+			err = tooMany(maxListings, "unfinished listings", "wait for some")
 		default:
 			c.listings = append(c.listings, l)
 		}

@@ -97,7 +97,7 @@ func (c *Client) OpenAll(ctx context.Context, names []string) ([]*Remote, error)
 func (c *Client) startOpens(ctx context.Context, call *openCall, names []string) []*Remote {
 	refusal := c.mayCall(ctx)
 	if refusal == nil && len(c.remotes)+len(names) > maxRemotes {
-		refusal = fmt.Errorf("%w: a client can have %d regions open; close some", conn.ErrBacklogFull, maxRemotes)
+		refusal = tooMany(maxRemotes, "regions open", "close some")
 	}
 	for _, name := range names {
 		err := cmp.Or(checkName(name), refusal)

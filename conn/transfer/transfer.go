@@ -122,7 +122,7 @@ func (r *Remote) start(ctx context.Context, b Batch, write bool) *Transfer {
 	c.locked(func() {
 		err = cmp.Or(err, ctx.Err(), r.err, c.refusal(), c.serverLeaving)
 		if err == nil && len(c.transfers) == maxBatches {
-			err = fmt.Errorf("%w: %d batches are unfinished", conn.ErrBacklogFull, maxBatches)
+			err = tooMany(maxBatches, "unfinished batches", "wait for some")
 		}
 		if err != nil {
 			t.report(err)
