@@ -146,7 +146,7 @@ type call struct {
 	done func(Reply, error)
 
 	// Client.mu guards the rest. Until the call has been sent, encoded holds its head, and
-	// for Go its body too, of which copied counts the bytes.
+	// for Go its body too, in which case copied counts the body, the metadata and the baggage.
 	encoded    *mux.Buffer
 	head, body []byte
 	flags      uint8
@@ -232,14 +232,15 @@ func (k *call) encode(given *Call) error {
 		}
 		head.Buffer, head.Source = k.bulkBuffers.buffer, k.bulkBuffers.source
 	}
-	if k.done != nil && k.stream == nil {
-		k.copied = len(given.Body)
-	}
 	const fieldsRoom = 96
-	size := fieldsRoom + len(head.Baggage) + metadataSize + len(given.Method) + k.copied
-	k.encoded = k.small
-	if size > smallBuffer {
-		k.encoded = mux.NewBuffer(size)
+	size := len(head.Baggage) + metadataSize
+	if k.done != nil && k.stream == nil {
+		size += len(given.Body)
+		k.copied = size
+	}
+	err = k.allocate(fieldsRoom + len(given.Method) + size)
+	if err != nil {
+		return err
 	}
 	k.head, k.flags = head.Append(k.encoded.Bytes[:0], given.Method)
 	k.body = given.Body
@@ -247,6 +248,29 @@ func (k *call) encode(given *Call) error {
 		k.body = append(k.head, given.Body...)[len(k.head):]
 	}
 	return nil
+}
+
+// allocate keeps a flood of Go within maxQueuedBytes. A call that will be refused is not
+// copied, and one that joins a long queue does not take a pooled buffer of twice its size.
+func (k *call) allocate(size int) error {
+	const sizeable, longQueue = 2 << 10, maxQueuedBytes / 16
+	c, queued := k.client, 0
+	if k.copied >= sizeable {
+		c.mu.Lock()
+		queued = c.copied
+		c.mu.Unlock()
+	}
+	err := checkUnsent(queued, k.copied)
+	switch {
+	case err != nil:
+	case size <= smallBuffer:
+		k.encoded = k.small
+	case queued > longQueue:
+		k.encoded = &mux.Buffer{Bytes: make([]byte, 0, size)}
+	default:
+		k.encoded = mux.NewBuffer(size)
+	}
+	return err
 }
 
 func (k *call) trace(head *wire.Call) {

@@ -25,6 +25,14 @@ func (k *call) lane() int {
 	return unaryLane
 }
 
+// checkUnsent refuses more bytes of Go beyond the limit, unless they are the only ones.
+func checkUnsent(queued, more int) error {
+	if queued > 0 && more > 0 && queued+more > maxQueuedBytes {
+		return fmt.Errorf("%w: the client has %d bytes of calls unsent", ErrOverloaded, queued)
+	}
+	return nil
+}
+
 // submit sends or queues a call, unless it returns an error.
 func (c *Client) submit(k *call) error {
 	c.mu.Lock()
@@ -40,8 +48,10 @@ func (c *Client) submit(k *call) error {
 		return c.notReadyLocked()
 	case unbounded && c.unfinished-c.streams >= c.cfg.MaxCalls:
 		return fmt.Errorf("%w: the client has %d calls unfinished", ErrOverloaded, c.cfg.MaxCalls)
-	case unbounded && c.copied > 0 && c.copied+k.copied > maxQueuedBytes:
-		return fmt.Errorf("%w: the client has %d bytes of calls unsent", ErrOverloaded, c.copied)
+	}
+	refusal := checkUnsent(c.copied, k.copied)
+	if refusal != nil {
+		return refusal
 	}
 	c.copied += k.copied
 	queue, taken := &c.queues[k.lane()], false
