@@ -21,6 +21,8 @@ const (
 	// One exchange in cancelOdds is cancelled, within cancelWithin.
 	cancelOdds   = 20
 	cancelWithin = time.Millisecond
+	// longestDial leaves time for a transfer client, which waits a second for its last link.
+	longestDial = 5 * time.Second
 )
 
 // user runs the clients of one layer, one after another. Failures come with the kills and
@@ -103,7 +105,7 @@ func (u *user) stay() {
 func (u *user) withClient(work func(traffic.Client)) {
 	name := traffic.Layers[u.layer].Name
 	cfg := u.node.config(u.secure, u.random.IntN(2) == 0 && resumes(name))
-	ctx, cancel := context.WithTimeout(context.Background(), longestDeath)
+	ctx, cancel := context.WithTimeout(context.Background(), longestDial)
 	defer cancel()
 	client, err := u.dial(ctx, u.from, u.to.addr(u.layer+1, u.secure), cfg)
 	if err != nil {
