@@ -30,6 +30,7 @@ linters:
             - ${config-path}/verbs/*.go
             - ${config-path}/fsm/**
             - ${config-path}/internal/fifo/**
+            - ${config-path}/internal/raceorder/**
             - ${config-path}/internal/address/**
             - ${config-path}/internal/sysfs/**
           deny: &outside
@@ -51,6 +52,7 @@ linters:
             - github.com/rdmareactor/rdmareactor/internal/tcpport
             - github.com/rdmareactor/rdmareactor/internal/sysfs
             - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/raceorder
           deny: *outside
         foundations:
           list-mode: lax
@@ -135,6 +137,7 @@ linters:
             - github.com/rdmareactor/rdmareactor/conn/internal/wire
             - github.com/rdmareactor/rdmareactor/verbs$
             - github.com/rdmareactor/rdmareactor/internal/fifo
+            - github.com/rdmareactor/rdmareactor/internal/raceorder
             - github.com/rdmareactor/rdmareactor/internal/loop
           deny: *outside
         # They wrap any path, and so see no queue pair.

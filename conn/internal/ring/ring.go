@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/wire"
 	"github.com/rdmareactor/rdmareactor/internal/fifo"
+	"github.com/rdmareactor/rdmareactor/internal/raceorder"
 )
 
 // The layout of one direction: its indices, and then its records. A writer uses only the
@@ -139,6 +140,7 @@ func (w *writer) commit(kind wire.Kind, body int, after uint32) {
 	at := w.head
 	w.head += recordSize(body)
 	w.clearHeader(w.head)
+	raceorder.Mark()
 	w.header(at).Store(uint64(after)<<32 | uint64(body)<<8 | uint64(kind))
 }
 
@@ -198,6 +200,7 @@ func (r *reader) read(received uint32) (Record, error) {
 	if header == 0 {
 		return Record{}, nil
 	}
+	raceorder.Mark()
 	kind, body, after := wire.Kind(header), int(uint32(header)>>8), uint32(header>>32)
 	size := recordSize(body)
 	switch {

@@ -4,6 +4,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/internal/raceorder"
 )
 
 // Vector is the reusable argument of a scattering or gathering call.
@@ -24,7 +26,7 @@ func (v *Vector) call(trap uintptr, fd FD, pieces [][]byte, flags int) (int, uni
 	}
 	v.header.Iov = unsafe.SliceData(v.iovecs)
 	v.header.SetIovlen(len(v.iovecs))
-	orderTraffic()
+	raceorder.Mark()
 	n, _, errno := unix.RawSyscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&v.header)), uintptr(flags))
 	clear(v.iovecs)
 	return result(n, errno)
@@ -33,13 +35,13 @@ func (v *Vector) call(trap uintptr, fd FD, pieces [][]byte, flags int) (int, uni
 // call goes through the scheduler, as package net does. That keeps the runtime's monitor
 // thread awake, and the kernel then tends to run both ends of a local exchange on one core.
 func (fd FD) call(trap uintptr, b []byte, flags int) (int, unix.Errno) {
-	orderTraffic()
+	raceorder.Mark()
 	n, _, errno := unix.Syscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), uintptr(flags), 0, 0)
 	return result(n, errno)
 }
 
 func result(n uintptr, errno unix.Errno) (int, unix.Errno) {
-	orderTraffic()
+	raceorder.Mark()
 	switch errno {
 	case 0:
 		return int(n), 0

@@ -11,6 +11,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmareactor/rdmareactor/internal/raceorder"
 )
 
 // Envelope is the reusable argument of a datagram call.
@@ -39,7 +41,7 @@ func (e *Envelope) call(trap uintptr, fd FD, b []byte, nameSize, controlSize int
 	e.iovec.SetLen(len(b))
 	e.header = unix.Msghdr{Name: &e.name[0], Namelen: uint32(nameSize), Iov: &e.iovec, Iovlen: 1, Control: (*byte)(unsafe.Pointer(&e.control))}
 	e.header.SetControllen(controlSize)
-	orderTraffic()
+	raceorder.Mark()
 	n, _, errno := unix.RawSyscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&e.header)), 0)
 	return result(n, errno)
 }

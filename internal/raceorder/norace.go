@@ -1,0 +1,6 @@
+//go:build !race
+
+package raceorder
+
+// Mark comes before a send and after a receive.
+func Mark() {}
