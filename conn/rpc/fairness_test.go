@@ -124,9 +124,6 @@ func TestConnectionsTakeTurnsAtTheWorkers(t *testing.T) {
 }
 
 func TestAGreatManyCallsAllEnd(t *testing.T) {
-	if testenv.Aside(t) {
-		return
-	}
 	calls := testbed.Scale(100_000, 1000)
 	for name, c := range map[string]struct {
 		end  func(*bed, context.CancelFunc)

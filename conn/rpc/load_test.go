@@ -94,9 +94,6 @@ func TestCallsBeyondTheLimitWaitTheirTurn(t *testing.T) {
 
 // A server with little memory takes its large requests one by one, and fails none.
 func TestLargeRequestsWaitForMemory(t *testing.T) {
-	if testenv.Aside(t) {
-		return
-	}
 	const size = 1 << 20
 	b := newBed(t, rpc.ServerConfig{MaxRequestSize: size, MaxHeld: 64 * size, Fallback: rpc.OnGoroutine(func(r rpc.Request) {
 		_ = r.Reply(r.Body()[size-8:])
@@ -112,9 +109,6 @@ func TestLargeRequestsWaitForMemory(t *testing.T) {
 }
 
 func TestASmallCallPassesALargeOne(t *testing.T) {
-	if testenv.Aside(t) {
-		return
-	}
 	size := testbed.Scale(70<<20, 4<<20)
 	large, replied := bytes.Repeat(testbed.Payload(1, 1<<20), size>>20), make(chan struct{})
 	b := newBed(t, rpc.ServerConfig{MaxRequestSize: size, Fallback: rpc.OnGoroutine(func(r rpc.Request) {
