@@ -88,7 +88,15 @@ func drainUnderLoad(t *testing.T, s setup, random *rand.Rand, ends func(*bed) []
 		succeeds(t, each)
 	}
 	same(t, "the two memories", mem, local.Bytes())
-	wantError(t, outcome(t, remote.Read(t.Context(), whole(local))), nil)
+	limit := time.Hour
+	if s.spread > 0 {
+		// If its links' reactors have drained first, the client has not heard that the whole
+		// server is going, and waits for a link.
+		limit = 20 * time.Millisecond
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
+	defer cancel()
+	wantError(t, outcome(t, remote.Read(ctx, whole(local))), nil)
 }
 
 func TestDrainThatIsCutShortFails(t *testing.T) {
