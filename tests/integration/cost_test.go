@@ -54,9 +54,13 @@ func echoLoop(t *testing.T, cfg reactor.Config, size, inFlight int) func(n int) 
 func profiled() (total int64) {
 	runtime.GC()
 	runtime.GC()
-	n, _ := runtime.MemProfile(nil, true)
-	records := make([]runtime.MemProfileRecord, n+1)
-	n, _ = runtime.MemProfile(records, true)
+	var records []runtime.MemProfileRecord
+	n, fits := runtime.MemProfile(nil, true)
+	// The profile may grow between two calls.
+	for !fits {
+		records = make([]runtime.MemProfileRecord, 2*n)
+		n, fits = runtime.MemProfile(records, true)
+	}
 	for _, record := range records[:n] {
 		timed := slices.ContainsFunc(record.Stack(), func(pc uintptr) bool {
 			return strings.HasSuffix(runtime.FuncForPC(pc-1).Name(), ".fireTimers")
