@@ -118,8 +118,11 @@ func (c *crowd) play(random *rand.Rand) {
 	}
 	c.ending.Store(true)
 	err = c.end(server)
+	// A transfer client aborts a link that is late, holds up a cancelled batch or is still
+	// opening at Close. Its server counts that as a failed connection.
+	linkDropped := c.scene.layer == "transfers" && errors.Is(err, conn.ErrPeerDisconnected)
 	// The server may not have heard of every connection that the break has ended.
-	if errors.Is(err, context.DeadlineExceeded) || (err != nil && !c.scene.breaks) {
+	if errors.Is(err, context.DeadlineExceeded) || (err != nil && !c.scene.breaks && !linkDropped) {
 		c.t.Errorf("the ending returned %v", err)
 	}
 }
