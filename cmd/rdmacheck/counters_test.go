@@ -40,3 +40,8 @@ func TestTrafficClassFlag(t *testing.T) {
 		t.Errorf("256 gives %v", err)
 	}
 }
+
+func TestTrafficClassOfZeroIsRefused(t *testing.T) {
+	_, err := parse([]string{"-traffic-class", "0"})
+	wantError(t, err, "use 1 to 255")
+}

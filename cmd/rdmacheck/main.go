@@ -115,6 +115,8 @@ func parse(args []string) (s settings, err error) {
 		flags.BoolVar(&s.json, "json", false, "print the report as one JSON object")
 	}
 	err = cmdline.Parse(flags, args)
+	given := map[string]bool{}
+	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
 	switch {
 	case err != nil:
 		return s, err
@@ -124,15 +126,13 @@ func parse(args []string) (s settings, err error) {
 		return s, cmdline.Usagef("-timeout is %v; use %v to %v", s.timeout, minTimeout, maxTimeout)
 	case s.reactor.Spin < 0:
 		return s, cmdline.Usagef("-spin is %v; it cannot be negative", s.reactor.Spin)
-	case *class < 0 || *class > math.MaxUint8:
+	case given["traffic-class"] && (*class < 1 || *class > math.MaxUint8):
 		return s, cmdline.Usagef("-traffic-class is %d; use 1 to 255, which is four times the DSCP value", *class)
 	}
 	s.reactor.TypeOfService = uint8(*class)
-	flags.Visit(func(given *flag.Flag) {
-		if given.Name == "spin" {
-			s.reactor.Spin = cmp.Or(s.reactor.Spin, -1)
-		}
-	})
+	if given["spin"] {
+		s.reactor.Spin = cmp.Or(s.reactor.Spin, -1)
+	}
 	s.reactor, err = s.reactor.WithEnvironment()
 	if err != nil {
 		return s, err
