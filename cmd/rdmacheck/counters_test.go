@@ -43,5 +43,7 @@ func TestTrafficClassFlag(t *testing.T) {
 
 func TestTrafficClassOfZeroIsRefused(t *testing.T) {
 	_, err := parse([]string{"-traffic-class", "0"})
-	wantError(t, err, "use 1 to 255")
+	if err == nil || !strings.Contains(err.Error(), "use 1 to 255") {
+		t.Errorf("0 gives %v", err)
+	}
 }
