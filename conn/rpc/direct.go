@@ -155,7 +155,9 @@ func (s *serverConn) handOver(j *job) bool {
 }
 
 // awaitDirectly reads the connection until it brings a job, or the loop wants it back.
+// It ends the count that handlerReturned began.
 func (s *serverConn) awaitDirectly() (j *job) {
+	defer s.server.running.Done()
 	d := &s.direct
 	s.mu.Lock()
 	defer s.mu.Unlock()

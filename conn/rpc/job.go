@@ -96,68 +96,6 @@ func (s *serverConn) start(j *job) {
 	}
 }
 
-// startGoroutine gives a job a goroutine that does nothing else, so a thread that the handler
-// has locked and changed ends with it.
-func (s *serverConn) startGoroutine(j *job) {
-	if j.goroutine == nil {
-		j.goroutine = func() {
-			growStack(false)
-			s.serveOnGoroutine(j)
-		}
-	}
-	go j.goroutine()
-	s.host.Loop().Yield()
-}
-
-func (s *serverConn) serveOnGoroutine(j *job) {
-	// This is deferred because the handler may call runtime.Goexit.
-	defer s.handlerReturned(j)
-	j.serveIfWanted()
-}
-
-// serveDirectly waits on the connection for one job.
-func (s *serverConn) serveDirectly() {
-	defer s.server.running.Done()
-	growStack(false)
-	j := s.awaitDirectly()
-	if j != nil {
-		s.serveOnGoroutine(j)
-	}
-}
-
-// growStack makes one cheap copy of an empty stack, where a handler would make several of
-// a deep one. Having the frame is enough for that, and only using it would clear it.
-//
-//go:noinline
-func growStack(use bool) {
-	if use {
-		var frame [6 << 10]byte
-		keep(frame[:])
-	}
-}
-
-//go:noinline
-func keep([]byte) {}
-
-func (s *serverConn) handlerReturned(j *job) {
-	j.release()
-	j.Request, j.buffer = Request{}, nil
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if len(s.spareJobs) < maxSpareTasks {
-		s.spareJobs = append(s.spareJobs, j)
-	}
-	s.startWaitingLocked()
-	if s.direct.long() && !s.direct.waiting {
-		s.server.running.Add(1)
-		go s.serveDirectly()
-	}
-	s.handlers--
-	if s.handlers == 0 {
-		s.server.running.Done()
-	}
-}
-
 // weighUnsentLocked starts no more of a client's calls while its answers wait, which bounds
 // them. It takes several to do that, however large one is.
 func (s *serverConn) weighUnsentLocked(before, after int) {
