@@ -184,6 +184,7 @@ func (s *serverConn) readLocked() {
 			s.stopPullLocked(p, err)
 			continue
 		}
+		all.pacer.OneSided = true
 		all.pacer.Sent(size)
 		all.pacer.Mark(s.Now())
 		p.moved, p.reads = p.moved+size, p.reads+1

@@ -78,7 +78,7 @@ func TestUploadsFillAnyLinkAndDelayNoSmallCall(t *testing.T) {
 				}
 				b.runFor(2 * unit)
 				share, delay := b.share(unit), b.delayOf(10)
-				most := c.trip/2 + 2*queueTime + time.Duration(2*minFlight/c.rate*float64(time.Second))
+				most := c.trip/2 + 2*maxQueueTime + time.Duration(2*minFlight/c.rate*float64(time.Second))
 				if share < 0.9 || delay > most {
 					t.Errorf("the uploads get %.2f of the link, and a small call waits for %v, where %v is the most", share, delay, most)
 				}
@@ -87,6 +87,41 @@ func TestUploadsFillAnyLinkAndDelayNoSmallCall(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestAFastShortLinkIsFilledWithAShortQueue(t *testing.T) {
+	b := newBench(t, 1e9, 20*time.Microsecond)
+	b.upload(noise[:1<<20], -1)
+	b.runFor(2*minPeriod + 10*time.Millisecond)
+	share, delay := b.share(20*time.Millisecond), b.delayOf(3)
+	if share < 0.9 || delay.Seconds()*b.rate > 2*queueBytes {
+		t.Errorf("the upload gets %.2f of the link, and a small call waits for %v", share, delay)
+	}
+	if b.client.piece < b.lendFrom {
+		t.Errorf("pieces of %d bytes are not lent", b.client.piece)
+	}
+}
+
+// A busy receiver answers late whenever bytes come with the mark.
+func TestAShortTripIsMeasuredWithoutBytes(t *testing.T) {
+	const empty, loaded = 20 * time.Microsecond, 400 * time.Microsecond
+	var (
+		p   Pacer
+		now time.Duration
+	)
+	for range 2 * loneMarks {
+		trip := empty
+		if p.mayCarry() {
+			p.Sent(initialFlight)
+			trip = loaded
+		}
+		p.Mark(now)
+		now += trip
+		p.Confirm(now, now-empty/2)
+	}
+	if p.trip != empty || !p.mayCarry() {
+		t.Errorf("the round trip is %v, and bytes may go: %v", p.trip, p.mayCarry())
 	}
 }
 
@@ -127,7 +162,7 @@ func TestBulkBothWaysBuildsNoQueue(t *testing.T) {
 		before := b.server.pacer.confirmed
 		up := b.share(4 * time.Second)
 		down, delay := float64(b.server.pacer.confirmed-before)/4/c.rate, b.delayOf(10)
-		if min(up, down) < 0.6 || up+down < 1.6 || delay > 2*c.trip+5*queueTime {
+		if min(up, down) < 0.6 || up+down < 1.6 || delay > 2*c.trip+5*maxQueueTime {
 			t.Fatalf("%v: the two get %.2f and %.2f of the link, and a small call waits for %v", c, up, down, delay)
 		}
 	}

@@ -12,9 +12,18 @@ const (
 	MaxFlight     = 16 << 20
 	minFlight     = 8 << 10
 	initialFlight = 64 << 10
-	// queueTime is how much is kept in flight beyond what the round trip needs. It carries
-	// the link through the pauses of both ends, and is what a small call waits behind.
-	queueTime = 2 * time.Millisecond
+	// What is kept in flight beyond the round trip's needs carries the link through the pauses
+	// of both ends, and is what a small call waits behind. It is queueBytes, or a part of the
+	// round trip if that is more, within these times.
+	minQueueTime, maxQueueTime = 50 * time.Microsecond, 2 * time.Millisecond
+	queueBytes, queuesPerTrip  = 384 << 10, 3
+	// oneSidedQueueBytes is larger, since the other end copies none of it.
+	oneSidedQueueBytes = 2 * MaxOneSided
+	// maxCrossedBytes stops two ends that send in bulk from outbidding each other's queue.
+	maxCrossedBytes = 2 << 20
+	// A round trip of less than pieceTime is mostly the ends' work on the bytes beside the mark,
+	// so it is measured again by this many marks that travel alone.
+	loneMarks = 3
 	// minPiece and pieceTime size a call's turn.
 	minPiece  = 1 << 10
 	pieceTime = time.Millisecond
@@ -33,6 +42,9 @@ const (
 // late. It learns the rate and the round trip from marks that the peer confirms. Its
 // zero value is ready for use.
 type Pacer struct {
+	// OneSided means that the latest bytes went by Write or Read.
+	OneSided bool
+
 	sent, marked, confirmed int64
 	marks                   fifo.Queue[mark]
 	// from is where the next sample of the rate starts.
@@ -51,6 +63,9 @@ type Pacer struct {
 	limited bool
 	// draining means that the link is to empty, after which the next mark is a probe.
 	draining bool
+	// lone counts the marks that are yet to travel alone. refined means that trip has had its own.
+	lone    int
+	refined bool
 	// A round lasts until the bytes past roundEnd are confirmed, and began at roundRate.
 	roundEnd  int64
 	roundRate float64
@@ -70,8 +85,8 @@ type point struct {
 
 type mark struct {
 	point
-	from  point
-	probe bool
+	from        point
+	probe, lone bool
 }
 
 // Limit returns how many bytes may be in flight.
@@ -102,6 +117,9 @@ func (p *Pacer) HasRoom() bool {
 	return room
 }
 
+// mayCarry is HasRoom for an owner that can send a mark without any bytes.
+func (p *Pacer) mayCarry() bool { return p.HasRoom() && p.lone == 0 }
+
 // Sent counts bytes that have left.
 func (p *Pacer) Sent(bytes int) { p.sent += int64(bytes) }
 
@@ -111,7 +129,7 @@ func (p *Pacer) markDue() bool {
 
 // needsMark reports whether the link is to be measured, or nothing else would make room.
 func (p *Pacer) needsMark() bool {
-	return p.marks.Len() == 0 && (p.trip == 0 || p.draining || p.inFlight() >= p.Limit())
+	return p.marks.Len() == 0 && (p.trip == 0 || p.draining || p.lone > 0 || p.inFlight() >= p.Limit())
 }
 
 // Mark notes that the peer will confirm all that has been sent.
@@ -121,6 +139,7 @@ func (p *Pacer) Mark(now time.Duration) {
 		// The link may have been idle, which must not count against the marks that follow.
 		p.from = point{p.sent, now - p.back}
 		m.probe, p.draining = p.draining, false
+		m.lone = p.lone > 0
 	}
 	p.marks.Push(m)
 	p.marked = p.sent
@@ -150,6 +169,7 @@ func (p *Pacer) Confirm(now, arrived time.Duration) {
 	}
 	p.out = min(p.out, out)
 	p.trip = min(p.trip, p.out+back)
+	p.refine(m)
 	p.back += (back - p.back) / mostMarks
 	if p.periodTrip == 0 {
 		p.periodStart, p.periodTrip = now, math.MaxInt64
@@ -169,14 +189,40 @@ func (p *Pacer) Confirm(now, arrived time.Duration) {
 	p.limit = max(least, int(min(p.rate()*p.flightTime().Seconds(), MaxFlight)))
 }
 
+// refine follows the confirmation of m, and starts the lone marks when they are due.
+func (p *Pacer) refine(m mark) {
+	if m.lone {
+		p.lone--
+	}
+	if m.probe {
+		p.refined = false
+	}
+	if !p.refined && p.trip < pieceTime {
+		p.refined, p.lone = true, loneMarks
+	}
+}
+
+// timeOf returns how long the link takes for so many bytes.
+func (p *Pacer) timeOf(bytes float64) time.Duration {
+	return time.Duration(bytes / max(1, p.rate()) * float64(time.Second))
+}
+
+func (p *Pacer) queueTime() time.Duration {
+	queue := p.timeOf(queueBytes)
+	if p.OneSided {
+		queue = p.timeOf(oneSidedQueueBytes)
+	}
+	return min(max(queue, p.trip/queuesPerTrip, minQueueTime), maxQueueTime)
+}
+
 // flightTime lets the rate double with each round trip while it grows. After that, as much
 // would only make a queue of a whole round trip, unless confirmations come in bursts from
 // behind the peer's queue. It exceeds that queue only a little, since the peer does the same.
 func (p *Pacer) flightTime() time.Duration {
-	empty := max(0, p.trip)
+	empty, queueTime := max(0, p.trip), p.queueTime()
 	switch {
 	case p.crossed:
-		return max(2*empty+queueTime, (p.out+p.back)*9/8)
+		return max(2*empty+queueTime, min((p.out+p.back)*9/8, p.timeOf(maxCrossedBytes)))
 	case p.steady:
 		// The pauses of both ends weigh more on a short link.
 		return min(2*empty, empty*5/4+queueTime) + queueTime
@@ -189,7 +235,7 @@ func (p *Pacer) endPeriod() {
 		p.periods++
 		p.rates = [2]float64{0, p.rates[0]}
 		// More delay than our own queue explains means that the link has changed.
-		p.draining = p.periods%probePeriods == 0 || p.periodTrip > p.flightTime()*5/4
+		p.draining = p.periods%probePeriods == 0 || p.periodTrip > max(p.flightTime(), maxQueueTime)*5/4
 	}
 	p.limited, p.periodTrip = false, 0
 	p.crossed, p.ownMarks, p.peerMarks = fewestMarks*p.peerMarks > p.ownMarks, 0, 0

@@ -48,7 +48,7 @@ func (m *Mux) mayPass(c *Call, size int) bool {
 	if m.conn.Full() {
 		return false
 	}
-	if m.ready.Len() == 0 && m.woken == 0 && m.pacer.HasRoom() {
+	if m.ready.Len() == 0 && m.woken == 0 && m.pacer.mayCarry() {
 		return true
 	}
 	size += wire.HeaderSize
@@ -80,7 +80,7 @@ func (m *Mux) pump() {
 		if m.pacer.needsMark() {
 			m.ping()
 		}
-		if !m.pacer.HasRoom() {
+		if !m.pacer.mayCarry() {
 			return
 		}
 		if pieces == piecesPerRun || m.pacer.sent-start >= bytesPerRun {
@@ -96,7 +96,8 @@ func (m *Mux) pump() {
 
 func (m *Mux) takeTurn(c *Call) {
 	size := m.piece
-	if c.queue[0].OneSided {
+	m.pacer.OneSided = c.queue[0].OneSided
+	if m.pacer.OneSided {
 		size = min(m.pacer.Piece(), MaxOneSided)
 	}
 	if c.queue[0].needsCredit() {
