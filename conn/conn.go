@@ -32,8 +32,9 @@ type Conn struct {
 	resumes *Conn
 	done    chan struct{}
 	// applyFunc is bound once, so that waking the loop allocates nothing.
-	applyFunc func()
-	value     *atomic.Pointer[any]
+	applyFunc         func()
+	value             *atomic.Pointer[any]
+	disconnectAllowed atomic.Bool
 
 	backlog  endpoint.Backlog
 	counters endpoint.Counters

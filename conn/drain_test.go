@@ -131,7 +131,22 @@ func TestSendAfterTheApplicationsOwnCloseDoesNotFailADrain(t *testing.T) {
 func TestConnectionThatFailsDuringAShutdownFailsIt(t *testing.T) {
 	forEachShutdown(t, func(t *testing.T, shutdown func(*testbed.Pair) func(context.Context) error) {
 		p := testbed.Connect(t, conn.Config{OnPeerDrain: (*conn.Conn).Abort}, conn.Config{})
+		testbed.Must(t, p.Server.Send([]byte("news")))
 		wantError(t, shutdown(p)(testbed.Context(t)), conn.ErrPeerDisconnected)
+	})
+}
+
+func TestDisconnectThatLosesNothingFailsNoShutdown(t *testing.T) {
+	forEachShutdown(t, func(t *testing.T, shutdown func(*testbed.Pair) func(context.Context) error) {
+		for _, greeted := range []bool{false, true} {
+			p := testbed.Connect(t, conn.Config{OnPeerDrain: (*conn.Conn).Abort}, conn.Config{})
+			if greeted {
+				p.Server.AllowDisconnect(true)
+				testbed.Must(t, p.Server.Send([]byte("greeting")))
+			}
+			testbed.Must(t, shutdown(p)(testbed.Context(t)))
+			wantError(t, testbed.Receive(t, p.Server.Closed), conn.ErrPeerDisconnected)
+		}
 	})
 }
 

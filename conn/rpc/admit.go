@@ -78,6 +78,9 @@ func (s *serverConn) calledLocked(a *mux.Arrival, admitted *admission) error {
 }
 
 func (s *serverConn) acceptLocked(a *mux.Arrival) {
+	if !s.called {
+		s.conn.AllowDisconnect(false)
+	}
 	var t *task
 	last := len(s.spare) - 1
 	if last >= 0 {

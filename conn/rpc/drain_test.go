@@ -162,6 +162,23 @@ func TestADrainThatLosesACallFails(t *testing.T) {
 	}
 }
 
+func TestAClientThatVanishesBeforeItsFirstCallFailsNoShutdown(t *testing.T) {
+	for _, drains := range []bool{false, true} {
+		b := &bed{serverSide: testbed.Reactor(t, reactor.Config{}), clientSide: testbed.Reactor(t, reactor.Config{})}
+		b.listen(t, testenv.HostPort(0), rpc.ServerConfig{})
+		unused, shutDown := b.mockClient(t, greeting), b.server.Shutdown
+		if drains {
+			shutDown = b.serverSide.Drain
+		}
+		result := make(chan error, 1)
+		go func() { result <- shutDown(testbed.Context(t)) }()
+		// This is the GoAway.
+		testbed.Receive(t, unused.Messages)
+		unused.Abort()
+		testbed.Must(t, testbed.Receive(t, result))
+	}
+}
+
 func TestAShutdownThatLosesAConnectionFails(t *testing.T) {
 	b := newBed(t, rpc.ServerConfig{}, rpc.ClientConfig{})
 	link := works(t, b.client).Conn

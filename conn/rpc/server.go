@@ -206,8 +206,9 @@ func (s *Server) closed(c *conn.Conn, err error) {
 	if sc.violation != nil {
 		err = &conn.ClosedError{Cause: sc.violation}
 	}
+	failed := err != nil && !sc.leftUnused(err)
 	s.mu.Lock()
-	if s.draining && sc.counted && s.lost == nil && err != nil {
+	if s.draining && sc.counted && s.lost == nil && failed {
 		s.lost = fmt.Errorf("the connection of %s did not close cleanly: %w", sc.remote, err)
 	}
 	s.mu.Unlock()

@@ -58,6 +58,7 @@ func newServerConn(server *Server, c *conn.Conn) *serverConn {
 	s := &serverConn{server: server, remote: c.Info().Remote.String(), base: context.Background()}
 	s.init(c, &s.mu, server.budget, &server.cfg.Conn, s.watchReserveLocked)
 	s.direct.assist.Init(s.host.Loop())
+	c.AllowDisconnect(true)
 	// A client that does not read what it must be told is not listened to either.
 	s.holding = func(full bool) {
 		if full {
@@ -74,6 +75,13 @@ func (s *serverConn) sendReady() {
 	defer s.mu.Unlock()
 	cfg := &s.server.cfg
 	s.mux.SendNow(wire.Header{Kind: wire.KindReady, ID: uint64(cfg.MaxRequestSize)}, wire.AppendNumber(nil, int64(cfg.MaxCalls)))
+}
+
+// leftUnused reports whether the client has disconnected before its first call.
+func (s *serverConn) leftUnused(outcome error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.called && errors.Is(outcome, conn.ErrPeerDisconnected)
 }
 
 // goAway tells the client to send no more calls.

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -167,11 +168,12 @@ func (c *Conn) ended(err error) {
 	c.out.connClosed = true
 	delivered := c.out.confirmed == c.out.sent || c.peerHasClosed
 	c.out.mu.Unlock()
+	leftUnused := !c.used.Load() && errors.Is(err, conn.ErrPeerDisconnected)
 	if err != nil {
 		err = translate(err)
 		c.fail(err)
 	}
-	if err != nil && c.listener != nil && !c.queued.Load() {
+	if err != nil && c.listener != nil && !c.queued.Load() && !leftUnused {
 		c.listener.noteLoss(err)
 	}
 	if delivered {

@@ -32,7 +32,9 @@ type Conn struct {
 	// readLast means that the program has read since it last wrote.
 	readLast atomic.Bool
 	// queued means that the stream waits for Accept.
-	queued   atomic.Bool
+	queued atomic.Bool
+	// used means that bytes have been written or have arrived.
+	used     atomic.Bool
 	delivery delivery
 
 	// The loop alone uses the rest.
@@ -64,7 +66,16 @@ func attach(under *conn.Conn, cfg *Config, listener *Listener) *Conn {
 	c.out.firstRoom, _ = parseGreeting(info.PeerData)
 	c.out.room = c.out.firstRoom
 	under.SetValue(receiver{c})
+	under.AllowDisconnect(listener != nil)
 	return c
+}
+
+// noteUse makes the peer's disconnect count as a loss from now on.
+func (c *Conn) noteUse() {
+	if !c.used.Load() {
+		c.used.Store(true)
+		c.conn.AllowDisconnect(false)
+	}
 }
 
 func streamOf(c *conn.Conn) *Conn { return c.Value().(receiver).Conn }

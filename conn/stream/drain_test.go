@@ -238,3 +238,26 @@ func TestDrainHandsOutTheStreamsThatWereWaiting(t *testing.T) {
 	_, err = b.ln.Accept()
 	expect(t, err, "accept", net.ErrClosed)
 }
+
+func TestAPeerThatVanishesFailsADrainOnlyIfTheStreamWasUsed(t *testing.T) {
+	for _, used := range []bool{false, true} {
+		b := newBed(t, stream.Config{})
+		// The first message without bytes is the drain's.
+		cfg := conn.Config{PrivateData: []byte(greeting), OnMessage: func(c *conn.Conn, m conn.Message) {
+			if len(m.Bytes()) == 0 {
+				c.Abort()
+			}
+		}}
+		_, err := conn.Dial(testbed.Context(t), b.clientSide, b.ln.Addr().String(), cfg)
+		testbed.Must(t, err)
+		server, err := b.ln.Accept()
+		testbed.Must(t, err)
+		if used {
+			testbed.Must(t, write(server, []byte("news")))
+		}
+		err = b.serverSide.Drain(testbed.Context(t))
+		if (err != nil) != used {
+			t.Errorf("used %v: the drain returned %v", used, err)
+		}
+	}
+}

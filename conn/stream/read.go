@@ -77,6 +77,7 @@ func (c *Conn) noteLast(read bool) {
 }
 
 func (c *Conn) receiveData(message []byte, small bool) error {
+	c.noteUse()
 	r := &c.in
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -75,6 +75,7 @@ type writer struct {
 // success means that the bytes are queued, and Close tells that the peer has them.
 // Concurrent Writes do not interleave.
 func (c *Conn) Write(p []byte) (written int, err error) {
+	c.noteUse()
 	w := &c.out
 	w.callMu.Lock()
 	defer w.callMu.Unlock()

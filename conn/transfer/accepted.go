@@ -49,6 +49,7 @@ func (s *Server) accept(c *conn.Conn) {
 	a.ctx, a.end = context.WithCancel(context.Background())
 	a.retired, a.retire = context.WithCancel(context.Background())
 	c.SetValue(a)
+	c.AllowDisconnect(true)
 	s.running.Add(1)
 	s.mu.Lock()
 	defer s.mu.Unlock()

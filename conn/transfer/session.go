@@ -55,6 +55,7 @@ func (a *accepted) hello(m message) error {
 		return violation("a connection's number is in use, or the client has too many")
 	}
 	a.session, a.number = s, m.id
+	a.conn.AllowDisconnect(false)
 	a.peer.Client, a.peer.Credential = s.peer.Client, bytes.Clone(m.credential())
 	s.conns[m.id], s.peer = a, a.peer
 	a.tell(welcome(s.serial))

@@ -81,8 +81,6 @@ type crowd struct {
 	scene     scene
 	addr      string
 	exchanges []atomic.Int64
-	// dials is held for reading during each.
-	dials sync.RWMutex
 	// broken and ending are set before the events that excuse a failure.
 	broken, ending atomic.Bool
 }
@@ -148,9 +146,6 @@ func (c *crowd) end(server traffic.Server) error {
 	case clientDrains:
 		return c.client.Drain(ctx)
 	default:
-		// A server cannot tell a dial that a drain has given up from a connection that is lost.
-		c.dials.Lock()
-		defer c.dials.Unlock()
 		result := make(chan error)
 		go func() { result <- c.client.Drain(ctx) }()
 		return errors.Join(c.server.Drain(ctx), <-result)
@@ -164,14 +159,8 @@ func (c *crowd) visit(dialling context.Context, layer traffic.Layer, plain bool,
 		dial = layer.DialPlain
 	}
 	survivesBreak := !plain && (c.scene.resume || c.scene.layer == "transfers")
-	for {
-		c.dials.RLock()
-		if c.ending.Load() {
-			c.dials.RUnlock()
-			return
-		}
+	for !c.ending.Load() {
 		client, err := dial(dialling, c.client, c.addr, c.clientCfg)
-		c.dials.RUnlock()
 		connected := err == nil
 		if connected {
 			err = errors.Join(c.work(client, source, exchanges), client.Close())
