@@ -101,6 +101,10 @@ func (c *Conn) flush(step tracing.Step) {
 		c.endpoint.Discard()
 	}
 	r := c.resumption
+	if r == nil && c.holdsTicket() {
+		// The listener may have opened its end, and must not wait for another link.
+		r = newResumption(c)
+	}
 	if r != nil {
 		c.resumption = nil
 		r.end(step.Cause)

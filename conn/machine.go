@@ -122,7 +122,11 @@ func (c *Conn) deadlinePassed() {
 	case fsm.Disconnecting:
 		c.fire(fsm.Timeout, c.closeTimeout())
 	case fsm.Securing:
-		c.fire(fsm.Timeout, fmt.Errorf("%w after %v, in TLS", ErrHandshakeTimeout, c.cfg.HandshakeTimeout))
+		stage := "in TLS"
+		if c.cfg.TLS == nil {
+			stage = "waiting for the listener to open its end"
+		}
+		c.fire(fsm.Timeout, fmt.Errorf("%w after %v, %s", ErrHandshakeTimeout, c.cfg.HandshakeTimeout, stage))
 	default:
 		c.fire(fsm.Timeout, c.link.HandshakeTimeout())
 	}

@@ -36,14 +36,21 @@ func (o owner) Fire(name fsm.Event, cause error) {
 	case name != fsm.Establish || c.endpoint != nil:
 	case c.resumes != nil:
 		name = fsm.HandOver
-	case c.cfg.TLS != nil:
+	case c.link.NeedsSecuring():
 		name = fsm.Secure
 	}
 	o.c.fire(name, cause)
 }
 
 func (o owner) PeerAborted() {
-	o.c.shared.loop.Post(func() { o.c.fire(fsm.Fail, ErrPeerDisconnected) })
+	c := o.c
+	c.shared.loop.Post(func() {
+		if c.resumption != nil && c.resumption.overdue() {
+			c.fire(fsm.Timeout, c.resumption.failure())
+		} else {
+			c.fire(fsm.Fail, ErrPeerDisconnected)
+		}
+	})
 }
 
 func (o owner) Begin() *connect.Link {

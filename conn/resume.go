@@ -83,6 +83,12 @@ func newResumption(c *Conn) *resumption {
 	return r
 }
 
+// holdsTicket reports whether a dial has come far enough to prove itself on another link.
+func (c *Conn) holdsTicket() bool {
+	e := c.endpoint
+	return c.dial != nil && e != nil && e.Links() != nil && (c.cfg.TLS == nil || e.TLS() != nil)
+}
+
 // MayResume implements resume.Supervisor.
 func (r *resumption) MayResume() bool { return r.redialler != nil || r.conn.request.ListenerOpen() }
 
@@ -94,6 +100,8 @@ func (r *resumption) lost(why error) bool {
 		return false
 	case c.endpoint.EndedCleanly() && r.links.MayLeave():
 		c.fire(fsm.Disconnect, nil)
+	case r.links.Last() && r.redialler == nil && r.overdue():
+		c.fire(fsm.Timeout, r.failure())
 	case r.links.Last() && r.redialler == nil:
 		return false
 	case r.links.Last():
@@ -174,6 +182,10 @@ func (r *resumption) limit() time.Duration {
 	return cfg.Resume
 }
 
+// overdue reports whether the break has passed its limit. A peer that leaves then does so
+// for that reason.
+func (r *resumption) overdue() bool { return r.links.Outage() >= r.limit() }
+
 // expiredFor reports whether the time for finding another link has been over for so long.
 func (r *resumption) expiredFor(d time.Duration) bool {
 	limit := r.limit()
@@ -192,7 +204,7 @@ func (r *resumption) Broken() {
 	case r.redialler == nil:
 	case over:
 		r.redialler.Stop()
-	case r.links.Outage() >= r.limit() && !r.hurried:
+	case r.overdue() && !r.hurried:
 		r.hurried = true
 		r.redialler.Hurry()
 	}

@@ -4,7 +4,7 @@ package fsm
 //
 //	dial:    Idle → ResolvingAddr → ResolvingRoute → Connecting → Established
 //	accept:  Idle → Requested → Accepting → Established
-//	TLS:     Connecting or Accepting → Securing → Established
+//	secure:  Connecting or Accepting → Securing → Established, with TLS or on a resumable dial
 //	break:   Established or Draining → Suspended → Established
 //	close:   Established → Draining → Disconnecting → Flushing → Closed
 //	failure: any → Flushing → Closed, or → Backoff → ResolvingAddr
@@ -34,7 +34,7 @@ const (
 	RouteResolved Event = "RouteResolved" // the path is known
 	Accept        Event = "Accept"        // the listener says yes
 	Reject        Event = "Reject"        // the listener says no
-	Secure        Event = "Secure"        // the TLS handshake begins
+	Secure        Event = "Secure"        // the TLS handshake begins, or the wait for a resumable listener
 	Establish     Event = "Establish"     // the handshake is complete
 	HandOver      Event = "HandOver"      // the link goes to the connection that it resumes
 	Suspend       Event = "Suspend"       // the queue pair is lost, and another is awaited

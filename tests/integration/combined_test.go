@@ -155,8 +155,7 @@ func newSetup(t *testing.T, c combination, conditions badlink.Conditions) *setup
 // exercise has messages of every size echoed, and breaks a resumable link under one.
 func (s *setup) exercise(c combination, exchange exchangeFunc, source *rand.ChaCha8) {
 	const rounds = 6
-	// Before the first echo the server may not have the connection yet, and could not resume it.
-	breakAt, buffer := 1+rand.New(source).IntN(rounds-1), make([]byte, traffic.MaxSize)
+	breakAt, buffer := rand.New(source).IntN(rounds), make([]byte, traffic.MaxSize)
 	for n := range rounds {
 		breaks := c.resume && n == breakAt
 		for _, p := range s.providers {

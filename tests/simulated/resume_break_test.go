@@ -119,6 +119,37 @@ func TestServerThatNoLongerHasTheConnection(t *testing.T) {
 	}
 }
 
+func TestAConnectionCanResumeAsSoonAsItsDialHasOpened(t *testing.T) {
+	for _, transport := range []verbs.Transport{verbs.RoCE, verbs.IWARP} {
+		s := newSite(t, 1, transport, false)
+		s.begin(conn.Config{Resume: outage}, conn.Config{Resume: outage})
+		s.within(time.Second, "the dial opens", func() bool { return s.dialler.opened > 0 })
+		s.Cut(s.client.rdma, s.server.rdma)
+		bed.Must(t, s.dialler.send(10))
+		s.Advance(outage / 2)
+		s.Mend(s.client.rdma, s.server.rdma)
+		s.within(outage/2, "the message arrives", s.dialler.caughtUp)
+	}
+}
+
+func TestADialThatIsGivenUpLeavesNothingToWaitFor(t *testing.T) {
+	for _, transport := range []verbs.Transport{verbs.RoCE, verbs.IWARP} {
+		for steps, opened := 0, false; !opened; steps++ {
+			s := newSite(t, 1, transport, false)
+			s.begin(conn.Config{Resume: outage}, conn.Config{Resume: outage})
+			for range steps {
+				s.Step()
+			}
+			opened = s.dialler.opened > 0
+			s.dialler.Abort()
+			s.Advance(time.Second)
+			if s.acceptor.opened != s.acceptor.closed {
+				t.Fatalf("%v, given up after %d steps: %v", transport, steps, s.acceptor)
+			}
+		}
+	}
+}
+
 func TestAbortEndsThePeerPromptly(t *testing.T) {
 	s := connected(t)
 	s.dialler.Abort()

@@ -267,6 +267,7 @@ func (r *Request) Accept() {
 		if err != nil {
 			return fmt.Errorf("accept: %w", err)
 		}
+		r.registerEarly()
 		return nil
 	})
 }

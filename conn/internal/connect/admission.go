@@ -170,6 +170,9 @@ func (r *Request) Finish() {
 	a.requests = slices.DeleteFunc(a.requests, isThis)
 	if r.Resumes != nil {
 		r.resumable.pending = slices.DeleteFunc(r.resumable.pending, isThis)
+	} else if r.resumable != nil && r.resumable.request == r {
+		// It never opened.
+		delete(ln.tickets.byID, r.resumable.id)
 	}
 	if len(a.requests) == 0 {
 		if a.element != nil {

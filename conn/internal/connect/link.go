@@ -165,6 +165,10 @@ func (l *Link) SharesMemory() bool { return l.Peer.SharedMemory && l.mayShareMem
 // Resumable reports whether both ends of a first link have agreed to resume.
 func (l *Link) Resumable() bool { return l.cfg.Resumable && l.Peer.Resumable }
 
+// NeedsSecuring reports whether a first link has more to do before its connection opens.
+// A resumable dial waits to hear from the listener, which could not resume it before that.
+func (l *Link) NeedsSecuring() bool { return l.cfg.TLS || l.dialled && l.Resumable() }
+
 // MoveTo gives the link to another connection.
 func (l *Link) MoveTo(owner Owner) { l.owner = owner }
 
@@ -207,7 +211,9 @@ func (l *Link) offer(data []byte) []byte {
 		terms.Answers = l.answersUpdates() && l.Peer.Answers
 		return terms.Welcome()
 	}
-	terms.Commits, terms.SharedMemory, terms.Ticket = l.Limits.Device.Capabilities.DiallerSendsFirst, l.mayShareMemory(), l.Ticket
+	// A listener that opened a resumable connection for a dial that is given up would wait for it to resume.
+	terms.Commits = l.Limits.Device.Capabilities.DiallerSendsFirst || terms.Resumable && l.Ticket == nil
+	terms.SharedMemory, terms.Ticket = l.mayShareMemory(), l.Ticket
 	if l.racing || terms.Commits || terms.SharedMemory || terms.TLS || terms.Resumable {
 		terms.Version = wire.Version2
 	}

@@ -143,7 +143,7 @@ func (r *race) won(a *attempt) {
 	a.link.Fallback = r.noteWinner(a)
 	r.show(a)
 	r.end(nil)
-	if r.dialer.cfg.TLS {
+	if a.link.NeedsSecuring() {
 		r.dialer.report(fsm.Securing, a.link.DeviceName(), r.dialer.progress.Cause)
 	} else {
 		r.dialer.report(fsm.Established, a.link.DeviceName(), r.dialer.progress.Cause)

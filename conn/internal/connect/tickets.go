@@ -44,7 +44,7 @@ func newTicket() *wire.Ticket {
 	return t
 }
 
-// Register lets the dialler of a connection that has opened resume it.
+// Register lets the dialler of a connection resume it, or abort it.
 func (r *Request) Register(tokens Tokens) {
 	ln := r.listener
 	ln.mu.Lock()
@@ -54,6 +54,15 @@ func (r *Request) Register(tokens Tokens) {
 	}
 	r.resumable = &resumable{id: r.link.Ticket.ID, tokens: tokens, request: r}
 	ln.tickets.byID[r.resumable.id] = r.resumable
+}
+
+// registerEarly lets a dialler that gives up say so before its first frame has arrived. With
+// TLS it has no token until after that.
+func (r *Request) registerEarly() {
+	given := r.link.Ticket
+	if given != nil && r.Resumes == nil && !r.listener.cfg.TLS {
+		r.Register(func(uint32) wire.Token { return given.Token })
+	}
 }
 
 // Unregister undoes Register. A clean end is remembered for a time.

@@ -92,8 +92,8 @@ func New(cfg *Config, owner Owner, backlog *Backlog, counters *Counters) *Endpoi
 	return &Endpoint{shared: backlog.shared, cfg: cfg, owner: owner, job: backlog.cfg.Job, backlog: backlog, counters: counters}
 }
 
-// Start takes over a queue pair that has just been established. With TLS, the owner gets
-// the event Establish after the handshake.
+// Start takes over a queue pair that has just been established. An owner that is Securing
+// gets the event Establish when that is over.
 func (e *Endpoint) Start(q *QP, terms Terms) {
 	e.limits, e.raw = q.limits, q.raw != nil
 	if !e.raw {

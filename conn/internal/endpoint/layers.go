@@ -119,11 +119,20 @@ func (e *Endpoint) Open() {
 // the middle of a frame.
 func (e *Endpoint) advanceState() {
 	switch {
-	case e.state == fsm.Securing && e.TLS() != nil:
+	case e.state == fsm.Securing && e.secured():
 		e.owner.Fire(fsm.Establish, nil)
 	case e.state == fsm.Suspended && e.resume.Flowing():
 		e.owner.Fire(fsm.Resume, nil)
 	}
+}
+
+// secured reports whether the connection may open. With TLS, the listener ends the handshake
+// only as it opens its own end.
+func (e *Endpoint) secured() bool {
+	if e.secure != nil {
+		return e.TLS() != nil
+	}
+	return e.resume.EverHeard()
 }
 
 // Links returns the layer of a resumable endpoint, and otherwise nil.

@@ -58,6 +58,10 @@ func (l *Link) Frame(f *path.Frame) error {
 		return nil
 	}
 	p.heard()
+	if !p.everHeard {
+		p.everHeard = true
+		p.events.Writable()
+	}
 	p.peerStatus = f.Status
 	return l.pass(f)
 }

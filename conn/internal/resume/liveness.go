@@ -54,6 +54,9 @@ func (p *Path) refusesLinks() bool {
 	return p.leaving || p.supervisor != nil && !p.supervisor.MayResume()
 }
 
+// EverHeard reports whether a frame has come from the peer.
+func (p *Path) EverHeard() bool { return p.everHeard }
+
 func (p *Path) heard() {
 	p.liveness.Heard()
 	if p.estimate.silent {

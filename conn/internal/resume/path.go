@@ -64,6 +64,7 @@ type Path struct {
 	everSent uint32
 	// synced means that the peer has said on this link where to go on.
 	synced, ended, leaving bool
+	everHeard              bool
 	peer                   wire.Trailer
 }
 
