@@ -39,7 +39,7 @@ func (w *watchdog) start(logger *slog.Logger) (stop func()) {
 			edges := w.edges.Load()
 			if edges%2 == 1 && edges == seen && edges != logged {
 				logged = edges
-				logger.Warn("a callback is stalling the loop; move blocking work to a goroutine", "for_at_least", stallPeriod)
+				logger.Warn("a callback is stalling the loop, or the process is short of CPU time; move blocking work to a goroutine", "for_at_least", stallPeriod)
 			}
 			seen = edges
 		}

@@ -145,7 +145,7 @@ func (d *dial) session() *session {
 	return s
 }
 
-func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config, rivals ...netip.Addr) *dial {
+func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config, otherAddrs ...netip.Addr) *dial {
 	ctx, cancel := context.WithCancel(context.Background())
 	this := &dial{name: fmt.Sprint("dial", len(w.dials)), process: p, target: target, cancel: cancel}
 	w.observe(d, &cfg, 0)
@@ -158,8 +158,8 @@ func (w *world) dial(d rng, p *process, target netip.AddrPort, cfg conn.Config, 
 		w.actInCallback()
 	}
 	list := target.String()
-	for _, rival := range rivals {
-		other := netip.AddrPortFrom(rival, target.Port())
+	for _, addr := range otherAddrs {
+		other := netip.AddrPortFrom(addr, target.Port())
 		list = oneOf(d, list+","+other.String(), other.String()+","+list)
 		if cfg.Raw != nil {
 			this.rawRivals = append(this.rawRivals, other)
@@ -195,11 +195,11 @@ func (w *world) dialAtRandom(d rng, p *process) {
 		// Without this a connection that keeps failing would dial without a pause.
 		cfg.HealthyAfter = time.Hour
 	}
-	var rivals []netip.Addr
+	var otherAddrs []netip.Addr
 	for range oneOf(d, 0, 0, 1, 3) {
-		rivals = append(rivals, oneOf(d, oneOf(d, w.machines...).devices...).addr)
+		otherAddrs = append(otherAddrs, oneOf(d, oneOf(d, w.machines...).devices...).addr)
 	}
-	w.dial(d, p, target, cfg, rivals...)
+	w.dial(d, p, target, cfg, otherAddrs...)
 }
 
 func retries(delay time.Duration, count uint64) func() backoff.BackOff {

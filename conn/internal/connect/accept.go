@@ -23,7 +23,7 @@ var (
 	refusalOfConns      = wire.Refusal{Cause: wire.Full, Reason: "the listener has reached its limit of connections"}
 	refusalOfHandshakes = wire.Refusal{Cause: wire.Full, Reason: "the listener has reached its limit of handshakes"}
 	refusalOfResources  = wire.Refusal{Cause: wire.Full, Reason: "the listener has no room for another connection"}
-	refusalOfRival      = wire.Refusal{Cause: wire.Superseded, Reason: "another attempt of this dial has won"}
+	refusalOfSuperseded = wire.Refusal{Cause: wire.Superseded, Reason: "another attempt of this dial has won"}
 	refusalOfSilence    = wire.Refusal{Cause: wire.ByApplication, Reason: "the listener gave no answer"}
 	refusalOfPlainText  = wire.Refusal{Cause: wire.TLSMismatch, Final: true, Reason: "the listener requires TLS"}
 	refusalOfTLS        = wire.Refusal{Cause: wire.TLSMismatch, Final: true, Reason: "the listener does not use TLS"}
@@ -126,8 +126,8 @@ func (ln *Listener) screenNewcomerLocked(r *Request, route verbs.Path, malformed
 	case ln.closing:
 		r.refusal = refusalOfClosing
 	case a.established:
-		r.refusal = refusalOfRival
-	case len(a.requests) == maxRivals:
+		r.refusal = refusalOfSuperseded
+	case len(a.requests) == maxAttempts:
 		r.refusal = refusalOfHandshakes
 	case a.element != nil:
 		r.admitted = true
@@ -208,7 +208,7 @@ func (r *Request) Consider(wantsToBeAsked bool) (ask bool) {
 	case closing || r.link.owner.Stopped() != nil:
 		r.reject(refusalOfClosing)
 	case decided:
-		r.reject(refusalOfRival)
+		r.reject(refusalOfSuperseded)
 	case a.answer != nil:
 		r.follow()
 	case wantsToBeAsked:
@@ -227,16 +227,16 @@ func (r *Request) Refuse(refusal wire.Refusal) error {
 	return r.admission.decide(answer{refusal: &refusal, byApplication: refusal.Cause == wire.ByApplication})
 }
 
-// follow acts on the dial's answer. A request on the fallback gives a rival that has
+// follow acts on the dial's answer. A request on the fallback gives an attempt that has
 // come by RDMA a head start, so that a slow answer does not decide between the two.
 func (r *Request) follow() {
 	answer := r.admission.answer
-	byRDMA := func(rival *Request) bool { return rival.provider.Index == 0 && !rival.ended }
+	byRDMA := func(attempt *Request) bool { return attempt.provider.Index == 0 && !attempt.ended }
 	switch {
 	case answer.refusal != nil:
 		r.byApplication = answer.byApplication
 		r.reject(*answer.refusal)
-	case r.provider.Index > 0 && slices.ContainsFunc(r.admission.rivals(), byRDMA):
+	case r.provider.Index > 0 && slices.ContainsFunc(r.admission.attempts(), byRDMA):
 		r.held = r.network.loop.NewTimer(func() { r.link.owner.Fire(fsm.Accept, nil) })
 		r.held.Reset(min(AttemptDelay, r.listener.cfg.HandshakeTimeout/2))
 	default:

@@ -17,8 +17,8 @@ import (
 
 // Limits of what a listener keeps for races.
 const (
-	// maxRivals is how many requests of one dial may be in their handshake.
-	maxRivals = 8
+	// maxAttempts is how many requests of one dial may be in their handshake.
+	maxAttempts = 8
 	// A race that has ended is kept for its late requests, within these two.
 	raceMemory = 30 * time.Second
 	keptRaces  = 4096
@@ -125,20 +125,20 @@ func (a *admission) decide(with answer) error {
 // apply answers the requests that wait. Later ones find the answer for themselves.
 func (a *admission) apply(with answer) {
 	a.answer = &with
-	for _, r := range a.rivals() {
+	for _, r := range a.attempts() {
 		if r.link != nil && r.link.in(fsm.Requested) {
 			r.follow()
 		}
 	}
 }
 
-func (a *admission) rivals() []*Request {
+func (a *admission) attempts() []*Request {
 	a.listener.mu.Lock()
 	defer a.listener.mu.Unlock()
 	return slices.Clone(a.requests)
 }
 
-// Connected counts the connection as established, and ends its rivals.
+// Connected counts the connection as established, and ends the other attempts of its dial.
 func (r *Request) Connected() {
 	ln, a := r.listener, r.admission
 	ln.mu.Lock()
@@ -147,14 +147,14 @@ func (r *Request) Connected() {
 	ln.accepted++
 	shuttingDown := ln.shutdown != nil
 	ln.mu.Unlock()
-	for _, rival := range a.rivals() {
-		l := rival.link
+	for _, attempt := range a.attempts() {
+		l := attempt.link
 		switch {
-		case rival == r || l == nil || l.in(fsm.Idle):
+		case attempt == r || l == nil || l.in(fsm.Idle):
 		case l.in(fsm.Securing):
-			l.fail(l.owner.Rejection(refusalOfRival))
+			l.fail(l.owner.Rejection(refusalOfSuperseded))
 		default:
-			rival.reject(refusalOfRival)
+			attempt.reject(refusalOfSuperseded)
 		}
 	}
 	if shuttingDown {

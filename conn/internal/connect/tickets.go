@@ -119,7 +119,7 @@ func (ln *Listener) screenResumeLocked(r *Request) {
 	case ticket.Epoch >= wire.AbortEpoch:
 		c.request.conn.PeerAborted()
 	case !ln.closing:
-		if len(c.pending) == maxRivals {
+		if len(c.pending) == maxAttempts {
 			c.pending[0].conn.AbortWith(cause.ErrAborted)
 			c.pending = slices.Delete(c.pending, 0, 1)
 		}
