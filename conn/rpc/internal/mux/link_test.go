@@ -187,6 +187,30 @@ func TestThousandsOfStreamsGetEqualShares(t *testing.T) {
 	}
 }
 
+func TestLargeRequestsDoNotAllFinishLast(t *testing.T) {
+	const calls, size = 4, 1 << 20
+	b := newBench(t, 25e6, time.Millisecond)
+	for id := range uint64(calls) {
+		b.servers = append(b.servers, &flow{})
+		f := &flow{end: b.client}
+		b.client.Open(&f.call, id, f)
+		b.client.Send(&f.call, &Message{Kind: wire.KindCall, Body: noise[:size]})
+	}
+	b.runFor(time.Duration(2.5 * size / b.rate * float64(time.Second)))
+	finished := 0
+	for c := range b.client.Calls() {
+		if !c.Sending() {
+			finished++
+		}
+		if c.sent < size/4 {
+			t.Errorf("call %d has sent only %d bytes", c.ID, c.sent)
+		}
+	}
+	if finished != 1 {
+		t.Errorf("%d requests have left in the time of two and a half", finished)
+	}
+}
+
 func TestHalfReceivedMessagesAllFinish(t *testing.T) {
 	const limit, size = 16 << 20, 1 << 20
 	w, budget := &world{t: t}, NewBudget(limit, true)

@@ -31,6 +31,10 @@ type sender struct {
 	// Each *Call that has messages queued is in one of these. The starved lack credit.
 	ready, starved list.List
 	woken          int
+	// leader, if not nil, is sending a request or a reply, and has every other turn. With equal
+	// turns all would finish last, and this direction would then rest during their answers.
+	leader      *Call
+	leadersTurn bool
 	// passed counts the bytes that have gone ahead since the last turn.
 	passed int
 
@@ -87,10 +91,32 @@ func (m *Mux) pump() {
 			m.conn.Wake()
 			return
 		}
-		m.takeTurn(front(&m.ready))
+		m.takeTurn(m.nextTurn())
 		if m.pacer.markDue() {
 			m.ping()
 		}
+	}
+}
+
+// nextTurn returns the call whose turn it is.
+func (m *Mux) nextTurn() *Call {
+	if m.leadersTurn && m.leader != nil && m.leader.turn.in == &m.ready {
+		m.leadersTurn = false
+		return m.leader
+	}
+	m.leadersTurn = true
+	c := front(&m.ready)
+	kind := c.queue[0].Kind
+	if m.leader == nil && kind != wire.KindData && kind != wire.KindBulk {
+		m.leader = c
+	}
+	return c
+}
+
+// endLead follows the end of a call's first message.
+func (m *Mux) endLead(c *Call) {
+	if m.leader == c {
+		m.leader = nil
 	}
 }
 
@@ -121,6 +147,7 @@ func (m *Mux) finishMessage(c *Call) {
 	msg := c.queue[0]
 	c.queue = slices.Delete(c.queue, 0, 1)
 	msg.end(true)
+	m.endLead(c)
 	// All who have been woken can use theirs within twice the limit.
 	c.allowance = min(m.pacer.Limit()/maxWoken, MaxInline, max(minPiece, roundSize/m.ready.Len()))
 	if !msg.awaited {

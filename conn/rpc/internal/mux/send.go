@@ -123,6 +123,7 @@ func (m *Mux) Drop(c *Call) {
 		c.queue[i].end(false)
 	}
 	c.queue = nil
+	m.endLead(c)
 	c.turn.leave()
 	if c.woken {
 		c.woken = false
@@ -146,6 +147,7 @@ func (m *Mux) withdraw(c *Call, match func(Message) bool) {
 	if i >= 0 {
 		c.queue[i].end(false)
 		c.queue = slices.Delete(c.queue, i, i+1)
+		m.endLead(c)
 		m.schedule(c)
 		m.conn.Wake()
 	}
