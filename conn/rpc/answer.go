@@ -38,8 +38,8 @@ func (a *answer) takeBody(into []byte) []byte {
 }
 
 // receivedLocked takes a message of the server's, and returns an error if that broke the
-// protocol. It reports whether the call's callback is to be called.
-func (k *call) receivedLocked(a *mux.Arrival) (callback bool, err error) {
+// protocol. It tells whether the call has finished, and report must follow.
+func (k *call) receivedLocked(a *mux.Arrival) (unreported bool, err error) {
 	if !k.mayHaveRun && a.Kind != wire.KindFailure {
 		return false, errors.New("a call was answered before it had all been sent")
 	}
@@ -112,7 +112,7 @@ func (k *call) metadataLocked(a *mux.Arrival) error {
 }
 
 // answeredLocked takes a whole Reply or Failure.
-func (k *call) answeredLocked(a *mux.Arrival) (callback bool, err error) {
+func (k *call) answeredLocked(a *mux.Arrival) (unreported bool, err error) {
 	got, refused := answer{body: a.Body}, false
 	switch {
 	case a.Kind == wire.KindFailure:
@@ -134,7 +134,7 @@ func (k *call) answeredLocked(a *mux.Arrival) (callback bool, err error) {
 	}
 	k.finished, k.mayHaveRun, k.answer = true, k.mayHaveRun && !refused, got
 	k.detachLocked()
-	if k.done == nil || k.stream != nil || k.client.host.Loop().Assisted() {
+	if k.stream != nil || k.done != nil && k.client.host.Loop().Assisted() {
 		k.reportLocked()
 		return false, nil
 	}
@@ -174,11 +174,7 @@ func (k *call) abandonLocked(cause error) {
 func (k *call) reportLocked() {
 	c := k.client
 	if k.done == nil {
-		if k.answer.buffer == nil && k.answer.err == nil {
-			k.into = append(k.into, k.answer.body...)
-		}
-		k.signal <- struct{}{}
-		c.host.Loop().Yield()
+		k.wakeCaller()
 		return
 	}
 	if k.stream != nil {
@@ -191,6 +187,26 @@ func (k *call) reportLocked() {
 		defer c.pending.Done()
 		k.callBack()
 	})
+}
+
+// report is reportLocked for a call that receivedLocked has finished. Waking a goroutine can
+// take a system call, for which the other callers must not wait.
+func (k *call) report() {
+	if k.done == nil {
+		k.wakeCaller()
+	} else {
+		k.callBack()
+	}
+}
+
+// wakeCaller tells the caller of Do, who may recycle the call at once.
+func (k *call) wakeCaller() {
+	l := k.client.host.Loop()
+	if k.answer.buffer == nil && k.answer.err == nil {
+		k.into = append(k.into, k.answer.body...)
+	}
+	k.signal <- struct{}{}
+	l.Yield()
 }
 
 // callBack tells the caller of Go, on the loop or within host.later.

@@ -105,13 +105,13 @@ func (cc *clientConn) receive(_ *conn.Conn, m conn.Message) {
 	case err != nil:
 		cc.abort(violation(err))
 	case finished != nil:
-		finished.callBack()
+		finished.report()
 	case a.Kind == wire.KindGoAway:
 		cc.retire(errGoingAway)
 	}
 }
 
-// take returns the call of Go that a frame finishes, if any. An error means that the server
+// take returns the call that a frame finishes, if that is yet to be reported. An error means that the server
 // has broken the protocol.
 func (cc *clientConn) take(frame []byte, a *mux.Arrival) (finished *call, err error) {
 	cc.mu.Lock()
@@ -123,9 +123,9 @@ func (cc *clientConn) take(frame []byte, a *mux.Arrival) (finished *call, err er
 		err = errors.New("a server must send Ready first, and once")
 	case a.Call != nil:
 		k := a.Call.Owner.(*call)
-		var callback bool
-		callback, err = k.receivedLocked(a)
-		if callback {
+		var unreported bool
+		unreported, err = k.receivedLocked(a)
+		if unreported {
 			finished = k
 		}
 	case a.Kind == wire.KindReady:
