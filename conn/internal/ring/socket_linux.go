@@ -190,22 +190,19 @@ func (c *channel) receive(verbs.Readiness) {
 func (c *channel) receivePacket() (more bool) {
 	var (
 		packet  [pairPacketSize]byte
-		control struct {
-			header unix.Cmsghdr
-			fds    [2]int32
-		}
+		control rights
+		fds     []int32
+		size    uintptr
+		errno   unix.Errno
 	)
-	vector := unix.Iovec{Base: &packet[0]}
-	vector.SetLen(len(packet))
-	message := unix.Msghdr{Iov: &vector, Iovlen: 1, Control: (*byte)(unsafe.Pointer(&control))}
-	message.SetControllen(int(unsafe.Sizeof(control)))
-	size, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), unix.MSG_CMSG_CLOEXEC)
+	if c.ours == nil || len(c.hub.offers) > 0 {
+		size, fds, errno = control.receive(c.fd, packet[:])
+	} else {
+		// This is quicker, and the kernel closes any file that comes unasked.
+		size, _, errno = unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(c.fd), uintptr(unsafe.Pointer(&packet)), pairPacketSize, 0, 0, 0)
+	}
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return false
-	}
-	var fds []int32
-	if errno == 0 && message.Controllen > 0 && control.header.Type == unix.SCM_RIGHTS {
-		fds = control.fds[:(int(control.header.Len)-unix.SizeofCmsghdr)/4]
 	}
 	if errno != 0 || size == 0 || c.handle(packet[:size], fds) != nil {
 		c.close()
@@ -215,6 +212,24 @@ func (c *channel) receivePacket() (more bool) {
 		_ = unix.Close(int(fd))
 	}
 	return !c.closed && len(c.hub.offers) > 0
+}
+
+// rights is room for the files that come with a packet.
+type rights struct {
+	header unix.Cmsghdr
+	fds    [2]int32
+}
+
+func (r *rights) receive(socket int, packet []byte) (size uintptr, fds []int32, errno unix.Errno) {
+	vector := unix.Iovec{Base: &packet[0]}
+	vector.SetLen(len(packet))
+	message := unix.Msghdr{Iov: &vector, Iovlen: 1, Control: (*byte)(unsafe.Pointer(r))}
+	message.SetControllen(int(unsafe.Sizeof(*r)))
+	size, _, errno = unix.RawSyscall(unix.SYS_RECVMSG, uintptr(socket), uintptr(unsafe.Pointer(&message)), unix.MSG_CMSG_CLOEXEC)
+	if errno == 0 && message.Controllen > 0 && r.header.Type == unix.SCM_RIGHTS {
+		fds = r.fds[:(int(r.header.Len)-unix.SizeofCmsghdr)/4]
+	}
+	return size, fds, errno
 }
 
 func (c *channel) handle(packet []byte, fds []int32) error {
