@@ -187,7 +187,9 @@ func (s *resumeSchedule) release(ends []*end) {
 
 func (s *resumeSchedule) check(ends []*end) {
 	if s.aborted {
-		// An abort's own notice may have been lost.
+		// An abort's own notice may have been lost. Then a dialler learns of it from the listener,
+		// and an acceptor stops waiting when that has closed.
+		s.within(time.Minute, "the dialler closes", func() bool { return s.dialler.closed > 0 })
 		s.Advance(time.Second)
 		_ = s.listener.Close()
 	}
