@@ -174,6 +174,20 @@ func TestAListenerUsesDevicesThatAppearLater(t *testing.T) {
 	stop(server)
 }
 
+// The removal of a software device waits until every process has let go of it.
+func TestADeviceThatComesAndGoesBetweenTwoScansIsReleased(t *testing.T) {
+	onceInGuest(t)
+	shell(t, "ip link add brief0 type dummy; ip link set brief0 up")
+	r := onAny(t)
+	for range 3 {
+		shell(t, "rdma link add siwbrief type siw netdev brief0")
+		_, err := r.Devices(bed.Context(t))
+		bed.Must(t, err)
+		shell(t, "rdma link delete siwbrief")
+	}
+	shell(t, "ip link delete brief0")
+}
+
 // page is the part of the status page that these tests read.
 type page struct {
 	Reactors []struct {

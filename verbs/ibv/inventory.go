@@ -25,6 +25,7 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 		current   = map[*device]ports{}
 		renew     = s.nodesChanged
 		cmDevices **C.struct_ibv_context
+		cmPaths   []string
 	)
 	s.nodesChanged = false
 	for _, d := range known {
@@ -55,7 +56,7 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 			*infos, err = describeEach(describe)
 			renew = renew || len(opened) > 0
 			if renew {
-				cmDevices = C.rr_get_devices()
+				cmDevices, cmPaths = openCMDevices()
 			}
 			for _, d := range opened {
 				d.bindOnce()
@@ -66,6 +67,7 @@ func (s *stack) inventory(infos *[]verbs.DeviceInfo) slowCall {
 			old := s.cmDevices
 			if renew {
 				s.cmDevices = cmDevices
+				s.noteHeld(cmPaths)
 				s.offload(verbs.LaneTeardown, func() { freeCMDevices(old) }, nothing)
 			}
 			for d, p := range current {

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"sync"
 	"time"
+	"unsafe"
 
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -22,10 +23,10 @@ const scanPeriod = time.Second
 
 // seen remembers the devices that librdmacm, whose contexts belong to the whole
 // process, may be holding open.
-var seen struct {
+var seen = struct {
 	sync.Mutex
 	nodes map[string]os.FileInfo
-}
+}{nodes: map[string]os.FileInfo{}}
 
 // stillThere tells a sysfs node from a later one of the same name.
 func stillThere(path string, node os.FileInfo) bool {
@@ -40,9 +41,6 @@ func stillThere(path string, node os.FileInfo) bool {
 func deviceVanished() bool {
 	seen.Lock()
 	defer seen.Unlock()
-	if seen.nodes == nil {
-		seen.nodes = map[string]os.FileInfo{}
-	}
 	vanished := false
 	for path, node := range seen.nodes {
 		if !stillThere(path, node) {
@@ -74,9 +72,28 @@ func deviceNodes() map[string]os.FileInfo {
 // the device's last id. The kernel waits for that. None of our objects live on
 // those contexts.
 func rescan() {
-	// The rescan opens every other device, so all must be on record.
-	deviceVanished()
-	freeCMDevices(C.rr_get_devices())
+	list, _ := openCMDevices()
+	freeCMDevices(list)
+}
+
+// openCMDevices has librdmacm open every device, and returns their sysfs paths too. They go on
+// record at once, because a device can come and go between two scans.
+func openCMDevices() (list **C.struct_ibv_context, paths []string) {
+	list = C.rr_get_devices()
+	for entry := list; entry != nil && *entry != nil; {
+		paths = append(paths, C.GoString(&(*entry).device.dev_path[0]))
+		entry = (**C.struct_ibv_context)(unsafe.Add(unsafe.Pointer(entry), unsafe.Sizeof(*entry)))
+	}
+	seen.Lock()
+	defer seen.Unlock()
+	for _, path := range paths {
+		_, known := seen.nodes[path]
+		if !known {
+			// One that has gone already has no node, and so counts as vanished.
+			seen.nodes[path], _ = os.Stat(path)
+		}
+	}
+	return list, paths
 }
 
 func freeCMDevices(list **C.struct_ibv_context) {
@@ -109,6 +126,17 @@ func (s *stack) scan() {
 		s.refresh()
 	}
 	s.checkSockets()
+}
+
+// noteHeld has the next scan renew cmDevices if that holds a device which no scan has seen.
+// It may be gone by then, and its removal would wait for us for ever.
+func (s *stack) noteHeld(paths []string) {
+	for _, path := range paths {
+		_, scanned := s.nodes[path]
+		if !scanned {
+			s.nodes[path] = nil
+		}
+	}
 }
 
 // remove handles the first news of the device's removal.
