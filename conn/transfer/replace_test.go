@@ -195,8 +195,10 @@ func TestFleetReadsWhileVersionsAreReplaced(t *testing.T) {
 			f.replace(255, transfer.RegionConfig{})
 			clients := []*reactor.Reactor{f.startClient(), f.startClient(), f.startClient()}
 			defer func() {
+				// A client that outlived the server would find its region withdrawn.
 				for _, r := range append(clients, f.serverSide) {
 					_ = r.Close()
+					<-r.Done()
 				}
 				f.running.Wait()
 			}()
