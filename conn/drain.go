@@ -138,13 +138,14 @@ func (c *Conn) noteFailure(err error) {
 // AllowDisconnect says whether nothing would be lost if the peer disconnected now, as when
 // it has only been greeted. While that is so, ErrPeerDisconnected still reaches OnClose, but
 // is not logged and fails no drain. The same always goes for an accepted connection that has
-// carried nothing, since a dial that is given up at the last moment ends that way.
+// carried nothing and has lent or described no memory, since a dial that is given up at the
+// last moment ends that way.
 func (c *Conn) AllowDisconnect(allow bool) { c.disconnectAllowed.Store(allow) }
 
 // mayDisconnect reports whether the peer's disconnect has lost nothing.
 func (c *Conn) mayDisconnect() bool {
 	s := c.Stats()
-	unused := s.MessagesSent+s.MessagesReceived+s.Reads+s.Writes+s.Atomics == 0
+	unused := s.MessagesSent+s.MessagesReceived+s.Reads+s.Writes+s.Atomics == 0 && !c.sharedMemory.Load()
 	return c.disconnectAllowed.Load() || unused && c.request != nil
 }
 

@@ -136,6 +136,30 @@ func TestConnectionThatFailsDuringAShutdownFailsIt(t *testing.T) {
 	})
 }
 
+func TestPeerThatCouldReachMemoryFailsAShutdownByDisconnecting(t *testing.T) {
+	ways := map[string]func(context.Context, *conn.Conn, conn.Slice) error{
+		"Describe": func(ctx context.Context, c *conn.Conn, s conn.Slice) error {
+			_, err := c.Describe(ctx, s)
+			return err
+		},
+		"Lend": func(ctx context.Context, c *conn.Conn, s conn.Slice) error {
+			_, err := c.Lend(ctx, s, conn.RemoteWrite)
+			return err
+		},
+	}
+	for name, share := range ways {
+		t.Run(name, func(t *testing.T) {
+			p := testbed.Connect(t, conn.Config{OnPeerDrain: (*conn.Conn).Abort}, conn.Config{})
+			if name == "Lend" && !p.Server.Info().Capabilities.Windows {
+				t.Skip("the device has no windows")
+			}
+			region := testbed.Register(t, make([]byte, 64), conn.LocalWrite|conn.RemoteWrite)
+			testbed.Must(t, share(testbed.Context(t), p.Server.Conn, region.All()))
+			wantError(t, p.Listener.Shutdown(testbed.Context(t)), conn.ErrPeerDisconnected)
+		})
+	}
+}
+
 func TestDisconnectThatLosesNothingFailsNoShutdown(t *testing.T) {
 	forEachShutdown(t, func(t *testing.T, shutdown func(*testbed.Pair) func(context.Context) error) {
 		for _, greeted := range []bool{false, true} {

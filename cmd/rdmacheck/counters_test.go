@@ -35,15 +35,10 @@ func TestTrafficClassFlag(t *testing.T) {
 			t.Errorf("%q gives %d, %v", args, s.reactor.TypeOfService, err)
 		}
 	}
-	_, err := parse([]string{"-traffic-class", "256"})
-	if err == nil || !strings.Contains(err.Error(), "four times the DSCP") {
-		t.Errorf("256 gives %v", err)
-	}
-}
-
-func TestTrafficClassOfZeroIsRefused(t *testing.T) {
-	_, err := parse([]string{"-traffic-class", "0"})
-	if err == nil || !strings.Contains(err.Error(), "use 1 to 255") {
-		t.Errorf("0 gives %v", err)
+	for class, advice := range map[string]string{"256": "four times the DSCP", "0": "use 1 to 255"} {
+		_, err := parse([]string{"-traffic-class", class})
+		if err == nil || !strings.Contains(err.Error(), advice) {
+			t.Errorf("%s gives %v", class, err)
+		}
 	}
 }
