@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"os/exec"
 	"syscall"
 	"testing"
 
+	"github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
@@ -57,6 +59,28 @@ func TestAPortClashWithAWildcardIsAddressInUse(t *testing.T) {
 		if !errors.Is(err, syscall.EADDRINUSE) {
 			t.Errorf("binding %s after %s: %v", c[1], c[0], err)
 		}
+	}
+}
+
+// holdTCPPorts takes every other port of a short range, to which it confines the kernel's choice.
+func holdTCPPorts(t *testing.T) {
+	const setting, first, last = "/proc/sys/net/ipv4/ip_local_port_range", 20000, 20599
+	usual, err := os.ReadFile(setting)
+	testbed.Must(t, err)
+	t.Cleanup(func() { testbed.Must(t, os.WriteFile(setting, usual, 0)) })
+	testbed.Must(t, os.WriteFile(setting, fmt.Appendf(nil, "%d %d", first, last), 0))
+	for port := first; port <= last; port += 2 {
+		ln, err := net.Listen("tcp", testenv.HostPort(port))
+		testbed.Must(t, err)
+		t.Cleanup(func() { _ = ln.Close() })
+	}
+}
+
+func TestAPortLeftToTheKernelIsNotOneThatTCPHas(t *testing.T) {
+	holdTCPPorts(t)
+	n := newNode(t)
+	for range 10 {
+		pair(n, n)
 	}
 }
 

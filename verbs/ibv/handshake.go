@@ -59,16 +59,24 @@ func (id *cmID) resolveAddr(src netip.Addr, dst netip.AddrPort) error {
 		return err
 	}
 	// An id that is bound, if only by an earlier attempt, keeps its address.
-	var from *C.struct_sockaddr
-	if src.IsValid() {
-		from, err = encodeSockaddr(netip.AddrPortFrom(src, 0))
-		if err != nil {
-			return err
+	resolveFrom := func(local netip.AddrPort) (err error) {
+		var from *C.struct_sockaddr
+		if local.IsValid() {
+			from, err = encodeSockaddr(local)
+			if err != nil {
+				return err
+			}
 		}
+		result, errno := C.rdma_resolve_addr(id.c, from, to, resolveMillis)
+		return check(result, errno)
 	}
-	result, errno := C.rdma_resolve_addr(id.c, from, to, resolveMillis)
-	err = check(result, errno)
-	if err != nil && from != nil {
+	// The kernel takes the interface from the zone only if it is given no source.
+	sourceMayBeSet := src.IsValid() || dst.Addr().Zone() == ""
+	if sourceMayBeSet && id.withPortForSIW(cmp.Or(src, wildcardOf(dst.Addr())), resolveFrom) {
+		return nil
+	}
+	err = resolveFrom(netip.AddrPortFrom(src, 0))
+	if err != nil && src.IsValid() {
 		return failed("from "+src.String()+" (is that an RDMA device's address, of the same family?)", err)
 	}
 	return err

@@ -69,7 +69,11 @@ func (id *cmID) bindBothFamilies(port uint16) error {
 }
 
 func (id *cmID) bind(c *C.struct_rdma_cm_id, local netip.AddrPort) error {
-	err := bindAddr(c, local)
+	bindTo := func(to netip.AddrPort) error { return bindAddr(c, to) }
+	if local.Port() == 0 && id.withPortForSIW(local.Addr(), bindTo) {
+		return nil
+	}
+	err := bindTo(local)
 	if !errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.ENODEV) {
 		return err
 	}

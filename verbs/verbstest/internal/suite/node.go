@@ -282,7 +282,24 @@ func (n *node) within(limit time.Duration, cond func() bool) bool {
 
 func (n *node) await(what string, cond func() bool) {
 	n.w.Helper()
-	n.w.require(n.within(patience, cond), "%s: gave up waiting for %s", n.name, what)
+	if !n.within(patience, cond) {
+		n.w.Fatalf("%s: gave up waiting for %s; events not taken: %v", n.name, what, n.w.untakenEvents())
+	}
+}
+
+// untakenEvents often names the cause of a wait in vain, which may be at the other end.
+func (w *world) untakenEvents() (events []string) {
+	for _, n := range []*node{w.client, w.server} {
+		if n == nil {
+			continue
+		}
+		n.do(func() {
+			for _, event := range n.events {
+				events = append(events, fmt.Sprintf("%s: %v", n.name, event.Err()))
+			}
+		})
+	}
+	return events
 }
 
 func (n *node) never(what string, cond func() bool) {
