@@ -111,8 +111,8 @@ func (cc *clientConn) receive(_ *conn.Conn, m conn.Message) {
 	}
 }
 
-// take returns the call that a frame finishes, if that is yet to be reported. An error means that the server
-// has broken the protocol.
+// take returns the call that a frame finishes, if that is yet to be reported. An error
+// means that the server has broken the protocol.
 func (cc *clientConn) take(frame []byte, a *mux.Arrival) (finished *call, err error) {
 	cc.mu.Lock()
 	defer cc.mu.Unlock()

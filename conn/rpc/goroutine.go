@@ -34,7 +34,10 @@ func (s *serverConn) serveJob(j *job) (await bool) {
 		await = s.handlerReturned(j)
 		if await && !reusable {
 			await = false
-			go func() { s.serveJobs(s.awaitDirectly()) }()
+			go func() {
+				growStack(false)
+				s.serveJobs(s.awaitDirectly())
+			}()
 		}
 	}()
 	j.serveIfWanted()

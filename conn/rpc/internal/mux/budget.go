@@ -39,7 +39,7 @@ type Account struct {
 	budget *Budget
 	held   atomic.Int64
 	wake   func()
-	// Budget.mu guards place.
+	// Budget.mu guards listEntry.
 	listEntry *list.Element
 }
 
