@@ -16,7 +16,7 @@ type Spec struct {
 	// Shared asks for a place on an SRQ.
 	Shared bool
 	// Buffers is the least number of pooled receives that the owner can work
-	// with. With zero it posts its own, through PostOwn.
+	// with. With zero it posts its own, under IDs from OwnID.
 	Buffers int
 	// Refused, which Buffers requires, is called if the QP's own queue does not
 	// take them. That usually means that the QP has failed for another reason.
