@@ -6,11 +6,17 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/conn"
 	"github.com/rdmareactor/rdmareactor/internal/faulttest"
+	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // siw can overlook the frame that comes right behind its reply, until more bytes come.
 func TestDiallerWritesUntilItHearsTheListener(t *testing.T) {
+	t.Run("managed", func(t *testing.T) { expectWritesUntilHeard(t, conn.Config{}) })
+	t.Run("raw", func(t *testing.T) { expectWritesUntilHeard(t, conn.Config{Raw: new(conn.RawConfig)}) })
+}
+
+func expectWritesUntilHeard(t *testing.T, cfg conn.Config) {
 	n, writes := newNetwork(t, verbs.IWARP), 0
 	server := n.host(setup{script: faulttest.Script{Completion: func(*faulttest.Stack, *verbs.Completion) faulttest.Action {
 		if writes == 0 {
@@ -26,10 +32,11 @@ func TestDiallerWritesUntilItHearsTheListener(t *testing.T) {
 			}
 		},
 	}})
-	c := dialler.dial(server.listen(conn.Config{}), conn.Config{})
+	c := dialler.dial(server.listen(cfg), cfg)
+	bed.Must(t, c.Send([]byte("first")))
 	n.until("the dialler has written twice", func() bool { return writes == 2 })
 	server.faults.Post(func(s *faulttest.Stack) { s.ReleaseCompletions() })
-	c.echo(64, 1)
+	n.until("the echo has come", func() bool { return c.received == 1 })
 	n.Advance(time.Minute)
 	if writes > 2 {
 		t.Errorf("%d Writes followed the listener's first frame", writes-2)

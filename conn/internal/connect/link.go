@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/conn/internal/endpoint"
@@ -288,13 +287,12 @@ func (l *Link) HandOver(take func(*endpoint.QP, endpoint.Terms)) {
 	l.opened = true
 	caps := l.Limits.Device.Capabilities
 	if l.dialled && l.Peer.Racing {
-		// The listener waits for a frame. siw overlooks what comes right behind its reply,
-		// until more comes.
-		var repeat time.Duration
-		if caps.DiallerSendsFirst {
-			repeat = l.cfg.HandshakeTimeout
-		}
-		l.QP.Greet(repeat)
+		// The listener waits for a frame.
+		l.QP.Greet()
+	}
+	if l.dialled && caps.DiallerSendsFirst && (l.Peer.Racing || l.cfg.Raw != nil) {
+		// siw overlooks what comes right behind its reply, until more comes.
+		l.QP.WriteUntilHeard(l.cfg.HandshakeTimeout)
 	}
 	take(l.QP, endpoint.Terms{
 		Dialled: l.dialled, Resumable: l.Resumable(), SharesMemory: l.SharesMemory(), Fetches: l.Fetches(),

@@ -223,10 +223,12 @@ func (q *QP) stampData(kind wire.Kind, frame []byte) {
 // Announce implements path.Path.
 func (q *QP) Announce(status path.Status) { q.status, q.mustTell = status, true }
 
-// Greet has a frame sent even if the application has none. With a limit, it also sends an
-// empty Write at each tick, until a frame arrives or the limit has passed.
-func (q *QP) Greet(limit time.Duration) {
-	q.mustTell = true
+// Greet has a frame sent even if the application has none.
+func (q *QP) Greet() { q.mustTell = true }
+
+// WriteUntilHeard sends an empty Write at each tick, until something arrives or the limit
+// has passed.
+func (q *QP) WriteUntilHeard(limit time.Duration) {
 	if !q.Arrived() {
 		q.repeatFor = limit
 	}

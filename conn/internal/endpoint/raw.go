@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/rdmareactor/rdmareactor/conn/internal/cause"
 	"github.com/rdmareactor/rdmareactor/internal/device"
@@ -136,6 +137,7 @@ func (q *QP) ReceivedOwn(tag uint32, c *verbs.Completion) {
 	if c.Flags&verbs.HasImmediate != 0 {
 		m.Immediate, m.HasImmediate = c.Value, true
 	}
+	q.repeatFor = 0
 	q.peerInvalidated(c)
 	q.raw.arrived.Push(m)
 	q.counters.addReceived(q.shared.totals, 1, m.Length)
@@ -167,6 +169,17 @@ func (e *Endpoint) RawMessage() (RawMessage, bool) {
 	return e.qp.raw.current, true
 }
 
+// tickRaw is Tick for a raw queue pair. Its application decides when the first request goes.
+func (q *QP) tickRaw(elapsed time.Duration) error {
+	if q.repeatFor > 0 && q.slots.Posted() > 0 {
+		q.keepalive = true
+		q.events.Writable()
+	}
+	q.repeatFor = max(q.repeatFor-elapsed, 0)
+	_, err := q.checkSends(elapsed)
+	return err
+}
+
 // sendRaw is send for a raw connection.
 func (e *Endpoint) sendRaw() (drained bool) {
 	q := e.qp
@@ -180,6 +193,10 @@ func (e *Endpoint) sendRaw() (drained bool) {
 	}
 	q.postInvalidations()
 	empty := e.sendBacklog()
+	if q.keepalive && q.batch().n == 0 && !e.closing {
+		q.addEmptyWrite()
+	}
+	q.keepalive = false
 	q.submit(true)
 	return e.closing && empty && q.sending && q.slots.Settled()
 }

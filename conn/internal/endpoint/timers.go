@@ -59,7 +59,7 @@ func (e *Endpoint) tick(elapsed time.Duration) {
 	var err error
 	switch {
 	case e.raw:
-		_, err = e.qp.checkSends(elapsed)
+		err = e.qp.tickRaw(elapsed)
 	case e.resume != nil && !e.resume.Flowing():
 		err = e.checkBreak(elapsed)
 	default:
