@@ -35,8 +35,8 @@ type Conn struct {
 	applyFunc         func()
 	value             *atomic.Pointer[any]
 	disconnectAllowed atomic.Bool
-	// sharedMemory says that the peer may have read or written memory, which we do not see.
-	sharedMemory atomic.Bool
+	// memoryExposed says that the peer may have read or written memory, which we do not see.
+	memoryExposed atomic.Bool
 
 	backlog  endpoint.Backlog
 	counters endpoint.Counters

@@ -145,7 +145,7 @@ func (c *Conn) AllowDisconnect(allow bool) { c.disconnectAllowed.Store(allow) }
 // mayDisconnect reports whether the peer's disconnect has lost nothing.
 func (c *Conn) mayDisconnect() bool {
 	s := c.Stats()
-	unused := s.MessagesSent+s.MessagesReceived+s.Reads+s.Writes+s.Atomics == 0 && !c.sharedMemory.Load()
+	unused := s.MessagesSent+s.MessagesReceived+s.Reads+s.Writes+s.Atomics == 0 && !c.memoryExposed.Load()
 	return c.disconnectAllowed.Load() || unused && c.request != nil
 }
 

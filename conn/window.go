@@ -122,7 +122,7 @@ func (c *Conn) lend(s Slice, access Access, claim *endpoint.Claim, done func(*Wi
 	if access == 0 || access&^remoteRights != 0 {
 		return nil, cause.Invalid("a window needs RemoteRead, RemoteWrite or RemoteAtomic, and nothing else")
 	}
-	c.sharedMemory.Store(true)
+	c.memoryExposed.Store(true)
 	w := &Window{conn: c, done: make(chan struct{})}
 	w.loan.Access, w.loan.Loan, w.loan.Ended = verbs.Access(access), revoker{w}, w.end
 	if c.Info().Capabilities.UncheckedWindowBounds && s.isPart() {
@@ -176,7 +176,7 @@ func (c *Conn) describe(s Slice, claim *endpoint.Claim, done func(Descriptor, er
 	if s.region != nil && s.region.Access()&verbs.Access(remoteRights) == 0 {
 		return cause.Invalid("the region has no remote right; register it with one, or use Lend")
 	}
-	c.sharedMemory.Store(true)
+	c.memoryExposed.Store(true)
 	o, result := endpoint.NewOp(endpoint.Describe), new(endpoint.Descriptor)
 	o.Local, o.Result, o.Claim = appendSlices(o.Local, []Slice{s}), result, claim
 	o.Done = func(err error) { done(Descriptor(*result), err) }

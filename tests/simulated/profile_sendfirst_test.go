@@ -33,10 +33,16 @@ func expectWritesUntilHeard(t *testing.T, cfg conn.Config) {
 		},
 	}})
 	c := dialler.dial(server.listen(cfg), cfg)
-	bed.Must(t, c.Send([]byte("first")))
+	sent := 0
+	if cfg.Raw != nil {
+		// A raw dialler writes only behind a request of its application's.
+		bed.Must(t, c.Send([]byte("first")))
+		sent++
+	}
 	n.until("the dialler has written twice", func() bool { return writes == 2 })
 	server.faults.Post(func(s *faulttest.Stack) { s.ReleaseCompletions() })
-	n.until("the echo has come", func() bool { return c.received == 1 })
+	n.until("what was sent has come back", func() bool { return c.received == sent })
+	c.echo(64, 1)
 	n.Advance(time.Minute)
 	if writes > 2 {
 		t.Errorf("%d Writes followed the listener's first frame", writes-2)

@@ -28,10 +28,7 @@ func (id *cmID) Bind(local netip.AddrPort) error {
 			return fmt.Errorf("bind %v: RDMA devices have no loopback for datagrams; use a device's own address: %w",
 				local, syscall.EADDRNOTAVAIL)
 		}
-		loopback, addr = addr, netip.IPv6Unspecified()
-		if loopback.Is4() {
-			addr = netip.IPv4Unspecified()
-		}
+		loopback, addr = addr, wildcardOf(addr)
 	}
 	var err error
 	if addr == netip.IPv6Unspecified() {
