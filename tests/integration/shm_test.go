@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/rdmareactor/rdmareactor/conn"
 	bed "github.com/rdmareactor/rdmareactor/internal/testbed"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
@@ -216,6 +218,21 @@ func fillWithGarbage(garbage []byte, random *rand.ChaCha8, solid bool) {
 	}
 }
 
+// mapAgain maps the memory of a line of the memory map a second time. A hostile peer can go
+// on writing there after an honest one would have let go.
+func mapAgain(t *testing.T, line string) (address, size uintptr, unmap func()) {
+	t.Helper()
+	var start, end uintptr
+	_, err := fmt.Sscanf(line, "%x-%x", &start, &end)
+	bed.Must(t, err)
+	size = end - start
+	address, _, errno := unix.Syscall6(unix.SYS_MREMAP, start, 0, size, unix.MREMAP_MAYMOVE, 0, 0)
+	if errno != 0 {
+		t.Fatal(errno)
+	}
+	return address, size, func() { _, _, _ = unix.Syscall(unix.SYS_MUNMAP, address, size, 0) }
+}
+
 func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
 	if testenv.Aside(t) {
 		return
@@ -231,17 +248,15 @@ func TestScribblingOnARingCostsOnlyItsConnection(t *testing.T) {
 		victim := bed.ConnectOn(t, client, server, cfg, conn.Config{OnMessage: bed.Echo})
 		share(t, victim.Client)
 		awaitMappings(t, 2)
-		var start, end int64
-		_, err := fmt.Sscanf(mappings(t)[0], "%x-%x", &start, &end)
-		bed.Must(t, err)
-		garbage, random := make([]byte, end-start), rand.NewChaCha8([32]byte{seed})
+		address, size, unmap := mapAgain(t, mappings(t)[0])
+		garbage, random := make([]byte, size), rand.NewChaCha8([32]byte{seed})
 		bed.Until(t, "the victim has ended", func() bool {
 			fillWithGarbage(garbage, random, seed == 0)
-			if len(mappings(t)) == 2 {
-				_, _ = memory.WriteAt(garbage, start)
-			}
+			_, err := memory.WriteAt(garbage, int64(address))
+			bed.Must(t, err)
 			return victim.Client.Send([]byte("x")) != nil
 		})
+		unmap()
 		failure := errors.Join(bed.Receive(t, victim.Client.Closed), bed.Receive(t, victim.Server.Closed))
 		if !errors.Is(failure, conn.ErrProtocol) {
 			t.Errorf("the ends got %v", failure)
