@@ -68,12 +68,14 @@ func TestALinkIsNoQuickerThanItsDelayAndItsRate(t *testing.T) {
 }
 
 func TestALinkHoldsNoMoreThanIsOnItsWay(t *testing.T) {
-	l := link{RoundTrip: 20 * time.Millisecond, BitsPerSecond: 200e6}
+	l := link{RoundTrip: 200 * time.Millisecond, BitsPerSecond: 200e6}
 	client, _ := across(t, l)
-	must(t, client.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
-	taken, _ := client.Write(make([]byte, 4*mib))
-	// The bytes cross four socket buffers, whose size the kernel doubles.
-	sockets := 4 * 2 * l.carries(queueTime/2)
+	must(t, client.SetWriteDeadline(time.Now().Add(2*l.RoundTrip)))
+	taken, _ := client.Write(make([]byte, 2*l.holds()))
+	// The bytes cross four socket buffers. The kernel doubles the size of each, and may
+	// overfill it by one batch of segments.
+	const batch = 64 * kib
+	sockets := 4 * (2*l.carries(queueTime/2) + batch)
 	if taken > l.holds()+sockets {
 		t.Errorf("with nobody reading, a link of %d bytes took %d", l.holds(), taken)
 	}
