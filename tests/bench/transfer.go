@@ -3,7 +3,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -18,8 +17,14 @@ import (
 	"github.com/rdmareactor/rdmareactor/conn/transfer"
 )
 
-// transferBuffer has been written to, so that no page fault is timed.
-func (j job) transferBuffer() []byte { return bytes.Repeat([]byte("transfer"), j.Memory/8) }
+// transferBuffer has been written to, so that no page fault is timed. It asks for huge pages,
+// because a virtual machine can take longer to fault in small ones than to run the round.
+func (j job) transferBuffer() []byte {
+	buffer := make([]byte, j.Memory)
+	_ = unix.Madvise(buffer, unix.MADV_HUGEPAGE)
+	clear(buffer)
+	return buffer
+}
 
 // timeBatches moves batches of Width ranges, each when the last has landed. Successive
 // ones use different pages, in a random order at each end. It counts ranges.
