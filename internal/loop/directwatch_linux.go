@@ -1,7 +1,6 @@
 package loop
 
 import (
-	"errors"
 	"os"
 	"sync"
 	"syscall"
@@ -32,7 +31,7 @@ const (
 type directWatch struct {
 	watch  *watch
 	assist *Assist
-	// file becomes readable when the descriptor does.
+	// file is a duplicate of the descriptor.
 	file     *os.File
 	raw      syscall.RawConn
 	lookFunc func(uintptr) bool
@@ -57,7 +56,7 @@ func (p *poller) watchDirectly(w *watch, a *Assist) {
 	if w.want != verbs.Readable || w.slot.watch != w || len(p.directWatches) == maxDirectWatches {
 		return
 	}
-	fd, err := openForRuntime(w.slot.FD)
+	fd, err := unix.FcntlInt(uintptr(w.slot.FD), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return
 	}
@@ -72,26 +71,6 @@ func (p *poller) watchDirectly(w *watch, a *Assist) {
 	p.directWatches[d] = struct{}{}
 	d.timer.Reset(directPeriod)
 	a.directWatch.Store(d)
-}
-
-// openForRuntime returns a descriptor that is readable when watched is. The runtime also polls
-// for output, and a Unix socket would wake it each time that the peer reads. So such a socket
-// gets an epoll descriptor in between, which costs less than that.
-func openForRuntime(watched int) (fd int, err error) {
-	domain, err := unix.GetsockoptInt(watched, unix.SOL_SOCKET, unix.SO_DOMAIN)
-	if err != nil || domain != unix.AF_UNIX {
-		return unix.FcntlInt(uintptr(watched), unix.F_DUPFD_CLOEXEC, 0)
-	}
-	fd, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return -1, err
-	}
-	err = errors.Join(unix.SetNonblock(fd, true), unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, watched, &unix.EpollEvent{Events: unix.EPOLLIN}))
-	if err != nil {
-		_ = unix.Close(fd)
-		return -1, err
-	}
-	return fd, nil
 }
 
 func (d *directWatch) check() {

@@ -27,6 +27,8 @@ type channel struct {
 	count  int
 
 	awake, closed bool
+	// packetUnread means that the last call of receive did not read the socket.
+	packetUnread bool
 }
 
 func (c *channel) useDoorbells(file []byte, ours int) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmareactor/rdmareactor/internal/loop"
 	"github.com/rdmareactor/rdmareactor/internal/testenv"
+	"github.com/rdmareactor/rdmareactor/verbs"
 )
 
 // onLoop runs a step of a test on a hub's loop.
@@ -75,5 +76,32 @@ func TestStrangerOnTheSocketIsDroppedAndTheOfferStands(t *testing.T) {
 		if left != 0 {
 			t.Errorf("a hub without rings still counts %d", left)
 		}
+	}
+}
+
+// Packets that piled up would keep the loop from sleeping, and hide the socket's end.
+func TestWakeUpsDoNotPileUpBehindADoorbellThatIsAlwaysRung(t *testing.T) {
+	dialler, listener, attached := newHub(t), newHub(t), make(chan *Pair, 1)
+	offer, err := onLoop(t, dialler, func() (*Offer, error) { return dialler.Offer(idle, func(p *Pair) { attached <- p }) })
+	if err != nil {
+		t.Fatal(err)
+	}
+	theirs, err := onLoop(t, listener, func() (*Pair, error) { return listener.Accept(offer.Body, idle) })
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.loop.Post(theirs.Close)
+	ours := <-attached
+	waiting, err := onLoop(t, dialler, func() (int, error) {
+		defer ours.Close()
+		for range 100 {
+			ours.channel.ours.set(ours.slot)
+			theirs.channel.sendWake()
+			ours.channel.receive(verbs.Readable)
+		}
+		return unix.IoctlGetInt(ours.channel.fd, unix.SIOCINQ)
+	})
+	if err != nil || waiting > 1 {
+		t.Errorf("%d packets are waiting: %v", waiting, err)
 	}
 }

@@ -173,9 +173,28 @@ func (c *channel) sendWake() {
 	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(c.fd), uintptr(unsafe.Pointer(&packet)), 1, unix.MSG_NOSIGNAL, 0, 0)
 }
 
-// receive takes all the rings that are waiting, because among thousands of busy sockets this
-// one's turn is rare.
+// receive answers a doorbell that has been rung, and leaves its packet to the next call. Reading
+// the packet wakes a sender that waits in the runtime's poller, which costs nothing once the
+// answer has done so. The next call makes up for it, so packets never pile up, and a peer
+// cannot hide its end by ringing.
 func (c *channel) receive(verbs.Readiness) {
+	switch {
+	case c.packetUnread:
+		c.packetUnread = false
+		c.receivePacket()
+	case len(c.hub.offers) == 0 && c.rung():
+		c.packetUnread = true
+		c.answerWake()
+		return
+	}
+	if !c.closed {
+		c.receivePackets()
+	}
+}
+
+// receivePackets takes all the rings that are waiting, because among thousands of busy sockets
+// this one's turn is rare.
+func (c *channel) receivePackets() {
 	if !c.receivePacket() {
 		return
 	}
@@ -235,11 +254,7 @@ func (r *rights) receive(socket int, packet []byte) (size uintptr, fds []int32, 
 func (c *channel) handle(packet []byte, fds []int32) error {
 	switch {
 	case packet[0] == packetWake && c.ours != nil:
-		// A goroutine that waits for the only connection may read this socket itself.
-		if c.count == 1 && !c.hub.loop.Spinning() {
-			c.watch.Favour()
-		}
-		c.hub.wake(c)
+		c.answerWake()
 		return nil
 	case c.name != nil:
 		return errPacket
@@ -263,4 +278,12 @@ func (c *channel) handle(packet []byte, fds []int32) error {
 		c.attach(offer, file, binary.BigEndian.Uint32(packet[1+secretSize:]))
 	}
 	return err
+}
+
+func (c *channel) answerWake() {
+	// A goroutine that waits for the only connection may read this socket itself.
+	if c.count == 1 && !c.hub.loop.Spinning() {
+		c.watch.Favour()
+	}
+	c.hub.wake(c)
 }
